@@ -1,0 +1,1 @@
+"""Which answers are kept, and how they are found and sealed."""

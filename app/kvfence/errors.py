@@ -1,0 +1,47 @@
+"""Every exception that kvfence raises on purpose. No message holds a prompt, an answer, a key or a salt.
+
+KvfenceError
+├── ConfigError            the operator has something to fix
+└── RequestError           becomes the reply to one request
+    ├── BadRequestError
+    ├── UpstreamError
+    └── StoreUnavailableError
+"""
+
+from collections.abc import Mapping
+
+
+class KvfenceError(Exception):
+    """The root of the tree."""
+
+
+class ConfigError(KvfenceError):
+    """A setting or the policy is wrong. The message says where, and how to fix it."""
+
+
+class RequestError(KvfenceError):
+    """A request cannot be answered. The message is for the client, and names the cause and the remedy."""
+
+    def __init__(
+        self, status: int, code: str, message: str, param: str | None = None, headers: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.message = message
+        self.param = param
+        self.headers = headers or {}
+
+
+class BadRequestError(RequestError):
+    def __init__(self, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(400, code, message, param)
+
+
+class UpstreamError(RequestError):
+    """The engine failed, timed out or refused the request."""
+
+
+class StoreUnavailableError(RequestError):
+    def __init__(self) -> None:
+        super().__init__(503, "store_unavailable", "The cache store cannot be reached. Try again shortly.")

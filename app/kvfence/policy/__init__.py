@@ -1,0 +1,1 @@
+"""The YAML policy: validated, reloaded and edited."""

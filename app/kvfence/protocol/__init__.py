@@ -1,0 +1,1 @@
+"""Descriptions of the APIs that the gateway carries. No I/O."""

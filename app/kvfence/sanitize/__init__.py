@@ -1,0 +1,1 @@
+"""Text rules. No I/O."""

@@ -1,0 +1,1 @@
+"""Where sealed entries live: one contract, in memory or in Redis."""

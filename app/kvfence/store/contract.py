@@ -1,0 +1,54 @@
+"""What every store does. Values are opaque, and nothing is reached except through a `Scope`.
+
+A tenant's quota, TTL and eviction order come with each call, as `scope.policy`, and apply to what is already stored:
+
+- An entry lives until its write time plus the lowest TTL seen since. A hit does not extend it.
+- `lru` evicts the entry least recently written or hit, `fifo` the one written first, and `lfu` the one with the fewest
+  hits, and among those the least recently used. Writing an id again makes a new entry.
+- An entry's size is the length of its value.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from kvfence.tenancy.scope import Scope
+
+Clock = Callable[[], float]
+"""Seconds since the epoch."""
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    generation: bytes
+    values: Sequence[bytes | None]
+    """One for each id that was asked for."""
+    reachable: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Written:
+    stored: int = 0
+    evicted: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Holdings:
+    entries: int = 0
+    bytes: int = 0
+
+
+class Store(Protocol):
+    async def begin(self, scope: Scope, ids: Sequence[str]) -> Found:
+        """Looks the ids up. A store that cannot be reached answers with misses and the last generation it saw."""
+
+    async def finish(self, scope: Scope, generation: bytes, entries: Mapping[str, bytes]) -> Written:
+        """Writes the entries, if the generation is still this one. A store that cannot be reached stores nothing."""
+
+    async def tidy(self, scope: Scope) -> Holdings:
+        """Holds all of the tenant's entries to its present policy. Raises `StoreUnavailableError`."""
+
+    async def erase(self, scope: Scope) -> Holdings:
+        """Replaces the tenant's generation, and returns what it then deleted. Raises `StoreUnavailableError`."""
+
+    async def close(self) -> None: ...

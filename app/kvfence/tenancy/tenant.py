@@ -1,0 +1,32 @@
+"""A tenant, with the parts of the policy that apply to it."""
+
+from functools import cached_property
+
+from kvfence.errors import RequestError
+from kvfence.policy.models import Policy, TenantPolicy
+from kvfence.policy.patterns import matches_any
+from kvfence.tenancy.keys import Keyring, TenantKeys
+
+
+class Tenant:
+    def __init__(self, name: str, policy: Policy, keyring: Keyring) -> None:
+        # A tenant that has left the policy has no rights, but still has keys, so that it can be erased.
+        account = policy.tenants.get(name) or TenantPolicy(disabled=True, models=())
+        self.id = name
+        self.disabled = account.disabled
+        self.models = account.models
+        self.cache_policy = policy.cache_policy_of(name)
+        self.sanitize_policy = policy.sanitize_policy_of(name)
+        self._keyring = keyring
+
+    @cached_property
+    def keys(self) -> TenantKeys:
+        return self._keyring.keys_of(self.id)
+
+    def may_use(self, model: str) -> bool:
+        return matches_any(model, self.models)
+
+    def require_model(self, model: str) -> None:
+        if not self.may_use(model):
+            message = "This tenant may not use that model. GET /v1/models lists those that it may."
+            raise RequestError(403, "model_not_allowed", message, "model")

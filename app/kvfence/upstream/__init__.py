@@ -1,0 +1,1 @@
+"""Calls to inference engines, each fenced to its tenant."""
