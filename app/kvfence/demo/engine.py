@@ -1,0 +1,58 @@
+"""An inference server with no model in it, and a prefix cache that leaks just as a real one does."""
+
+import asyncio
+from collections.abc import Sequence
+
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from kvfence.demo.openai_api import OpenAiApi, error_reply
+from kvfence.demo.prefix_cache import PrefixCache, Token
+from kvfence.errors import RequestError
+
+MODEL = "simulated"
+
+
+class SimulatedEngine:
+    """An ASGI app. `honours_salt` and `reports_cached_tokens` may be changed while it runs."""
+
+    def __init__(
+        self,
+        *,
+        seconds_per_token: float = 0,
+        honours_salt: bool = True,
+        reports_cached_tokens: bool = True,
+        any_model: bool = False,
+        max_blocks: int = 65_536,
+    ) -> None:
+        self.model = MODEL
+        self.seconds_per_token = seconds_per_token
+        self.honours_salt = honours_salt
+        self.reports_cached_tokens = reports_cached_tokens
+        self._any_model = any_model
+        self._cache = PrefixCache(max_blocks)
+        self._app = Starlette(
+            routes=[Route("/health", _health), *OpenAiApi(self).routes()],
+            exception_handlers={RequestError: error_reply},
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
+
+    def serves(self, model: str) -> bool:
+        return self._any_model or model == self.model
+
+    async def prefill(self, prompt: Sequence[Token], salt: str | None) -> int:
+        """Spends time on each token that is not cached, and returns how many were."""
+        salt = salt if self.honours_salt else None
+        cached = self._cache.cached_tokens(prompt, salt)
+        await asyncio.sleep((len(prompt) - cached) * self.seconds_per_token)
+        self._cache.add(prompt, salt)
+        return cached
+
+
+async def _health(request: Request) -> Response:
+    return Response()

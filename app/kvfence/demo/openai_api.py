@@ -1,0 +1,156 @@
+"""The simulated engine's OpenAI routes, with replies in vLLM's shapes."""
+
+import base64
+import time
+import uuid
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
+
+import orjson
+from pydantic import ValidationError
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.routing import Route
+
+from kvfence.demo.model import Answer, embed
+from kvfence.demo.openai_requests import Body, ChatBody, CompletionBody, EmbeddingBody, GenerationBody
+from kvfence.demo.prefix_cache import Token
+from kvfence.errors import RequestError
+
+_DIMENSIONS = 32
+
+Json = dict[str, Any]
+BodyT = TypeVar("BodyT", bound=Body)
+
+
+class Engine(Protocol):
+    model: str
+    reports_cached_tokens: bool
+
+    def serves(self, model: str) -> bool: ...
+
+    async def prefill(self, prompt: Sequence[Token], salt: str | None) -> int: ...
+
+
+class OpenAiApi:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._started = int(time.time())
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("/v1/models", self._models),
+            Route("/v1/chat/completions", self._chat, methods=["POST"]),
+            Route("/v1/completions", self._completions, methods=["POST"]),
+            Route("/v1/embeddings", self._embeddings, methods=["POST"]),
+        ]
+
+    async def _models(self, request: Request) -> Response:
+        card = {"id": self._engine.model, "object": "model", "created": self._started, "owned_by": "kvfence"}
+        return JSONResponse({"object": "list", "data": [card]})
+
+    async def _chat(self, request: Request) -> Response:
+        body = await self._read(request, ChatBody)
+        answers, usage = await self._generate(body, body.prompts())
+        if body.stream:
+            return _stream(body, self._head(body, "chatcmpl", "chat.completion.chunk"), _chat_deltas(answers), usage)
+        choices = [
+            _choice(index, _finish_reason(answer), message={"role": "assistant", "content": answer.text})
+            for index, answer in enumerate(answers)
+        ]
+        return JSONResponse(self._head(body, "chatcmpl", "chat.completion") | {"choices": choices, "usage": usage})
+
+    async def _completions(self, request: Request) -> Response:
+        body = await self._read(request, CompletionBody)
+        answers, usage = await self._generate(body, body.prompts())
+        head = self._head(body, "cmpl", "text_completion")
+        if body.stream:
+            deltas = (_choice(index, reason, text=piece) for index, piece, reason in _decode(answers))
+            return _stream(body, head, deltas, usage)
+        choices = [_choice(index, _finish_reason(answer), text=answer.text) for index, answer in enumerate(answers)]
+        return JSONResponse(head | {"choices": choices, "usage": usage})
+
+    async def _embeddings(self, request: Request) -> Response:
+        body = await self._read(request, EmbeddingBody)
+        prompts = body.prompts()
+        usage = await self._prefill(body, prompts)
+        data = [
+            {"index": index, "object": "embedding", "embedding": _embedding(body, prompt)}
+            for index, prompt in enumerate(prompts)
+        ]
+        return JSONResponse(self._head(body, "embd", "list") | {"data": data, "usage": usage})
+
+    async def _read(self, request: Request, kind: type[BodyT]) -> BodyT:
+        try:
+            body = kind.model_validate_json(await request.body())
+        except ValidationError as error:
+            fault = error.errors()[0]
+            param = str(fault["loc"][0]) if fault["loc"] else None
+            raise RequestError(400, "BadRequestError", f"{param or 'body'}: {fault['msg']}", param) from None
+        if body.model and not self._engine.serves(body.model):
+            raise RequestError(404, "NotFoundError", f"The model `{body.model}` does not exist.", "model")
+        return body
+
+    async def _generate(self, body: GenerationBody, prompts: list[list[Token]]) -> tuple[list[Answer], Json]:
+        answers = [answer for prompt in prompts for answer in body.answers(prompt)]
+        return answers, await self._prefill(body, prompts, sum(len(answer.pieces) for answer in answers))
+
+    async def _prefill(self, body: Body, prompts: list[list[Token]], completion_tokens: int = 0) -> Json:
+        """Returns the reply's `usage`."""
+        cached = sum([await self._engine.prefill(prompt, body.cache_salt) for prompt in prompts])
+        prompt_tokens = sum(map(len, prompts))
+        return {
+            "prompt_tokens": prompt_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "completion_tokens": completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached} if self._engine.reports_cached_tokens else None,
+        }
+
+    def _head(self, body: Body, id_prefix: str, kind: str) -> Json:
+        model = body.model or self._engine.model
+        return {"id": f"{id_prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
+
+
+async def error_reply(request: Request, error: Exception) -> Response:
+    assert isinstance(error, RequestError)
+    details = {"message": error.message, "type": error.code, "param": error.param, "code": error.status}
+    return JSONResponse({"error": details}, error.status)
+
+
+def _finish_reason(answer: Answer) -> str:
+    return "stop" if answer.complete else "length"
+
+
+def _choice(index: int, finish_reason: str | None, **content: object) -> Json:
+    return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
+
+
+def _decode(answers: list[Answer]) -> Iterator[tuple[int, str, str | None]]:
+    """Each token's choice, text and finish reason. The choices take turns, as in a batch."""
+    for step in range(max(len(answer.pieces) for answer in answers)):
+        for index, answer in enumerate(answers):
+            if step < len(answer.pieces):
+                yield index, answer.pieces[step], _finish_reason(answer) if step == len(answer.pieces) - 1 else None
+
+
+def _chat_deltas(answers: list[Answer]) -> Iterator[Json]:
+    for index in range(len(answers)):
+        yield _choice(index, None, delta={"role": "assistant", "content": ""})
+    for index, piece, reason in _decode(answers):
+        yield _choice(index, reason, delta={"content": piece})
+
+
+def _stream(body: GenerationBody, head: Json, deltas: Iterable[Json], usage: Json) -> Response:
+    async def events() -> AsyncIterator[bytes]:
+        for delta in deltas:
+            yield b"data: %b\n\n" % orjson.dumps(head | {"choices": [delta]})
+        if body.stream_options and body.stream_options.include_usage:
+            yield b"data: %b\n\n" % orjson.dumps(head | {"choices": [], "usage": usage})
+        yield b"data: [DONE]\n\n"
+
+    return StreamingResponse(events(), media_type="text/event-stream")
+
+
+def _embedding(body: EmbeddingBody, prompt: list[Token]) -> str | list[float]:
+    vector = embed(prompt, body.dimensions or _DIMENSIONS)
+    return base64.b64encode(vector).decode() if body.encoding_format == "base64" else vector.tolist()
