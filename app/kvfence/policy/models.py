@@ -1,40 +1,77 @@
-"""The policy as frozen objects."""
+"""The policy as frozen objects. The loader reads its sections and fields from here, and names none itself."""
 
-from datetime import datetime
+import hashlib
+import json
 from functools import cached_property
 from typing import Annotated, Literal, TypeVar
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, field_validator, model_validator
+
+from kvfence.policy.values import (
+    AnyCase,
+    BaseUrl,
+    Digest,
+    Expiry,
+    ExtraField,
+    HostPattern,
+    Many,
+    ModelPattern,
+    Name,
+    Seconds,
+    Size,
+    TenantName,
+    VariableName,
+    Whole,
+)
 
 Section = TypeVar("Section", bound="Frozen")
 
+_TEN_YEARS = 3650 * 86_400
+
 
 class Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_be_left_empty(cls, value: object) -> object:
+        return {} if value is None else value
 
 
 class Timeouts(Frozen):
-    connect_seconds: Annotated[float, Field(gt=0)] = 5
-    first_byte_seconds: Annotated[float, Field(gt=0)] = 600
-    idle_seconds: Annotated[float, Field(gt=0)] = 120
+    connect_seconds: Seconds = 5
+    first_byte_seconds: Seconds = 600
+    idle_seconds: Seconds = 120
 
 
 class UpstreamPolicy(Frozen):
-    url: tuple[str, ...]
+    url: Many[BaseUrl]
     """The base URL of each replica, without `/v1` or a trailing slash."""
-    engine: Literal["vllm"] = "vllm"
-    api_key_env: str | None = None
-    models: tuple[str, ...] = ("*",)
-    revision: str = ""
+    engine: Annotated[Literal["vllm"], AnyCase] = "vllm"
+    api_key_env: VariableName | None = None
+    models: Many[ModelPattern] = ("*",)
+    revision: Annotated[str, BeforeValidator(lambda value: value or "")] = ""
     timeouts: Timeouts = Timeouts()
+
+    @field_validator("url")
+    @classmethod
+    def _has_a_replica(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
+        if not urls:
+            raise ValueError("is empty; give a URL such as http://127.0.0.1:8000")
+        return urls
 
 
 class ApiKey(Frozen):
-    digest: str
+    digest: Digest
     """`sha256:` and 64 lower-case hex digits."""
-    name: str | None = None
-    expires: datetime | None = None
+    name: Name | None = None
+    expires: Expiry | None = None
     """The first moment, with a time zone, at which the key no longer works."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_be_a_bare_digest(cls, value: object) -> object:
+        return {"digest": value} if isinstance(value, str) else value
 
     @property
     def id(self) -> str:
@@ -42,39 +79,43 @@ class ApiKey(Frozen):
 
 
 class TenantPolicy(Frozen):
-    keys: tuple[ApiKey, ...] = ()
-    models: tuple[str, ...] = ("*",)
+    keys: Many[ApiKey] = ()
+    models: Many[ModelPattern] = ("*",)
     disabled: bool = False
 
 
 class CachePolicy(Frozen):
-    max_entries: Annotated[int, Field(ge=0)] = 10_000
-    max_bytes: ByteSize = ByteSize(256 * 2**20)
-    ttl_seconds: Annotated[int, Field(ge=1)] = 3600
-    eviction: Literal["lru", "lfu", "fifo"] = "lru"
-    mode: Literal["unsampled", "deterministic", "all"] = "unsampled"
-    scope: Literal["tenant", "user"] = "tenant"
+    max_entries: Annotated[Whole, Field(ge=0, le=10**9)] = 10_000
+    max_bytes: Size = ByteSize(256 * 2**20)
+    ttl_seconds: Annotated[Whole, Field(ge=1, le=_TEN_YEARS)] = 3600
+    eviction: Annotated[Literal["lru", "lfu", "fifo"], AnyCase] = "lru"
+    mode: Annotated[Literal["unsampled", "deterministic", "all"], AnyCase] = "unsampled"
+    scope: Annotated[Literal["tenant", "user"], AnyCase] = "tenant"
     prefix_cache: bool = True
 
 
 class SanitizePolicy(Frozen):
-    max_prompt_chars: Annotated[int, Field(ge=1)] = 2_000_000
-    unknown_fields: Literal["drop", "reject"] = "drop"
-    extra_fields: tuple[str, ...] = ()
-    media_hosts: tuple[str, ...] = ()
+    max_prompt_chars: Annotated[Whole, Field(ge=1, le=10**9)] = 2_000_000
+    unknown_fields: Annotated[Literal["drop", "reject"], AnyCase] = "drop"
+    extra_fields: Many[ExtraField] = ()
+    media_hosts: Many[HostPattern] = ()
 
 
 class Policy(Frozen):
-    version: Literal[1] = 1
-    upstreams: dict[str, UpstreamPolicy] = {}
-    tenants: dict[str, TenantPolicy] = {}
+    """A section whose name ends in `_policy` is keyed by tenant, or by `default`."""
+
+    version: Annotated[Literal[1], BeforeValidator(lambda value: 1 if value in ("1", "1.0") else value)] = 1
+    upstreams: dict[Name, UpstreamPolicy] = {}
+    tenants: dict[TenantName, TenantPolicy] = {}
     cache_policy: dict[str, CachePolicy] = {}
     sanitize_policy: dict[str, SanitizePolicy] = {}
 
     @cached_property
     def fingerprint(self) -> str:
-        """Names this policy in the audit record."""
-        raise NotImplementedError
+        """Names this policy in the audit record. Comments, layout and the split into files do not count."""
+        # A field set to its built-in value still overrides `default`, and the upstreams' order decides the routing.
+        content = [self.model_dump(mode="json", exclude_unset=True), list(self.upstreams)]
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
     def cache_policy_of(self, tenant: str) -> CachePolicy:
         return _layered(CachePolicy, self.cache_policy, tenant)

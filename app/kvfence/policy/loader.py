@@ -1,0 +1,64 @@
+"""Loads a policy, or says all that is wrong with it."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from kvfence.errors import ConfigError
+from kvfence.policy.advice import MAX_REPORTED, advise, did_you_mean, dotted, report
+from kvfence.policy.document import Document, KeyPath, Mistake
+from kvfence.policy.files import PolicyFile, read_files
+from kvfence.policy.models import Policy
+
+
+def load_policy(path: Path) -> Policy:
+    """Reads a YAML file, or a folder of them. A ConfigError names the file, line, key and fix of each mistake."""
+    return policy_from(read_files(path))
+
+
+def policy_from(files: Iterable[PolicyFile]) -> Policy:
+    document = Document(files)
+    mistakes = [*document.mistakes, *_unknown_tenants(document)]
+    try:
+        policy = Policy.model_validate(document.data)
+    except ValidationError as error:
+        mistakes += [Mistake(*document.locate(fault["loc"]), advise(fault)) for fault in error.errors()]
+    else:
+        mistakes += _repeated_digests(policy, document)
+    if mistakes:
+        raise ConfigError(report(mistakes))
+    return policy
+
+
+def _unknown_tenants(document: Document) -> Iterator[Mistake]:
+    tenants = document.data.get("tenants", {})
+    if not isinstance(tenants, dict):
+        return
+    known = {"default", *tenants}
+    unknown = [
+        (section, name)
+        for section, entries in document.data.items()
+        if section.endswith("_policy") and isinstance(entries, dict)
+        for name in entries
+        if name not in known
+    ]
+    for path in unknown:
+        # Each guess compares the name with every tenant's, which takes too long for a flood of them.
+        guess = did_you_mean(path[1], known) if len(unknown) <= MAX_REPORTED else None
+        advice = "is for a tenant that does not exist; add it under `tenants`, or remove this entry"
+        yield Mistake(*document.locate(path), f"{advice}; {guess}" if guess else advice)
+
+
+def _repeated_digests(policy: Policy, document: Document) -> Iterator[Mistake]:
+    first_seen: dict[str, KeyPath] = {}
+    for name, tenant in policy.tenants.items():
+        for index, key in enumerate(tenant.keys):
+            path = ("tenants", name, "keys", index)
+            first = first_seen.setdefault(key.digest, path)
+            if first != path:
+                advice = (
+                    f"has the same digest as {dotted(first)} at {document.locate(first)[0]}; "
+                    "remove one, and give each tenant its own key with `kvfence key new TENANT`"
+                )
+                yield Mistake(*document.locate(path), advice)

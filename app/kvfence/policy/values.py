@@ -1,0 +1,133 @@
+"""The kinds of value in a policy. Every scalar arrives as text, and no message here quotes it: it may be a secret."""
+
+import re
+from contextlib import suppress
+from datetime import UTC, date, datetime, time, timedelta
+from typing import Annotated, TypeVar
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
+
+from kvfence.protocol.unsafe import NEVER_FORWARDED
+from kvfence.settings import parse_size
+
+T = TypeVar("T")
+
+_MAX_NAME_CHARS = 128
+_LOOKS_LIKE_A_KEY = re.compile(r"kvf_[\w-]{20}|\bsk-[\w-]{20}")
+_DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
+_HOST = re.compile(r"[a-z0-9*_.-]+|[0-9a-f.]*:[0-9a-f.]*:[0-9a-f:.]*")
+
+
+def _as_list(value: object) -> object:
+    if isinstance(value, str):
+        return [value]
+    return [] if value is None else value
+
+
+def _lower_case(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _whole(value: object) -> object:
+    # Pydantic would take `10.000` for ten.
+    if isinstance(value, str) and not re.fullmatch(r"[+-]?[0-9][0-9_]*(\.00?)?", value.strip()):
+        raise ValueError("must be a whole number in plain digits, with no unit or separator, such as 3600")
+    return value
+
+
+def _name(name: str) -> str:
+    if _LOOKS_LIKE_A_KEY.search(name):
+        raise ValueError("looks like an API key; use a name here")
+    if not 0 < len(name) <= _MAX_NAME_CHARS or not name.isprintable() or name != name.strip():
+        raise ValueError(f"must be a name of 1 to {_MAX_NAME_CHARS} printable characters, with no space at either end")
+    return name
+
+
+def _tenant_name(name: str) -> str:
+    if name == "default":
+        raise ValueError("is reserved for the defaults of each *_policy section; give the tenant another name")
+    return _name(name)
+
+
+def _digest(text: str) -> str:
+    digest = text.strip().lower()
+    if not _DIGEST.fullmatch(digest):
+        raise ValueError(
+            "must be the key's digest, `sha256:` and 64 hex digits, never the key itself; "
+            "make a key with `kvfence key new TENANT`, or hash yours with `printf %s KEY | sha256sum`"
+        )
+    return digest
+
+
+def _expiry(value: object) -> datetime:
+    """A day counts to its end, and a time without a zone is in UTC."""
+    text = str(value).strip()
+    with suppress(ValueError, OverflowError):
+        return datetime.combine(date.fromisoformat(text) + timedelta(days=1), time(), UTC)
+    with suppress(ValueError):
+        moment = datetime.fromisoformat(text)
+        return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    raise ValueError("must be a day such as 2027-06-30, or a time such as 2027-06-30T12:00:00Z")
+
+
+def base_url(text: str) -> str:
+    advice = "must be a URL such as http://127.0.0.1:8000, with no query or fragment"
+    if "@" in text:
+        raise ValueError("may not hold credentials; put the upstream's key in a variable, and name it in api_key_env")
+    try:
+        url = urlsplit(text.strip())
+        reachable = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        raise ValueError(advice) from None
+    if not reachable or re.search(r"[\s,?#$]", text.strip()):
+        raise ValueError(advice)
+    path = url.path.rstrip("/")
+    if path.endswith(("/completions", "/embeddings", "/v1/models")):
+        raise ValueError("names a route; cut it off after /v1")
+    return f"{url.scheme}://{url.netloc}{path.removesuffix('/v1')}"
+
+
+def _variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or _LOOKS_LIKE_A_KEY.search(name):
+        raise ValueError("must be the name of an environment variable, such as VLLM_API_KEY: no `$`, and not the key")
+    return name
+
+
+def _host_pattern(text: str) -> str:
+    host = text.strip().lower().removeprefix("[").removesuffix("]")
+    if not _HOST.fullmatch(host):
+        raise ValueError(
+            "must be one ASCII host name, such as images.example.com or *.example.com; drop any scheme, port or path"
+        )
+    return host
+
+
+def _extra_field(name: str) -> str:
+    if name in NEVER_FORWARDED:
+        raise ValueError(f"cannot admit {name}, which would undo the isolation of tenants; remove it")
+    return name
+
+
+def _single(text: str) -> str:
+    if "," in text:
+        raise ValueError("holds a comma; write several as a list, such as [first, second]")
+    return text.strip()
+
+
+AnyCase = BeforeValidator(_lower_case)
+Whole = Annotated[int, BeforeValidator(_whole)]
+Seconds = Annotated[float, Field(gt=0, le=86_400, allow_inf_nan=False)]
+Size = Annotated[ByteSize, Field(le=2**50), BeforeValidator(parse_size), Field(ge=0)]
+Name = Annotated[str, AfterValidator(_name)]
+TenantName = Annotated[str, AfterValidator(_tenant_name)]
+Digest = Annotated[str, AfterValidator(_digest)]
+Expiry = Annotated[datetime, BeforeValidator(_expiry)]
+BaseUrl = Annotated[str, AfterValidator(base_url)]
+VariableName = Annotated[str, AfterValidator(_variable_name)]
+HostPattern = Annotated[str, AfterValidator(_host_pattern)]
+ModelPattern = Annotated[str, AfterValidator(_single)]
+ExtraField = Annotated[str, AfterValidator(_single), AfterValidator(_extra_field)]
+
+Many = Annotated[tuple[T, ...], BeforeValidator(_as_list)]
+"""A list, which may be left empty or written as its only item."""

@@ -1,0 +1,136 @@
+"""What the process is told at its start: `KVFENCE_*` variables, or the flags of `serve`."""
+
+import os
+import re
+import secrets
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, Self
+from urllib.parse import urlsplit
+
+from pydantic import BeforeValidator, Field, SecretStr, ValidationError, field_validator, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from kvfence.errors import ConfigError
+
+SECRET_SETTINGS = ("secret", "redis_url")
+"""These have no flag, since other users can read a command line. Each may be given as `NAME_FILE`."""
+
+_MIN_SECRET_CHARS = 32
+_MAX_SECRET_FILE_BYTES = 64 * 1024
+_MAKE_A_SECRET = "make one with `openssl rand -hex 32`"
+_SIZE = re.compile(r"(?P<number>[0-9][0-9_]{0,24}(?:\.[0-9]{1,2})?) ?(?:(?P<unit>[kmgt])(?P<binary>i)?)?b?")
+_ADDRESS = re.compile(r"(?:\[(?P<ipv6>[\w:.%]+)\]|(?P<host>[\w.-]*)):(?P<port>[0-9]{1,5})")
+
+
+def parse_size(value: object) -> object:
+    """Reads `256MiB`, `256Mi`, `1.5 GB` or plain bytes. Pydantic's own parser would take `1,000` for 1."""
+    if not isinstance(value, str):
+        return value
+    size = _SIZE.fullmatch(value.strip().lower())
+    if not size:
+        raise ValueError("is not a size; write a number of bytes, or a number and a unit such as 32MiB")
+    power = "kmgt".index(size["unit"]) + 1 if size["unit"] else 0
+    return int(float(size["number"].replace("_", "")) * (1024 if size["binary"] else 1000) ** power)
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def _parse_address(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    address = _ADDRESS.fullmatch(value.strip())
+    if not address or int(address["port"]) > 65535:
+        raise ValueError("is not an address; write HOST:PORT, such as 127.0.0.1:8080, :8080 or [::1]:8080")
+    return Address(address["ipv6"] or address["host"] or "0.0.0.0", int(address["port"]))
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="KVFENCE_", env_ignore_empty=True, frozen=True, hide_input_in_errors=True
+    )
+
+    policy: Path = Path("policies")
+    secret: SecretStr = Field(default_factory=lambda: SecretStr(secrets.token_urlsafe(32)))
+    redis_url: str | None = Field(default=None, repr=False)
+    listen: Annotated[Address, NoDecode, BeforeValidator(_parse_address)] = Address("127.0.0.1", 8080)
+    audit_log: Path | None = None
+    max_body_bytes: Annotated[int, Field(ge=1, le=2**32), BeforeValidator(parse_size)] = 32 * 2**20
+
+    @field_validator("secret")
+    @classmethod
+    def _long_enough(cls, secret: SecretStr) -> SecretStr:
+        # Trimmed as a file's is, so that both ways of giving one secret derive the same keys.
+        trimmed = secret.get_secret_value().strip()
+        if len(trimmed) < _MIN_SECRET_CHARS:
+            raise ValueError(f"must have at least {_MIN_SECRET_CHARS} characters; {_MAKE_A_SECRET}")
+        return SecretStr(trimmed)
+
+    @field_validator("redis_url")
+    @classmethod
+    def _names_a_redis(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        url = url.strip()
+        if not url.startswith(("redis://", "rediss://", "unix://")):
+            raise ValueError("must start with redis://, rediss:// or unix://")
+        try:
+            _ = urlsplit(url).port
+        except ValueError:
+            raise ValueError("has a bad host or port; percent-encode any / ? # [ or ] in its password") from None
+        return url
+
+    @model_validator(mode="after")
+    def _redis_has_a_secret(self) -> Self:
+        if self.redis_url and "secret" not in self.model_fields_set:
+            raise ValueError(
+                f"KVFENCE_SECRET is required with Redis, so that replicas and restarts share entries; {_MAKE_A_SECRET}"
+            )
+        return self
+
+
+def load_settings(**flags: Any) -> Settings:
+    """A flag wins over its variable; one that is None was not given."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    from_files = {name: value for name in SECRET_SETTINGS if (value := _read_secret_file(_variable(name)))}
+    try:
+        return Settings(**(from_files | given))
+    except ValidationError as error:
+        origins = {name: _variable(name) + "_FILE" for name in from_files}
+        origins |= {name: f"--{name.replace('_', '-')} ({_variable(name)})" for name in given}
+        raise ConfigError(_describe(error, origins)) from None
+
+
+def _variable(name: str) -> str:
+    return "KVFENCE_" + name.upper()
+
+
+def _describe(error: ValidationError, origins: dict[str, str]) -> str:
+    lines = []
+    for fault in error.errors():
+        subjects = [origins.get(str(name), _variable(str(name))) for name in fault["loc"][:1]]
+        lines.append(" ".join([*subjects, re.sub(r"^(Value error,|Input) ", "", fault["msg"])]) + ".")
+    return "\n".join(lines)
+
+
+def _read_secret_file(variable: str) -> str | None:
+    path = os.environ.get(variable + "_FILE")
+    if not path:
+        return None
+    if os.environ.get(variable):
+        raise ConfigError(f"{variable} and {variable}_FILE are both set; unset one of them.")
+    # The path is left out of these messages, in case it is the secret itself.
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(_MAX_SECRET_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"{variable}_FILE cannot be read ({error.strerror}); set it to the file's path.") from None
+    text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig", "replace").strip()
+    if not text or "\ufffd" in text or len(data) > _MAX_SECRET_FILE_BYTES:
+        raise ConfigError(f"{variable}_FILE names a file that is empty, not text, or over 64 KiB; put the value in it.")
+    return text
