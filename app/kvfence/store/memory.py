@@ -1,0 +1,178 @@
+"""The in-process store. No call awaits anything, so each is atomic."""
+
+import asyncio
+import contextvars
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from sortedcontainers import SortedList
+
+from kvfence.policy.models import CachePolicy
+from kvfence.store.contract import Clock, Found, Holdings, Written
+from kvfence.store.terms import MAX_HITS, new_generation, now_ms, ttl_ms
+from kvfence.tenancy.scope import Scope
+
+
+@dataclass(slots=True)
+class _Entry:
+    id: str
+    value: bytes
+    written_ms: int
+    due_ms: int
+    written_tick: int
+    used_tick: int
+    hits: int = 0
+
+
+class _Shelf:
+    """One tenant's entries, in order of eviction and in order of expiry."""
+
+    def __init__(self, policy: CachePolicy) -> None:
+        self.entries: dict[str, _Entry] = {}
+        self._policy = policy
+        self._bytes = 0
+        self._ticks = itertools.count()
+        self._by_rank: SortedList[tuple[int, int, str]] = SortedList()
+        self._by_due: SortedList[tuple[int, str]] = SortedList()
+
+    @property
+    def holdings(self) -> Holdings:
+        return Holdings(len(self.entries), self._bytes)
+
+    @property
+    def next_due_ms(self) -> int:
+        return self._by_due[0][0]
+
+    def settle(self, policy: CachePolicy, now: int) -> int:
+        """Holds the entries to this policy, and returns how many it evicted."""
+        former, self._policy = self._policy, policy
+        if policy.ttl_seconds < former.ttl_seconds:
+            for entry in self.entries.values():
+                entry.due_ms = min(entry.due_ms, entry.written_ms + ttl_ms(policy))
+            self._by_due = SortedList((entry.due_ms, entry.id) for entry in self.entries.values())
+        if policy.eviction != former.eviction:
+            self._by_rank = SortedList(map(self._rank, self.entries.values()))
+        self.expire(now)
+        return self._make_room(0, 0)
+
+    def expire(self, now: int) -> None:
+        while self.entries and self.next_due_ms <= now:
+            self._drop(self._by_due[0][1])
+
+    def get(self, entry_id: str) -> bytes | None:
+        entry = self.entries.get(entry_id)
+        if entry is None:
+            return None
+        self._by_rank.remove(self._rank(entry))
+        entry.used_tick = next(self._ticks)
+        entry.hits = min(entry.hits + 1, MAX_HITS)
+        self._by_rank.add(self._rank(entry))
+        return entry.value
+
+    def admits(self, value: bytes) -> bool:
+        return self._policy.max_entries > 0 and len(value) <= self._policy.max_bytes
+
+    def put(self, entry_id: str, value: bytes, now: int) -> int:
+        """Returns how many it evicted. Room is made first, so that the new entry is never its own victim."""
+        if entry_id in self.entries:
+            self._drop(entry_id)
+        evicted = self._make_room(1, len(value))
+        tick = next(self._ticks)
+        entry = self.entries[entry_id] = _Entry(entry_id, value, now, now + ttl_ms(self._policy), tick, tick)
+        self._bytes += len(value)
+        self._by_rank.add(self._rank(entry))
+        self._by_due.add((entry.due_ms, entry_id))
+        return evicted
+
+    def _make_room(self, entries: int, size: int) -> int:
+        before = len(self.entries)
+        while len(self.entries) + entries > self._policy.max_entries or self._bytes + size > self._policy.max_bytes:
+            self._drop(self._by_rank[0][2])
+        return before - len(self.entries)
+
+    def _drop(self, entry_id: str) -> None:
+        entry = self.entries.pop(entry_id)
+        self._bytes -= len(entry.value)
+        self._by_rank.remove(self._rank(entry))
+        self._by_due.remove((entry.due_ms, entry_id))
+
+    def _rank(self, entry: _Entry) -> tuple[int, int, str]:
+        eviction = self._policy.eviction
+        tick = entry.written_tick if eviction == "fifo" else entry.used_tick
+        return entry.hits if eviction == "lfu" else 0, tick, entry.id
+
+
+class MemoryStore:
+    def __init__(self, clock: Clock = time.time) -> None:
+        self._clock = clock
+        self._generations: defaultdict[str, bytes] = defaultdict(new_generation)
+        self._shelves: dict[str, _Shelf] = {}
+        self._timers: dict[str, tuple[int, asyncio.TimerHandle]] = {}
+
+    async def begin(self, scope: Scope, ids: Sequence[str]) -> Found:
+        with self._shelf(scope) as shelf:
+            shelf.settle(scope.policy, now_ms(self._clock))
+            return Found(self._generations[scope.namespace], [shelf.get(entry_id) for entry_id in ids])
+
+    async def finish(self, scope: Scope, generation: bytes, entries: Mapping[str, bytes]) -> Written:
+        now = now_ms(self._clock)
+        with self._shelf(scope) as shelf:
+            stored, evicted = 0, shelf.settle(scope.policy, now)
+            if generation == self._generations[scope.namespace]:
+                for entry_id, value in entries.items():
+                    if shelf.admits(value):
+                        evicted += shelf.put(entry_id, value, now)
+                        stored += 1
+            return Written(stored, evicted)
+
+    async def tidy(self, scope: Scope) -> Holdings:
+        with self._shelf(scope) as shelf:
+            shelf.settle(scope.policy, now_ms(self._clock))
+            return shelf.holdings
+
+    async def erase(self, scope: Scope) -> Holdings:
+        self._generations[scope.namespace] = new_generation()
+        self._cancel_timer(scope.namespace)
+        shelf = self._shelves.pop(scope.namespace, None) or _Shelf(scope.policy)
+        shelf.expire(now_ms(self._clock))
+        return shelf.holdings
+
+    async def close(self) -> None:
+        for namespace in self._shelves:
+            self._cancel_timer(namespace)
+        self._shelves.clear()
+
+    @contextmanager
+    def _shelf(self, scope: Scope) -> Iterator[_Shelf]:
+        shelf = self._shelves.get(scope.namespace) or _Shelf(scope.policy)
+        yield shelf
+        self._watch(scope.namespace, shelf)
+
+    def _watch(self, namespace: str, shelf: _Shelf) -> None:
+        """Keeps a shelf only while it has entries, with one timer that fires no later than its next expiry."""
+        if not shelf.entries:
+            self._cancel_timer(namespace)
+            self._shelves.pop(namespace, None)
+            return
+        self._shelves[namespace] = shelf
+        due = shelf.next_due_ms
+        if namespace not in self._timers or due < self._timers[namespace][0]:
+            self._cancel_timer(namespace)
+            delay = (due - now_ms(self._clock)) / 1000
+            # An empty context, so that the timer keeps nothing of this request alive.
+            timer = asyncio.get_running_loop().call_later(delay, self._expire, namespace, context=contextvars.Context())
+            self._timers[namespace] = due, timer
+
+    def _expire(self, namespace: str) -> None:
+        del self._timers[namespace]
+        shelf = self._shelves[namespace]
+        shelf.expire(now_ms(self._clock))
+        self._watch(namespace, shelf)
+
+    def _cancel_timer(self, namespace: str) -> None:
+        if namespace in self._timers:
+            self._timers.pop(namespace)[1].cancel()

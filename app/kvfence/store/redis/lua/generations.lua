@@ -1,0 +1,72 @@
+-- The start of every script: its arguments, the tenant's keys, and deleting a whole generation.
+-- KEYS[1] is the generation's key. Every other key is derived from it, and shares its hash tag.
+-- Every script replies {generation, {...}}. Times are the gateway's, in milliseconds.
+
+local proposed, now, ttl, eviction = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3]), ARGV[4]
+local max_entries, max_bytes = tonumber(ARGV[5]), tonumber(ARGV[6])
+local OWN = 7 -- where a script's own arguments start
+local BATCH = 256 -- entries that one step of upkeep may touch
+
+local call, try = redis.call, redis.pcall
+local root = KEYS[1]:sub(1, -#'generation' - 1)
+local retired = root .. 'retired'
+
+local function keys_of(generation)
+  local at = root .. generation
+  return {
+    entry = at .. ':e:', records = at .. ':records', rank = at .. ':rank', due = at .. ':due', state = at .. ':state',
+  }
+end
+
+-- A key of the wrong type is deleted, and so counts as empty.
+local function size_of(command, key)
+  local size = try(command, key)
+  if type(size) == 'number' then return size end
+  if not size.err:find('WRONGTYPE') then error(size) end
+  call('UNLINK', key)
+  return 0
+end
+
+-- `written` and `due` are times; `born` and `used` are ticks of the tenant's own counter.
+-- Nothing, if the record is absent or is not one.
+local function parse_record(text)
+  if not text or #text > 100 then return nil end
+  local size, written, due, born, used, hits = text:match('^(%d+) (%d+) (%d+) (%d+) (%d+) (%d+)$')
+  return size and {
+    size = size + 0, written = written + 0, due = due + 0, born = born + 0, used = used + 0, hits = hits + 0,
+  }
+end
+
+-- Deletes a batch of the entries that any index names. Returns whether none are left, and the live ones deleted.
+local function sweep(keys)
+  call('UNLINK', keys.state)
+  local ranked, due, recorded = size_of('ZCARD', keys.rank), size_of('ZCARD', keys.due), size_of('HLEN', keys.records)
+  local ids = recorded > 0 and call('HRANDFIELD', keys.records, BATCH)
+    or call('ZRANGE', ranked >= due and keys.rank or keys.due, 0, BATCH - 1)
+  if #ids == 0 then return true, 0, 0 end
+  local entries, bytes = 0, 0
+  for i, text in ipairs(call('HMGET', keys.records, unpack(ids))) do
+    local record = parse_record(text)
+    if call('UNLINK', keys.entry .. ids[i]) == 1 and record and record.due > now then
+      entries, bytes = entries + 1, bytes + record.size
+    end
+  end
+  call('HDEL', keys.records, unpack(ids))
+  call('ZREM', keys.rank, unpack(ids))
+  call('ZREM', keys.due, unpack(ids))
+  return call('EXISTS', keys.records, keys.rank, keys.due) == 0, entries, bytes
+end
+
+local function sweep_retired()
+  if size_of('SCARD', retired) == 0 then return true, 0, 0 end
+  local former = call('SRANDMEMBER', retired)
+  local done, entries, bytes = sweep(keys_of(former))
+  if done then call('SREM', retired, former) end
+  return call('EXISTS', retired) == 0, entries, bytes
+end
+
+local generation = try('GET', KEYS[1])
+if type(generation) ~= 'string' or #generation ~= #proposed or generation:find('[^0-9a-f]') then
+  generation = proposed
+  call('SET', KEYS[1], generation)
+end

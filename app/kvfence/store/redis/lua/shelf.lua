@@ -1,0 +1,136 @@
+-- The present generation's entries, and their bookkeeping. A script calls open(), does its work, and calls close().
+--
+-- Bookkeeping that contradicts itself is damaged. Its state is then deleted, which marks it so for later calls too,
+-- and these sweep its entries away and start afresh.
+
+local MAX_HITS = 2 ^ 13 - 1
+local keys = keys_of(generation)
+
+local count, bytes, tick = 0, 0, 0
+-- While stored entries are being brought to new terms: where the scan stands, and the TTL that binds those born by
+-- `cut_tick`. It outlasts a raise, which must spare none of the entries that the scan has yet to reach.
+local cursor, cut_ttl, cut_tick = '-', 0, 0
+local damaged, state_changed, due_changed = false, false, false
+local evicted = 0
+
+local function record_of(id)
+  local text = call('HGET', keys.records, id)
+  local record = parse_record(text)
+  if text and not record then damaged = true end
+  return record
+end
+
+local function file(id, record)
+  local text = ('%d %d %d %d %d %d'):format(
+    record.size, record.written, record.due, record.born, record.used, record.hits)
+  local rank = eviction == 'fifo' and record.born or record.used
+  if eviction == 'lfu' then rank = rank + record.hits * 2 ^ 40 end
+  call('HSET', keys.records, id, text)
+  call('ZADD', keys.rank, rank, id)
+  state_changed = true
+end
+
+local function drop(id, record)
+  if not record then
+    damaged = true
+    return
+  end
+  call('UNLINK', keys.entry .. id)
+  call('HDEL', keys.records, id)
+  call('ZREM', keys.rank, id)
+  call('ZREM', keys.due, id)
+  count, state_changed, due_changed = count - 1, true, true
+  bytes = count == 0 and 0 or bytes - record.size
+end
+
+-- Applies a lowered TTL, and drops the entry if its time is up. Returns whether it lives.
+local function outlives_cut(id, record)
+  if record.born <= cut_tick and record.written + cut_ttl < record.due then
+    record.due, due_changed = record.written + cut_ttl, true
+    call('ZADD', keys.due, record.due, id)
+    call('PEXPIRE', keys.entry .. id, math.min(record.due - now, cut_ttl))
+  end
+  if record.due <= now then drop(id, record) end
+  return record.due > now
+end
+
+local function load_state()
+  count = size_of('HLEN', keys.records)
+  damaged = size_of('ZCARD', keys.rank) ~= count or size_of('ZCARD', keys.due) ~= count
+  if damaged or count == 0 then return end
+  local text = try('GET', keys.state)
+  if type(text) ~= 'string' or #text > 120 then text = '' end
+  local fields = { text:match('^(%d+) (%d+) (%d+) (%l+) (%S+) (%d+) (%d+)$') }
+  damaged = #fields == 0
+  if damaged then return end
+  bytes, tick, cursor, cut_ttl, cut_tick = fields[1] + 0, fields[2] + 0, fields[5], fields[6] + 0, fields[7] + 0
+  local former_ttl, former_eviction = fields[3] + 0, fields[4]
+  if ttl < former_ttl then cut_ttl, cut_tick = cut_tick > 0 and math.min(cut_ttl, ttl) or ttl, tick end
+  if ttl < former_ttl or eviction ~= former_eviction then cursor = '0' end
+  state_changed = ttl ~= former_ttl or cursor ~= '-'
+end
+
+local function adopt_terms()
+  local page = try('HSCAN', keys.records, cursor, 'COUNT', BATCH)
+  damaged = page.err ~= nil
+  if damaged then return end
+  for i = 1, #page[2], 2 do
+    local id = page[2][i]
+    local record = record_of(id)
+    if record and outlives_cut(id, record) then file(id, record) end
+  end
+  cursor = page[1]
+  if cursor == '0' then cursor, cut_ttl, cut_tick = '-', 0, 0 end
+end
+
+-- Returns whether no expired entry is left.
+local function prune()
+  local ids = call('ZRANGEBYSCORE', keys.due, '-inf', ARGV[2], 'LIMIT', 0, BATCH)
+  for _, id in ipairs(ids) do drop(id, record_of(id)) end
+  return #ids < BATCH
+end
+
+-- Returns whether there is now room for so many more. Evicts nothing while expired entries may hold the room.
+local pruned = true
+local function make_room(entries, size)
+  while count + entries > max_entries or bytes + size > max_bytes do
+    if damaged or not pruned or evicted >= BATCH then return false end
+    local id = call('ZRANGE', keys.rank, 0, 0)[1]
+    drop(id, id and record_of(id))
+    if not damaged then evicted = evicted + 1 end
+  end
+  return not damaged
+end
+
+-- Does one batch of each kind of upkeep, and returns whether none is left.
+local function open()
+  load_state()
+  if damaged then
+    count, bytes, tick, cursor, cut_ttl, cut_tick = 0, 0, 0, '-', 0, 0
+    damaged = not sweep(keys)
+  end
+  if count == 0 then return not damaged end
+  if cursor ~= '-' then adopt_terms() end
+  pruned = prune()
+  -- The ranks are mixed until the scan ends, so a lowered quota waits for it. A write does not.
+  return cursor == '-' and pruned and make_room(0, 0)
+end
+
+local function close()
+  if damaged or (count == 0 and state_changed) then
+    call('UNLINK', keys.state)
+    return
+  end
+  if state_changed then
+    local text = ('%d %d %d %s %s %d %d'):format(bytes, tick, ttl, eviction, cursor, cut_ttl, cut_tick)
+    call('SET', keys.state, text, 'KEEPTTL')
+  end
+  if due_changed then
+    local newest = tonumber(call('ZRANGE', keys.due, -1, -1, 'WITHSCORES')[2]) or now
+    -- An edited score must not keep the bookkeeping for ever. During a scan, true ones can lie beyond the TTL.
+    local life = math.min(newest - now, cursor == '-' and ttl or 2 ^ 42)
+    for _, key in ipairs({ keys.records, keys.rank, keys.due, keys.state }) do
+      call('PEXPIRE', key, math.max(math.floor(life), 1))
+    end
+  end
+end

@@ -1,0 +1,6 @@
+-- Replies {done, entries, bytes}: what the tenant holds, once no upkeep is left.
+
+local swept = sweep_retired()
+local settled = open()
+close()
+return { generation, { swept and settled and 1 or 0, count, bytes } }

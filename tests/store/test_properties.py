@@ -1,0 +1,126 @@
+"""Times are in hundreds of seconds, so that nothing expires by Redis's own clock while an example runs."""
+
+import asyncio
+
+import pytest
+import structlog
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+
+from kvfence.store.memory import MemoryStore
+from kvfence.store.redis import RedisStore
+from tests.store.support import FakeClock, Tenants, put
+
+SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow])
+IDS = st.sampled_from("uvwxyz")
+LOOKUPS = st.lists(IDS, max_size=4)
+ENTRIES = st.dictionaries(IDS, st.binary(max_size=8), min_size=1, max_size=4)
+WAITS = st.sampled_from([100, 200])
+TERMS = st.fixed_dictionaries(
+    {
+        "max_entries": st.sampled_from([3, 4, 6, 1, 0]),
+        "max_bytes": st.sampled_from([100, 12, 6]),
+        "ttl_seconds": st.sampled_from([900, 300, 100]),
+        "eviction": st.sampled_from(["lru", "lfu", "fifo"]),
+    }
+)
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, redis_url):
+        super().__init__()
+        self.runner, self.clock, self.tenants = asyncio.Runner(), FakeClock(), Tenants()
+        self.stores = [MemoryStore(self.clock), RedisStore(redis_url, structlog.get_logger(), self.clock)]
+
+    def each(self, action):
+        return [self.runner.run(action(store)) for store in self.stores]
+
+    def agree(self, action):
+        in_memory, in_redis = self.each(action)
+        assert in_memory == in_redis
+        return in_memory
+
+    @initialize(terms=TERMS)
+    def start(self, terms):
+        self.change_policy(terms)
+        self.begin([])
+
+    @rule(terms=TERMS)
+    def change_policy(self, terms):
+        self.scope = self.tenants.scope(**terms)
+
+    @rule(seconds=WAITS)
+    def wait(self, seconds):
+        self.clock.now += seconds
+
+    @rule(ids=LOOKUPS)
+    def begin(self, ids):
+        found = self.each(lambda store: store.begin(self.scope, ids))
+        assert found[0].values == found[1].values
+        assert found[1].reachable
+        self.generations = {store: each.generation for store, each in zip(self.stores, found, strict=True)}
+
+    @rule(entries=ENTRIES)
+    def finish(self, entries):
+        self.agree(lambda store: store.finish(self.scope, self.generations[store], entries))
+
+    @rule(ids=LOOKUPS, entries=ENTRIES)
+    def request(self, ids, entries):
+        self.begin(ids)
+        self.finish(entries)
+
+    @rule()
+    def tidy(self):
+        held = self.agree(lambda store: store.tidy(self.scope))
+        assert held.entries <= self.scope.policy.max_entries
+        assert held.bytes <= self.scope.policy.max_bytes
+
+    @rule()
+    def erase(self):
+        self.agree(lambda store: store.erase(self.scope))
+
+    def teardown(self):
+        self.each(lambda store: store.close())
+        self.runner.close()
+
+
+def test_both_stores_behave_alike(redis_url):
+    run_state_machine_as_test(
+        lambda: Machine(redis_url), settings=settings(SEEDED, max_examples=100, stateful_step_count=50)
+    )
+
+
+ACTIONS = st.sampled_from(["put", "put", "begin", "tidy", "erase"])
+STEPS = st.tuples(st.sampled_from("ab"), ACTIONS, TERMS, ENTRIES, st.sampled_from([0, 0, 100]))
+
+
+async def seen_by_a(store, clock, steps, actors):
+    tenants, seen, generations = Tenants(), [], []
+    for name, action, terms, entries, wait in steps:
+        clock.now += wait
+        if name not in actors:
+            continue
+        scope = tenants.scope(name, **terms)
+        if action == "put":
+            outcome = await put(store, scope, entries)
+        elif action != "begin":
+            outcome = await getattr(store, action)(scope)
+        found = await store.begin(scope, list(entries))
+        if name == "a":
+            generations.append(found.generation)
+            seen.append((action != "begin" and outcome, found.values, generations.index(found.generation)))
+    await store.close()
+    return seen
+
+
+@pytest.mark.parametrize("kind", ["memory", "redis"])
+@settings(SEEDED, max_examples=40)
+@given(steps=st.lists(STEPS, min_size=10, max_size=25))
+def test_nothing_one_tenant_does_changes_what_another_observes(redis_url, kind, steps):
+    def observe(actors):
+        clock = FakeClock()
+        store = MemoryStore(clock) if kind == "memory" else RedisStore(redis_url, structlog.get_logger(), clock)
+        return asyncio.run(seen_by_a(store, clock, steps, actors))
+
+    assert observe("ab") == observe("a")
