@@ -65,10 +65,20 @@ class Machine(RuleBasedStateMachine):
     def finish(self, entries):
         self.agree(lambda store: store.finish(self.scope, self.generations[store], entries))
 
-    @rule(ids=LOOKUPS, entries=ENTRIES)
-    def request(self, ids, entries):
-        self.begin(ids)
-        self.finish(entries)
+    @rule(requests=st.lists(st.tuples(LOOKUPS, ENTRIES), min_size=1, max_size=4))
+    def serve(self, requests):
+        for ids, entries in requests:
+            self.begin(ids)
+            self.finish(entries)
+
+    @rule(entries=ENTRIES, terms=TERMS, seconds=WAITS)
+    def live_through_a_reload(self, entries, terms, seconds):
+        """Single steps seldom fall in this order by chance."""
+        self.serve([([], entries)])
+        self.change_policy(terms)
+        self.tidy()
+        self.wait(seconds)
+        self.begin(list(entries))
 
     @rule()
     def tidy(self):
@@ -87,7 +97,7 @@ class Machine(RuleBasedStateMachine):
 
 def test_both_stores_behave_alike(redis_url):
     run_state_machine_as_test(
-        lambda: Machine(redis_url), settings=settings(SEEDED, max_examples=100, stateful_step_count=50)
+        lambda: Machine(redis_url), settings=settings(SEEDED, max_examples=60, stateful_step_count=50)
     )
 
 
