@@ -1,0 +1,35 @@
+"""What the cache did with a request, and why, in the words of the `Cache-Status` header and the audit record."""
+
+from enum import StrEnum
+
+
+class Outcome(StrEnum):
+    HIT = "hit"
+    MISS = "miss"
+    REQUEST = "request"
+    """The request's own `Cache-Control` ruled out a stored answer."""
+    BYPASS = "bypass"
+
+
+class Reason(StrEnum):
+    # Why the cache was bypassed.
+    DISABLED = "disabled"
+    SAMPLED = "sampled"
+    NO_USER = "no_user"
+    FINDINGS = "findings"
+    # Why a lookup missed.
+    PARTIAL = "partial"
+    BROKEN_SEAL = "broken_seal"
+    STORE_UNAVAILABLE = "store_unavailable"
+    # Why an answer was not kept.
+    NO_STORE = "no_store"
+    INCOMPLETE = "incomplete"
+    TOO_LARGE = "too_large"
+    UNSAFE_ANSWER = "unsafe_answer"
+    NOT_WRITTEN = "not_written"
+
+
+def cache_status(outcome: Outcome, reason: Reason | None) -> str:
+    if outcome is Outcome.HIT:
+        return "kvfence; hit"
+    return f"kvfence; fwd=bypass; detail={reason}" if outcome is Outcome.BYPASS else f"kvfence; fwd={outcome}"

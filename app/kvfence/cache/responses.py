@@ -1,0 +1,94 @@
+"""Finds and keeps sealed answers in a tenant's partition."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kvfence.cache.outcome import Outcome, Reason
+from kvfence.cache.rules import CacheControl
+from kvfence.cache.seal import Entry, seal, unseal
+from kvfence.protocol.api import MAX_ANSWER_BYTES
+from kvfence.store.contract import Clock, Store
+from kvfence.tenancy.scope import Scope
+
+
+@dataclass(slots=True)
+class Lookup:
+    """One request's dealings with the cache."""
+
+    scope: Scope
+    ids: Sequence[str]
+    """One for each unit of the request."""
+    control: CacheControl
+    outcome: Outcome = Outcome.MISS
+    reason: Reason | None = None
+    generation: bytes = b""
+    entries: dict[int, Entry] = field(default_factory=dict)
+
+    @property
+    def missing(self) -> list[int]:
+        return [index for index in range(len(self.ids)) if index not in self.entries]
+
+    @property
+    def will_keep(self) -> bool:
+        return self.outcome is not Outcome.BYPASS and not self.control.no_store
+
+
+class ResponseCache:
+    def __init__(self, store: Store, clock: Clock) -> None:
+        self._store = store
+        self._clock = clock
+
+    async def look_up(self, scope: Scope, ids: Sequence[str], control: CacheControl, bypass: Reason | None) -> Lookup:
+        lookup = Lookup(scope, ids, control)
+        if bypass:
+            lookup.outcome, lookup.reason = Outcome.BYPASS, bypass
+        elif control.no_cache:
+            lookup.outcome = Outcome.REQUEST
+        # Even a request that reads nothing needs the generation, for its salt.
+        found = await self._store.begin(scope, ids if lookup.outcome is Outcome.MISS else ())
+        lookup.generation = found.generation
+        for index, sealed in enumerate(found.values):
+            if sealed is not None:
+                self._open(lookup, index, sealed)
+        if len(lookup.entries) == len(ids):
+            lookup.outcome = Outcome.HIT
+        elif not lookup.reason:
+            lookup.reason = _why_missed(lookup, found.reachable)
+        return lookup
+
+    async def keep(self, lookup: Lookup, payloads: Sequence[bytes], request_id: str) -> None:
+        """Stores the answers to the missing units."""
+        scope, now = lookup.scope, self._clock()
+        if max(map(len, payloads)) > min(MAX_ANSWER_BYTES, scope.policy.max_bytes):
+            lookup.reason = Reason.TOO_LARGE
+            return
+        ids = [lookup.ids[index] for index in lookup.missing]
+        sealed = {
+            entry_id: seal(scope.sealing_key(lookup.generation, entry_id), Entry(payload, now, request_id))
+            for entry_id, payload in zip(ids, payloads, strict=True)
+        }
+        written = await self._store.finish(scope, lookup.generation, sealed)
+        if not written.stored:
+            lookup.reason = lookup.reason or Reason.NOT_WRITTEN
+
+    def age_of(self, entry: Entry) -> float:
+        return max(self._clock() - entry.written, 0)
+
+    def _open(self, lookup: Lookup, index: int, sealed: bytes) -> None:
+        entry = unseal(lookup.scope.sealing_key(lookup.generation, lookup.ids[index]), sealed)
+        if entry is None:
+            lookup.reason = Reason.BROKEN_SEAL
+        # The store's word on expiry is not trusted: someone may have put an old entry back.
+        elif (age := self.age_of(entry)) < lookup.scope.policy.ttl_seconds:
+            if age < lookup.control.max_age:
+                lookup.entries[index] = entry
+            else:
+                lookup.outcome = Outcome.REQUEST
+
+
+def _why_missed(lookup: Lookup, reachable: bool) -> Reason | None:
+    if not reachable:
+        return Reason.STORE_UNAVAILABLE
+    if lookup.control.no_store:
+        return Reason.NO_STORE
+    return Reason.PARTIAL if lookup.entries else None

@@ -1,0 +1,90 @@
+"""Serves an ASGI app on a socket, inside an event loop that the caller owns."""
+
+import asyncio
+import signal
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+
+import uvicorn
+import uvloop
+from starlette.types import ASGIApp
+
+from kvfence.errors import ConfigError
+from kvfence.http.connection import BoundedProtocol
+from kvfence.settings import Address
+
+GRACE_SECONDS = 25
+# Longer than the 60 s for which load balancers commonly keep an idle connection.
+KEEP_ALIVE_SECONDS = 75
+_BACKLOG = 4096
+
+
+class _Server(uvicorn.Server):
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        """One process may run several servers, so signals are its own to handle."""
+        return nullcontext()
+
+
+@asynccontextmanager
+async def listening(app: ASGIApp, address: Address, grace_seconds: int = GRACE_SECONDS) -> AsyncIterator[str]:
+    """Yields the base URL. On leaving, requests in flight get a grace period to finish."""
+    listener = _bind(address)
+    server = _Server(_config(app, grace_seconds))
+    serving = asyncio.create_task(server.serve([listener]))
+    try:
+        host = f"[{address.host}]" if ":" in address.host else address.host
+        yield f"http://{host}:{listener.getsockname()[1]}"
+    finally:
+        server.should_exit = True
+        await serving
+        if cancelled := server.server_state.tasks:
+            await asyncio.wait(cancelled, timeout=1)
+
+
+def run_until_signal(main: Callable[[asyncio.Event], Awaitable[None]]) -> None:
+    """Runs `main`, and sets its event on SIGINT or SIGTERM. A second signal ends the process at once."""
+
+    async def run() -> None:
+        stop = asyncio.Event()
+        loop = asyncio.get_running_loop()
+
+        def on_signal(number: signal.Signals) -> None:
+            loop.remove_signal_handler(number)
+            signal.signal(number, signal.SIG_DFL)
+            stop.set()
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, on_signal, number)
+        await main(stop)
+
+    uvloop.run(run())
+
+
+def _bind(address: Address) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        listener = socket.create_server(tuple(address), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        cause = (error.strerror or "").partition(" (while")[0]
+        raise ConfigError(f"Cannot listen on {address.host}:{address.port}: {cause}. Choose another address.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _config(app: ASGIApp, grace_seconds: int) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
+        http=BoundedProtocol,
+        interface="asgi3",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="critical",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=grace_seconds,
+    )

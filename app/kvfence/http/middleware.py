@@ -1,0 +1,85 @@
+"""Plain ASGI middleware that authenticates each request before its body is read, and audits it whatever happens."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from kvfence.errors import RequestError
+from kvfence.http.body import ClientLeftError
+from kvfence.http.responder import AsgiResponder
+from kvfence.pipeline.exchange import Exchange
+from kvfence.pipeline.snapshot import Snapshot
+from kvfence.protocol.apis import APIS
+from kvfence.telemetry.audit import CLIENT_LEFT, AuditLog, AuditRecord
+from kvfence.telemetry.logs import Log, describe_crash
+
+OPEN_ROUTES = frozenset({"/healthz", "/readyz", "/openapi.json"})
+_TENANT_ROUTES = frozenset({*APIS, "/v1/models", "/v1/cache"})
+_MAX_CLIENT_ID_CHARS = 128
+
+
+class TenantMiddleware:
+    """Routes find their `Exchange` in the ASGI scope. Only this puts one there, so none can run without a tenant."""
+
+    def __init__(self, app: ASGIApp, current: Callable[[], Snapshot], audit: AuditLog, log: Log) -> None:
+        self._app = app
+        self._current = current
+        self._audit = audit
+        self._log = log
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] in OPEN_ROUTES:
+            return await self._app(scope, receive, send)
+        record = AuditRecord(route=_route_of(scope["path"]), client_address=(scope.get("client") or [None])[0])
+        responder = AsgiResponder(send, record)
+        api = APIS.get(scope["path"])
+        try:
+            scope["exchange"] = self._admit(_headers_of(scope), record, responder)
+            await self._app(scope, receive, responder.send)
+        except ClientLeftError:
+            record.status = CLIENT_LEFT
+        except RequestError as error:
+            await responder.send_error(error, api)
+        except asyncio.CancelledError:
+            stopping = RequestError(503, "shutting_down", "The gateway is shutting down. Send the request again.")
+            await responder.send_error(stopping, api)
+        except Exception as error:
+            self._log.error("a request crashed", request_id=record.request_id, **describe_crash(error))
+            message = "The gateway failed. Give the operator this reply's X-Request-Id."
+            await responder.send_error(RequestError(500, "internal_error", message), api)
+        finally:
+            self._audit.request(record)
+
+    def _admit(self, headers: Mapping[str, str], record: AuditRecord, responder: AsgiResponder) -> Exchange:
+        snapshot = self._current()
+        record.policy = snapshot.fingerprint
+        record.client_request_id = headers.get("x-request-id", "")[:_MAX_CLIENT_ID_CHARS] or None
+        if record.route is None:
+            raise RequestError(404, "not_found", "There is no such route. GET /openapi.json lists them, under /v1.")
+        identity = snapshot.directory.identify(_credential(headers))
+        record.tenant, record.key_id = identity.tenant.id, identity.key_id
+        identity.require_active(time.time())
+        return Exchange(snapshot, identity.tenant, headers, record, responder)
+
+
+def _route_of(path: str) -> str | None:
+    """The route's template. A path is the client's text, and stays out of the log."""
+    if path in _TENANT_ROUTES:
+        return path
+    return "/v1/models/{id}" if path.startswith("/v1/models/") else None
+
+
+def _headers_of(scope: Scope) -> dict[str, str]:
+    headers: dict[str, str] = {}
+    for raw_name, raw_value in scope["headers"]:
+        name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")
+        headers[name] = f"{headers[name]}, {value}" if name in headers else value
+    return headers
+
+
+def _credential(headers: Mapping[str, str]) -> str | None:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    bearer = token.strip() if scheme.lower() == "bearer" else None
+    return bearer or headers.get("x-api-key") or headers.get("api-key")

@@ -1,0 +1,69 @@
+"""The public routes that are not inference: models, the tenant's own cache, and health."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request
+
+from kvfence.http.framework import bare_app
+from kvfence.http.openapi import describe_inference
+from kvfence.pipeline.exchange import Exchange
+from kvfence.store.contract import Store
+from kvfence.telemetry.audit import AuditLog
+from kvfence.tenancy.scope import Scope
+from kvfence.upstream.catalog import models_for
+from kvfence.upstream.client import UpstreamClient
+from kvfence.upstream.routing import model_not_found
+
+
+def public_routes(store: Store, client: UpstreamClient, audit: AuditLog) -> FastAPI:
+    app = bare_app("kvfence")
+    _add_health(app)
+    _add_models(app, client)
+    _add_cache(app, store, audit)
+    describe_inference(app)
+    return app
+
+
+def _exchange(request: Request) -> Exchange:
+    exchange: Exchange = request.scope["exchange"]
+    return exchange
+
+
+def _add_health(app: FastAPI) -> None:
+    @app.get("/healthz", summary="The process lives")
+    @app.get("/readyz", summary="It has started, and is not shutting down")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+
+def _add_models(app: FastAPI, client: UpstreamClient) -> None:
+    @app.get("/v1/models", summary="List the models that this tenant may use")
+    async def list_models(request: Request) -> dict[str, Any]:
+        exchange = _exchange(request)
+        return {"object": "list", "data": await models_for(client, exchange.snapshot.router, exchange.tenant)}
+
+    @app.get("/v1/models/{id:path}", summary="Describe one model")
+    async def get_model(request: Request, id: str) -> dict[str, Any]:
+        exchange = _exchange(request)
+        exchange.tenant.require_model(id)
+        for model in await models_for(client, exchange.snapshot.router, exchange.tenant):
+            if model["id"] == id:
+                return model
+        raise model_not_found()
+
+
+def _add_cache(app: FastAPI, store: Store, audit: AuditLog) -> None:
+    @app.get("/v1/cache", summary="What this tenant has in the cache, and its quota")
+    async def cache_figures(request: Request) -> dict[str, Any]:
+        tenant = _exchange(request).tenant
+        held = await store.tidy(Scope(tenant))
+        terms = tenant.cache_policy.model_dump(include={"max_entries", "max_bytes", "ttl_seconds", "eviction"})
+        return {"tenant": tenant.id, "entries": held.entries, "bytes": held.bytes, **terms}
+
+    @app.delete("/v1/cache", summary="Erase this tenant's cached answers, and change its salt")
+    async def erase_cache(request: Request) -> dict[str, Any]:
+        exchange = _exchange(request)
+        erased = await store.erase(Scope(exchange.tenant))
+        receipt = {"tenant": exchange.tenant.id, "entries": erased.entries, "bytes": erased.bytes}
+        audit.event("erase", request_id=exchange.record.request_id, **receipt)
+        return receipt

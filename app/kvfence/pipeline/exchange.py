@@ -1,0 +1,28 @@
+"""One authenticated request, as the door hands it to the pipeline."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from kvfence.pipeline.snapshot import Snapshot
+from kvfence.telemetry.audit import AuditRecord
+from kvfence.tenancy.tenant import Tenant
+
+
+class Responder(Protocol):
+    headers: dict[str, str]
+    """Sent with whatever comes first: an answer, a stream or an error."""
+
+    async def send_json(self, body: bytes) -> None: ...
+
+    async def send_events(self, events: bytes, last: bool = False) -> None:
+        """Waits while the client is behind."""
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    snapshot: Snapshot
+    tenant: Tenant
+    headers: Mapping[str, str]
+    record: AuditRecord
+    responder: Responder

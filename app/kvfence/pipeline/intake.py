@@ -1,0 +1,62 @@
+"""The steps that need no I/O: parse, authorize, sanitize."""
+
+import re
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from kvfence.pipeline.exchange import Exchange
+from kvfence.protocol.api import Api
+from kvfence.protocol.call import Call, parse_call
+from kvfence.sanitize.sanitizer import Sanitizer
+from kvfence.tenancy.scope import Scope
+from kvfence.upstream.fence import require_allowed_hosts
+from kvfence.upstream.routing import Upstream
+
+MAX_DROPPED_NAMES = 16
+_MAX_NAME_BYTES = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Vetted:
+    """A request that may go on, and where."""
+
+    call: Call
+    upstream: Upstream
+    sanitizer: Sanitizer
+    scope: Scope
+    entry_ids: list[str]
+
+
+def take_in(exchange: Exchange, api: Api, raw: bytes) -> Vetted:
+    call = _parse(exchange, api, raw)
+    upstream = _authorize(exchange, call)
+    sanitizer = _sanitize(exchange, call, upstream)
+    scope = Scope(exchange.tenant, api.end_user(call.body), call.client_salts)
+    context = (*upstream.identity, api.route.encode(), sanitizer.fingerprint)
+    return Vetted(call, upstream, sanitizer, scope, [scope.entry_id(*context, unit) for unit in call.keyed_units()])
+
+
+def _parse(exchange: Exchange, api: Api, raw: bytes) -> Call:
+    policy = exchange.tenant.sanitize_policy
+    call = parse_call(api, raw, policy.extra_fields, policy.unknown_fields == "reject")
+    exchange.record.model = call.model
+    if call.reading.unknown:
+        names = list(dict.fromkeys(re.sub(r"\[\d+\]", "[]", path) for path in call.reading.unknown))
+        shown = [quote(name, safe="[]")[:_MAX_NAME_BYTES] for name in names[:MAX_DROPPED_NAMES]]
+        exchange.responder.headers["x-kvfence-dropped"] = ", ".join(shown)
+    return call
+
+
+def _authorize(exchange: Exchange, call: Call) -> Upstream:
+    upstream = exchange.snapshot.router.route(exchange.tenant, call.model)
+    exchange.record.upstream = upstream.name
+    require_allowed_hosts(call.reading.media, exchange.tenant.sanitize_policy.media_hosts)
+    return upstream
+
+
+def _sanitize(exchange: Exchange, call: Call, upstream: Upstream) -> Sanitizer:
+    sanitizer = exchange.snapshot.sanitizer(exchange.tenant, upstream)
+    findings = exchange.record.findings = sanitizer.clean(call.reading)
+    if findings:
+        exchange.responder.headers["x-kvfence-findings"] = ", ".join(dict.fromkeys(found.rule for found in findings))
+    return sanitizer

@@ -1,0 +1,114 @@
+"""The order of the steps."""
+
+import orjson
+
+from kvfence.cache.outcome import Outcome, Reason, cache_status
+from kvfence.cache.responses import Lookup, ResponseCache
+from kvfence.cache.rules import CacheControl, why_bypass
+from kvfence.errors import RequestError
+from kvfence.pipeline.exchange import Exchange
+from kvfence.pipeline.intake import Vetted, take_in
+from kvfence.pipeline.offload import Offloader
+from kvfence.pipeline.relay import Answer, read_answer
+from kvfence.protocol.api import Api, Usage
+from kvfence.protocol.call import Call
+from kvfence.protocol.reading import Json
+from kvfence.store.contract import Clock
+from kvfence.telemetry.audit import AuditRecord
+from kvfence.telemetry.logs import Log
+from kvfence.upstream.client import UpstreamClient
+from kvfence.upstream.fence import fence
+
+
+class Pipeline:
+    def __init__(self, cache: ResponseCache, client: UpstreamClient, clock: Clock, log: Log) -> None:
+        self._cache = cache
+        self._client = client
+        self._clock = clock
+        self._log = log
+        self._offloader = Offloader()
+
+    async def serve(self, exchange: Exchange, api: Api, raw: bytes) -> None:
+        request = await self._offloader.run(exchange.tenant, len(raw), lambda: take_in(exchange, api, raw))
+        lookup = await self._look_up(exchange, request)
+        if lookup.outcome is Outcome.HIT:
+            return await self._deliver_hit(exchange, request.call, lookup)
+        answer = await self._forward(exchange, request, lookup)
+        await self._keep(exchange, request, lookup, answer)
+        await self._deliver(exchange, request.call, lookup, answer)
+
+    async def _look_up(self, exchange: Exchange, request: Vetted) -> Lookup:
+        record = exchange.record
+        control = CacheControl.parse(exchange.headers.get("cache-control"))
+        bypass = why_bypass(request.scope, request.call, flagged=bool(record.findings))
+        lookup = await self._cache.look_up(request.scope, request.entry_ids, control, bypass)
+        record.cache, record.cache_reason = lookup.outcome, lookup.reason
+        exchange.responder.headers["cache-status"] = cache_status(lookup.outcome, lookup.reason)
+        if lookup.reason is Reason.BROKEN_SEAL:
+            self._log.error("a cache entry was tampered with", tenant=record.tenant, request_id=record.request_id)
+        if control.only_if_cached and lookup.outcome is not Outcome.HIT:
+            raise RequestError(504, "not_cached", "No answer is cached, and Cache-Control says only-if-cached.")
+        return lookup
+
+    async def _forward(self, exchange: Exchange, request: Vetted, lookup: Lookup) -> Answer:
+        upstream = request.upstream
+        fenced = fence(request.call, lookup.missing, request.scope.engine_salt(lookup.generation, self._clock()))
+        if lookup.will_keep:
+            exchange.record.cache_reason = lookup.reason or Reason.INCOMPLETE  # stands if the call breaks off
+        url = upstream.policy.url[0] + fenced.route
+        async with self._client.open(upstream, url, fenced.payload, fenced.secrets) as reply:
+            answer = await read_answer(reply, request.call, fenced.body, exchange.responder)
+        _note_usage(exchange.record, answer.usage)
+        return answer
+
+    async def _keep(self, exchange: Exchange, request: Vetted, lookup: Lookup, answer: Answer) -> None:
+        if not lookup.will_keep:
+            return
+        if objection := await self._objection_to(exchange, request, answer):
+            lookup.reason = objection
+        else:
+            await self._cache.keep(lookup, answer.payloads(), exchange.record.request_id)
+        exchange.record.cache_reason = lookup.reason
+
+    async def _objection_to(self, exchange: Exchange, request: Vetted, answer: Answer) -> Reason | None:
+        if answer.too_large:
+            return Reason.TOO_LARGE
+        if not answer.complete:
+            return Reason.INCOMPLETE
+        size = sum(map(len, answer.spoken))
+        clean = await self._offloader.run(
+            exchange.tenant, size, lambda: request.sanitizer.is_clean_answer(answer.spoken)
+        )
+        return None if clean else Reason.UNSAFE_ANSWER
+
+    async def _deliver_hit(self, exchange: Exchange, call: Call, lookup: Lookup) -> None:
+        oldest = min(lookup.entries.values(), key=lambda entry: entry.written)
+        whole = _joined(call, lookup, fresh=[])
+        exchange.responder.headers["age"] = str(int(self._cache.age_of(oldest)))
+        exchange.record.stored_by = oldest.stored_by
+        _note_usage(exchange.record, call.api.usage(whole))
+        await _send_whole(exchange, call, whole)
+
+    async def _deliver(self, exchange: Exchange, call: Call, lookup: Lookup, answer: Answer) -> None:
+        if answer.last_events is None:
+            await _send_whole(exchange, call, _joined(call, lookup, answer.units))
+        else:
+            await exchange.responder.send_events(answer.last_events, last=True)
+
+
+def _joined(call: Call, lookup: Lookup, fresh: list[Json]) -> Json:
+    """The cached units and the fresh ones, in the request's order."""
+    units = dict(zip(lookup.missing, fresh, strict=True))
+    units.update((index, orjson.loads(entry.payload)) for index, entry in lookup.entries.items())
+    return call.api.join([units[index] for index in range(len(units))])
+
+
+async def _send_whole(exchange: Exchange, call: Call, whole: Json) -> None:
+    if call.streamed:
+        await exchange.responder.send_events(call.api.replay(whole, call.body), last=True)
+    else:
+        await exchange.responder.send_json(orjson.dumps(whole))
+
+
+def _note_usage(record: AuditRecord, usage: Usage) -> None:
+    record.prompt_tokens, record.completion_tokens = usage.prompt_tokens, usage.completion_tokens

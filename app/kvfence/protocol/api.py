@@ -1,0 +1,132 @@
+"""What the pipeline needs to know about an API. A new API is a new description, not a second path."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from kvfence.errors import RequestError
+from kvfence.protocol.reading import Json
+from kvfence.protocol.shapes import Label, Record, Shape
+from kvfence.protocol.sse import Event, encode_event
+from kvfence.protocol.unsafe import ENGINE_INTERNALS, ON_REQUEST, why_unsafe
+
+MAX_ANSWER_BYTES = 8 * 2**20
+"""A larger answer is passed on, but neither assembled nor stored."""
+
+CLIENT_SALTS = ("cache_salt", "prompt_cache_key")
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class Body(Record):
+    """The top level of a request."""
+
+    def __init__(self, fields: Mapping[str, Shape], required: Iterable[str], **options: Any) -> None:
+        common = {"model": Label(256), **dict.fromkeys(CLIENT_SALTS, Label())}
+        super().__init__({**common, **fields}, ("model", *required), **options)
+
+    def why_refused(self, name: str) -> str | None:
+        return super().why_refused(name) or why_unsafe(name)
+
+
+class Transcript(ABC):
+    """Follows one stream from the upstream: says what to pass on, and assembles the answer."""
+
+    ended = False
+    """The last event has been taken."""
+    error: object = None
+    """What the upstream reported, if it broke off with an error."""
+    too_large = False
+
+    @abstractmethod
+    def take(self, event: Event) -> bytes:
+        """The bytes that the client gets for this event."""
+
+    @abstractmethod
+    def answer(self) -> Json:
+        """The stream so far, in the shape of a plain reply."""
+
+
+class Api(ABC):
+    route: ClassVar[str]
+    summary: ClassVar[str]
+    body: ClassVar[Body]
+    unkeyed: ClassVar[frozenset[str]] = frozenset({"stream", "stream_options", "user", "safety_identifier"})
+    """Fields that are forwarded, but cannot change the answer."""
+    generates: ClassVar[bool] = True
+    """It samples text. Otherwise the same request always has the same answer."""
+
+    def end_user(self, body: Json) -> str | None:
+        return body.get("safety_identifier") or body.get("user")
+
+    def units(self, body: Json) -> list[Json]:
+        """The parts of a request that are cached separately."""
+        return [body]
+
+    def outbound(self, body: Json, wanted: Sequence[int]) -> Json:
+        """A new body that asks the upstream for these units."""
+        return dict(body)
+
+    def split(self, answer: Json, sent: Json) -> list[Json]:
+        """The answer to each unit that was sent."""
+        return [answer]
+
+    def join(self, answers: Sequence[Json]) -> Json:
+        return answers[0]
+
+    def hidden_fields(self, body: Json) -> frozenset[str]:
+        unasked = [field for field, asked_by in ON_REQUEST.items() if body.get(asked_by, False) is False]
+        return ENGINE_INTERNALS.union(unasked)
+
+    def scrub(self, reply: Json, hidden: frozenset[str]) -> bool:
+        """Removes the engine's internals from a reply or an event, and says whether there were any."""
+        found = False
+        for holder in (reply, *(reply.get("choices") or ())):
+            if not hidden.isdisjoint(holder):
+                found = True
+                for field in hidden.intersection(holder):
+                    del holder[field]
+        return found
+
+    @abstractmethod
+    def is_complete(self, answer: Json) -> bool: ...
+
+    def spoken(self, answer: Json) -> list[str]:
+        """The text that the model wrote."""
+        return []
+
+    def usage(self, answer: Json) -> Usage:
+        usage = answer.get("usage") or {}
+        return Usage(count(usage.get("prompt_tokens")), count(usage.get("completion_tokens")))
+
+    def transcript(self, body: Json) -> Transcript:
+        raise NotImplementedError(f"{self.route} has no 'stream' field")
+
+    def replay(self, answer: Json, body: Json) -> bytes:
+        """A whole answer as a stream."""
+        raise NotImplementedError(f"{self.route} has no 'stream' field")
+
+    def error_body(self, error: RequestError) -> Json:
+        return openai_error(error)
+
+    def error_event(self, error: RequestError) -> bytes:
+        return encode_event(self.error_body(error))
+
+
+def count(value: object) -> int | None:
+    return value if type(value) is int and value >= 0 else None
+
+
+def error_type(status: int) -> str:
+    return _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+
+
+def openai_error(error: RequestError) -> Json:
+    kind = error_type(error.status)
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}

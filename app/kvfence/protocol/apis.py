@@ -1,0 +1,9 @@
+"""The APIs that the gateway carries."""
+
+from types import MappingProxyType
+
+from kvfence.protocol.chat import Chat
+from kvfence.protocol.completions import Completions
+from kvfence.protocol.embeddings import Embeddings
+
+APIS = MappingProxyType({api.route: api for api in (Chat(), Completions(), Embeddings())})

@@ -1,0 +1,57 @@
+"""A request body, parsed and checked against its API's description."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import orjson
+
+from kvfence.errors import BadRequestError
+from kvfence.protocol.api import CLIENT_SALTS, Api
+from kvfence.protocol.bodies import decode_body
+from kvfence.protocol.reading import Json, Reading, Spot, Voice
+from kvfence.protocol.shapes import FreeForm
+from kvfence.protocol.unsafe import UNSAFE
+
+
+@dataclass(slots=True)
+class Call:
+    api: Api
+    body: Json
+    reading: Reading
+    client_salts: tuple[str, ...]
+
+    @property
+    def model(self) -> str:
+        model: str = self.body["model"]
+        return model
+
+    @property
+    def streamed(self) -> bool:
+        return self.api.generates and self.body.get("stream") is True
+
+    def keyed_units(self) -> list[bytes]:
+        """For each unit, everything that can change its answer."""
+        keyed = {name: value for name, value in self.body.items() if name not in self.api.unkeyed}
+        return [orjson.dumps(unit) for unit in self.api.units(keyed)]
+
+
+def parse_call(api: Api, raw: bytes, extra_fields: Sequence[str] = (), reject_unknown: bool = False) -> Call:
+    given = decode_body(raw)
+    extras = _take_extras(api, given, extra_fields)
+    root, reading = Spot([given], 0), Reading()
+    api.body.visit(root, reading)
+    if reject_unknown and reading.unknown:
+        path = reading.unknown[0]
+        message = f"'{path}' is not a known field. Leave it out, or ask the operator to list it in extra_fields."
+        raise BadRequestError("unknown_field", message, path)
+    body = root.holder[0]
+    for name, value in extras.items():
+        body[name] = value
+        # Nothing says what a template does with it, so it is trusted no more than a tool's result.
+        FreeForm(Voice.TOOL).visit(Spot(body, name, root), reading)
+    return Call(api, body, reading, tuple(body.pop(name, "") for name in CLIENT_SALTS))
+
+
+def _take_extras(api: Api, given: Json, extra_fields: Sequence[str]) -> Json:
+    names = [name for name in sorted(extra_fields) if name in UNSAFE or name not in api.body.fields]
+    return {name: value for name in names if (value := given.pop(name, None)) is not None}

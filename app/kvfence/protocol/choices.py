@@ -1,0 +1,173 @@
+"""What chat completions and completions have in common: sampling fields, and answers made of `choices`."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import ClassVar
+
+import orjson
+
+from kvfence.protocol.api import MAX_ANSWER_BYTES, Api, Transcript
+from kvfence.protocol.deltas import DeltaSum
+from kvfence.protocol.prompts import TokenBias, TokenIds
+from kvfence.protocol.reading import Json, Voice
+from kvfence.protocol.shapes import (
+    Either,
+    Flag,
+    FreeForm,
+    Integer,
+    Label,
+    ListOf,
+    Number,
+    Record,
+    Shape,
+    Text,
+    tagged,
+    typed,
+)
+from kvfence.protocol.sse import Event, encode_event
+
+MAX_CHOICES = 128
+DONE = b"data: [DONE]\n\n"
+ENDINGS = ("finish_reason", "stop_reason", "matched_stop")
+_FAILED_ENDINGS = (None, "", "abort", "error", "content_filter")
+
+OWN_TEXT = Text(Voice.OWN)
+NAMED_SCHEMA: Mapping[str, Shape] = MappingProxyType(
+    {"name": OWN_TEXT, "description": OWN_TEXT, "schema": FreeForm(Voice.OWN), "strict": Flag()}
+)
+
+SAMPLING: Mapping[str, Shape] = MappingProxyType(
+    {
+        "max_tokens": Integer(0),
+        "n": Integer(1, MAX_CHOICES),
+        "temperature": Number(0, 100),
+        "top_p": Number(0, 1),
+        "seed": Integer(),
+        "stop": Either({str: Label(), list: ListOf(Label(), most=1024)}),
+        "frequency_penalty": Number(-2, 2),
+        "presence_penalty": Number(-2, 2),
+        "logit_bias": TokenBias(),
+        "response_format": tagged(
+            "type",
+            typed("text", {}),
+            typed("json_object", {}),
+            typed("json_schema", {"json_schema": Record(NAMED_SCHEMA)}, required=["json_schema"]),
+            typed("structural_tag", dict.fromkeys(["structures", "triggers", "format"], FreeForm())),
+        ),
+        "stream": Flag(),
+        "stream_options": Record(
+            {"include_usage": Flag(), "continuous_usage_stats": Flag()}, ignored=["include_obfuscation"]
+        ),
+        "user": Label(),
+        "safety_identifier": Label(),
+        "echo": Flag(),
+        # vLLM's extensions that act on this request alone.
+        "top_k": Integer(-1),
+        "min_p": Number(0, 1),
+        "repetition_penalty": Number(0, 100),
+        "min_tokens": Integer(0),
+        "ignore_eos": Flag(),
+        "stop_token_ids": TokenIds(),
+        "allowed_token_ids": TokenIds(),
+        "bad_words": ListOf(Label()),
+        "include_stop_str_in_output": Flag(),
+        "skip_special_tokens": Flag(),
+        "spaces_between_special_tokens": Flag(),
+        "include_reasoning": Flag(),
+        "thinking_token_budget": Integer(-1),
+        "prompt_logprobs": Integer(-1, 1024),
+        "return_token_ids": Flag(),
+        "return_tokens_as_token_ids": Flag(),
+        "return_prompt_text": Flag(),
+        **dict.fromkeys(
+            ["structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"], FreeForm()
+        ),
+    }
+)
+
+
+def _wants_usage(body: Json) -> bool:
+    return bool(body.get("stream_options", {}).get("include_usage"))
+
+
+class ChoicesApi(Api):
+    chunk_object: ClassVar[str]
+    answer_object: ClassVar[str]
+
+    @abstractmethod
+    def whole_choice(self, summed: Json) -> Json:
+        """A choice as a plain reply has it, from the sum of its chunks."""
+
+    @abstractmethod
+    def chunks_of(self, choice: Json) -> Iterator[Json]:
+        """A choice as a stream has it."""
+
+    def outbound(self, body: Json, wanted: Sequence[int]) -> Json:
+        sent = dict(body)
+        options = sent.pop("stream_options", {})
+        if body.get("stream"):
+            # The cache and the audit record need the usage, whether or not the client does.
+            sent["stream_options"] = {**options, "include_usage": True}
+        return sent
+
+    def is_complete(self, answer: Json) -> bool:
+        choices = answer.get("choices")
+        return bool(choices) and all(choice.get("finish_reason") not in _FAILED_ENDINGS for choice in choices or ())
+
+    def transcript(self, body: Json) -> Transcript:
+        return ChoicesTranscript(self, body)
+
+    def replay(self, answer: Json, body: Json) -> bytes:
+        head = {name: value for name, value in answer.items() if name not in ("choices", "usage")}
+        head["object"] = self.chunk_object
+        # A list, such as the prompt's token ids, is sent once: readers join the lists of a stream.
+        later = {name: value for name, value in head.items() if type(value) is not list}
+        parts = [part for choice in answer["choices"] for part in self.chunks_of(choice)]
+        chunks = [{**(later if index else head), "choices": [part]} for index, part in enumerate(parts)]
+        if _wants_usage(body) and answer.get("usage"):
+            chunks.append({**later, "choices": [], "usage": answer["usage"]})
+        return b"".join(map(encode_event, chunks)) + DONE
+
+
+class ChoicesTranscript(Transcript):
+    def __init__(self, api: ChoicesApi, body: Json) -> None:
+        self._api = api
+        self._hidden = api.hidden_fields(body)
+        self._wants_usage = _wants_usage(body)
+        self._sum = DeltaSum()
+        self._usage: Json | None = None
+
+    def take(self, event: Event) -> bytes:
+        if event.data is None:
+            return event.raw
+        if event.data.startswith(b"[DONE]"):
+            self.ended = True
+            return DONE
+        chunk = orjson.loads(event.data)
+        if chunk.get("error") or chunk.get("object") == "error" or event.name == b"error":
+            self.error = chunk
+            return b""
+        changed = self._api.scrub(chunk, self._hidden)
+        usage = chunk.pop("usage", None)
+        self._assemble(chunk)
+        if usage:
+            self._usage = usage
+            if self._wants_usage:
+                chunk["usage"] = usage
+            else:
+                return encode_event(chunk) if chunk.get("choices") else b""
+        return encode_event(chunk) if changed else event.raw
+
+    def _assemble(self, chunk: Json) -> None:
+        if not self.too_large:
+            self._sum.add(chunk)
+            self.too_large = self._sum.size > MAX_ANSWER_BYTES
+
+    def answer(self) -> Json:
+        answer = self._sum.result()
+        answer["object"] = self._api.answer_object
+        answer["choices"] = [self._api.whole_choice(choice) for choice in answer.get("choices") or ()]
+        if self._usage:
+            answer["usage"] = self._usage
+        return answer

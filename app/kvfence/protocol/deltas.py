@@ -1,0 +1,87 @@
+"""Adds up the fragments of a stream."""
+
+from typing import Any
+
+import orjson
+
+from kvfence.protocol.reading import Json
+
+_GROWING_TEXT = frozenset({"content", "text", "reasoning", "reasoning_content", "refusal", "arguments", "name"})
+_FRAGMENT_OVERHEAD = 16
+
+
+class _Text(list[str]):
+    """Fragments, joined once at the end: joining as they come would take quadratic time."""
+
+
+class _Items(list[bytes]):
+    """Arrays, held serialised: logprobs as objects take many times the memory."""
+
+
+class _Indexed(dict[Any, Json]):
+    """Objects that grow separately, by their `index`."""
+
+
+class DeltaSum:
+    def __init__(self) -> None:
+        self._total: Json = {}
+        self.size = 0
+
+    def add(self, delta: Json) -> None:
+        self._merge(self._total, delta)
+
+    def result(self) -> Json:
+        total: Json = _settled(self._total)
+        return total
+
+    def _merge(self, total: Json, delta: Json) -> None:
+        for name, value in delta.items():
+            kind = type(value)
+            if kind is str and name in _GROWING_TEXT:
+                self._add_text(_slot(total, name, _Text), name, value)
+            elif kind is dict:
+                self._merge(_slot(total, name, dict), value)
+            elif kind is list and name in ("choices", "tool_calls"):
+                self._add_indexed(_slot(total, name, _Indexed), value)
+            elif kind is list:
+                items = orjson.dumps(value)
+                _slot(total, name, _Items).append(items)
+                self.size += len(items) + _FRAGMENT_OVERHEAD
+            elif name not in total:
+                total[name] = value
+                self.size += len(name) + _FRAGMENT_OVERHEAD
+            elif value is not None and value != "":
+                total[name] = value
+
+    def _add_text(self, text: _Text, name: str, fragment: str) -> None:
+        # Some engines repeat a tool's whole name with each fragment of its arguments.
+        if name != "name" or fragment != "".join(text):
+            text.append(fragment)
+            self.size += len(fragment) + _FRAGMENT_OVERHEAD
+
+    def _add_indexed(self, indexed: _Indexed, items: list[Json]) -> None:
+        for item in items:
+            index = item.get("index")
+            if index is None:
+                # Without an index, an id marks the start of the next one.
+                index = len(indexed) if item.get("id") else max(len(indexed) - 1, 0)
+            self._merge(indexed.setdefault(index, {}), item)
+
+
+def _slot(total: Json, name: str, kind: type) -> Any:
+    slot = total.get(name)
+    if type(slot) is not kind:
+        slot = total[name] = kind()
+    return slot
+
+
+def _settled(value: Any) -> Any:
+    if isinstance(value, _Text):
+        return "".join(value)
+    if isinstance(value, _Items):
+        return [item for items in value for item in orjson.loads(items)]
+    if isinstance(value, _Indexed):
+        return [_settled(value[index]) for index in sorted(value)]
+    if isinstance(value, dict):
+        return {name: _settled(child) for name, child in value.items()}
+    return value

@@ -1,0 +1,92 @@
+"""Builds everything once, and runs it."""
+
+import asyncio
+import signal
+import time
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+from starlette.types import Receive, Scope, Send
+
+from kvfence.cache.responses import ResponseCache
+from kvfence.cache.retention import Retention
+from kvfence.http.inference import InferenceRoutes
+from kvfence.http.listener import listening, run_until_signal
+from kvfence.http.middleware import TenantMiddleware
+from kvfence.http.routes import public_routes
+from kvfence.pipeline.snapshot import Snapshot
+from kvfence.pipeline.steps import Pipeline
+from kvfence.policy.live import LivePolicy
+from kvfence.settings import Settings
+from kvfence.store.contract import Clock, Store
+from kvfence.store.memory import MemoryStore
+from kvfence.store.redis import RedisStore
+from kvfence.telemetry.audit import AuditLog
+from kvfence.telemetry.logs import Log, open_log
+from kvfence.tenancy.keys import Keyring
+from kvfence.upstream.client import UpstreamClient, pooled_transport
+
+
+@dataclass(frozen=True)
+class Gateway:
+    """The ASGI app of the public port."""
+
+    app: TenantMiddleware
+    policy: LivePolicy[Snapshot]
+    log: Log
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.app(scope, receive, send)
+
+
+@asynccontextmanager
+async def gateway_app(
+    settings: Settings, transport: httpx.AsyncBaseTransport | None = None, clock: Clock = time.time
+) -> AsyncIterator[Gateway]:
+    log = open_log()
+    keyring = Keyring(settings.secret.get_secret_value())
+    policy = LivePolicy(settings.policy, lambda loaded: Snapshot(loaded, keyring), log)
+    async with AsyncExitStack() as stack:
+        audit = AuditLog(settings.audit_log, log)
+        stack.callback(audit.close)
+        store: Store = RedisStore(settings.redis_url, log, clock) if settings.redis_url else MemoryStore(clock)
+        stack.push_async_callback(store.close)
+        client = UpstreamClient(transport or pooled_transport())
+        stack.push_async_callback(client.close)
+        _follow_policy(stack, policy, Retention(store), audit)
+        pipeline = Pipeline(ResponseCache(store, clock), client, clock, log)
+        routes = InferenceRoutes(public_routes(store, client, audit), pipeline, settings.max_body_bytes)
+        yield Gateway(TenantMiddleware(routes, lambda: policy.current, audit, log), policy, log)
+
+
+def _follow_policy(stack: AsyncExitStack, policy: LivePolicy[Snapshot], retention: Retention, audit: AuditLog) -> None:
+    loop = asyncio.get_running_loop()
+
+    def adopt(snapshot: Snapshot) -> None:
+        retention.apply(snapshot.directory.tenants.values())
+
+    def on_reload(snapshot: Snapshot) -> None:
+        audit.event("policy_reload", policy=snapshot.fingerprint)
+        loop.call_soon_threadsafe(adopt, snapshot)
+
+    adopt(policy.current)
+    _in_background(stack, retention.run())
+    policy.start(on_reload)
+    stack.callback(policy.stop)
+
+
+def _in_background(stack: AsyncExitStack, work: Coroutine[Any, Any, None]) -> None:
+    stack.callback(asyncio.create_task(work).cancel)
+
+
+def run(settings: Settings) -> None:
+    async def main(stop: asyncio.Event) -> None:
+        async with gateway_app(settings) as gateway, listening(gateway, settings.listen) as url:
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, gateway.policy.request_reload)
+            gateway.log.info("listening", url=url, store="redis" if settings.redis_url else "memory")
+            await stop.wait()
+
+    run_until_signal(main)

@@ -1,0 +1,65 @@
+"""The audit log: one JSON line for each request, and for each change that an auditor would ask about."""
+
+import os
+import secrets
+import socket
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+
+import orjson
+import structlog
+
+from kvfence.sanitize.sanitizer import Finding
+from kvfence.telemetry.logs import Log
+from kvfence.telemetry.sink import LineSink
+
+FORMAT_VERSION = 1
+MAX_FINDINGS = 32
+CLIENT_LEFT = 499
+
+
+@dataclass
+class AuditRecord:
+    """Filled in as a request passes each step."""
+
+    request_id: str = field(default_factory=lambda: "req_" + secrets.token_hex(12))
+    client_request_id: str | None = None
+    client_address: str | None = None
+    tenant: str | None = None
+    key_id: str | None = None
+    route: str | None = None
+    model: str | None = None
+    upstream: str | None = None
+    status: int = CLIENT_LEFT
+    error: str | None = None
+    cache: str | None = None
+    cache_reason: str | None = None
+    stored_by: str | None = None
+    findings: Sequence[Finding] = ()
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    policy: str | None = None
+    started: float = field(default_factory=time.perf_counter)
+
+
+class AuditLog:
+    def __init__(self, path: Path | None, log: Log) -> None:
+        self._sink = LineSink(path, log)
+        self._replica = f"{socket.gethostname()}:{os.getpid()}"
+        options = orjson.OPT_APPEND_NEWLINE | orjson.OPT_UTC_Z
+        renderer = structlog.processors.JSONRenderer(orjson.dumps, option=options)
+        self._logger = structlog.BoundLogger(self._sink, [renderer], {})
+
+    def request(self, record: AuditRecord) -> None:
+        fields = {**vars(record), "findings": record.findings[:MAX_FINDINGS]}
+        fields["duration_ms"] = round((time.perf_counter() - fields.pop("started")) * 1000, 2)
+        self.event("request", **fields)
+
+    def event(self, name: str, /, **fields: object) -> None:
+        self._logger.msg(event=name, v=FORMAT_VERSION, time=datetime.now(UTC), replica=self._replica, **fields)
+
+    def close(self) -> None:
+        self._sink.close()

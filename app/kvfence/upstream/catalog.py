@@ -1,0 +1,42 @@
+"""The models that a tenant can use, as the upstreams list them."""
+
+import asyncio
+
+from kvfence.errors import UpstreamError
+from kvfence.protocol.reading import Json
+from kvfence.tenancy.tenant import Tenant
+from kvfence.upstream.client import UpstreamClient, invalid_reply
+from kvfence.upstream.routing import Router, Upstream
+
+LIST_SECONDS = 10
+# Engines also list such things as the path of the weights.
+_PUBLIC_FIELDS = ("id", "object", "created", "owned_by", "max_model_len")
+
+
+async def models_at(client: UpstreamClient, upstream: Upstream, url: str) -> list[Json]:
+    try:
+        async with asyncio.timeout(LIST_SECONDS), client.open(upstream, url + "/v1/models") as reply:
+            listed = (await reply.json()).get("data")
+    except TimeoutError:
+        raise UpstreamError(504, "upstream_timeout", "The upstream did not list its models in time.") from None
+    if type(listed) is not list or not all(type(model) is dict and type(model.get("id")) is str for model in listed):
+        raise invalid_reply()
+    return [{name: model[name] for name in _PUBLIC_FIELDS if name in model} for model in listed]
+
+
+async def models_for(client: UpstreamClient, router: Router, tenant: Tenant) -> list[Json]:
+    """An upstream that is down is left out, unless all are."""
+    failures: list[UpstreamError] = []
+
+    async def served_by(upstream: Upstream) -> list[Json]:
+        try:
+            models = await models_at(client, upstream, upstream.policy.url[0])
+        except UpstreamError as error:
+            failures.append(error)
+            return []
+        return [one for one in models if tenant.may_use(one["id"]) and router.find(tenant, one["id"]) is upstream]
+
+    listings = await asyncio.gather(*map(served_by, router.upstreams))
+    if len(failures) == len(listings):
+        raise failures[0]
+    return [model for listing in listings for model in listing]

@@ -1,0 +1,121 @@
+"""HTTP calls to upstreams. Every failure leaves here as an `UpstreamError`."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+
+import aiohttp
+import httpx
+import orjson
+from httpx_aiohttp import AiohttpTransport
+
+from kvfence.errors import UpstreamError
+from kvfence.protocol.reading import Json
+from kvfence.upstream.refusals import fault_in_reply, refusal
+from kvfence.upstream.routing import Upstream
+
+MAX_REPLY_BYTES = 256 * 2**20
+_MAX_ERROR_BYTES = 2**20
+# Below the 5 s after which vLLM closes an idle connection.
+_KEEP_ALIVE_SECONDS = 4
+_DRAIN_SECONDS = 0.05
+
+
+def pooled_transport() -> httpx.AsyncBaseTransport:
+    """With no cap on connections, and no cookie jar."""
+    return AiohttpTransport(limits=httpx.Limits(max_connections=None, keepalive_expiry=_KEEP_ALIVE_SECONDS))
+
+
+def invalid_reply() -> UpstreamError:
+    return UpstreamError(502, "upstream_invalid", "The upstream's reply is not what this API returns. Check its URL.")
+
+
+@contextmanager
+def _failures_translated() -> Iterator[None]:
+    try:
+        yield
+    except httpx.ConnectTimeout:
+        raise UpstreamError(504, "upstream_timeout", "Connecting to the upstream timed out. Try again.") from None
+    except (TimeoutError, httpx.TimeoutException):
+        raise UpstreamError(504, "upstream_timeout", "The upstream did not answer in time. Try again.") from None
+    except (httpx.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProcessingError):
+        message = "The upstream cannot be reached, or broke the connection. Try again shortly."
+        raise UpstreamError(502, "upstream_unreachable", message) from None
+
+
+class Reply:
+    def __init__(self, response: httpx.Response, deadline: float, idle_seconds: float, secrets: Sequence[str]) -> None:
+        self.is_stream = response.headers.get("content-type", "").lower().startswith("text/event-stream")
+        self.secrets = secrets
+        self._chunks = response.aiter_bytes()
+        self._deadline: float | None = deadline
+        self._idle_seconds = idle_seconds
+
+    async def next_chunk(self) -> bytes:
+        """Empty at the end. Time spent between calls, waiting for a slow client, is not held against the upstream."""
+        deadline, self._deadline = self._deadline, None
+        with _failures_translated():
+            async with asyncio.timeout(self._idle_seconds) if deadline is None else asyncio.timeout_at(deadline):
+                return await anext(self._chunks, b"")
+
+    async def drain(self) -> None:
+        """Waits a moment for the body's end, after which the connection can be used again."""
+        with suppress(TimeoutError, UpstreamError):
+            async with asyncio.timeout(_DRAIN_SECONDS):
+                await self.next_chunk()
+
+    async def read(self, limit: int) -> bytes:
+        """All of it, or a little more than the limit."""
+        body = bytearray()
+        while len(body) <= limit and (chunk := await self.next_chunk()):
+            body += chunk
+        return bytes(body)
+
+    async def json(self) -> Json:
+        raw = await self.read(MAX_REPLY_BYTES)
+        if len(raw) > MAX_REPLY_BYTES:
+            raise UpstreamError(502, "upstream_invalid", "The upstream's reply is over 256 MiB. Ask for less.")
+        try:
+            reply = orjson.loads(raw)
+        except orjson.JSONDecodeError:
+            raise invalid_reply() from None
+        if type(reply) is not dict:
+            raise invalid_reply()
+        if reply.get("error") or reply.get("object") == "error":
+            raise fault_in_reply(reply, self.secrets)
+        return reply
+
+
+class UpstreamClient:
+    def __init__(self, transport: httpx.AsyncBaseTransport) -> None:
+        self._transport = transport
+
+    @asynccontextmanager
+    async def open(
+        self, upstream: Upstream, url: str, payload: bytes | None = None, secrets: Sequence[str] = ()
+    ) -> AsyncIterator[Reply]:
+        """Yields a successful reply. Leaving early closes the connection, which makes the engine stop."""
+        timeouts = upstream.policy.timeouts
+        secrets = [*secrets, upstream.api_key] if upstream.api_key else secrets
+        deadline = asyncio.get_running_loop().time() + timeouts.first_byte_seconds
+        with _failures_translated():
+            async with asyncio.timeout_at(deadline):
+                response = await self._transport.handle_async_request(_request(upstream, url, payload))
+        try:
+            reply = Reply(response, deadline, timeouts.idle_seconds, secrets)
+            if response.status_code != 200:
+                raise refusal(response.status_code, response.headers, await reply.read(_MAX_ERROR_BYTES), secrets)
+            yield reply
+        finally:
+            await response.aclose()
+
+    async def close(self) -> None:
+        await self._transport.aclose()
+
+
+def _request(upstream: Upstream, url: str, payload: bytes | None) -> httpx.Request:
+    headers = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": "kvfence"}
+    if upstream.api_key:
+        headers["authorization"] = f"Bearer {upstream.api_key}"
+    extensions = {"timeout": {"connect": upstream.policy.timeouts.connect_seconds}}
+    return httpx.Request("POST" if payload else "GET", url, headers=headers, content=payload, extensions=extensions)

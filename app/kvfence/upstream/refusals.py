@@ -1,0 +1,77 @@
+"""Turns an upstream's error into the client's, less anything that the gateway added to the request."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import orjson
+
+from kvfence.errors import UpstreamError
+
+MAX_MESSAGE_CHARS = 8192
+_TELLING_LENGTH = 16
+_ESCAPES_AND_PUNCTUATION = re.compile(r"\\+(?:[nrt]|u[0-9a-f]{4}|x[0-9a-f]{2})|[\W_]")
+
+
+def refusal(status: int, headers: Mapping[str, str], raw: bytes, secrets: Sequence[str]) -> UpstreamError:
+    if status in (401, 403, 407):
+        message = "The upstream refused the gateway's own key. The operator should check the upstream's api_key_env."
+        return UpstreamError(502, "upstream_unauthorized", message)
+    # A server error's text may be a traceback that quotes another tenant's request from the same batch.
+    if not 400 <= status < 500:
+        return UpstreamError(502, "upstream_failed", f"The upstream answered with status {status}. Try again shortly.")
+    try:
+        report = orjson.loads(raw)
+    except orjson.JSONDecodeError:
+        report = raw.decode(errors="replace")
+    retry_after = headers.get("retry-after", "")
+    passed_on = {"retry-after": retry_after} if retry_after.isascii() and retry_after.isdigit() else {}
+    return _quoted(status, _details(report), secrets, passed_on)
+
+
+def fault_in_reply(report: object, secrets: Sequence[str]) -> UpstreamError:
+    """For an error that came with status 200, as one in the middle of a stream does."""
+    details = _details(report)
+    status = details.get("code")
+    if isinstance(status, int) and status in (400, 404, 413, 422, 429):
+        return _quoted(status, details, secrets, {})
+    return UpstreamError(502, "upstream_failed", "The upstream failed before the answer was complete. Try again.")
+
+
+def _details(report: object) -> Mapping[str, object]:
+    inner = report.get("error", report) if isinstance(report, dict) else report
+    return inner if isinstance(inner, dict) else {"message": inner}
+
+
+def _quoted(
+    status: int, details: Mapping[str, object], secrets: Sequence[str], headers: Mapping[str, str]
+) -> UpstreamError:
+    message = details.get("message") or details.get("detail") or f"The upstream answered with status {status}."
+    code, param = details.get("code"), details.get("param")
+    return UpstreamError(
+        status,
+        code if isinstance(code, str) and _is_name(code, secrets) else "upstream_refused",
+        redact(message if isinstance(message, str) else orjson.dumps(message).decode(), secrets),
+        param if isinstance(param, str) and _is_name(param, secrets) else None,
+        headers,
+    )
+
+
+def _is_name(text: str, secrets: Sequence[str]) -> bool:
+    return bool(re.fullmatch(r"[\w.\[\]-]{1,64}", text)) and redact(text, secrets) == text
+
+
+def redact(message: str, secrets: Sequence[str]) -> str:
+    for secret in secrets:
+        for form in (secret, repr(secret)[1:-1], orjson.dumps(secret).decode()[1:-1]):
+            message = message.replace(form, "[redacted]")
+    message = message[:MAX_MESSAGE_CHARS]
+    # Validators shorten and re-escape what they quote, so a part of a secret may be left.
+    quoted = _stretches(message)
+    if any(not quoted.isdisjoint(_stretches(secret)) for secret in secrets):
+        return "The upstream refused the request. Its reason is withheld, since it quotes text that the gateway added."
+    return message
+
+
+def _stretches(text: str) -> set[str]:
+    letters = _ESCAPES_AND_PUNCTUATION.sub("", text)
+    return {letters[start : start + _TELLING_LENGTH] for start in range(len(letters) - _TELLING_LENGTH + 1)}

@@ -1,0 +1,61 @@
+"""Which upstream serves a model."""
+
+import os
+from dataclasses import dataclass, field
+
+from kvfence.errors import ConfigError, RequestError
+from kvfence.policy.models import Policy, UpstreamPolicy
+from kvfence.policy.patterns import matches_any
+from kvfence.tenancy.tenant import Tenant
+
+
+@dataclass(frozen=True, slots=True)
+class Upstream:
+    name: str
+    policy: UpstreamPolicy
+    api_key: str | None = field(default=None, repr=False)
+
+    @property
+    def identity(self) -> tuple[bytes, ...]:
+        """What a cached answer owes to the upstream."""
+        return self.name.encode(), self.policy.revision.encode()
+
+    def claim_on(self, model: str) -> int:
+        """A model's own name beats a pattern, which beats `*`. Zero: it does not serve the model."""
+        patterns = self.policy.models
+        if model in patterns:
+            return 3
+        if matches_any(model, (pattern for pattern in patterns if pattern != "*")):
+            return 2
+        return int("*" in patterns)
+
+
+class Router:
+    def __init__(self, policy: Policy) -> None:
+        if not policy.upstreams:
+            raise ConfigError("The policy has no upstreams. Add 'upstreams: {main: {url: http://HOST:8000}}'.")
+        self.upstreams = [Upstream(name, spec, _api_key(name, spec)) for name, spec in policy.upstreams.items()]
+
+    def find(self, tenant: Tenant, model: str) -> Upstream | None:
+        best = max(self.upstreams, key=lambda upstream: upstream.claim_on(model))
+        return best if best.claim_on(model) else None
+
+    def route(self, tenant: Tenant, model: str) -> Upstream:
+        tenant.require_model(model)
+        upstream = self.find(tenant, model)
+        if upstream is None:
+            raise model_not_found()
+        return upstream
+
+
+def model_not_found() -> RequestError:
+    return RequestError(404, "model_not_found", "No upstream serves that model. GET /v1/models lists them.", "model")
+
+
+def _api_key(name: str, spec: UpstreamPolicy) -> str | None:
+    if spec.api_key_env is None:
+        return None
+    key = os.environ.get(spec.api_key_env, "").strip()
+    if not (key and key.isascii() and key.isprintable()):
+        raise ConfigError(f"upstreams.{name}.api_key_env names a variable that holds no key. Set that variable.")
+    return key
