@@ -1,0 +1,89 @@
+"""A gateway with two throwaway tenants."""
+
+import asyncio
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import httpx
+import yaml
+from pydantic import ValidationError
+from pydantic_settings import PydanticBaseSettingsSource
+
+from kvfence.demo.engine import MODEL, SimulatedEngine
+from kvfence.demo.tour import tour
+from kvfence.errors import ConfigError
+from kvfence.http.listener import listening
+from kvfence.policy.models import UpstreamPolicy
+from kvfence.server import gateway_app
+from kvfence.settings import Address, Settings
+from kvfence.tenancy.api_keys import digest_of, new_api_key
+
+_LOOPBACK = "127.0.0.1"
+_SECONDS_PER_TOKEN = 0.001
+_MODEL_LIST_SECONDS = 10
+
+
+class _DemoSettings(Settings):
+    """Deaf to `KVFENCE_*` variables, so that a demo never touches a deployment's Redis or audit log."""
+
+    @classmethod
+    def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[PydanticBaseSettingsSource, ...]:
+        return (sources["init_settings"],)
+
+
+@asynccontextmanager
+async def demo_gateway(upstream: str | None, engine: str, port: int) -> AsyncIterator[str]:
+    """Serves until the block ends, and yields the text that tells a visitor what to try."""
+    key_a, key_b = new_api_key(), new_api_key()
+    async with AsyncExitStack() as stack:
+        if upstream is None:
+            simulated = SimulatedEngine(seconds_per_token=_SECONDS_PER_TOKEN)
+            engine_url = await stack.enter_async_context(listening(simulated, Address(_LOOPBACK, 0)))
+        else:
+            engine_url = upstream
+        engine_url = _check_flags(engine_url, engine)
+        model = MODEL if upstream is None else await _first_model(engine_url)
+
+        policy = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvfence-demo-")), "policy.yaml")
+        _write_policy(policy, engine_url, engine, {"tenant_a": key_a, "tenant_b": key_b})
+        settings = _DemoSettings(policy=policy, listen=Address(_LOOPBACK, port))
+        app = await stack.enter_async_context(gateway_app(settings))
+        url = await stack.enter_async_context(listening(app, settings.listen))
+        yield tour(url=url, upstream=upstream, model=model, key_a=key_a, key_b=key_b)
+
+
+def _check_flags(url: str, engine: str) -> str:
+    """Returns the base URL. The policy's loader would blame a file that the visitor never wrote."""
+    try:
+        return UpstreamPolicy.model_validate({"url": url, "engine": engine}).url[0]
+    except ValidationError as error:
+        fault = error.errors()[0]
+        flag = "--engine" if fault["loc"][0] == "engine" else "--upstream"
+        raise ConfigError(f"{flag} {fault['msg'].removeprefix('Value error, ').removeprefix('Input ')}.") from None
+
+
+async def _first_model(base_url: str) -> str:
+    url = base_url + "/v1/models"
+    try:
+        async with asyncio.timeout(_MODEL_LIST_SECONDS), httpx.AsyncClient(timeout=None, trust_env=False) as client:
+            reply = await client.get(url)
+    except (httpx.HTTPError, httpx.InvalidURL, TimeoutError) as error:
+        cause = str(error) or "no reply in time"
+        raise ConfigError(f"Cannot reach {url} ({cause}). Start the engine, or leave out --upstream.") from None
+    if reply.status_code in (401, 403):
+        raise ConfigError(f"{url} wants a key. Use `kvfence init` and `kvfence serve`, with api_key_env in the policy.")
+    try:
+        return str(reply.json()["data"][0]["id"])
+    except (ValueError, LookupError, TypeError):
+        raise ConfigError(
+            f"{url} lists no model (HTTP {reply.status_code}). Give --upstream an OpenAI-compatible server's URL."
+        ) from None
+
+
+def _write_policy(path: Path, url: str, engine: str, keys: dict[str, str]) -> None:
+    tenants = {name: {"keys": [digest_of(key)]} for name, key in keys.items()}
+    policy = {"upstreams": {"main": {"url": url, "engine": engine}}, "tenants": tenants}
+    path.write_text(yaml.safe_dump(policy), encoding="utf-8")

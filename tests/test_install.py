@@ -1,0 +1,61 @@
+"""What users install runs on its own: outside the checkout, with no extras and no Redis."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.demo.visitor import MISS_HIT_MISS, cache_statuses, running_demo
+
+CHECKOUT = Path(__file__).parents[1]
+
+# The first install on a machine downloads every dependency.
+pytestmark = pytest.mark.timeout(300)
+
+
+def uv(*args, cwd):
+    subprocess.run([sys.executable, "-m", "uv", "--quiet", *args], cwd=cwd, env=clean_environment(), check=True)
+
+
+def clean_environment():
+    """Without git's variables, which inside a hook would point these commands at the checkout."""
+    own = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    return own | {"GIT_CONFIG_GLOBAL": os.devnull, "UV_PYTHON": sys.executable}
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A copy of the project as it stands, committed or not."""
+    copy = tmp_path / "source"
+    shutil.copytree(CHECKOUT / "app", copy / "app")
+    for name in (".gitignore", "LICENSE", "README.md", "pyproject.toml"):
+        shutil.copy(CHECKOUT / name, copy)
+    return copy
+
+
+def as_wheel(source):
+    uv("build", cwd=source)
+    [wheel] = (source / "dist").glob("*.whl")
+    return wheel
+
+
+def as_git_url(source):
+    identity = ["-c", "user.name=kvfence", "-c", "user.email=kvfence@example.com"]
+    for args in (["init"], ["add", "."], ["commit", "--message", "Snapshot"]):
+        subprocess.run(["git", *identity, *args], cwd=source, env=clean_environment(), check=True)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+def test_an_install_runs_the_demo(package, source, tmp_path):
+    venv = tmp_path / "venv"
+    shutil.copy(CHECKOUT / "constraints.txt", tmp_path)
+    uv("venv", venv, cwd=tmp_path)
+    uv("pip", "install", "--python", venv, "-c", "constraints.txt", package(source), cwd=tmp_path)
+    shutil.rmtree(source)
+
+    with running_demo(command=[venv / "bin" / "kvfence"], cwd=tmp_path, PATH=str(venv / "bin")) as demo:
+        assert cache_statuses(demo.paste()) == MISS_HIT_MISS
