@@ -97,7 +97,9 @@ class Settings(BaseSettings):
 def load_settings(**flags: Any) -> Settings:
     """A flag wins over its variable; one that is None was not given."""
     given = {name: value for name, value in flags.items() if value is not None}
-    from_files = {name: value for name in SECRET_SETTINGS if (value := _read_secret_file(_variable(name)))}
+    from_files: dict[str, Any] = {
+        name: value for name in SECRET_SETTINGS if (value := _read_secret_file(_variable(name)))
+    }
     try:
         return Settings(**(from_files | given))
     except ValidationError as error:

@@ -12,7 +12,6 @@ from kvfence.errors import ConfigError
 from kvfence.policy.files import PolicyFile
 from kvfence.policy.syntax import MAX_DEPTH, is_null, parse
 
-MAX_ALIASED_VALUES = 1_000_000
 _MERGE = "tag:yaml.org,2002:merge"
 
 KeyPath = tuple[str | int, ...]
@@ -54,10 +53,8 @@ class Document:
     def __init__(self, files: Iterable[PolicyFile]) -> None:
         self.data = _Mapping()
         self.mistakes: list[Mistake] = []
-        self._values_left = MAX_ALIASED_VALUES
         for file in files:
             self._file = str(file.path)
-            self._values_left += len(file.text)
             for root in parse(file):
                 self._add_document(root)
 
@@ -98,12 +95,8 @@ class Document:
             mapping.put(key, value, place)
 
     def _convert(self, node: yaml.Node, path: KeyPath) -> Any:
-        self._values_left -= 1
-        if self._values_left < 0 or len(path) > MAX_DEPTH:
-            raise ConfigError(
-                f"{self._place(node)}: an alias holds itself, or aliases expand to over {MAX_ALIASED_VALUES:,} values; "
-                "write the values out."
-            )
+        if len(path) > MAX_DEPTH:
+            raise ConfigError(f"{self._place(node)}: an alias holds itself, or nests too deeply; write the values out.")
         if node.tag.startswith("!"):
             self.mistakes.append(Mistake(self._place(node), path, "has a `!` tag, which means nothing here; remove it"))
         if isinstance(node, yaml.MappingNode):

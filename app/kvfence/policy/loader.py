@@ -1,6 +1,8 @@
 """Loads a policy, or says all that is wrong with it."""
 
+import gc
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -17,6 +19,19 @@ def load_policy(path: Path) -> Policy:
     return policy_from(read_files(path))
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A large policy allocates enough to set off several full collections, each of which stalls every thread."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def policy_from(files: Iterable[PolicyFile]) -> Policy:
     document = Document(files)
     mistakes = [*document.mistakes, *_unknown_tenants(document)]

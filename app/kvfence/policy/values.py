@@ -39,7 +39,8 @@ def _whole(value: object) -> object:
 def _name(name: str) -> str:
     if _LOOKS_LIKE_A_KEY.search(name):
         raise ValueError("looks like an API key; use a name here")
-    if not 0 < len(name) <= _MAX_NAME_CHARS or not name.isprintable() or name != name.strip():
+    printable = re.sub("[\\u200c\\u200d]", "", name).isprintable()  # Persian and emoji need the joiners.
+    if not 0 < len(name) <= _MAX_NAME_CHARS or not printable or name != name.strip():
         raise ValueError(f"must be a name of 1 to {_MAX_NAME_CHARS} printable characters, with no space at either end")
     return name
 

@@ -1,0 +1,3 @@
+from kvfence.cli import main
+
+main()

@@ -1,0 +1,46 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from kvfence.cli import key
+from kvfence.cli.demo import demo
+from kvfence.cli.init import init
+from kvfence.cli.serve import serve
+from kvfence.errors import KvfenceError
+
+
+def main() -> None:
+    try:
+        _build_app()(prog_name="kvfence")
+    except KvfenceError as error:
+        typer.echo(str(error), err=True)
+        sys.exit(1)
+
+
+def _build_app() -> typer.Typer:
+    # Typer's own tracebacks can show local variables, and those hold keys.
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_kvfence)
+    for command in (demo, serve, init):
+        app.command()(command)
+    app.add_typer(key.build_commands(), name="key")
+    return app
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"kvfence {version('kvfence')}")
+        raise typer.Exit
+
+
+def _kvfence(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Lets tenants share LLM inference servers without sharing a cache."""

@@ -1,0 +1,88 @@
+"""Adds and revokes keys. An edit is saved only if the policy that results differs by exactly that key."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import yaml
+
+from kvfence.errors import ConfigError
+from kvfence.policy import splice
+from kvfence.policy.files import PolicyFile, read_files
+from kvfence.policy.loader import policy_from
+from kvfence.policy.models import ApiKey, Policy, TenantPolicy
+from kvfence.policy.syntax import parse
+from kvfence.policy.writing import locked, save
+
+
+def add_key(path: Path, tenant: str, digest: str, name: str | None = None, expires: str | None = None) -> bool:
+    """Says whether the tenant had to be added too."""
+    fields = {"digest": digest, "name": name, "expires": expires}
+    pairs = [f"{field}: {splice.quoted(value)}" for field, value in fields.items() if value is not None]
+    item = "{" + ", ".join(pairs) + "}" if len(pairs) > 1 else splice.quoted(digest)
+    read_files(path)  # A missing policy is better explained by its reader than by the lock.
+    with locked(path):
+        files = read_files(path)
+        policy = policy_from(files)
+        file, root = _home_of(tenant, files)
+        edited = file.with_text(splice.append(file.text, root, ("tenants", tenant, "keys"), item))
+        keys = (*policy.tenants.get(tenant, TenantPolicy()).keys, ApiKey.model_validate(fields))
+        _save_if_exact(edited, files, _with_keys(policy, tenant, keys), tenant)
+    return tenant not in policy.tenants
+
+
+def revoke_key(path: Path, key_id: str) -> str:
+    """Takes a key's id or its whole digest, and returns its tenant."""
+    read_files(path)
+    with locked(path):
+        files = read_files(path)
+        policy = policy_from(files)
+        tenant, index = _find_key(policy, key_id)
+        file, root = _home_of(tenant, files)
+        node = splice.node_at(root, ("tenants", tenant, "keys")) if root else None
+        edited = file.with_text(splice.remove(file.text, node, index)) if node else file
+        keys = policy.tenants[tenant].keys
+        _save_if_exact(edited, files, _with_keys(policy, tenant, keys[:index] + keys[index + 1 :]), tenant)
+    return tenant
+
+
+def _find_key(policy: Policy, key_id: str) -> tuple[str, int]:
+    wanted = key_id.strip().lower().removeprefix("sha256:")
+    found = [
+        (name, index)
+        for name, tenant in policy.tenants.items()
+        for index, key in enumerate(tenant.keys)
+        if wanted == key.id or f"sha256:{wanted}" == key.digest
+    ]
+    if not found:
+        raise ConfigError("No key has that id. `kvfence key list` shows the ids.")
+    if len(found) > 1:
+        raise ConfigError("Several keys have that id. Give the whole digest instead.")
+    return found[0]
+
+
+def _home_of(tenant: str, files: Sequence[PolicyFile]) -> tuple[PolicyFile, yaml.Node | None]:
+    """The document that defines the tenant, else the first with a `tenants` section, else the first."""
+    documents = [(file, root) for file in files for root in parse(file)]
+    for path in (("tenants", tenant), ("tenants",), ()):
+        for file, root in documents:
+            if splice.node_at(root, path):
+                return file, root
+    return files[0], None
+
+
+def _with_keys(policy: Policy, tenant: str, keys: tuple[ApiKey, ...]) -> Policy:
+    account = policy.tenants.get(tenant, TenantPolicy()).model_copy(update={"keys": keys})
+    return policy.model_copy(update={"tenants": {**policy.tenants, tenant: account}})
+
+
+def _save_if_exact(edited: PolicyFile, files: Sequence[PolicyFile], expected: Policy, tenant: str) -> None:
+    result = None
+    with suppress(ConfigError):
+        result = policy_from(edited if file.path == edited.path else file for file in files)
+    if result != expected:
+        raise ConfigError(
+            f"{edited.path}: nothing was changed, because the keys of {tenant} cannot be edited alone. "
+            "Give the tenant a `keys:` list of its own, which no anchor or alias shares, and try again."
+        )
+    save(edited)
