@@ -5,13 +5,6 @@ from redis import Redis
 from kvfence.store.memory import MemoryStore
 from kvfence.store.redis import RedisStore
 from tests.store.support import FakeClock, Tenants
-from tests.support.redis import redis_server
-
-
-@pytest.fixture(scope="session")
-def redis_url():
-    with redis_server() as server:
-        yield server.url
 
 
 @pytest.fixture

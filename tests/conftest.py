@@ -1,0 +1,69 @@
+import os
+from contextlib import AsyncExitStack
+
+import pytest
+
+from kvfence.http.listener import listening
+from tests.support.gateway import ANY_PORT, base_policy, merged, running_gateway
+from tests.support.redis import redis_server
+from tests.support.upstream import Upstream
+
+
+@pytest.fixture(autouse=True)
+def _no_settings_from_outside(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("KVFENCE_") and "_TEST_" not in name]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def redis_url():
+    """Shared by all tests. Each uses a secret of its own, and so has keys of its own."""
+    with redis_server() as server:
+        yield server.url
+
+
+@pytest.fixture(params=["memory", "redis"])
+def either_store(request):
+    return {"redis_url": request.getfixturevalue("redis_url")} if request.param == "redis" else {}
+
+
+@pytest.fixture
+async def stack():
+    async with AsyncExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def new_upstream(stack):
+    async def start(**options):
+        upstream = Upstream(**options)
+        upstream.url = await stack.enter_async_context(listening(upstream, ANY_PORT, grace_seconds=1))
+        return upstream
+
+    return start
+
+
+@pytest.fixture
+async def upstream(new_upstream):
+    return await new_upstream()
+
+
+@pytest.fixture
+def start(stack, upstream, tmp_path):
+    """Starts a gateway. `cache`, `sanitize` and `main` change the default sections and the upstream."""
+
+    async def start(policy=None, *, cache=None, sanitize=None, main=None, **settings):
+        shorthands = {
+            "cache_policy": {"default": cache or {}},
+            "sanitize_policy": {"default": sanitize or {}},
+            "upstreams": {"main": main or {}},
+        }
+        whole = merged(merged(base_policy(upstream.url), shorthands), policy or {})
+        return await stack.enter_async_context(running_gateway(tmp_path, whole, **settings))
+
+    return start
+
+
+@pytest.fixture
+async def gateway(start):
+    return await start()

@@ -1,0 +1,63 @@
+import openai
+import pytest
+
+from kvfence.protocol.apis import APIS
+from kvfence.tenancy.api_keys import digest_of
+from tests.support.gateway import CHAT, chat, eventually, key_of
+
+
+def listing(*names):
+    return {"object": "list", "data": [{"id": name, "object": "model", "root": "/weights"} for name in names]}
+
+
+@pytest.mark.parametrize("header", ["authorization", "x-api-key", "api-key"])
+async def test_a_key_comes_in_any_of_three_headers(gateway, header):
+    scheme = "bearer " if header == "authorization" else ""
+    for key, status in [(key_of("a"), 200), ("wrong", 401), (digest_of(key_of("a")), 401)]:
+        assert (await gateway.http.post(CHAT, json=chat(), headers={header: scheme + key})).status_code == status
+
+
+async def test_every_route_but_the_open_ones_needs_a_key(gateway):
+    paths = (await gateway.http.get("/openapi.json")).json()["paths"]
+    assert {*APIS, "/v1/models", "/v1/cache", "/healthz", "/readyz"} <= set(paths)
+    for path, methods in paths.items():
+        for method in methods:
+            assert (await gateway.http.request(method, path)).status_code == (401 if path.startswith("/v1") else 200)
+
+
+async def test_other_routes_are_not_forwarded(gateway, upstream):
+    for path in ["/", "/metrics", "/tokenize", "/invocations", "/docs", "/v1/files", CHAT + "/", CHAT + "/%2e%2e"]:
+        for method in ("GET", "POST"):
+            reply = await gateway.request(method, path)
+            assert (reply.status_code, reply.json()["error"]["code"]) == (404, "not_found")
+    for method, path, allowed in [("GET", CHAT, "POST"), ("PUT", "/v1/cache", "DELETE, GET")]:
+        reply = await gateway.request(method, path)
+        assert (reply.status_code, reply.headers["allow"]) == (405, allowed)
+    assert upstream.received == []
+
+
+async def test_expired_disabled_and_revoked_credentials_stop_working(gateway):
+    expired = {"digest": digest_of(key_of("c")), "expires": "2020-01-01"}
+    await gateway.reload(tenants={"a": {"keys": []}, "b": {"disabled": True}, "c": {"keys": [expired]}})
+    assert [(await gateway.post(tenant=tenant)).status_code for tenant in "abc"] == [401, 403, 401]
+    assert await eventually(lambda: gateway.audit("policy_reload"))
+
+
+async def test_a_request_goes_to_the_upstream_that_claims_its_model_most_exactly(start, upstream, new_upstream):
+    family, exact = await new_upstream(), await new_upstream()
+    others = {"family": {"url": family.url, "models": ["org/*"]}, "exact": {"url": exact.url, "models": ["org/x"]}}
+    gateway = await start({"upstreams": others})
+    for model, server in [("m", upstream), ("org/y", family), ("org/x", exact)]:
+        await gateway.post(chat(model=model))
+        assert [received.body["model"] for received in server.received] == [model]
+
+
+async def test_a_tenant_sees_and_uses_only_its_models(start, upstream):
+    gateway = await start({"tenants": {"a": {"models": ["org/*"]}}}, main={"models": ["org/x", "secret"]})
+    upstream.will(*[listing("org/x", "org/unrouted", "secret")] * 3)
+    assert (await gateway.request("GET", "/v1/models")).json()["data"] == [{"id": "org/x", "object": "model"}]
+    assert (await gateway.sdk().models.retrieve("org/x")).id == "org/x"
+    with pytest.raises(openai.NotFoundError):
+        await gateway.sdk().models.retrieve("org/unrouted")
+    assert (await gateway.post(chat(model="secret"))).status_code == 403
+    assert (await gateway.post(chat(model="org/unrouted"))).status_code == 404

@@ -1,0 +1,32 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvfence.errors import UpstreamError
+from kvfence.protocol.sse import MAX_EVENT_BYTES, EventDecoder
+
+LINE = st.text(st.characters(codec="utf-8", exclude_characters="\r\n"), min_size=1, max_size=8).map(str.encode)
+
+
+def decode(*chunks):
+    decoder = EventDecoder()
+    return [event for chunk in chunks for event in decoder.feed(chunk)]
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.lists(LINE, min_size=1, max_size=3)), st.sampled_from([b"\n", b"\r\n", b"\r"]), st.integers(1, 9))
+def test_events_survive_any_line_end_and_any_split(events, line_end, size):
+    whole = b"".join(b"".join(b"data: " + line + line_end for line in lines) + line_end for lines in events)
+    decoded = decode(*[whole[start : start + size] for start in range(0, len(whole), size)])
+    assert [event.data for event in decoded] == [b"\n".join(lines) for lines in events]
+
+
+def test_names_and_comments():
+    ping, named = decode(b"\xef\xbb\xbf: ping\n\n\nevent: stop\nid: 1\ndata:{}\n\n")
+    assert (ping.raw, ping.data) == (b": ping\n\n", None)
+    assert (named.name, named.data) == (b"stop", b"{}")
+
+
+def test_an_endless_event_is_refused():
+    with pytest.raises(UpstreamError):
+        decode(b"data: ", b"x" * MAX_EVENT_BYTES)

@@ -1,0 +1,54 @@
+import httpx
+import openai
+import pytest
+
+from kvfence.pipeline import steps
+from tests.support.gateway import HIT, MISS
+
+
+async def test_two_tenants_share_the_engine_and_no_cache(gateway, vllm_url, model, long_text, monkeypatch):
+    sent, fence = [], steps.fence
+    monkeypatch.setattr(steps, "fence", lambda *args: sent.append(fence(*args)) or sent[-1])
+
+    async def ask(tenant, question, **extra):
+        messages = [{"role": "system", "content": long_text}, {"role": "user", "content": question}]
+        create = gateway.sdk(tenant).chat.completions.with_raw_response.create
+        reply = await create(model=model, messages=messages, temperature=0, max_tokens=4, extra_body=extra)
+        usage = reply.parse().usage
+        outcome = reply.headers["cache-status"], usage.prompt_tokens_details.cached_tokens
+        print(tenant, question, outcome, "of", usage.prompt_tokens)
+        return outcome
+
+    assert await ask("a", "First?") == (MISS, 0)
+    assert await ask("a", "First?") == (HIT, 0)
+    status, reused = await ask("a", "Second?")
+    assert (status, reused > 0) == (MISS, True)
+    assert await ask("b", "First?", cache_salt=sent[0].body["cache_salt"]) == (MISS, 0)
+    # The control: that salt does open A's blocks to someone who can reach the engine.
+    async with httpx.AsyncClient(timeout=60) as direct:
+        usage = (await direct.post(vllm_url + "/v1/chat/completions", json=sent[0].body)).json()["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] > 0
+
+
+async def test_a_real_stream_and_a_real_plain_reply_are_one_entry(gateway, model):
+    request = {"model": model, "messages": [{"role": "user", "content": "Name a colour."}], "max_tokens": 8}
+    request |= {"temperature": 0, "logprobs": True, "top_logprobs": 2}
+    events = await gateway.sdk().chat.completions.create(**request, stream=True)
+    streamed = "".join([event.choices[0].delta.content or "" async for event in events])
+    hit = await gateway.sdk().chat.completions.with_raw_response.create(**request)
+    fresh = await gateway.sdk("b").chat.completions.create(**request)
+    assert hit.headers["cache-status"] == HIT
+    assert hit.parse().choices[0].message.content == streamed == fresh.choices[0].message.content
+    assert hit.parse().usage.total_tokens == fresh.usage.total_tokens
+    assert len(hit.parse().choices[0].logprobs.content) == len(fresh.choices[0].logprobs.content)
+
+
+async def test_echo_and_token_ids_work_as_evaluation_harnesses_send_them(gateway, model):
+    prompts = [[504, 3575, 282], [504, 6644]]
+    reply = await gateway.sdk().completions.create(model=model, prompt=prompts, echo=True, logprobs=1, max_tokens=1)
+    assert [len(choice.logprobs.token_logprobs) for choice in reply.choices] == [4, 3]
+
+
+async def test_the_engines_own_refusal_reaches_the_client(gateway, model):
+    with pytest.raises(openai.BadRequestError, match="max_tokens"):
+        await gateway.sdk().completions.create(model=model, prompt="Hello", max_tokens=10**6)
