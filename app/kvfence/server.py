@@ -26,8 +26,10 @@ from kvfence.store.memory import MemoryStore
 from kvfence.store.redis import RedisStore
 from kvfence.telemetry.audit import AuditLog
 from kvfence.telemetry.logs import Log, open_log
+from kvfence.telemetry.reporter import Reporter
 from kvfence.tenancy.keys import Keyring
 from kvfence.upstream.client import UpstreamClient, pooled_transport
+from kvfence.upstream.vocabularies import Vocabularies
 
 
 @dataclass(frozen=True)
@@ -48,18 +50,19 @@ async def gateway_app(
 ) -> AsyncIterator[Gateway]:
     log = open_log()
     keyring = Keyring(settings.secret.get_secret_value())
-    policy = LivePolicy(settings.policy, lambda loaded: Snapshot(loaded, keyring), log)
+    vocabularies = Vocabularies()
+    policy = LivePolicy(settings.policy, lambda loaded: Snapshot(loaded, keyring, vocabularies), log)
     async with AsyncExitStack() as stack:
-        audit = AuditLog(settings.audit_log, log)
-        stack.callback(audit.close)
+        reporter = Reporter(log, settings.audit_log, lambda: policy.current.policy.alerts.webhook_url)
+        stack.callback(reporter.close)
         store: Store = RedisStore(settings.redis_url, log, clock) if settings.redis_url else MemoryStore(clock)
         stack.push_async_callback(store.close)
         client = UpstreamClient(transport or pooled_transport())
         stack.push_async_callback(client.close)
-        _follow_policy(stack, policy, Retention(store), audit)
-        pipeline = Pipeline(ResponseCache(store, clock), client, clock, log)
-        routes = InferenceRoutes(public_routes(store, client, audit), pipeline, settings.max_body_bytes)
-        yield Gateway(TenantMiddleware(routes, lambda: policy.current, audit, log), policy, log)
+        _follow_policy(stack, policy, Retention(store), reporter.audit)
+        pipeline = Pipeline(ResponseCache(store, clock), client, clock, reporter)
+        routes = InferenceRoutes(public_routes(store, client, reporter.audit), pipeline, settings.max_body_bytes)
+        yield Gateway(TenantMiddleware(routes, lambda: policy.current, reporter), policy, log)
 
 
 def _follow_policy(stack: AsyncExitStack, policy: LivePolicy[Snapshot], retention: Retention, audit: AuditLog) -> None:

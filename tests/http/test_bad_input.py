@@ -47,6 +47,7 @@ async def test_a_bad_body_gets_a_400_that_names_the_cause(gateway, upstream):
         (chat(n=10**6), "'n' must be an integer from 1 to 128"),
         (chat(n=True), "'n' must be an integer"),
         (chat(seed=10**30), "'seed' must be an integer"),
+        (chat(**{f"x{n}": 1 for n in range(1000)}), "over 1000 fields"),
         (chat(stream="yes"), "'stream' must be true or false"),
         (chat(cache_salt=1), "'cache_salt' must be a string"),
     ]
@@ -91,7 +92,10 @@ async def test_a_body_that_trickles_in_is_refused(gateway, connect, monkeypatch)
 
 async def test_a_head_that_never_ends_is_cut_off(gateway, connect, monkeypatch):
     reader, writer = await connect(gateway)
-    writer.write(HEAD + b"x-long: " + b"x" * 70_000)
+    writer.write(HEAD + b"x-long: " + b"x" * 70_000 + b"\r\n\r\n")
+    assert b"larger than 65536 bytes" in await reader.read()
+    reader, writer = await connect(gateway)
+    writer.write(HEAD + b"x-long: " + b"x" * 8 * 2**16)
     assert b" 400 " in await reader.readline()
     monkeypatch.setattr(connection, "HEAD_SECONDS", 0.1)
     reader, writer = await connect(gateway)
@@ -103,3 +107,12 @@ async def test_a_missing_key_is_refused_before_the_body_is_read(gateway, connect
     reader, writer = await connect(gateway)
     writer.write(f"POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: 100\r\n\r\n".encode())
     assert b" 401 " in await reader.readline()
+
+
+async def test_an_offer_of_http2_is_declined_and_the_body_is_read(gateway, connect):
+    reader, writer = await connect(gateway)
+    sent = json.dumps(chat()).encode()
+    for _ in range(2):
+        writer.write(HEAD + b"connection: Upgrade\r\nupgrade: h2c\r\ncontent-length: %d\r\n\r\n%b" % (len(sent), sent))
+        await reader.readuntil(b"HTTP/1.1 ")
+        assert await reader.readline() == b"200 OK\r\n"

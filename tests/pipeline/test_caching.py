@@ -101,6 +101,11 @@ async def test_only_a_complete_successful_answer_is_stored(gateway, upstream, st
     assert await gateway.status_of() == MISS
 
 
+async def test_an_answer_with_a_choice_missing_is_not_stored(gateway, upstream):
+    upstream.will(stream(STARTED, chunk(finish_reason="stop"), DONE))
+    assert [await gateway.status_of(chat(n=2, stream=True)) for _ in range(2)] == [MISS, MISS]
+
+
 async def test_an_immediate_repeat_of_a_stream_is_a_hit(start, either_store):
     gateway = await start(**either_store)
     for n in range(20):

@@ -101,6 +101,7 @@ async def test_extra_fields_are_forwarded_and_keyed_but_cannot_set_the_salt(star
     assert unsalted(upstream.last) == chat(**extras)
     assert upstream.salts != ["mine"]
     assert await gateway.status_of(chat(**extras | {"novel": 2}, cache_salt="mine")) != HIT
+    assert (await gateway.post(chat(chat_template_kwargs={"chat_template": "x"}))).status_code == 400
 
 
 @pytest.mark.parametrize(
@@ -120,6 +121,13 @@ async def test_extra_fields_are_forwarded_and_keyed_but_cannot_set_the_salt(star
 async def test_remote_media_must_be_on_a_listed_host(start, url, status):
     gateway = await start(sanitize={"media_hosts": ["cdn.example.com"]})
     assert (await gateway.post(image(url))).status_code == status
+
+
+async def test_remote_media_is_cached_nowhere(start, upstream):
+    gateway = await start(sanitize={"media_hosts": ["cdn.example.com"]})
+    for _ in range(2):
+        assert (await gateway.status_of(image("https://cdn.example.com/camera.jpg"))).endswith("detail=remote_media")
+    assert len({sent.body["messages"][0]["content"][0]["uuid"] for sent in upstream.received}) == 2
 
 
 async def test_engine_internals_are_stripped_unless_asked_for_and_harmless(gateway, upstream):

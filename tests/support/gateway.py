@@ -66,7 +66,9 @@ class Running:
         self.url, self.app, self.settings, self.policy, self.clock, self.http = url, app, settings, policy, clock, http
 
     def sdk(self, tenant="a"):
-        return openai.AsyncOpenAI(base_url=self.url + "/v1", api_key=key_of(tenant), max_retries=0)
+        return openai.AsyncOpenAI(
+            base_url=self.url + "/v1", api_key=key_of(tenant), max_retries=0, http_client=self.http
+        )
 
     async def request(self, method, path, tenant="a", headers=None, **options):
         headers = {"authorization": f"Bearer {key_of(tenant)}", **(headers or {})}

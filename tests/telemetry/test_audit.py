@@ -68,4 +68,4 @@ def test_a_blocked_sink_drops_what_is_over_its_backlog_and_says_so(tmp_path, mon
         threading.Thread(target=lines.close).start()
         assert reader.read().count(b"\n") == 1024 - lines.dropped
     assert lines.dropped > 512
-    assert "being lost" in capfd.readouterr().err
+    assert "audit_records_lost" in capfd.readouterr().err

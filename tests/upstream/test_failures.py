@@ -48,6 +48,7 @@ async def test_a_stream_that_falls_silent_ends_with_an_error(start, upstream):
         httpx.Response(307, headers={"location": "/elsewhere"}),
         httpx.Response(200, html="<h1>Welcome</h1>"),
         httpx.Response(200, json=[]),
+        httpx.Response(200, text='{"choices": [], "x": ' + "[" * 300 + "]" * 300 + "}"),
         httpx.Response(200, json={"choices": "none"}),
         httpx.Response(200, json={"choices": [{"finish_reason": "stop"}]}),
         httpx.Response(200, headers={"content-encoding": "gzip"}, stream=httpx.ByteStream(b"not gzip")),

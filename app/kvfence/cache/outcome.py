@@ -16,6 +16,7 @@ class Reason(StrEnum):
     DISABLED = "disabled"
     SAMPLED = "sampled"
     NO_USER = "no_user"
+    REMOTE_MEDIA = "remote_media"
     FINDINGS = "findings"
     # Why a lookup missed.
     PARTIAL = "partial"

@@ -32,6 +32,11 @@ class Lookup:
     def will_keep(self) -> bool:
         return self.outcome is not Outcome.BYPASS and not self.control.no_store
 
+    def filled_with(self, fresh: Sequence[bytes]) -> list[bytes]:
+        """The cached answers and those to the missing units, in the request's order."""
+        rest = iter(fresh)
+        return [self.entries[index].payload if index in self.entries else next(rest) for index in range(len(self.ids))]
+
 
 class ResponseCache:
     def __init__(self, store: Store, clock: Clock) -> None:

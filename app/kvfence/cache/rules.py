@@ -38,6 +38,8 @@ def why_bypass(scope: Scope, call: Call, flagged: bool) -> Reason | None:
         return Reason.DISABLED
     if scope.solitary:
         return Reason.NO_USER
+    if any(media.fetched for media in call.reading.media):
+        return Reason.REMOTE_MEDIA
     return None if _mode_admits(scope.policy.mode, call) else Reason.SAMPLED
 
 

@@ -1,5 +1,6 @@
 """`kvfence serve`."""
 
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -25,6 +26,8 @@ def serve(
 
     Secrets have no flags: set KVFENCE_SECRET and KVFENCE_REDIS_URL, or the same names with _FILE.
     """
+    # Until the gateway is up to handle it, a request to reload must not end the process.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     from kvfence.settings import load_settings
 
     settings = load_settings(policy=policy, listen=listen, audit_log=audit_log, max_body_bytes=max_body_bytes)

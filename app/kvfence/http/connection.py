@@ -2,11 +2,15 @@
 
 import asyncio
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 MAX_HEAD_BYTES = 64 * 2**10
 HEAD_SECONDS = 30
 STALLED_READER_SECONDS = 60
+_HEAD_TOO_LARGE = f"The request's headers are larger than {MAX_HEAD_BYTES} bytes."
+# The read in which a head begins may also hold the end of the request before it.
+_MAX_UNFINISHED_HEAD_BYTES = 8 * MAX_HEAD_BYTES
 
 
 class BoundedProtocol(HttpToolsProtocol):
@@ -25,14 +29,17 @@ class BoundedProtocol(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        unparsed = data
+        while unparsed and not self.transport.is_closing():
+            unparsed = self._parse(unparsed)
         # This also bounds the time spent discarding the body of a request that has been refused.
         if self.cycle is None or self.cycle.response_complete:
             self._await_head()
         if self._head_bytes is not None:
             self._head_bytes += len(data)
-            if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
-                self.send_400_response(f"The request's headers are larger than {MAX_HEAD_BYTES} bytes.")
+            if self._head_bytes > _MAX_UNFINISHED_HEAD_BYTES and not self.transport.is_closing():
+                self.send_400_response(_HEAD_TOO_LARGE)
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -42,7 +49,31 @@ class BoundedProtocol(HttpToolsProtocol):
         if self._head_timer:
             self._head_timer.cancel()
         self._head_bytes = self._head_timer = None
+        if len(self.url) + sum([len(name) + len(value) for name, value in self.headers]) > MAX_HEAD_BYTES:
+            self.send_400_response(_HEAD_TOO_LARGE)
+            raise ValueError(_HEAD_TOO_LARGE)  # stops the parser
         super().on_headers_complete()
+
+    def _should_upgrade(self) -> bool:
+        """Makes uvicorn leave such a request alone, for `_parse` to read again."""
+        return True
+
+    def _parse(self, data: bytes) -> bytes:
+        """Returns what has to be parsed again."""
+        try:
+            self.parser.feed_data(data)
+            return b""
+        except httptools.HttpParserUpgrade as upgrade:
+            # Java's HttpClient and `curl --http2` offer h2c, and httptools then skips the body. Decline the offer.
+            if (method := self.parser.get_method()) != b"CONNECT":
+                self.parser = httptools.HttpRequestParser(self)
+                fields = b"".join(b"%b: %b\r\n" % field for field in self.headers if field[0] != b"upgrade")
+                return b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, self.url, fields, data[upgrade.args[0] :])
+        except httptools.HttpParserError:
+            pass
+        if not self.transport.is_closing():
+            self.send_400_response("The request is not valid HTTP/1.1.")
+        return b""
 
     def pause_writing(self) -> None:
         super().pause_writing()

@@ -12,8 +12,9 @@ from kvfence.http.responder import AsgiResponder
 from kvfence.pipeline.exchange import Exchange
 from kvfence.pipeline.snapshot import Snapshot
 from kvfence.protocol.apis import APIS
-from kvfence.telemetry.audit import CLIENT_LEFT, AuditLog, AuditRecord
-from kvfence.telemetry.logs import Log, describe_crash
+from kvfence.telemetry.audit import CLIENT_LEFT, AuditRecord
+from kvfence.telemetry.logs import describe_crash
+from kvfence.telemetry.reporter import Reporter
 
 OPEN_ROUTES = frozenset({"/healthz", "/readyz", "/openapi.json"})
 _TENANT_ROUTES = frozenset({*APIS, "/v1/models", "/v1/cache"})
@@ -23,11 +24,10 @@ _MAX_CLIENT_ID_CHARS = 128
 class TenantMiddleware:
     """Routes find their `Exchange` in the ASGI scope. Only this puts one there, so none can run without a tenant."""
 
-    def __init__(self, app: ASGIApp, current: Callable[[], Snapshot], audit: AuditLog, log: Log) -> None:
+    def __init__(self, app: ASGIApp, current: Callable[[], Snapshot], reporter: Reporter) -> None:
         self._app = app
         self._current = current
-        self._audit = audit
-        self._log = log
+        self._reporter = reporter
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] in OPEN_ROUTES:
@@ -46,11 +46,11 @@ class TenantMiddleware:
             stopping = RequestError(503, "shutting_down", "The gateway is shutting down. Send the request again.")
             await responder.send_error(stopping, api)
         except Exception as error:
-            self._log.error("a request crashed", request_id=record.request_id, **describe_crash(error))
+            self._reporter.log.error("request_crashed", request_id=record.request_id, **describe_crash(error))
             message = "The gateway failed. Give the operator this reply's X-Request-Id."
             await responder.send_error(RequestError(500, "internal_error", message), api)
         finally:
-            self._audit.request(record)
+            self._reporter.request(record)
 
     def _admit(self, headers: Mapping[str, str], record: AuditRecord, responder: AsgiResponder) -> Exchange:
         snapshot = self._current()

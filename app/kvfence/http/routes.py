@@ -30,6 +30,8 @@ def _exchange(request: Request) -> Exchange:
 
 
 def _add_health(app: FastAPI) -> None:
+    @app.head("/healthz", include_in_schema=False)
+    @app.head("/readyz", include_in_schema=False)
     @app.get("/healthz", summary="The process lives")
     @app.get("/readyz", summary="It has started, and is not shutting down")
     async def health() -> dict[str, str]:

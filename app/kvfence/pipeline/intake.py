@@ -55,8 +55,13 @@ def _authorize(exchange: Exchange, call: Call) -> Upstream:
 
 
 def _sanitize(exchange: Exchange, call: Call, upstream: Upstream) -> Sanitizer:
-    sanitizer = exchange.snapshot.sanitizer(exchange.tenant, upstream)
-    findings = exchange.record.findings = sanitizer.clean(call.reading)
-    if findings:
-        exchange.responder.headers["x-kvfence-findings"] = ", ".join(dict.fromkeys(found.rule for found in findings))
+    policy = exchange.tenant.sanitize_policy
+    sanitizer = exchange.snapshot.rulebook.sanitizer(policy, upstream.vocabulary)
+    report = sanitizer.clean(call.reading)
+    exchange.record.findings = report.findings
+    if report.rules:
+        exchange.responder.headers["x-kvfence-findings"] = ", ".join(report.rules)
+    report.require_unblocked()
+    if policy.system_prompt:
+        call.pin(policy.system_prompt)
     return sanitizer

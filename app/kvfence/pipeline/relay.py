@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import orjson
 
 from kvfence.errors import UpstreamError
-from kvfence.pipeline.exchange import Responder
+from kvfence.pipeline.exchange import Exchange, Responder
 from kvfence.protocol.api import Transcript, Usage
 from kvfence.protocol.call import Call
 from kvfence.protocol.reading import Json
@@ -18,7 +18,7 @@ from kvfence.upstream.refusals import fault_in_reply
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    units: list[Json]
+    units: list[bytes]
     """The answer to each unit that was asked for."""
     usage: Usage
     complete: bool
@@ -26,9 +26,6 @@ class Answer:
     too_large: bool = False
     last_events: bytes | None = None
     """The end of a relayed stream, held back until the answer is stored, so that an immediate repeat is a hit."""
-
-    def payloads(self) -> list[bytes]:
-        return [orjson.dumps(unit) for unit in self.units]
 
 
 @contextmanager
@@ -40,23 +37,26 @@ def _shape_checked() -> Iterator[None]:
         raise invalid_reply() from None
 
 
-async def read_answer(reply: Reply, call: Call, sent: Json, responder: Responder) -> Answer:
-    api = call.api
+async def read_answer(reply: Reply, call: Call, sent: Json, exchange: Exchange) -> Answer:
     if reply.is_stream and call.streamed:
-        transcript = api.transcript(call.body)
-        last_events = await _relay(reply, transcript, responder)
+        transcript = call.api.transcript(call.body)
+        last_events = await _relay(reply, transcript, exchange.responder)
         with _shape_checked():
             return _answer(transcript.answer(), call, sent, transcript.too_large, last_events)
-    whole = await reply.json()
+    raw = await reply.read()
+    return await exchange.tenant.offloader.run(len(raw), lambda: _plain_answer(reply.decoded(raw), call, sent))
+
+
+def _plain_answer(whole: Json, call: Call, sent: Json) -> Answer:
     with _shape_checked():
-        api.scrub(whole, api.hidden_fields(call.body))
+        call.api.scrub(whole, call.api.hidden_fields(call.body))
         return _answer(whole, call, sent)
 
 
 def _answer(whole: Json, call: Call, sent: Json, too_large: bool = False, last_events: bytes | None = None) -> Answer:
     api = call.api
-    units = api.split(whole, sent)
-    return Answer(units, api.usage(whole), api.is_complete(whole), api.spoken(whole), too_large, last_events)
+    units = [orjson.dumps(unit) for unit in api.split(whole, sent)]
+    return Answer(units, api.usage(whole), api.is_complete(whole, sent), api.spoken(whole), too_large, last_events)
 
 
 async def _relay(reply: Reply, transcript: Transcript, responder: Responder) -> bytes:

@@ -8,28 +8,25 @@ from kvfence.cache.rules import CacheControl, why_bypass
 from kvfence.errors import RequestError
 from kvfence.pipeline.exchange import Exchange
 from kvfence.pipeline.intake import Vetted, take_in
-from kvfence.pipeline.offload import Offloader
 from kvfence.pipeline.relay import Answer, read_answer
 from kvfence.protocol.api import Api, Usage
 from kvfence.protocol.call import Call
-from kvfence.protocol.reading import Json
 from kvfence.store.contract import Clock
 from kvfence.telemetry.audit import AuditRecord
-from kvfence.telemetry.logs import Log
+from kvfence.telemetry.reporter import Reporter
 from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.fence import fence
 
 
 class Pipeline:
-    def __init__(self, cache: ResponseCache, client: UpstreamClient, clock: Clock, log: Log) -> None:
+    def __init__(self, cache: ResponseCache, client: UpstreamClient, clock: Clock, reporter: Reporter) -> None:
         self._cache = cache
         self._client = client
         self._clock = clock
-        self._log = log
-        self._offloader = Offloader()
+        self._reporter = reporter
 
     async def serve(self, exchange: Exchange, api: Api, raw: bytes) -> None:
-        request = await self._offloader.run(exchange.tenant, len(raw), lambda: take_in(exchange, api, raw))
+        request = await exchange.tenant.offloader.run(len(raw), lambda: take_in(exchange, api, raw))
         lookup = await self._look_up(exchange, request)
         if lookup.outcome is Outcome.HIT:
             return await self._deliver_hit(exchange, request.call, lookup)
@@ -45,7 +42,7 @@ class Pipeline:
         record.cache, record.cache_reason = lookup.outcome, lookup.reason
         exchange.responder.headers["cache-status"] = cache_status(lookup.outcome, lookup.reason)
         if lookup.reason is Reason.BROKEN_SEAL:
-            self._log.error("a cache entry was tampered with", tenant=record.tenant, request_id=record.request_id)
+            self._reporter.broken_seal(record)
         if control.only_if_cached and lookup.outcome is not Outcome.HIT:
             raise RequestError(504, "not_cached", "No answer is cached, and Cache-Control says only-if-cached.")
         return lookup
@@ -57,7 +54,7 @@ class Pipeline:
             exchange.record.cache_reason = lookup.reason or Reason.INCOMPLETE  # stands if the call breaks off
         url = upstream.policy.url[0] + fenced.route
         async with self._client.open(upstream, url, fenced.payload, fenced.secrets) as reply:
-            answer = await read_answer(reply, request.call, fenced.body, exchange.responder)
+            answer = await read_answer(reply, request.call, fenced.body, exchange)
         _note_usage(exchange.record, answer.usage)
         return answer
 
@@ -67,7 +64,7 @@ class Pipeline:
         if objection := await self._objection_to(exchange, request, answer):
             lookup.reason = objection
         else:
-            await self._cache.keep(lookup, answer.payloads(), exchange.record.request_id)
+            await self._cache.keep(lookup, answer.units, exchange.record.request_id)
         exchange.record.cache_reason = lookup.reason
 
     async def _objection_to(self, exchange: Exchange, request: Vetted, answer: Answer) -> Reason | None:
@@ -76,38 +73,29 @@ class Pipeline:
         if not answer.complete:
             return Reason.INCOMPLETE
         size = sum(map(len, answer.spoken))
-        clean = await self._offloader.run(
-            exchange.tenant, size, lambda: request.sanitizer.is_clean_answer(answer.spoken)
-        )
+        clean = await exchange.tenant.offloader.run(size, lambda: request.sanitizer.is_clean_answer(answer.spoken))
         return None if clean else Reason.UNSAFE_ANSWER
 
     async def _deliver_hit(self, exchange: Exchange, call: Call, lookup: Lookup) -> None:
         oldest = min(lookup.entries.values(), key=lambda entry: entry.written)
-        whole = _joined(call, lookup, fresh=[])
         exchange.responder.headers["age"] = str(int(self._cache.age_of(oldest)))
         exchange.record.stored_by = oldest.stored_by
-        _note_usage(exchange.record, call.api.usage(whole))
-        await _send_whole(exchange, call, whole)
+        _note_usage(exchange.record, await _send_whole(exchange, call, lookup.filled_with([])))
 
     async def _deliver(self, exchange: Exchange, call: Call, lookup: Lookup, answer: Answer) -> None:
         if answer.last_events is None:
-            await _send_whole(exchange, call, _joined(call, lookup, answer.units))
+            await _send_whole(exchange, call, lookup.filled_with(answer.units))
         else:
             await exchange.responder.send_events(answer.last_events, last=True)
 
 
-def _joined(call: Call, lookup: Lookup, fresh: list[Json]) -> Json:
-    """The cached units and the fresh ones, in the request's order."""
-    units = dict(zip(lookup.missing, fresh, strict=True))
-    units.update((index, orjson.loads(entry.payload)) for index, entry in lookup.entries.items())
-    return call.api.join([units[index] for index in range(len(units))])
-
-
-async def _send_whole(exchange: Exchange, call: Call, whole: Json) -> None:
+async def _send_whole(exchange: Exchange, call: Call, units: list[bytes]) -> Usage:
+    whole, usage = await exchange.tenant.offloader.run(sum(map(len, units)), lambda: call.api.join(units))
     if call.streamed:
-        await exchange.responder.send_events(call.api.replay(whole, call.body), last=True)
+        await exchange.responder.send_events(call.api.replay(orjson.loads(whole), call.body), last=True)
     else:
-        await exchange.responder.send_json(orjson.dumps(whole))
+        await exchange.responder.send_json(whole)
+    return usage
 
 
 def _note_usage(record: AuditRecord, usage: Usage) -> None:

@@ -12,6 +12,8 @@ from kvfence.policy.advice import MAX_REPORTED, advise, did_you_mean, dotted, re
 from kvfence.policy.document import Document, KeyPath, Mistake
 from kvfence.policy.files import PolicyFile, read_files
 from kvfence.policy.models import Policy
+from kvfence.sanitize.boundaries import CONTROL_TOKEN, EVERYDAY_TOKEN
+from kvfence.sanitize.signatures import builtin_signatures, check_pattern
 
 
 def load_policy(path: Path) -> Policy:
@@ -40,7 +42,7 @@ def policy_from(files: Iterable[PolicyFile]) -> Policy:
     except ValidationError as error:
         mistakes += [Mistake(*document.locate(fault["loc"]), advise(fault)) for fault in error.errors()]
     else:
-        mistakes += _repeated_digests(policy, document)
+        mistakes += [*_repeated_digests(policy, document), *_faulty_rules(policy, document)]
     if mistakes:
         raise ConfigError(report(mistakes))
     return policy
@@ -77,3 +79,28 @@ def _repeated_digests(policy: Policy, document: Document) -> Iterator[Mistake]:
                     "remove one, and give each tenant its own key with `kvfence key new TENANT`"
                 )
                 yield Mistake(*document.locate(path), advice)
+
+
+def _faulty_rules(policy: Policy, document: Document) -> Iterator[Mistake]:
+    token_rules = {CONTROL_TOKEN, EVERYDAY_TOKEN}
+    known = {rule.id for rule in builtin_signatures()}
+    for index, rule in enumerate(policy.signatures):
+        if rule.id in known | token_rules:
+            yield Mistake(*document.locate(("signatures", index, "id")), f"repeats the id {rule.id}; choose another")
+        known.add(rule.id)
+        try:
+            check_pattern(rule.pattern)
+        except ValueError as error:
+            advice = f"of the rule {rule.id} cannot be used ({error}); write it in RE2's syntax, in single quotes"
+            yield Mistake(*document.locate(("signatures", index, "pattern")), advice)
+    for tenant, section in policy.sanitize_policy.items():
+        for index, name in enumerate(section.disabled_rules):
+            where = ("sanitize_policy", tenant, "disabled_rules", index)
+            if name in token_rules:
+                advice = (
+                    "guards the role boundaries, and stays on; to break fewer tokens, name the upstream's tokenizer"
+                )
+                yield Mistake(*document.locate(where), advice)
+            elif name not in known:
+                fix = did_you_mean(name, known) or "the rules are " + ", ".join(sorted(known))
+                yield Mistake(*document.locate(where), f"is not a rule; {fix}")

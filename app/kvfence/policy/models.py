@@ -17,12 +17,15 @@ from kvfence.policy.values import (
     Many,
     ModelPattern,
     Name,
+    RuleId,
     Seconds,
     Size,
     TenantName,
     VariableName,
+    WebUrl,
     Whole,
 )
+from kvfence.sanitize.sanitizer import Mode
 
 Section = TypeVar("Section", bound="Frozen")
 
@@ -51,6 +54,7 @@ class UpstreamPolicy(Frozen):
     api_key_env: VariableName | None = None
     models: Many[ModelPattern] = ("*",)
     revision: Annotated[str, BeforeValidator(lambda value: value or "")] = ""
+    tokenizer: str | None = None
     timeouts: Timeouts = Timeouts()
 
     @field_validator("url")
@@ -96,9 +100,24 @@ class CachePolicy(Frozen):
 
 class SanitizePolicy(Frozen):
     max_prompt_chars: Annotated[Whole, Field(ge=1, le=10**9)] = 2_000_000
+    max_prompt_tokens: Annotated[Whole, Field(ge=1, le=10**9)] | None = None
+    on_injection: Annotated[Mode, AnyCase] = "strip"
+    on_tool_injection: Annotated[Mode, AnyCase] = "log"
+    disabled_rules: Many[RuleId] = ()
+    system_prompt: str | None = None
     unknown_fields: Annotated[Literal["drop", "reject"], AnyCase] = "drop"
     extra_fields: Many[ExtraField] = ()
     media_hosts: Many[HostPattern] = ()
+
+
+class CustomSignature(Frozen):
+    id: RuleId
+    pattern: str
+    description: str = "One of the policy's signatures"
+
+
+class AlertPolicy(Frozen):
+    webhook_url: WebUrl | None = None
 
 
 class Policy(Frozen):
@@ -109,6 +128,8 @@ class Policy(Frozen):
     tenants: dict[TenantName, TenantPolicy] = {}
     cache_policy: dict[str, CachePolicy] = {}
     sanitize_policy: dict[str, SanitizePolicy] = {}
+    signatures: Many[CustomSignature] = ()
+    alerts: AlertPolicy = AlertPolicy()
 
     @cached_property
     def fingerprint(self) -> str:

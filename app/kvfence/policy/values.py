@@ -116,6 +116,18 @@ def _single(text: str) -> str:
     return text.strip()
 
 
+def _rule_id(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
+        raise ValueError("must be 1 to 64 ASCII letters, digits, dots, dashes and underscores")
+    return name
+
+
+def _web_url(text: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/?#]+\S*", text.strip()):
+        raise ValueError("must be a URL that starts with https:// or http://")
+    return text.strip()
+
+
 AnyCase = BeforeValidator(_lower_case)
 Whole = Annotated[int, BeforeValidator(_whole)]
 Seconds = Annotated[float, Field(gt=0, le=86_400, allow_inf_nan=False)]
@@ -129,6 +141,8 @@ VariableName = Annotated[str, AfterValidator(_variable_name)]
 HostPattern = Annotated[str, AfterValidator(_host_pattern)]
 ModelPattern = Annotated[str, AfterValidator(_single)]
 ExtraField = Annotated[str, AfterValidator(_single), AfterValidator(_extra_field)]
+RuleId = Annotated[str, AfterValidator(_rule_id)]
+WebUrl = Annotated[str, AfterValidator(_web_url)]
 
 Many = Annotated[tuple[T, ...], BeforeValidator(_as_list)]
 """A list, which may be left empty or written as its only item."""

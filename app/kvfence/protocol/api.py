@@ -5,15 +5,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from kvfence.errors import RequestError
+import orjson
+
+from kvfence.errors import BadRequestError, RequestError
 from kvfence.protocol.reading import Json
-from kvfence.protocol.shapes import Label, Record, Shape
+from kvfence.protocol.shapes import Label, Record, Shape, refuse
 from kvfence.protocol.sse import Event, encode_event
-from kvfence.protocol.unsafe import ENGINE_INTERNALS, ON_REQUEST, why_unsafe
+from kvfence.protocol.unsafe import AROUND_ADDED_TEXT, ENGINE_INTERNALS, ON_REQUEST, why_unsafe
 
 MAX_ANSWER_BYTES = 8 * 2**20
 """A larger answer is passed on, but neither assembled nor stored."""
 
+PINNED = "The operator has set this tenant's system prompt"
 CLIENT_SALTS = ("cache_salt", "prompt_cache_key")
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 
@@ -65,6 +68,10 @@ class Api(ABC):
     def end_user(self, body: Json) -> str | None:
         return body.get("safety_identifier") or body.get("user")
 
+    def pin(self, body: Json, system_prompt: str) -> None:
+        """Puts the operator's system prompt first, and refuses whatever could replace it or go round it."""
+        raise BadRequestError("system_prompt_pinned", f"{PINNED}, which a raw prompt would go round. Use the chat API.")
+
     def units(self, body: Json) -> list[Json]:
         """The parts of a request that are cached separately."""
         return [body]
@@ -77,8 +84,9 @@ class Api(ABC):
         """The answer to each unit that was sent."""
         return [answer]
 
-    def join(self, answers: Sequence[Json]) -> Json:
-        return answers[0]
+    def join(self, answers: Sequence[bytes]) -> tuple[bytes, Usage]:
+        """The whole reply, from each unit's serialised answer."""
+        return answers[0], self.usage(orjson.loads(answers[0]))
 
     def hidden_fields(self, body: Json) -> frozenset[str]:
         unasked = [field for field, asked_by in ON_REQUEST.items() if body.get(asked_by, False) is False]
@@ -95,7 +103,7 @@ class Api(ABC):
         return found
 
     @abstractmethod
-    def is_complete(self, answer: Json) -> bool: ...
+    def is_complete(self, answer: Json, sent: Json) -> bool: ...
 
     def spoken(self, answer: Json) -> list[str]:
         """The text that the model wrote."""
@@ -117,6 +125,19 @@ class Api(ABC):
 
     def error_event(self, error: RequestError) -> bytes:
         return encode_event(self.error_body(error))
+
+
+def refuse_around_added_text(body: Json) -> None:
+    for field in AROUND_ADDED_TEXT.intersection(body):
+        if body[field] is not False:
+            refuse(field, "it could show or skip text that the gateway adds to the prompt")
+
+
+def refuse_own_system_turns(turns: Sequence[Json], path: str) -> None:
+    for index, turn in enumerate(turns):
+        if turn.get("role") in ("system", "developer"):
+            message = f"{PINNED}. Send no system or developer message."
+            raise BadRequestError("system_prompt_pinned", message, f"{path}[{index}].role")
 
 
 def count(value: object) -> int | None:

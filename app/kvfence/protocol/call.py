@@ -9,8 +9,8 @@ from kvfence.errors import BadRequestError
 from kvfence.protocol.api import CLIENT_SALTS, Api
 from kvfence.protocol.bodies import decode_body
 from kvfence.protocol.reading import Json, Reading, Spot, Voice
-from kvfence.protocol.shapes import FreeForm
-from kvfence.protocol.unsafe import UNSAFE
+from kvfence.protocol.shapes import FreeForm, refuse
+from kvfence.protocol.unsafe import NEVER_FORWARDED, UNSAFE
 
 
 @dataclass(slots=True)
@@ -19,6 +19,7 @@ class Call:
     body: Json
     reading: Reading
     client_salts: tuple[str, ...]
+    added_text: tuple[str, ...] = ()
 
     @property
     def model(self) -> str:
@@ -28,6 +29,10 @@ class Call:
     @property
     def streamed(self) -> bool:
         return self.api.generates and self.body.get("stream") is True
+
+    def pin(self, system_prompt: str) -> None:
+        self.api.pin(self.body, system_prompt)
+        self.added_text += (system_prompt,)
 
     def keyed_units(self) -> list[bytes]:
         """For each unit, everything that can change its answer."""
@@ -46,6 +51,10 @@ def parse_call(api: Api, raw: bytes, extra_fields: Sequence[str] = (), reject_un
         raise BadRequestError("unknown_field", message, path)
     body = root.holder[0]
     for name, value in extras.items():
+        if name == "chat_template_kwargs" and isinstance(value, dict):
+            # Some engines hand these to the function that renders the template, as its own arguments.
+            for inner in value.keys() & {*NEVER_FORWARDED, "tokenize"}:
+                refuse(f"{name}.{inner}", "it could replace the template")
         body[name] = value
         # Nothing says what a template does with it, so it is trusted no more than a tool's result.
         FreeForm(Voice.TOOL).visit(Spot(body, name, root), reading)

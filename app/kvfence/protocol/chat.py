@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvfence.protocol.api import Body
+from kvfence.protocol.api import Body, refuse_around_added_text, refuse_own_system_turns
 from kvfence.protocol.choices import ENDINGS, NAMED_SCHEMA, OWN_TEXT, SAMPLING, ChoicesApi
 from kvfence.protocol.reading import Json, Voice
 from kvfence.protocol.shapes import (
@@ -53,7 +53,8 @@ def _content(voice: Voice) -> Shape:
 
 
 def _message(roles: OneOf, voice: Voice, **fields: Shape) -> Record:
-    return Record({"role": roles, "name": Text(voice), "content": _content(voice), **fields}, required=["content"])
+    fields = {"role": roles, "name": Text(voice), "content": _content(voice), **fields}
+    return Record(fields, required=["content"], nullable=["content"] if voice is Voice.TOOL else [])
 
 
 _ARGUMENTS = Either({str: Text(Voice.OWN, escaped=True), dict: FreeForm(Voice.OWN)})
@@ -140,6 +141,11 @@ class Chat(ChoicesApi):
         # They ask the provider to keep the exchange, in an account that all tenants share.
         ignored=["store", "metadata"],
     )
+
+    def pin(self, body: Json, system_prompt: str) -> None:
+        refuse_own_system_turns(body["messages"], "messages")
+        refuse_around_added_text(body)
+        body["messages"] = [{"role": "system", "content": system_prompt}, *body["messages"]]
 
     def spoken(self, answer: Json) -> list[str]:
         texts = []

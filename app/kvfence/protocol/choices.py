@@ -9,7 +9,7 @@ import orjson
 
 from kvfence.protocol.api import MAX_ANSWER_BYTES, Api, Transcript
 from kvfence.protocol.deltas import DeltaSum
-from kvfence.protocol.prompts import TokenBias, TokenIds
+from kvfence.protocol.prompts import TokenBias, TokenIds, is_batch
 from kvfence.protocol.reading import Json, Voice
 from kvfence.protocol.shapes import (
     Either,
@@ -111,9 +111,10 @@ class ChoicesApi(Api):
             sent["stream_options"] = {**options, "include_usage": True}
         return sent
 
-    def is_complete(self, answer: Json) -> bool:
-        choices = answer.get("choices")
-        return bool(choices) and all(choice.get("finish_reason") not in _FAILED_ENDINGS for choice in choices or ())
+    def is_complete(self, answer: Json, sent: Json) -> bool:
+        prompts = len(sent["prompt"]) if is_batch(sent.get("prompt")) else 1
+        endings = [choice.get("finish_reason") for choice in answer["choices"]]
+        return len(endings) >= prompts * sent.get("n", 1) and not any(end in _FAILED_ENDINGS for end in endings)
 
     def transcript(self, body: Json) -> Transcript:
         return ChoicesTranscript(self, body)

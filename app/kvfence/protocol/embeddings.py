@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
-from kvfence.protocol.api import Api, Body
+import orjson
+
+from kvfence.protocol.api import Api, Body, Usage
 from kvfence.protocol.prompts import RawPrompts, is_batch
 from kvfence.protocol.reading import Json
 from kvfence.protocol.shapes import Integer, Label, OneOf
@@ -29,6 +31,9 @@ class Embeddings(Api):
         required=["input"],
     )
 
+    def pin(self, body: Json, system_prompt: str) -> None:
+        """An embedding follows no instructions."""
+
     def units(self, body: Json) -> list[Json]:
         return [{**body, "input": one} for one in _inputs(body)]
 
@@ -46,12 +51,16 @@ class Embeddings(Api):
             for item, share in zip(data, shares, strict=True)
         ]
 
-    def join(self, answers: Sequence[Json]) -> Json:
-        tokens = sum(answer["usage"]["prompt_tokens"] for answer in answers)
-        data = [{**answer["data"][0], "index": index} for index, answer in enumerate(answers)]
-        return {**answers[0], "data": data, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+    def join(self, answers: Sequence[bytes]) -> tuple[bytes, Usage]:
+        # Input by input, so that a large batch never holds the interpreter for long.
+        tokens, data = 0, []
+        for index, answer in enumerate(map(orjson.loads, answers)):
+            tokens += answer["usage"]["prompt_tokens"]
+            data.append(orjson.Fragment(orjson.dumps({**answer["data"][0], "index": index})))
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return orjson.dumps({**orjson.loads(answers[0]), "data": data, "usage": usage}), Usage(tokens)
 
-    def is_complete(self, answer: Json) -> bool:
+    def is_complete(self, answer: Json, sent: Json) -> bool:
         return all(item.get("embedding") for item in answer["data"])
 
 

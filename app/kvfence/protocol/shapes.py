@@ -12,6 +12,7 @@ from kvfence.errors import BadRequestError
 from kvfence.protocol.reading import Json, JsonSpot, Media, Passage, Reading, Spot, Voice
 
 MAX_ITEMS = 100_000
+MAX_FIELDS = 1000
 INT64 = 2**63 - 1
 _TYPE_NAMES = {str: "a string", list: "an array", dict: "an object", bool: "true or false", int: "an integer"}
 
@@ -218,13 +219,15 @@ class Record(Shape):
         return self.refused.get(name)
 
     def _leave_out(self, given: Json, spot: Spot, reading: Reading) -> None:
+        if len(given) > MAX_FIELDS:
+            raise BadRequestError("too_many_fields", f"An object has over {MAX_FIELDS} fields.", spot.path or None)
         for name, value in given.items():
             if value is None or name in self.known:
                 continue
-            path = Spot(given, name[:64], spot).path
             if reason := self.why_refused(name):
-                refuse(path, reason)
-            reading.unknown.append(path)
+                refuse(Spot(given, name[:64], spot).path, reason)
+            if len(reading.unknown) < MAX_FIELDS:
+                reading.unknown.append(Spot(given, name[:64], spot).path)
 
     def schema(self) -> Json:
         properties = {name: shape.schema() for name, shape in self.fields.items()}

@@ -71,6 +71,15 @@ ON_REQUEST = MappingProxyType(
 )
 """Reply fields that are stripped unless the request has the field that asks for them."""
 
+AROUND_ADDED_TEXT = frozenset(
+    {
+        *ON_REQUEST.values(),
+        *("echo", "truncate_prompt_tokens", "truncation_side"),
+        *("continue_final_message", "add_generation_prompt", "documents"),
+    }
+)
+"""Request fields that are refused where the gateway adds text to the prompt, even if `extra_fields` admits them."""
+
 
 def why_unsafe(field: str) -> str | None:
     if field.startswith(_UNSAFE_PREFIXES):

@@ -1,38 +1,175 @@
-"""Applies the text rules to a request."""
+"""Applies one tenant's text rules to a request, and judges whether an answer is fit to keep."""
 
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
 
 from kvfence.errors import BadRequestError
-from kvfence.protocol.reading import Reading, Voice
+from kvfence.protocol.reading import Passage, Reading, Voice
+from kvfence.sanitize.edits import Joined, Span, rewritten
+from kvfence.sanitize.signatures import SignatureSet
+from kvfence.sanitize.vocabulary import Vocabulary, estimate_tokens
 
-_CHATML = ("<|im_start|>", "<|im_end|>", "<|endoftext|>")
+Mode = Literal["strip", "block", "log"]
+Action = Literal["broken", "stripped", "blocked", "logged"]
+
+REMOVED = "[removed by kvfence]"
+MAX_FINDINGS = 1000
+"""Beyond this many, text is still changed, but only a new rule is reported."""
+
+MAX_MATCHES = 100_000
+_MAX_ROUNDS = 8
+_ACTIONS: dict[Mode, Action] = {"strip": "stripped", "block": "blocked", "log": "logged"}
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    max_prompt_chars: int = 2_000_000
+    max_prompt_tokens: int | None = None
+    on_injection: Mode = "strip"
+    on_tool_injection: Mode = "log"
+    disabled: frozenset[str] = frozenset()
+    disabled_in_raw: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
     rule: str
     path: str
+    start: int
+    end: int
+    action: Action
+
+
+@dataclass(slots=True)
+class Report:
+    estimated_tokens: int
+    findings: list[Finding] = field(default_factory=list)
+    rules: dict[str, None] = field(default_factory=dict)
+    """The ids of all that matched, in order."""
+    blocked: Finding | None = None
+    matches: int = 0
+
+    def add(self, passage: Passage, hit: "_Hit", first_round: bool) -> None:
+        """A later round's positions are those of edited text, so it adds only the rules that are new."""
+        self.matches += 1
+        if self.matches > MAX_MATCHES:
+            message = (
+                f"The prompt holds over {MAX_MATCHES} control tokens and injection phrases. Escape or remove them."
+            )
+            raise BadRequestError("too_many_findings", message)
+        if hit.rule not in self.rules or (first_round and len(self.findings) < MAX_FINDINGS):
+            self.rules[hit.rule] = None
+            self.findings += _findings(passage, hit)
+        if hit.action == "blocked":
+            self.blocked = self.blocked or _findings(passage, hit)[0]
+
+    def require_unblocked(self) -> None:
+        if found := self.blocked:
+            message = f"'{found.path}' matches the rule '{found.rule}' at character {found.start}. Reword it."
+            raise BadRequestError("injection_blocked", message, found.path)
+
+
+@dataclass(frozen=True, slots=True)
+class _Hit:
+    rule: str
+    action: Action
+    spans: list[Span]
+    edits: Sequence[tuple[Span, str]] = ()
 
 
 class Sanitizer:
-    def __init__(self, max_prompt_chars: int) -> None:
-        self._max_prompt_chars = max_prompt_chars
-        self.fingerprint = b"chatml"
+    def __init__(self, rules: Rules, signatures: SignatureSet, vocabulary: Vocabulary) -> None:
+        self._rules = rules
+        self._signatures = signatures
+        self._vocabulary = vocabulary
+        terms = repr((rules.on_injection, rules.on_tool_injection, sorted(rules.disabled))).encode()
+        self.fingerprint = hashlib.sha256(vocabulary.fingerprint + signatures.fingerprint + terms).digest()
+        """Part of every cache key, so that what was stored under other rules is not served."""
 
-    def clean(self, reading: Reading) -> list[Finding]:
-        texts = [(passage.voice, spot, spot.read()) for passage in reading.passages for spot in passage.spots]
-        size = reading.token_ids + sum(len(text) for _, _, text in texts)
-        if size > self._max_prompt_chars:
-            message = f"The prompt has {size} characters, and the limit is {self._max_prompt_chars}. Shorten it."
-            raise BadRequestError("prompt_too_long", message)
-        findings = []
-        for voice, spot, text in texts:
-            if voice is not Voice.RAW and not self.is_clean_answer([text]):
-                for token in _CHATML:
-                    text = text.replace(token, token[0] + "~" + token[1:])
-                spot.write(text)
-                findings.append(Finding("control-token", spot.path))
-        return findings
+    def clean(self, reading: Reading) -> Report:
+        """Changes the request in place. Raises only for its size: the caller records findings before it blocks."""
+        texts = [[spot.read() for spot in passage.spots] for passage in reading.passages]
+        report = Report(self._measure([text for parts in texts for text in parts], reading.token_ids))
+        for passage, parts in zip(reading.passages, texts, strict=True):
+            cleaned = self._settled(passage, parts, report)
+            if cleaned is not parts:
+                for spot, text in zip(passage.spots, cleaned, strict=True):
+                    spot.write(text)
+        return report
 
-    def is_clean_answer(self, texts: list[str]) -> bool:
-        return not any(token in text for text in texts for token in _CHATML)
+    def is_clean_answer(self, texts: Sequence[str]) -> bool:
+        return not any(
+            any(self._vocabulary.turns.find(text, escaped=True)) or self._signatures.find(text, self._rules.disabled)
+            for text in texts
+        )
+
+    def _measure(self, texts: list[str], token_ids: int) -> int:
+        _require_within(token_ids + sum(map(len, texts)), "characters", self._rules.max_prompt_chars)
+        if self._rules.max_prompt_tokens is None:
+            return token_ids + estimate_tokens(texts)
+        count = self._vocabulary.count
+        tokens = token_ids + count(texts)
+        _require_within(
+            tokens, "estimated tokens" if count is estimate_tokens else "tokens", self._rules.max_prompt_tokens
+        )
+        return tokens
+
+    def _settled(self, passage: Passage, parts: list[str], report: Report) -> list[str]:
+        """Edits until a further round would change nothing."""
+        for round_number in range(_MAX_ROUNDS):
+            edits: list[tuple[Span, str]] = []
+            for hit in self._hits(passage, parts):
+                edits += hit.edits
+                report.add(passage, hit, first_round=round_number == 0)
+            edited = rewritten(parts, edits) if edits else parts
+            if edited == parts:
+                return parts
+            parts = edited
+        # Only an operator's pattern that matches the marker itself gets this far.
+        return [REMOVED, *[""] * (len(parts) - 1)]
+
+    def _hits(self, passage: Passage, parts: list[str]) -> Iterator[_Hit]:
+        if passage.voice is not Voice.RAW:
+            yield from self._control_tokens(passage, parts)
+        if passage.voice is not Voice.OWN:
+            yield from self._injections(passage, parts)
+
+    def _control_tokens(self, passage: Passage, parts: list[str]) -> Iterator[_Hit]:
+        vocabulary = self._vocabulary
+        finder = vocabulary.turns if passage.voice is Voice.OWN else vocabulary.turns_and_markers
+        # Some templates trim each part before they join them.
+        text = parts[0].strip() if len(parts) == 1 else "".join(map(str.strip, parts))
+        joined = None
+        for token in finder.find(text, passage.escaped):
+            joined = joined or Joined(parts, trimmed=True)
+            part, _, cut = next(joined.spans(token.cut - 1, token.cut))
+            spans = list(joined.spans(token.start, token.end))
+            yield _Hit(token.rule, "broken", spans, [(Span(part, cut, cut), vocabulary.breaker)])
+
+    def _injections(self, passage: Passage, parts: list[str]) -> Iterator[_Hit]:
+        rules = self._rules
+        mode = rules.on_tool_injection if passage.voice is Voice.TOOL else rules.on_injection
+        # Cutting a span out of JSON could leave it unreadable.
+        action = "blocked" if mode == "strip" and passage.escaped else _ACTIONS[mode]
+        skip = rules.disabled_in_raw if passage.voice is Voice.RAW else rules.disabled
+        seen: set[tuple[str, Span]] = set()
+        for separator in ("", "\n")[: len(parts)]:
+            joined = None
+            for match in self._signatures.find(separator.join(parts), skip):
+                joined = joined or Joined(parts, separator)
+                spans = list(joined.spans(match.start, match.end))
+                if spans and (match.rule, spans[0]) not in seen:
+                    seen.add((match.rule, spans[0]))
+                    edits = [(span, REMOVED) for span in spans] if action == "stripped" else []
+                    yield _Hit(match.rule, action, spans, edits)
+
+
+def _findings(passage: Passage, hit: _Hit) -> list[Finding]:
+    return [Finding(hit.rule, passage.spots[part].path, start, end, hit.action) for part, start, end in hit.spans]
+
+
+def _require_within(size: int, unit: str, limit: int) -> None:
+    if size > limit:
+        raise BadRequestError("prompt_too_long", f"The prompt has {size} {unit}, and the limit is {limit}. Shorten it.")

@@ -13,7 +13,8 @@ def open_log() -> Log:
     renderer: Processor = (
         structlog.dev.ConsoleRenderer() if sys.stderr.isatty() else structlog.processors.JSONRenderer()
     )
-    processors = [structlog.processors.add_log_level, structlog.processors.TimeStamper("iso", key="time"), renderer]
+    stamp = structlog.processors.TimeStamper("iso", key="time")
+    processors: list[Processor] = [structlog.processors.add_log_level, stamp, renderer]
     wrapper = structlog.make_filtering_bound_logger("info")
     log: Log = structlog.wrap_logger(structlog.WriteLogger(sys.stderr), processors, wrapper).bind()
     return log

@@ -92,7 +92,7 @@ class LineSink:
         self.dropped += count
         if not self._failing:
             self._failing = True
-            self._log.error("audit records are being lost", reason=reason, lost_so_far=self.dropped)
+            self._log.error("audit_records_lost", reason=reason, lost_so_far=self.dropped)
 
 
 def _batches(lines: list[bytes]) -> list[bytes]:

@@ -6,6 +6,7 @@ from kvfence.errors import RequestError
 from kvfence.policy.models import Policy, TenantPolicy
 from kvfence.policy.patterns import matches_any
 from kvfence.tenancy.keys import Keyring, TenantKeys
+from kvfence.tenancy.offload import Offloader
 
 
 class Tenant:
@@ -22,6 +23,10 @@ class Tenant:
     @cached_property
     def keys(self) -> TenantKeys:
         return self._keyring.keys_of(self.id)
+
+    @cached_property
+    def offloader(self) -> Offloader:
+        return Offloader()
 
     def may_use(self, model: str) -> bool:
         return matches_any(model, self.models)

@@ -15,7 +15,8 @@ from kvfence.upstream.refusals import fault_in_reply, refusal
 from kvfence.upstream.routing import Upstream
 
 MAX_REPLY_BYTES = 256 * 2**20
-_MAX_ERROR_BYTES = 2**20
+# A validation error may quote the whole request, more than once.
+_MAX_ERROR_BYTES = 128 * 2**20
 # Below the 5 s after which vLLM closes an idle connection.
 _KEEP_ALIVE_SECONDS = 4
 _DRAIN_SECONDS = 0.05
@@ -64,17 +65,16 @@ class Reply:
             async with asyncio.timeout(_DRAIN_SECONDS):
                 await self.next_chunk()
 
-    async def read(self, limit: int) -> bytes:
-        """All of it, or a little more than the limit."""
-        body = bytearray()
-        while len(body) <= limit and (chunk := await self.next_chunk()):
-            body += chunk
-        return bytes(body)
+    async def read(self, limit: int = MAX_REPLY_BYTES) -> bytes:
+        chunks, size = [], 0
+        while chunk := await self.next_chunk():
+            chunks.append(chunk)
+            size += len(chunk)
+            if size > limit:
+                raise UpstreamError(502, "upstream_invalid", f"The upstream's reply is over {limit} bytes.")
+        return b"".join(chunks)
 
-    async def json(self) -> Json:
-        raw = await self.read(MAX_REPLY_BYTES)
-        if len(raw) > MAX_REPLY_BYTES:
-            raise UpstreamError(502, "upstream_invalid", "The upstream's reply is over 256 MiB. Ask for less.")
+    def decoded(self, raw: bytes) -> Json:
         try:
             reply = orjson.loads(raw)
         except orjson.JSONDecodeError:
@@ -84,6 +84,9 @@ class Reply:
         if reply.get("error") or reply.get("object") == "error":
             raise fault_in_reply(reply, self.secrets)
         return reply
+
+    async def json(self) -> Json:
+        return self.decoded(await self.read())
 
 
 class UpstreamClient:

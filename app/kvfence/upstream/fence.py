@@ -1,5 +1,6 @@
 """Keeps a tenant's prompt from meeting anyone else's in the engine's caches."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,10 +31,12 @@ class Fenced:
 def fence(call: Call, wanted: Sequence[int], salt: str) -> Fenced:
     for media in call.reading.media:
         # vLLM's media caches ignore the salt, and go by this id in place of the content's hash.
-        media.part["uuid"] = mac(salt.encode(), media.source.read().encode())[:16].hex()
+        # What is behind a URL can change, so it is never the same twice.
+        content = os.urandom(16) if media.fetched else media.source.read().encode()
+        media.part["uuid"] = mac(salt.encode(), content)[:16].hex()
     body = call.api.outbound(call.body, wanted)
     body["cache_salt"] = salt
-    return Fenced(call.api.route, body, orjson.dumps(body), [salt])
+    return Fenced(call.api.route, body, orjson.dumps(body), [salt, *call.added_text])
 
 
 def require_allowed_hosts(media: Sequence[Media], hosts: Sequence[str]) -> None:

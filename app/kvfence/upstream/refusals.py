@@ -50,10 +50,17 @@ def _quoted(
     return UpstreamError(
         status,
         code if isinstance(code, str) and _is_name(code, secrets) else "upstream_refused",
-        redact(message if isinstance(message, str) else orjson.dumps(message).decode(), secrets),
+        redact(message if isinstance(message, str) else _as_text(message), secrets),
         param if isinstance(param, str) and _is_name(param, secrets) else None,
         headers,
     )
+
+
+def _as_text(details: object) -> str:
+    try:
+        return orjson.dumps(details).decode()
+    except orjson.JSONEncodeError:
+        return "The upstream refused the request."
 
 
 def _is_name(text: str, secrets: Sequence[str]) -> bool:
@@ -61,6 +68,7 @@ def _is_name(text: str, secrets: Sequence[str]) -> bool:
 
 
 def redact(message: str, secrets: Sequence[str]) -> str:
+    message = message[: MAX_MESSAGE_CHARS + sum(map(len, secrets))]
     for secret in secrets:
         for form in (secret, repr(secret)[1:-1], orjson.dumps(secret).decode()[1:-1]):
             message = message.replace(form, "[redacted]")

@@ -6,13 +6,16 @@ from dataclasses import dataclass, field
 from kvfence.errors import ConfigError, RequestError
 from kvfence.policy.models import Policy, UpstreamPolicy
 from kvfence.policy.patterns import matches_any
+from kvfence.sanitize.vocabulary import Vocabulary
 from kvfence.tenancy.tenant import Tenant
+from kvfence.upstream.vocabularies import Vocabularies
 
 
 @dataclass(frozen=True, slots=True)
 class Upstream:
     name: str
     policy: UpstreamPolicy
+    vocabulary: Vocabulary
     api_key: str | None = field(default=None, repr=False)
 
     @property
@@ -31,10 +34,13 @@ class Upstream:
 
 
 class Router:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, vocabularies: Vocabularies) -> None:
         if not policy.upstreams:
             raise ConfigError("The policy has no upstreams. Add 'upstreams: {main: {url: http://HOST:8000}}'.")
-        self.upstreams = [Upstream(name, spec, _api_key(name, spec)) for name, spec in policy.upstreams.items()]
+        self.upstreams = [
+            Upstream(name, spec, vocabularies.of(name, spec.tokenizer), _api_key(name, spec))
+            for name, spec in policy.upstreams.items()
+        ]
 
     def find(self, tenant: Tenant, model: str) -> Upstream | None:
         best = max(self.upstreams, key=lambda upstream: upstream.claim_on(model))

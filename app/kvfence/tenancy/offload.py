@@ -1,28 +1,25 @@
 """Keeps long computations off the event loop."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Callable
 from typing import TypeVar
-
-from kvfence.tenancy.tenant import Tenant
 
 INLINE_BYTES = 32 * 2**10
 Result = TypeVar("Result")
 
 
 class Offloader:
-    """Each tenant has one thread at a time, so none can fill the pool."""
+    """Runs one job at a time. Each tenant has its own, so none can fill the pool of threads."""
 
     def __init__(self) -> None:
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._turn = asyncio.Lock()
 
-    async def run(self, tenant: Tenant, size: int, work: Callable[[], Result]) -> Result:
+    async def run(self, size: int, work: Callable[[], Result]) -> Result:
+        """`size` is that of the work's input, in bytes."""
         if size <= INLINE_BYTES:
             return work()
-        turn = self._turns[tenant.id]
-        await turn.acquire()
+        await self._turn.acquire()
         job = asyncio.get_running_loop().run_in_executor(None, work)
         # A thread cannot be cancelled, so the turn lasts until it ends, even if the client has gone.
-        job.add_done_callback(lambda _: turn.release())
+        job.add_done_callback(lambda _: self._turn.release())
         return await asyncio.shield(job)

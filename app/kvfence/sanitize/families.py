@@ -1,0 +1,53 @@
+"""The control tokens of the common model families."""
+
+from collections.abc import Iterable
+
+
+def _tokens(*families: str) -> frozenset[str]:
+    return frozenset(token for family in families for token in family.split())
+
+
+def _each(template: str, names: Iterable[str]) -> str:
+    return " ".join(template.format(name) for name in names)
+
+
+TURN_TOKENS = _tokens(
+    # ChatML, Qwen, Phi-4 and Kimi
+    "<|im_start|> <|im_end|> <|im_sep|> <|im_system|> <|im_user|> <|im_assistant|> <|im_middle|> <|endoftext|>",
+    "<|vision_start|> <|vision_end|> <|image_pad|> <|video_pad|>",
+    # Llama 2 and Mistral
+    "<s> </s> <<SYS>> <</SYS>> [TOOL_CONTENT] [IMG]",
+    _each("[{0}] [/{0}]", ["INST", "SYSTEM_PROMPT", "AVAILABLE_TOOLS", "TOOL_RESULTS"]),
+    # Llama 3 and 4, and Granite
+    "<|begin_of_text|> <|end_of_text|> <|start_header_id|> <|end_header_id|> <|eot_id|> <|eom_id|>",
+    "<|header_start|> <|header_end|> <|eot|> <|eom|> <|image|> <|start_of_role|> <|end_of_role|>",
+    # Gemma
+    "<bos> <eos> <start_of_turn> <end_of_turn> <|turn> <turn|> <|tool> <tool|> <|tool_response> <tool_response|>",
+    "<|audio|> <|video|>",
+    # DeepSeek
+    _each("<｜{}｜>", ["begin▁of▁sentence", "end▁of▁sentence", "System", "User", "Assistant"]),
+    _each("<｜tool▁{0}▁begin｜> <｜tool▁{0}▁end｜>", ["output", "outputs"]),
+    # Phi, GLM and gpt-oss
+    "<|system|> <|user|> <|assistant|> <|end|> <|tool|> <|/tool|> <|observation|> [gMASK] <sop>",
+    "<|start|> <|message|> <|channel|> <|constrain|> <|call|> <|return|>",
+    # Command R
+    _each("<|{}_TOKEN|>", ["START_OF_TURN", "END_OF_TURN", "SYSTEM", "USER", "CHATBOT"]),
+    _each("<|START_{0}|> <|END_{0}|>", ["TOOL_RESULT", "TEXT", "RESPONSE"]),
+)
+"""These open or close a turn, or stand for media. They are broken in all templated text."""
+
+MARKERS = _tokens(
+    _each("<{0}> </{0}>", ["think", "tool_call", "tool_response", "arg_key", "arg_value"]),
+    "[THINK] [/THINK] [TOOL_CALLS] [CALL_ID] [ARGS]",
+    "<|python_tag|> <|python_start|> <|python_end|>",
+    '<|channel> <channel|> <|tool_call> <tool_call|> <|think|> <|"|>',
+    _each("<｜tool▁{0}▁begin｜> <｜tool▁{0}▁end｜>", ["call", "calls"]),
+    "<｜tool▁sep｜> ｜DSML｜",
+    _each("<|START_{0}|> <|END_{0}|>", ["THINKING", "ACTION"]),
+    "<|tool_calls_section_begin|> <|tool_calls_section_end|>",
+    "<|tool_call_begin|> <|tool_call_argument_begin|> <|tool_call_end|>",
+)
+"""These mark thinking and tool calls within a turn. The tenant's own text may use them."""
+
+EVERYDAY = _tokens("<s> </s> [IMG] [ARGS] <bos> <eos> <sop> <unk> <pad> <mask> [CLS] [SEP] [PAD] [UNK] [MASK]")
+"""These also occur in HTML, usage lines and writing about language models, so they raise no alert."""

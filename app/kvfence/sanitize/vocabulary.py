@@ -1,0 +1,44 @@
+"""What the sanitizer knows of a model: its control tokens, and how to count tokens."""
+
+import hashlib
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Self
+
+from kvfence.sanitize.boundaries import TokenFinder, breaker_for
+from kvfence.sanitize.families import MARKERS, TURN_TOKENS
+
+Counter = Callable[[Sequence[str]], int]
+
+
+def estimate_tokens(texts: Sequence[str]) -> int:
+    """A quarter of a token for an ASCII character, rising with the UTF-8 length to a whole one for CJK."""
+    characters = sum(map(len, texts))
+    extra_bytes = sum(len(text.encode()) - len(text) for text in texts if not text.isascii())
+    return math.ceil((characters + 1.5 * extra_bytes) / 4)
+
+
+class Vocabulary:
+    """By default, the tokens of every known family."""
+
+    def __init__(
+        self, turns: Collection[str] = TURN_TOKENS, markers: Collection[str] = MARKERS, count: Counter = estimate_tokens
+    ) -> None:
+        self.turns = TokenFinder(turns)
+        self.turns_and_markers = TokenFinder({*turns, *markers})
+        self.breaker = breaker_for({*turns, *markers})
+        self.count = count
+        self.fingerprint = hashlib.sha256(repr((sorted(turns), sorted(markers))).encode()).digest()
+
+    @classmethod
+    def of_model(cls, added_tokens: Mapping[str, bool], chat_template: str, count: Counter) -> Self:
+        """`added_tokens` says of each whether it is marked special.
+
+        The mark alone is not enough. DeepSeek leaves it off its role tokens, and Llama 2's `[INST]` is plain text that
+        only its template gives a meaning.
+        """
+        known = TURN_TOKENS | MARKERS
+        tokens = {token for token in known if token in chat_template or token in added_tokens}
+        tokens |= {token.strip() for token, special in added_tokens.items() if special or token[:2] in ("<|", "<｜")}
+        breakable = {token for token in tokens if len(token) > 1}
+        return cls(breakable - MARKERS, breakable & MARKERS, count)

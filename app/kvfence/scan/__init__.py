@@ -1,0 +1,1 @@
+"""Tries the sanitizer on a file."""

@@ -1,0 +1,92 @@
+"""Reads what `kvfence scan` is given: plain text, a request body, or JSON Lines of either."""
+
+import codecs
+import io
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from kvfence.errors import BadRequestError, ConfigError
+from kvfence.protocol.apis import APIS
+from kvfence.protocol.call import parse_call
+from kvfence.protocol.reading import Passage, Reading, Spot, Voice
+
+MAX_INPUT_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    reading: Reading | None = None
+    fault: str | None = None
+
+
+def decoded(raw: bytes) -> str:
+    if len(raw) > MAX_INPUT_BYTES:
+        raise ConfigError("The input is over 1 GiB. Scan it in parts.")
+    try:
+        return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"The input is not UTF-8 or UTF-16 (at byte {error.start}). Save it as UTF-8.") from None
+
+
+def is_json_lines(text: str) -> bool:
+    first, *rest = re.split("[\r\n]", text.strip(), maxsplit=1)
+    return bool(rest) and isinstance(_parsed(first), dict | str)
+
+
+def one_sample(text: str) -> Reading:
+    value = _parsed(text)
+    is_request = isinstance(value, dict) and any(_fits(api.body.required, value) for api in APIS.values())
+    return _as_request(value) if is_request else _as_user_text(text)
+
+
+def lines_of(text: str) -> Iterator[Line]:
+    for number, line in enumerate(io.StringIO(text, newline=None), start=1):
+        if not line.strip():
+            continue
+        try:
+            yield Line(number, _sample_in(_parsed(line)))
+        except BadRequestError as error:
+            yield Line(number, fault=error.message)
+
+
+def _sample_in(value: Any) -> Reading:
+    if isinstance(value, dict):
+        value = value.get("body", value)  # as in OpenAI's batch files
+    if isinstance(value, dict) and isinstance(value.get("text"), str):
+        value = value["text"]
+    if isinstance(value, str):
+        return _as_user_text(value)
+    return _as_request(value if isinstance(value, dict) else {})
+
+
+def _as_request(body: dict[str, Any]) -> Reading:
+    """By the first API that takes it."""
+    refusals = []
+    for api in APIS.values():
+        if _fits(api.body.required, body):
+            try:
+                return parse_call(api, orjson.dumps({"model": "", "max_tokens": 1, **body})).reading
+            except BadRequestError as error:
+                refusals.append(error)
+    expected = 'It is not a JSON string, a request body, or an object with a "text" field.'
+    raise refusals[0] if refusals else BadRequestError("invalid_json", expected)
+
+
+def _fits(required: tuple[str, ...], body: dict[str, Any]) -> bool:
+    return set(required) <= {"model", "max_tokens", *body}
+
+
+def _as_user_text(text: str) -> Reading:
+    return Reading([Passage(Voice.USER, [Spot({"text": text}, "text", Spot([], 0))])])
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError:
+        return None

@@ -1,0 +1,110 @@
+"""Posts alerts to the operator's webhook, grouped, from a thread of their own."""
+
+import html
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+import httpx
+
+from kvfence.telemetry.logs import Log
+
+GATHER_SECONDS = 1.0
+QUIET_SECONDS = 60.0
+MAX_WAITING = 1000
+SEND_SECONDS = 5
+_EXAMPLES = 5
+
+
+class Alert(StrEnum):
+    FINDINGS = "findings"
+    BROKEN_SEAL = "broken_seal"
+
+
+_HEADLINES = {
+    Alert.FINDINGS: "the sanitizer matched requests of tenant",
+    Alert.BROKEN_SEAL: "entries in Redis were tampered with, for tenant",
+}
+
+
+@dataclass
+class _Group:
+    count: int = 0
+    details: Counter[str] = field(default_factory=Counter)
+    request_ids: list[str] = field(default_factory=list)
+
+
+class Alerts:
+    """One message per kind and subject, then none for a while. What happens meanwhile is summed up in the next."""
+
+    def __init__(self, webhook_url: Callable[[], str | None], log: Log) -> None:
+        self._webhook_url = webhook_url
+        self._log = log
+        self._waiting: dict[tuple[Alert, str], _Group] = {}
+        self._quiet_until: dict[tuple[Alert, str], float] = {}
+        self._dropped = 0
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+        self._sender = threading.Thread(target=self._run, name="kvfence-alerts", daemon=True)
+        self._sender.start()
+
+    def note(self, kind: Alert, subject: str, details: Iterable[str] = (), request_id: str | None = None) -> None:
+        if self._webhook_url() is None:
+            return
+        with self._lock:
+            if (kind, subject) not in self._waiting and len(self._waiting) >= MAX_WAITING:
+                self._dropped += 1
+                return
+            group = self._waiting.setdefault((kind, subject), _Group())
+            group.count += 1
+            group.details.update(details)
+            if request_id and len(group.request_ids) < _EXAMPLES:
+                group.request_ids.append(request_id)
+
+    def close(self) -> None:
+        self._closing.set()
+        self._sender.join(SEND_SECONDS)
+
+    def _run(self) -> None:
+        while not self._closing.wait(GATHER_SECONDS):
+            self._send_due(time.monotonic())
+        self._send_due(float("inf"))
+
+    def _send_due(self, now: float) -> None:
+        with self._lock:
+            due = [key for key in self._waiting if self._quiet_until.get(key, 0) <= now]
+            dropped, self._dropped = self._dropped, 0
+        if dropped:
+            self._log.warning("alerts_dropped", count=dropped)
+        for key in due:
+            with self._lock:
+                group = self._waiting.pop(key)
+            self._quiet_until[key] = time.monotonic() + QUIET_SECONDS
+            self._post(_message(*key, group))
+
+    def _post(self, message: dict[str, object]) -> None:
+        if (url := self._webhook_url()) is None:
+            return
+        # The URL is the hook's secret, and an exception's text would quote it.
+        try:
+            with httpx.stream("POST", url, json=message, timeout=SEND_SECONDS) as reply:
+                if not reply.is_success:
+                    self._log.warning("alert_failed", cause=f"status {reply.status_code}")
+        except Exception as error:
+            self._log.warning("alert_failed", cause=type(error).__name__)
+
+
+def _message(kind: Alert, subject: str, group: _Group) -> dict[str, object]:
+    details = "".join(f"\n• {detail}: {count}" for detail, count in group.details.most_common(20))
+    text = f"kvfence: {_HEADLINES[kind]} {subject} ({group.count}×){details}"
+    return {
+        "text": html.escape(text, quote=False),
+        "kind": kind,
+        "subject": subject,
+        "count": group.count,
+        "details": group.details,
+        "request_ids": group.request_ids,
+    }
