@@ -1,0 +1,63 @@
+"""Finds Base64 and hex runs, and the readable text inside them."""
+
+import binascii
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import re2
+
+# A window bounds each call that holds the GIL. The overlap keeps a phrase on a window's edge whole.
+_WINDOW = 65_536
+_OVERLAP = 2_048
+
+_DIGIT = rb"[A-Za-z0-9+/_-]"
+_BASE64 = re.compile(rb"%b{15,}(?:\r?\n%b{15,})*(?:\r?\n%b{1,14}(?==|\r?$))?={0,2}" % ((_DIGIT,) * 3), re.MULTILINE)
+_HEX_PAIR = rb"(?:[0\\]x|%)?[0-9A-Fa-f]{2}"
+_HEX = re.compile(rb"%b(?:[\s,:-]{0,2}%b){9,}[0-9A-Fa-f]?" % (_HEX_PAIR, _HEX_PAIR))
+_ANY_RUN = re2.compile(rb"%b{15}|(?:%b[\s,:-]{0,2}){10}" % (_DIGIT, _HEX_PAIR))
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+_READABLE = re.compile(r"[^\x00-\x08\x0e-\x1f\ufffd]{6,}")
+# Binary data reads as text by chance, but not for this long, nor for this share of a run.
+_SURE_LENGTH = 24
+_SURE_SHARE = 0.6
+
+
+class EncodedRun(NamedTuple):
+    start: int
+    end: int
+    text: str
+
+
+def encoded_runs(data: bytes) -> Iterator[EncodedRun]:
+    for at in range(0, len(data), _WINDOW):
+        end = at + _WINDOW + _OVERLAP
+        if first := _ANY_RUN.search(data, at, end):
+            for syntax, decode in ((_BASE64, _from_base64), (_HEX, _from_hex)):
+                for run in syntax.finditer(data, first.start(), end):
+                    for raw in decode(run[0]):
+                        for text in _readable(raw):
+                            yield EncodedRun(run.start(), run.end(), text)
+
+
+def _from_base64(run: bytes) -> Iterator[bytes]:
+    """Decode at every alignment, since a word or a path may be glued to the front."""
+    if run.islower() or run.isupper():  # An identifier: encoded text mixes cases.
+        return
+    digits = run.translate(_URL_SAFE, b"\r\n=")
+    for shift in range(4):
+        shifted = digits[shift:]
+        yield binascii.a2b_base64((shifted[:-1] if len(shifted) % 4 == 1 else shifted) + b"==")
+
+
+def _from_hex(run: bytes) -> Iterator[bytes]:
+    digits = run.replace(b"0x", b"").translate(None, b"\\x%,:- \t\r\n\v\f")
+    for shifted in (digits, digits[1:]):
+        yield binascii.a2b_hex(shifted[: len(shifted) // 2 * 2])
+
+
+def _readable(raw: bytes) -> list[str]:
+    text = raw.decode(errors="replace")
+    shortest = min(_SURE_LENGTH, _SURE_SHARE * len(text))
+    return [stretch for stretch in _READABLE.findall(text) if len(stretch) >= shortest]

@@ -1,0 +1,96 @@
+"""Runs signatures over every reading of a text."""
+
+import hashlib
+import json
+import unicodedata
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass
+from itertools import accumulate
+
+from kvfence.sanitize.signatures.catalog import Signature
+from kvfence.sanitize.signatures.encoded import encoded_runs
+from kvfence.sanitize.signatures.folding import folding_table, tag_reading_table
+from kvfence.sanitize.signatures.rules import RuleGroup, compile_rules
+from kvfence.sanitize.signatures.views import View, unescape
+
+NORMALISATION_VERSION = 1
+"""Raise this with any change to what this package matches, other than a pattern: cached answers hang on it."""
+
+_MAX_DECODINGS = 2
+_TAG_PREFIX = b"\xf3\xa0"
+# Each decoded run starts and ends a line, and no phrase reaches from one to the next.
+_BETWEEN_RUNS = "\n\0\n"
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    """A rule, and the code points of the original text that it matched."""
+
+    rule: str
+    start: int
+    end: int
+
+
+class SignatureSet:
+    """Compiled signatures. Immutable, and safe to share between threads."""
+
+    def __init__(self, builtin: Sequence[Signature], custom: Sequence[Signature]) -> None:
+        self._as_written, self._normalised = compile_rules(tuple(builtin), custom)
+        rules = [[astuple(signature) for signature in group] for group in (builtin, custom)]
+        described = json.dumps([NORMALISATION_VERSION, unicodedata.unidata_version, rules])
+        self.fingerprint: bytes = hashlib.sha256(described.encode()).digest()
+
+    def find(self, text: str, skip: frozenset[str] = frozenset()) -> list[Match]:
+        """Every match of a rule not in `skip`, by start. Matches of different rules may overlap."""
+        return _merge(list(self._find(text, skip, _MAX_DECODINGS)))
+
+    def _find(self, text: str, skip: frozenset[str], decodings: int) -> Iterator[Match]:
+        written = View(text)
+        yield from _search(self._as_written, written, skip)
+        plain = unescape(text)
+        folded = written if plain.isascii() and plain is text else View(plain, folding_table())
+        yield from _search(self._normalised, folded, skip)
+        if not plain.isascii():
+            unescaped = written if plain is text else View(plain)
+            if unescaped is not written:
+                yield from _search(self._as_written, unescaped, skip, only_invisible=True)
+            if _TAG_PREFIX in unescaped.data:
+                yield from _search(self._normalised, View(plain, tag_reading_table()), skip)
+        if decodings:
+            yield from self._find_encoded(folded, skip, decodings - 1)
+
+    def _find_encoded(self, view: View, skip: frozenset[str], decodings: int) -> Iterator[Match]:
+        """Search all decoded runs as one text; a match stands for the whole of the run that it is in."""
+        runs = list(encoded_runs(view.data))
+        if not runs:
+            return
+        starts = [0, *accumulate(len(run.text) + len(_BETWEEN_RUNS) for run in runs[:-1])]
+        for match in self._find(_BETWEEN_RUNS.join(run.text for run in runs), skip, decodings):
+            touched = runs[bisect_right(starts, match.start) - 1 : bisect_right(starts, match.end - 1)]
+            start, end = min(run.start for run in touched), max(run.end for run in touched)
+            yield Match(match.rule, view.origin(start), view.origin(end))
+
+
+def _search(
+    groups: Sequence[RuleGroup], view: View, skip: frozenset[str], *, only_invisible: bool = False
+) -> Iterator[Match]:
+    for group in groups:
+        if only_invisible and not group.sees_invisible:
+            continue
+        for rule in group.matching(view.data):
+            if rule.id not in skip:
+                for start, end in rule.spans(view.data):
+                    first = view.origin(start)
+                    yield Match(rule.id, first, max(view.origin(end), first + 1))
+
+
+def _merge(matches: list[Match]) -> list[Match]:
+    """Join one rule's overlapping matches, since several readings may show the same phrase."""
+    merged: list[Match] = []
+    for match in sorted(matches, key=lambda match: (match.rule, match.start)):
+        if merged and merged[-1].rule == match.rule and match.start < merged[-1].end:
+            merged[-1] = Match(match.rule, merged[-1].start, max(merged[-1].end, match.end))
+        else:
+            merged.append(match)
+    return sorted(merged, key=lambda match: (match.start, match.end))
