@@ -41,6 +41,20 @@ class BadRequestError(RequestError):
 class UpstreamError(RequestError):
     """The engine failed, timed out or refused the request."""
 
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        *,
+        is_outage: bool = False,
+    ) -> None:
+        super().__init__(status, code, message, param, headers)
+        self.is_outage = is_outage
+        """It is not up, as opposed to up and unwilling."""
+
 
 class StoreUnavailableError(RequestError):
     def __init__(self) -> None:

@@ -17,7 +17,7 @@ from kvfence.http.inference import InferenceRoutes
 from kvfence.http.listener import listening, run_until_signal
 from kvfence.http.middleware import TenantMiddleware
 from kvfence.http.routes import public_routes
-from kvfence.pipeline.snapshot import Snapshot
+from kvfence.pipeline.snapshot import Snapshot, SnapshotBuilder
 from kvfence.pipeline.steps import Pipeline
 from kvfence.policy.live import LivePolicy
 from kvfence.settings import Settings
@@ -27,9 +27,8 @@ from kvfence.store.redis import RedisStore
 from kvfence.telemetry.audit import AuditLog
 from kvfence.telemetry.logs import Log, open_log
 from kvfence.telemetry.reporter import Reporter
-from kvfence.tenancy.keys import Keyring
 from kvfence.upstream.client import UpstreamClient, pooled_transport
-from kvfence.upstream.vocabularies import Vocabularies
+from kvfence.upstream.fleet import Fleet
 
 
 @dataclass(frozen=True)
@@ -49,9 +48,7 @@ async def gateway_app(
     settings: Settings, transport: httpx.AsyncBaseTransport | None = None, clock: Clock = time.time
 ) -> AsyncIterator[Gateway]:
     log = open_log()
-    keyring = Keyring(settings.secret.get_secret_value())
-    vocabularies = Vocabularies()
-    policy = LivePolicy(settings.policy, lambda loaded: Snapshot(loaded, keyring, vocabularies), log)
+    policy = LivePolicy(settings.policy, SnapshotBuilder(settings), log)
     async with AsyncExitStack() as stack:
         reporter = Reporter(log, settings.audit_log, lambda: policy.current.policy.alerts.webhook_url)
         stack.callback(reporter.close)
@@ -59,16 +56,21 @@ async def gateway_app(
         stack.push_async_callback(store.close)
         client = UpstreamClient(transport or pooled_transport())
         stack.push_async_callback(client.close)
-        _follow_policy(stack, policy, Retention(store), reporter.audit)
-        pipeline = Pipeline(ResponseCache(store, clock), client, clock, reporter)
+        fleet = Fleet(client, reporter)
+        stack.callback(fleet.stop)
+        _follow_policy(stack, policy, fleet, Retention(store), reporter.audit)
+        pipeline = Pipeline(ResponseCache(store, clock), client, fleet, clock, reporter)
         routes = InferenceRoutes(public_routes(store, client, reporter.audit), pipeline, settings.max_body_bytes)
         yield Gateway(TenantMiddleware(routes, lambda: policy.current, reporter), policy, log)
 
 
-def _follow_policy(stack: AsyncExitStack, policy: LivePolicy[Snapshot], retention: Retention, audit: AuditLog) -> None:
+def _follow_policy(
+    stack: AsyncExitStack, policy: LivePolicy[Snapshot], fleet: Fleet, retention: Retention, audit: AuditLog
+) -> None:
     loop = asyncio.get_running_loop()
 
     def adopt(snapshot: Snapshot) -> None:
+        fleet.adopt(snapshot.router)
         retention.apply(snapshot.directory.tenants.values())
 
     def on_reload(snapshot: Snapshot) -> None:

@@ -46,7 +46,7 @@ async def test_expired_disabled_and_revoked_credentials_stop_working(gateway):
 async def test_a_request_goes_to_the_upstream_that_claims_its_model_most_exactly(start, upstream, new_upstream):
     family, exact = await new_upstream(), await new_upstream()
     others = {"family": {"url": family.url, "models": ["org/*"]}, "exact": {"url": exact.url, "models": ["org/x"]}}
-    gateway = await start({"upstreams": others})
+    gateway = await start({"upstreams": {name: {**spec, "canary": False} for name, spec in others.items()}})
     for model, server in [("m", upstream), ("org/y", family), ("org/x", exact)]:
         await gateway.post(chat(model=model))
         assert [received.body["model"] for received in server.received] == [model]

@@ -3,7 +3,7 @@ import openai
 import pytest
 
 from kvfence.pipeline import steps
-from tests.support.gateway import HIT, MISS
+from tests.support.gateway import HIT, MISS, eventually
 
 
 async def test_two_tenants_share_the_engine_and_no_cache(gateway, vllm_url, model, long_text, monkeypatch):
@@ -52,3 +52,9 @@ async def test_echo_and_token_ids_work_as_evaluation_harnesses_send_them(gateway
 async def test_the_engines_own_refusal_reaches_the_client(gateway, model):
     with pytest.raises(openai.BadRequestError, match="max_tokens"):
         await gateway.sdk().completions.create(model=model, prompt="Hello", max_tokens=10**6)
+
+
+async def test_the_canary_proves_the_salt(start, vllm_url):
+    gateway = await start(main={"url": vllm_url, "canary": True})
+    (event,) = await eventually(lambda: gateway.audit("canary"), 100)
+    assert event["verdict"] == "isolated"

@@ -36,7 +36,7 @@ def merged(base, changes):
 
 def base_policy(upstream_url, tenants=("a", "b")):
     return {
-        "upstreams": {"main": {"url": upstream_url}},
+        "upstreams": {"main": {"url": upstream_url, "canary": False}},
         "tenants": {name: {"keys": [digest_of(key_of(name))]} for name in tenants},
     }
 

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from kvfence.cli import key
+from kvfence.cli.check import check
 from kvfence.cli.demo import demo
 from kvfence.cli.init import init
 from kvfence.cli.scan import scan
@@ -25,7 +26,7 @@ def _build_app() -> typer.Typer:
     # Typer's own tracebacks can show local variables, and those hold keys.
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_kvfence)
-    for command in (demo, serve, init, scan):
+    for command in (demo, serve, init, check, scan):
         app.command()(command)
     app.add_typer(key.build_commands(), name="key")
     return app

@@ -9,7 +9,7 @@ from kvfence.protocol.api import Api
 from kvfence.protocol.call import Call, parse_call
 from kvfence.sanitize.sanitizer import Sanitizer
 from kvfence.tenancy.scope import Scope
-from kvfence.upstream.fence import require_allowed_hosts
+from kvfence.upstream.media_hosts import require_allowed_hosts
 from kvfence.upstream.routing import Upstream
 
 MAX_DROPPED_NAMES = 16

@@ -1,7 +1,5 @@
 """Reads an upstream's reply, plain or streamed, into an answer."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import orjson
@@ -12,7 +10,7 @@ from kvfence.protocol.api import Transcript, Usage
 from kvfence.protocol.call import Call
 from kvfence.protocol.reading import Json
 from kvfence.protocol.sse import Event, EventDecoder
-from kvfence.upstream.client import Reply, invalid_reply
+from kvfence.upstream.client import Reply, shape_checked
 from kvfence.upstream.refusals import fault_in_reply
 
 
@@ -28,27 +26,18 @@ class Answer:
     """The end of a relayed stream, held back until the answer is stored, so that an immediate repeat is a hit."""
 
 
-@contextmanager
-def _shape_checked() -> Iterator[None]:
-    """A description reads replies as if they had its API's shape. One that has not is the upstream's fault."""
-    try:
-        yield
-    except (AttributeError, LookupError, TypeError, ValueError):
-        raise invalid_reply() from None
-
-
 async def read_answer(reply: Reply, call: Call, sent: Json, exchange: Exchange) -> Answer:
     if reply.is_stream and call.streamed:
         transcript = call.api.transcript(call.body)
         last_events = await _relay(reply, transcript, exchange.responder)
-        with _shape_checked():
+        with shape_checked():
             return _answer(transcript.answer(), call, sent, transcript.too_large, last_events)
     raw = await reply.read()
     return await exchange.tenant.offloader.run(len(raw), lambda: _plain_answer(reply.decoded(raw), call, sent))
 
 
 def _plain_answer(whole: Json, call: Call, sent: Json) -> Answer:
-    with _shape_checked():
+    with shape_checked():
         call.api.scrub(whole, call.api.hidden_fields(call.body))
         return _answer(whole, call, sent)
 
@@ -66,7 +55,7 @@ async def _relay(reply: Reply, transcript: Transcript, responder: Responder) -> 
         chunk = await reply.next_chunk()
         # Some servers leave out the blank line after their last event.
         events = decoder.feed(chunk or b"\n\n")
-        with _shape_checked():
+        with shape_checked():
             ready = _take(transcript, events)
         if transcript.ended:
             await reply.drain()

@@ -1,17 +1,37 @@
 """Everything that is built from one version of the policy. A request keeps the snapshot that it began with."""
 
+from dataclasses import dataclass
+
 from kvfence.policy.models import Policy
 from kvfence.policy.rulebook import Rulebook
+from kvfence.settings import Settings
 from kvfence.tenancy.directory import Directory
 from kvfence.tenancy.keys import Keyring
 from kvfence.upstream.routing import Router
 from kvfence.upstream.vocabularies import Vocabularies
 
 
+@dataclass(frozen=True, slots=True)
 class Snapshot:
-    def __init__(self, policy: Policy, keyring: Keyring, vocabularies: Vocabularies) -> None:
-        self.policy = policy
-        self.fingerprint = policy.fingerprint
-        self.directory = Directory(policy, keyring)
-        self.router = Router(policy, vocabularies)
-        self.rulebook = Rulebook(policy)
+    policy: Policy
+    fingerprint: str
+    directory: Directory
+    router: Router
+    rulebook: Rulebook
+
+
+class SnapshotBuilder:
+    """Holds what is too slow to load again at each reload. Raises `ConfigError` for a policy that cannot be used."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.keyring = Keyring(settings.secret.get_secret_value())
+        self._vocabularies = Vocabularies()
+
+    def __call__(self, policy: Policy) -> Snapshot:
+        return Snapshot(
+            policy=policy,
+            fingerprint=policy.fingerprint,
+            directory=Directory(policy, self.keyring),
+            router=Router(policy, self._vocabularies),
+            rulebook=Rulebook(policy),
+        )

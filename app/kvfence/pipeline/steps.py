@@ -16,12 +16,16 @@ from kvfence.telemetry.audit import AuditRecord
 from kvfence.telemetry.reporter import Reporter
 from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.fence import fence
+from kvfence.upstream.fleet import Fleet
 
 
 class Pipeline:
-    def __init__(self, cache: ResponseCache, client: UpstreamClient, clock: Clock, reporter: Reporter) -> None:
+    def __init__(
+        self, cache: ResponseCache, client: UpstreamClient, fleet: Fleet, clock: Clock, reporter: Reporter
+    ) -> None:
         self._cache = cache
         self._client = client
+        self._fleet = fleet
         self._clock = clock
         self._reporter = reporter
 
@@ -49,10 +53,11 @@ class Pipeline:
 
     async def _forward(self, exchange: Exchange, request: Vetted, lookup: Lookup) -> Answer:
         upstream = request.upstream
-        fenced = fence(request.call, lookup.missing, request.scope.engine_salt(lookup.generation, self._clock()))
+        salt = request.scope.engine_salt(lookup.generation, self._clock())
+        fenced = fence(request.call, lookup.missing, upstream.engine, salt)
         if lookup.will_keep:
             exchange.record.cache_reason = lookup.reason or Reason.INCOMPLETE  # stands if the call breaks off
-        url = upstream.policy.url[0] + fenced.route
+        url = await self._fleet.choose(upstream, request.call) + fenced.route
         async with self._client.open(upstream, url, fenced.payload, fenced.secrets) as reply:
             answer = await read_answer(reply, request.call, fenced.body, exchange)
         _note_usage(exchange.record, answer.usage)

@@ -43,6 +43,7 @@ def policy_from(files: Iterable[PolicyFile]) -> Policy:
         mistakes += [Mistake(*document.locate(fault["loc"]), advise(fault)) for fault in error.errors()]
     else:
         mistakes += [*_repeated_digests(policy, document), *_faulty_rules(policy, document)]
+        mistakes += _faulty_dedications(policy, document)
     if mistakes:
         raise ConfigError(report(mistakes))
     return policy
@@ -104,3 +105,11 @@ def _faulty_rules(policy: Policy, document: Document) -> Iterator[Mistake]:
             elif name not in known:
                 fix = did_you_mean(name, known) or "the rules are " + ", ".join(sorted(known))
                 yield Mistake(*document.locate(where), f"is not a rule; {fix}")
+
+
+def _faulty_dedications(policy: Policy, document: Document) -> Iterator[Mistake]:
+    for name, upstream in policy.upstreams.items():
+        owner = upstream.dedicated_to
+        if owner is not None and owner not in policy.tenants:
+            advice = "names a tenant that does not exist; " + (did_you_mean(owner, policy.tenants) or "add it")
+            yield Mistake(*document.locate(("upstreams", name, "dedicated_to")), advice)

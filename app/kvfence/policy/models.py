@@ -11,6 +11,7 @@ from kvfence.policy.values import (
     AnyCase,
     BaseUrl,
     Digest,
+    EngineName,
     Expiry,
     ExtraField,
     HostPattern,
@@ -20,6 +21,7 @@ from kvfence.policy.values import (
     RuleId,
     Seconds,
     Size,
+    Switch,
     TenantName,
     VariableName,
     WebUrl,
@@ -47,15 +49,22 @@ class Timeouts(Frozen):
     idle_seconds: Seconds = 120
 
 
+class CanaryPolicy(Frozen):
+    interval_seconds: Seconds = 300
+    require_verified: bool = False
+
+
 class UpstreamPolicy(Frozen):
     url: Many[BaseUrl]
     """The base URL of each replica, without `/v1` or a trailing slash."""
-    engine: Annotated[Literal["vllm"], AnyCase] = "vllm"
+    engine: EngineName = "vllm"
     api_key_env: VariableName | None = None
     models: Many[ModelPattern] = ("*",)
     revision: Annotated[str, BeforeValidator(lambda value: value or "")] = ""
     tokenizer: str | None = None
+    dedicated_to: TenantName | None = None
     timeouts: Timeouts = Timeouts()
+    canary: Annotated[CanaryPolicy | None, Switch] = CanaryPolicy()
 
     @field_validator("url")
     @classmethod

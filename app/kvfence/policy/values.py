@@ -6,8 +6,9 @@ from datetime import UTC, date, datetime, time, timedelta
 from typing import Annotated, TypeVar
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
 
+from kvfence.protocol.engines import ENGINES
 from kvfence.protocol.unsafe import NEVER_FORWARDED
 from kvfence.settings import parse_size
 
@@ -128,6 +129,23 @@ def _web_url(text: str) -> str:
     return text.strip()
 
 
+def _engine_name(name: str) -> str:
+    if name not in ENGINES:
+        raise ValueError("must be one of: " + ", ".join(ENGINES))
+    return name
+
+
+def _switch(value: object) -> object:
+    if value is None or isinstance(value, dict | BaseModel):
+        return value or {}
+    try:
+        return {} if TypeAdapter(bool).validate_python(value) else None
+    except ValidationError:
+        raise ValueError("must be true, false, or settings indented beneath it") from None
+
+
+Switch = BeforeValidator(_switch)
+"""For a section that `true` turns on with its defaults, and `false` turns into None."""
 AnyCase = BeforeValidator(_lower_case)
 Whole = Annotated[int, BeforeValidator(_whole)]
 Seconds = Annotated[float, Field(gt=0, le=86_400, allow_inf_nan=False)]
@@ -141,6 +159,7 @@ VariableName = Annotated[str, AfterValidator(_variable_name)]
 HostPattern = Annotated[str, AfterValidator(_host_pattern)]
 ModelPattern = Annotated[str, AfterValidator(_single)]
 ExtraField = Annotated[str, AfterValidator(_single), AfterValidator(_extra_field)]
+EngineName = Annotated[str, AfterValidator(_engine_name), AnyCase]
 RuleId = Annotated[str, AfterValidator(_rule_id)]
 WebUrl = Annotated[str, AfterValidator(_web_url)]
 

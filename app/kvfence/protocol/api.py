@@ -8,15 +8,15 @@ from typing import Any, ClassVar
 import orjson
 
 from kvfence.errors import BadRequestError, RequestError
+from kvfence.protocol.added_text import PINNED
 from kvfence.protocol.reading import Json
-from kvfence.protocol.shapes import Label, Record, Shape, refuse
+from kvfence.protocol.shapes import Label, Record, Shape
 from kvfence.protocol.sse import Event, encode_event
-from kvfence.protocol.unsafe import AROUND_ADDED_TEXT, ENGINE_INTERNALS, ON_REQUEST, why_unsafe
+from kvfence.protocol.unsafe import ENGINE_INTERNALS, ON_REQUEST, why_unsafe
 
 MAX_ANSWER_BYTES = 8 * 2**20
 """A larger answer is passed on, but neither assembled nor stored."""
 
-PINNED = "The operator has set this tenant's system prompt"
 CLIENT_SALTS = ("cache_salt", "prompt_cache_key")
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 
@@ -25,6 +25,7 @@ _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_
 class Usage:
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    cached_tokens: int | None = None
 
 
 class Body(Record):
@@ -72,6 +73,14 @@ class Api(ABC):
         """Puts the operator's system prompt first, and refuses whatever could replace it or go round it."""
         raise BadRequestError("system_prompt_pinned", f"{PINNED}, which a raw prompt would go round. Use the chat API.")
 
+    @abstractmethod
+    def mark(self, sent: Json, marker: str) -> None:
+        """Puts the marker at the very start of the prompt, changing only the top level of `sent` in place."""
+
+    @abstractmethod
+    def smallest_request(self, prompt: str) -> Json:
+        """What the canary sends, less the model."""
+
     def units(self, body: Json) -> list[Json]:
         """The parts of a request that are cached separately."""
         return [body]
@@ -111,7 +120,8 @@ class Api(ABC):
 
     def usage(self, answer: Json) -> Usage:
         usage = answer.get("usage") or {}
-        return Usage(count(usage.get("prompt_tokens")), count(usage.get("completion_tokens")))
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        return Usage(count(usage.get("prompt_tokens")), count(usage.get("completion_tokens")), count(cached))
 
     def transcript(self, body: Json) -> Transcript:
         raise NotImplementedError(f"{self.route} has no 'stream' field")
@@ -125,19 +135,6 @@ class Api(ABC):
 
     def error_event(self, error: RequestError) -> bytes:
         return encode_event(self.error_body(error))
-
-
-def refuse_around_added_text(body: Json) -> None:
-    for field in AROUND_ADDED_TEXT.intersection(body):
-        if body[field] is not False:
-            refuse(field, "it could show or skip text that the gateway adds to the prompt")
-
-
-def refuse_own_system_turns(turns: Sequence[Json], path: str) -> None:
-    for index, turn in enumerate(turns):
-        if turn.get("role") in ("system", "developer"):
-            message = f"{PINNED}. Send no system or developer message."
-            raise BadRequestError("system_prompt_pinned", message, f"{path}[{index}].role")
 
 
 def count(value: object) -> int | None:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from kvfence.protocol.api import Body, refuse_around_added_text, refuse_own_system_turns
+from kvfence.protocol.added_text import described_with, prefixed, refuse_around_added_text, refuse_own_system_turns
+from kvfence.protocol.api import Body
 from kvfence.protocol.choices import ENDINGS, NAMED_SCHEMA, OWN_TEXT, SAMPLING, ChoicesApi
 from kvfence.protocol.reading import Json, Voice
 from kvfence.protocol.shapes import (
@@ -93,7 +94,7 @@ _FUNCTION = Record(
 _TOOL = tagged(
     "type",
     typed("function", {"function": _FUNCTION}, required=["function"]),
-    typed("custom", {"custom": FreeForm(Voice.OWN)}, required=["custom"]),
+    typed("custom", {"custom": Either({dict: FreeForm(Voice.OWN)})}, required=["custom"]),
     default="function",
 )
 _NAME = Record({"name": OWN_TEXT}, required=["name"])
@@ -146,6 +147,21 @@ class Chat(ChoicesApi):
         refuse_own_system_turns(body["messages"], "messages")
         refuse_around_added_text(body)
         body["messages"] = [{"role": "system", "content": system_prompt}, *body["messages"]]
+
+    def mark(self, sent: Json, marker: str) -> None:
+        refuse_around_added_text(sent)
+        first, *rest = sent["messages"]
+        if first["role"] not in ("system", "developer"):
+            first, rest = {"role": "system", "content": ""}, sent["messages"]
+        sent["messages"] = [{**first, "content": prefixed(first["content"], marker)}, *rest]
+        if tools := sent.get("tools"):
+            kind = "function" if "function" in tools[0] else "custom"
+            sent["tools"] = [{**tools[0], kind: described_with(marker, tools[0][kind])}, *tools[1:]]
+        if functions := sent.get("functions"):
+            sent["functions"] = [described_with(marker, functions[0]), *functions[1:]]
+
+    def smallest_request(self, prompt: str) -> Json:
+        return {"messages": [{"role": "user", "content": prompt}], "max_tokens": 1, "temperature": 0}
 
     def spoken(self, answer: Json) -> list[str]:
         texts = []

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from kvfence.errors import BadRequestError
+from kvfence.protocol.added_text import refuse_around_added_text
 from kvfence.protocol.api import Body
 from kvfence.protocol.choices import MAX_CHOICES, SAMPLING, ChoicesApi
 from kvfence.protocol.prompts import RawPrompts
@@ -25,6 +27,20 @@ class Completions(ChoicesApi):
         # To vLLM, null means no limit, and absent means 16.
         nullable=["max_tokens"],
     )
+
+    def mark(self, sent: Json, marker: str) -> None:
+        refuse_around_added_text(sent)
+        prompt = sent["prompt"]
+        if isinstance(prompt, str):
+            sent["prompt"] = marker + prompt
+        elif all(isinstance(one, str) for one in prompt):
+            sent["prompt"] = [marker + one for one in prompt]
+        else:
+            message = "This upstream is fenced by a marker before the prompt, so it takes text, not token ids."
+            raise BadRequestError("field_refused", message, "prompt")
+
+    def smallest_request(self, prompt: str) -> Json:
+        return {"prompt": prompt, "max_tokens": 1, "temperature": 0}
 
     def spoken(self, answer: Json) -> list[str]:
         return [str(choice["text"]) for choice in answer["choices"]]

@@ -34,6 +34,12 @@ class Embeddings(Api):
     def pin(self, body: Json, system_prompt: str) -> None:
         """An embedding follows no instructions."""
 
+    def mark(self, sent: Json, marker: str) -> None:
+        """A marker would change the vector, so an engine with no salt gets embeddings unfenced."""
+
+    def smallest_request(self, prompt: str) -> Json:
+        return {"input": prompt}
+
     def units(self, body: Json) -> list[Json]:
         return [{**body, "input": one} for one in _inputs(body)]
 

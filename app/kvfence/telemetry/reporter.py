@@ -1,6 +1,6 @@
 """Everything that the operator is told, behind one object."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from kvfence.sanitize.boundaries import EVERYDAY_TOKEN
@@ -23,6 +23,14 @@ class Reporter:
     def broken_seal(self, record: AuditRecord) -> None:
         self.log.error("broken_seal", tenant=record.tenant, request_id=record.request_id)
         self.alerts.note(Alert.BROKEN_SEAL, str(record.tenant), (), record.request_id)
+
+    def canary(self, upstream: str, verdict: str, reason: str, where: Mapping[str, str]) -> None:
+        """For a change of verdict."""
+        fields = {"upstream": upstream, **where, "verdict": verdict, "reason": reason}
+        self.audit.event("canary", **fields)
+        {"leaking": self.log.error, "unverified": self.log.warning}.get(verdict, self.log.info)("canary", **fields)
+        if verdict == "leaking":
+            self.alerts.note(Alert.LEAK, upstream, [" ".join(where.values())])
 
     def close(self) -> None:
         self.alerts.close()

@@ -18,10 +18,22 @@ async def models_at(client: UpstreamClient, upstream: Upstream, url: str) -> lis
         async with asyncio.timeout(LIST_SECONDS), client.open(upstream, url + "/v1/models") as reply:
             listed = (await reply.json()).get("data")
     except TimeoutError:
-        raise UpstreamError(504, "upstream_timeout", "The upstream did not list its models in time.") from None
+        raise UpstreamError(
+            504, "upstream_timeout", "The upstream did not list its models in time.", is_outage=True
+        ) from None
     if type(listed) is not list or not all(type(model) is dict and type(model.get("id")) is str for model in listed):
         raise invalid_reply()
     return [{name: model[name] for name in _PUBLIC_FIELDS if name in model} for model in listed]
+
+
+async def model_names_at(client: UpstreamClient, upstream: Upstream, url: str) -> list[str]:
+    """Those that the policy sends there. For an engine that is up but has no list, those that the policy spells out."""
+    try:
+        return [model["id"] for model in await models_at(client, upstream, url) if upstream.claim_on(model["id"])]
+    except UpstreamError as error:
+        if error.is_outage or error.code == "upstream_unauthorized":
+            raise
+        return [name for name in upstream.policy.models if "*" not in name]
 
 
 async def models_for(client: UpstreamClient, router: Router, tenant: Tenant) -> list[Json]:
@@ -36,7 +48,7 @@ async def models_for(client: UpstreamClient, router: Router, tenant: Tenant) -> 
             return []
         return [one for one in models if tenant.may_use(one["id"]) and router.find(tenant, one["id"]) is upstream]
 
-    listings = await asyncio.gather(*map(served_by, router.upstreams))
-    if len(failures) == len(listings):
+    listings = await asyncio.gather(*map(served_by, router.open_to(tenant)))
+    if failures and len(failures) == len(listings):
         raise failures[0]
     return [model for listing in listings for model in listing]

@@ -32,16 +32,27 @@ def invalid_reply() -> UpstreamError:
 
 
 @contextmanager
+def shape_checked() -> Iterator[None]:
+    """A description reads replies as if they had its API's shape. One that has not is the upstream's fault."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise invalid_reply() from None
+
+
+@contextmanager
 def _failures_translated() -> Iterator[None]:
     try:
         yield
     except httpx.ConnectTimeout:
-        raise UpstreamError(504, "upstream_timeout", "Connecting to the upstream timed out. Try again.") from None
+        raise UpstreamError(
+            504, "upstream_timeout", "Connecting to the upstream timed out. Try again.", is_outage=True
+        ) from None
     except (TimeoutError, httpx.TimeoutException):
         raise UpstreamError(504, "upstream_timeout", "The upstream did not answer in time. Try again.") from None
     except (httpx.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProcessingError):
         message = "The upstream cannot be reached, or broke the connection. Try again shortly."
-        raise UpstreamError(502, "upstream_unreachable", message) from None
+        raise UpstreamError(502, "upstream_unreachable", message, is_outage=True) from None
 
 
 class Reply:

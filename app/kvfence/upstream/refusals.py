@@ -18,7 +18,8 @@ def refusal(status: int, headers: Mapping[str, str], raw: bytes, secrets: Sequen
         return UpstreamError(502, "upstream_unauthorized", message)
     # A server error's text may be a traceback that quotes another tenant's request from the same batch.
     if not 400 <= status < 500:
-        return UpstreamError(502, "upstream_failed", f"The upstream answered with status {status}. Try again shortly.")
+        message = f"The upstream answered with status {status}. Try again shortly."
+        return UpstreamError(502, "upstream_failed", message, is_outage=status in (502, 503, 504))
     try:
         report = orjson.loads(raw)
     except orjson.JSONDecodeError:

@@ -4,8 +4,9 @@ import os
 from dataclasses import dataclass, field
 
 from kvfence.errors import ConfigError, RequestError
-from kvfence.policy.models import Policy, UpstreamPolicy
+from kvfence.policy.models import CanaryPolicy, Policy, UpstreamPolicy
 from kvfence.policy.patterns import matches_any
+from kvfence.protocol.engines import ENGINES, Engine
 from kvfence.sanitize.vocabulary import Vocabulary
 from kvfence.tenancy.tenant import Tenant
 from kvfence.upstream.vocabularies import Vocabularies
@@ -22,6 +23,17 @@ class Upstream:
     def identity(self) -> tuple[bytes, ...]:
         """What a cached answer owes to the upstream."""
         return self.name.encode(), self.policy.revision.encode()
+
+    @property
+    def engine(self) -> Engine:
+        return ENGINES[self.policy.engine]
+
+    @property
+    def canary(self) -> CanaryPolicy | None:
+        """Unless the policy says otherwise, it is off where it would cost money, or where nobody else is served."""
+        if "canary" not in self.policy.model_fields_set and (self.engine.paid or self.policy.dedicated_to):
+            return None
+        return self.policy.canary
 
     def claim_on(self, model: str) -> int:
         """A model's own name beats a pattern, which beats `*`. Zero: it does not serve the model."""
@@ -41,10 +53,20 @@ class Router:
             Upstream(name, spec, vocabularies.of(name, spec.tokenizer), _api_key(name, spec))
             for name, spec in policy.upstreams.items()
         ]
+        self._dedicated: dict[str | None, list[Upstream]] = {}
+        for upstream in self.upstreams:
+            self._dedicated.setdefault(upstream.policy.dedicated_to, []).append(upstream)
+
+    def open_to(self, tenant: Tenant) -> list[Upstream]:
+        return [*self._dedicated.get(tenant.id, ()), *self._dedicated.get(None, ())]
 
     def find(self, tenant: Tenant, model: str) -> Upstream | None:
-        best = max(self.upstreams, key=lambda upstream: upstream.claim_on(model))
-        return best if best.claim_on(model) else None
+        claims = [
+            (upstream.policy.dedicated_to is not None, claim, upstream)
+            for upstream in self.open_to(tenant)
+            if (claim := upstream.claim_on(model))
+        ]
+        return max(claims, key=lambda claim: claim[:2])[2] if claims else None
 
     def route(self, tenant: Tenant, model: str) -> Upstream:
         tenant.require_model(model)

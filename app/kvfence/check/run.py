@@ -1,0 +1,37 @@
+"""Checks what `kvfence serve` would start with."""
+
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from kvfence.check.redis import check_redis
+from kvfence.check.result import Result
+from kvfence.check.upstreams import check_upstreams
+from kvfence.errors import ConfigError
+from kvfence.pipeline.snapshot import SnapshotBuilder
+from kvfence.policy.loader import load_policy
+from kvfence.settings import Settings, load_settings
+
+
+async def results(policy_path: Path | None) -> AsyncIterator[Result]:
+    """Stops at a fault that leaves nothing more to check."""
+    subject = "settings"
+    try:
+        settings = load_settings(policy=policy_path)
+        yield _settings(settings)
+        subject = "policy"
+        snapshot = SnapshotBuilder(settings)(load_policy(settings.policy))
+    except ConfigError as error:
+        yield Result(subject, "fault", str(error))
+        return
+    policy = snapshot.policy
+    yield Result("policy", "ok", f"{len(policy.tenants)} tenants and {len(policy.upstreams)} upstreams.")
+    for result in await check_redis(settings.redis_url, map(policy.cache_policy_of, policy.tenants)):
+        yield result
+    for result in await check_upstreams(snapshot.router):
+        yield result
+
+
+def _settings(settings: Settings) -> Result:
+    if settings.audit_log and not settings.audit_log.parent.is_dir():
+        return Result("settings", "fault", "The audit log's folder does not exist.", "Correct KVFENCE_AUDIT_LOG.")
+    return Result("settings", "ok", f"It would listen on {settings.listen}.")

@@ -1,0 +1,125 @@
+"""What is known of each inference engine: how it is fenced, and which of its fields must not cross the gateway."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from types import MappingProxyType
+
+
+class Fence(StrEnum):
+    SALT = "salt"
+    """The engine hashes `cache_salt` into the first block."""
+    MARKER = "marker"
+    """A secret goes at the very start of the prompt, so that nothing after it can match another tenant's."""
+    NO_CACHE = "no prompt caching"
+
+
+class Hazard(StrEnum):
+    """Why a request field is refused, in words for the client."""
+
+    SALT = "it can replace or lose the tenant's cache salt"
+    STATE = "it reaches state that other tenants' requests left in the engine"
+    CODE = "it runs the client's code in the engine"
+    PROMPT = "it replaces the prompt that the gateway checked"
+    SECRET = "it shows what the gateway added to the request"
+    SERVICE = "it changes how the engine serves other tenants"
+    WEIGHTS = "it selects weights that the model allow list does not cover"
+    TEMPLATE = "it changes how the prompt is rendered"
+    INTERNALS = "it shows the engine's internals"
+
+
+@dataclass(frozen=True)
+class Engine:
+    fence: Fence
+    reuse_shown_by: str
+    """What to tell an operator whose canary sees no reuse."""
+    exceptions: Mapping[str, Fence] = field(default_factory=dict)
+    """Routes that are fenced another way."""
+    refused: Mapping[Hazard, str] = field(default_factory=dict)
+    """Request fields, with spaces between."""
+    stripped: str = ""
+    """Reply fields, with spaces between."""
+    takes_media_ids: bool = False
+    routing_field: str | None = None
+    """A field that keeps a tenant's requests near its cache, without promising isolation."""
+    paid: bool = False
+
+    def fence_for(self, route: str) -> Fence:
+        return self.exceptions.get(route, self.fence)
+
+
+_NEVER_SHOWN = "this engine reports no cached tokens; test it with `kvfence probe`, or use dedicated_to"
+
+ENGINES = MappingProxyType(
+    {
+        "vllm": Engine(
+            Fence.SALT,
+            "start vLLM with --enable-prompt-tokens-details, and with prefix caching on",
+            refused={
+                Hazard.SALT: "use_beam_search",
+                Hazard.STATE: "kv_transfer_params ec_transfer_params vllm_xargs request_id session_id",
+                Hazard.CODE: "chat_template",
+                Hazard.PROMPT: "prompt_embeds",
+                Hazard.SERVICE: "priority logits_processors mm_processor_kwargs media_io_kwargs",
+                Hazard.TEMPLATE: "chat_template_kwargs documents continue_final_message add_generation_prompt "
+                "add_special_tokens truncate_prompt_tokens truncation_side",
+            },
+            stripped="metrics kv_transfer_params ec_transfer_params routed_experts cache_salt",
+            takes_media_ids=True,
+        ),
+        "sglang": Engine(
+            Fence.SALT,
+            "start SGLang with --enable-cache-report",
+            exceptions={"/v1/messages": Fence.MARKER},
+            refused={
+                Hazard.SALT: "extra_key",
+                Hazard.STATE: "rid session_id session_params bootstrap_host bootstrap_port bootstrap_room",
+                Hazard.CODE: "custom_logit_processor",
+                Hazard.PROMPT: "input_ids",
+                Hazard.SERVICE: "priority custom_params routed_dp_rank data_parallel_rank",
+                Hazard.WEIGHTS: "lora_path",
+            },
+            stripped="sglext metadata",
+        ),
+        # It rejects fields that it does not know, and only its chat route knows the salt.
+        "trtllm": Engine(
+            Fence.MARKER,
+            "turn on enable_block_reuse in TensorRT-LLM's KV cache settings",
+            exceptions={"/v1/chat/completions": Fence.SALT},
+            refused={
+                Hazard.STATE: "disaggregated_params",
+                Hazard.PROMPT: "prompt_token_ids",
+                Hazard.WEIGHTS: "lora_request",
+            },
+            stripped="disaggregated_params",
+        ),
+        "dynamo": Engine(
+            Fence.SALT,
+            "have Dynamo's workers cache prefixes and report cached tokens",
+            refused={Hazard.SALT: "nvext"},
+            stripped="nvext",
+        ),
+        # A marker cannot precede tools in every template, and this engine can be told to reuse nothing.
+        "llamacpp": Engine(
+            Fence.NO_CACHE,
+            "use a llama.cpp whose replies have usage.prompt_tokens_details",
+            exceptions={"/v1/responses": Fence.MARKER, "/v1/messages": Fence.MARKER},
+            refused={
+                Hazard.STATE: "id_slot n_cache_reuse cache_prompt",
+                Hazard.SECRET: "response_fields",
+                Hazard.WEIGHTS: "lora",
+                Hazard.INTERNALS: "return_progress timings_per_token",
+            },
+            stripped="timings prompt_progress __verbose",
+        ),
+        "ollama": Engine(Fence.MARKER, _NEVER_SHOWN, refused={Hazard.SECRET: "_debug_render_only"}),
+        "openai": Engine(
+            Fence.MARKER,
+            "OpenAI caches only prompts that are longer than the canary's; test it with `kvfence probe`",
+            stripped="prompt_cache_key",
+            routing_field="prompt_cache_key",
+            paid=True,
+        ),
+        "generic": Engine(Fence.MARKER, "have the engine report cached tokens, or test it with `kvfence probe`"),
+    }
+)

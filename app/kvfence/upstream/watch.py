@@ -1,0 +1,173 @@
+"""Keeps one replica's canary verdicts up to date, and admits requests by them."""
+
+import asyncio
+import contextvars
+from collections.abc import Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvfence.errors import RequestError, UpstreamError
+from kvfence.protocol.api import Api
+from kvfence.protocol.apis import APIS
+from kvfence.telemetry.reporter import Reporter
+from kvfence.upstream.canary import Canary, State, Verdict
+from kvfence.upstream.catalog import model_names_at
+from kvfence.upstream.client import UpstreamClient
+from kvfence.upstream.routing import Upstream
+
+FIRST_VERDICT_SECONDS = 30
+OUTAGE_RETRY_SECONDS = 2
+PASSING_RETRY_SECONDS = 15
+MODELS_AT_START = 4
+MAX_UNLISTED = 16
+"""Some engines answer to any name, and a tenant must not be able to order canaries without end."""
+
+FIRST_API = APIS["/v1/chat/completions"]
+_UNCHECKED = Verdict(State.UNVERIFIED, "its canary has no verdict yet")
+
+
+@dataclass
+class Subject:
+    """A model on a route."""
+
+    model: str
+    api: Api
+    verdict: Verdict | None = None
+    outage: UpstreamError | None = None
+    used: bool = True
+    attempted: asyncio.Event = field(default_factory=asyncio.Event)
+    wanted: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Watch:
+    def __init__(self, client: UpstreamClient, upstream: Upstream, url: str, reporter: Reporter) -> None:
+        self.subjects: dict[tuple[str, str], Subject] = {}
+        self._client = client
+        self._upstream = upstream
+        self._url = url
+        self._reporter = reporter
+        self._listed: frozenset[str] = frozenset()
+        self._one_check_at_a_time = asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._spawn(self._discover())
+
+    def follow(self, upstream: Upstream) -> None:
+        """Takes a reloaded policy. Verdicts outlast it, and a changed one is reason to check again."""
+        former, self._upstream = self._upstream, upstream
+        if (former.policy, former.api_key) != (upstream.policy, upstream.api_key):
+            for subject in self.subjects.values():
+                subject.wanted.set()
+
+    def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def first_verdict(self, model: str, api: Api) -> None:
+        """Waits for it, within a bound. Raises `UpstreamError` if the engine is not up yet."""
+        subject = self._subject(model, api)
+        if subject is None:
+            return
+        subject.used = True
+        if subject.verdict is None:
+            if subject.outage:
+                subject.wanted.set()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(FIRST_VERDICT_SECONDS):
+                    await subject.attempted.wait()
+            if subject.verdict is None and (outage := subject.outage):
+                raise UpstreamError(outage.status, outage.code, outage.message, is_outage=True)
+
+    def refusal(self, model: str, api: Api) -> RequestError | None:
+        subject = self.subjects.get((model, api.route))
+        verdict = (subject and subject.verdict) or _UNCHECKED
+        if verdict.state is State.ISOLATED:
+            return None
+        if leak := verdict if verdict.state is State.LEAKING else self._any_leak():
+            return _refusal("upstream_leaking", f"failed its isolation canary: {leak.reason}")
+        if self._upstream.canary and self._upstream.canary.require_verified:
+            return _refusal("upstream_unverified", f"is not proven to isolate tenants: {verdict.reason}")
+        return None
+
+    def _any_leak(self) -> Verdict | None:
+        """An engine that leaks anywhere gets no benefit of the doubt elsewhere."""
+        verdicts = (subject.verdict for subject in self.subjects.values() if subject.api.generates)
+        return next((verdict for verdict in verdicts if verdict and verdict.state is State.LEAKING), None)
+
+    def _subject(self, model: str, api: Api) -> Subject | None:
+        subject = self.subjects.get((model, api.route))
+        if subject is None and (model in self._listed or self._unlisted() < MAX_UNLISTED):
+            subject = self.subjects[model, api.route] = Subject(model, api)
+            self._spawn(self._keep_checking(subject))
+        return subject
+
+    def _unlisted(self) -> int:
+        return sum(model not in self._listed for model, _ in self.subjects)
+
+    async def _discover(self) -> None:
+        while True:
+            try:
+                names = await model_names_at(self._client, self._upstream, self._url)
+            except UpstreamError:
+                await asyncio.sleep(OUTAGE_RETRY_SECONDS)
+                continue
+            self._listed = frozenset(names)
+            for model in names[:MODELS_AT_START]:
+                self._subject(model, FIRST_API)
+            await asyncio.sleep(self._interval)
+
+    async def _keep_checking(self, subject: Subject) -> None:
+        while subject.model in self._listed or subject.used or self._leaks(subject):
+            subject.used = False
+            delay = await self._check(subject)
+            if subject.verdict and subject.verdict.unknown_model and subject.model not in self._listed:
+                break
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(delay, self._interval)):
+                    await subject.wanted.wait()
+        del self.subjects[subject.model, subject.api.route]
+        subject.attempted.set()
+
+    async def _check(self, subject: Subject) -> float:
+        """Returns how soon to check again."""
+        subject.wanted.clear()
+        subject.outage = None
+        try:
+            async with self._one_check_at_a_time:
+                verdict = await Canary(self._client, self._upstream, self._url, subject.api, subject.model).verdict()
+        except UpstreamError as outage:
+            subject.outage = outage
+            return OUTAGE_RETRY_SECONDS
+        else:
+            self._adopt(subject, verdict)
+            return PASSING_RETRY_SECONDS if verdict.passing else self._interval
+        finally:
+            subject.attempted.set()
+            subject.attempted = asyncio.Event()
+
+    def _adopt(self, subject: Subject, verdict: Verdict) -> None:
+        if self._leaks(subject) and verdict.state is not State.ISOLATED:
+            return
+        former, subject.verdict = subject.verdict, verdict
+        is_news = former is None or former.state is not verdict.state
+        if is_news and (subject.model in self._listed or not verdict.unknown_model):
+            where = {"url": self._url, "model": subject.model, "route": subject.api.route}
+            self._reporter.canary(self._upstream.name, verdict.state, verdict.reason, where)
+
+    @staticmethod
+    def _leaks(subject: Subject) -> bool:
+        return subject.verdict is not None and subject.verdict.state is State.LEAKING
+
+    @property
+    def _interval(self) -> float:
+        assert self._upstream.canary is not None
+        return self._upstream.canary.interval_seconds
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work, context=contextvars.Context())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+def _refusal(code: str, fault: str) -> RequestError:
+    return RequestError(503, code, f"This model's upstream {fault}. The operator can run `kvfence check`.")

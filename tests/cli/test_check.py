@@ -1,0 +1,56 @@
+import asyncio
+import sys
+
+import pytest
+
+from kvfence.check.redis import check_redis
+from kvfence.policy.models import CachePolicy
+from tests.support.gateway import base_policy, merged, write_policy
+from tests.support.redis import redis_server
+
+
+@pytest.fixture
+def check(tmp_path, upstream):
+    async def check(**changes):
+        policy = merged(base_policy(upstream.url), {"upstreams": {"main": {"canary": True, **changes}}})
+        write_policy(tmp_path / "policy.yaml", policy)
+        command = [sys.executable, "-m", "kvfence", "check", "--policy", tmp_path]
+        process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
+        shown, _ = await process.communicate()
+        return process.returncode, " ".join(shown.decode().split())
+
+    return check
+
+
+async def test_a_sound_setup_passes(check):
+    status, shown = await check()
+    assert (status, "fault" in shown, "ok isolated" in shown) == (0, False, True)
+
+
+async def test_a_leak_is_a_fault_with_a_fix(check, upstream):
+    upstream.engine.honours_salt = False
+    status, shown = await check()
+    assert (status, "fault leaking" in shown, "Fix:" in shown) == (1, True, True)
+
+
+async def test_a_bad_policy_is_a_fault_with_its_place(check):
+    status, shown = await check(dedicated_to="nobody")
+    assert status == 1
+    assert "upstreams.main.dedicated_to names a tenant that does not exist" in shown
+
+
+@pytest.mark.parametrize(
+    ("maxmemory", "eviction", "level", "words"),
+    [
+        ("0", "noeviction", "ok", "Reachable"),
+        ("100mb", "noeviction", "ok", "Reachable"),
+        ("100mb", "allkeys-lru", "warning", "evicts across tenants"),
+        ("20mb", "volatile-lru", "fault", "lets one tenant evict another"),
+        ("20mb", "noeviction", "fault", "fill it for the others"),
+    ],
+)
+async def test_redis_is_weighed_against_the_sum_of_the_quotas(maxmemory, eviction, level, words):
+    with redis_server("--maxmemory", maxmemory, "--maxmemory-policy", eviction) as server:
+        (result,) = await check_redis(server.url, [CachePolicy(max_bytes="10MiB", max_entries=100)] * 2)
+    assert (result.level, words in result.finding, bool(result.fix)) == (level, True, level != "ok")
+    assert (await check_redis(server.url, []))[0].level == "fault"

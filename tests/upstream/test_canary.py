@@ -1,0 +1,146 @@
+import asyncio
+import itertools
+import socket
+
+import pytest
+
+from kvfence.demo.engine import MODEL, SimulatedEngine
+from kvfence.http.listener import listening
+from kvfence.settings import Address
+from kvfence.telemetry import alerts
+from kvfence.upstream import watch
+from tests.support.gateway import chat, eventually
+from tests.support.upstream import JSONResponse, completion, held_answer
+
+OFTEN = {"canary": {"interval_seconds": 0.05}}
+TENANTS_OWN = chat("from a tenant", model=MODEL, temperature=1)
+
+
+def verdicts(gateway):
+    return [event["verdict"] for event in gateway.audit("canary")]
+
+
+def tenant_requests(upstream):
+    return [sent for sent in upstream.received if b"from a tenant" in sent.raw]
+
+
+def round_robin(*pods):
+    turns = itertools.cycle(pods)
+
+    async def balancer(scope, receive, send):
+        await (pods[0] if scope["method"] == "GET" else next(turns))(scope, receive, send)
+
+    return balancer
+
+
+async def test_an_engine_that_honours_the_salt_is_isolated_at_a_small_cost(start, upstream):
+    gateway = await start(main={"canary": {"require_verified": True}})
+    assert (await gateway.post(TENANTS_OWN)).status_code == 200
+    assert await eventually(lambda: verdicts(gateway)) == ["isolated"]
+    *canary, own = [sent.body["cache_salt"] for sent in upstream.received if sent.raw]
+    assert (len(canary), len(set(canary)), own in canary) == (17, 7, False)
+
+
+async def test_no_request_reaches_an_engine_that_ignores_the_salt(start, upstream, new_upstream, monkeypatch):
+    monkeypatch.setattr(alerts, "GATHER_SECONDS", 0.02)
+    upstream.engine.honours_salt, hook = False, await new_upstream()
+    gateway = await start({"alerts": {"webhook_url": hook.url}}, main={"canary": True})
+    for path, body in [
+        ("/v1/chat/completions", TENANTS_OWN),
+        ("/v1/completions", {"model": "unlisted", "prompt": "from a tenant"}),
+        ("/v1/embeddings", {"model": MODEL, "input": "from a tenant"}),
+    ]:
+        reply = await gateway.post(body, path=path)
+        assert (reply.status_code, reply.json()["error"]["code"]) == (503, "upstream_leaking")
+    assert tenant_requests(upstream) == []
+    await eventually(lambda: hook.received)
+    assert (hook.last["kind"], hook.last["subject"]) == ("leak", "main")
+
+
+async def test_a_leak_that_starts_later_is_cleared_only_by_proof(start, upstream):
+    gateway = await start(main=OFTEN)
+    assert (await gateway.post(TENANTS_OWN)).status_code == 200
+    upstream.engine.honours_salt = False
+    await eventually(lambda: "leaking" in verdicts(gateway))
+    upstream.engine.reports_cached_tokens, seen = False, len(upstream.received)
+    await gateway.reload(upstreams={"main": {"revision": "2"}})
+    await eventually(lambda: len(upstream.received) > seen + 50)
+    assert (await gateway.post(TENANTS_OWN)).status_code == 503
+    assert len(tenant_requests(upstream)) == 1
+    upstream.engine.honours_salt = upstream.engine.reports_cached_tokens = True
+    await eventually(lambda: verdicts(gateway)[-1] == "isolated")
+    assert (await gateway.post(TENANTS_OWN)).status_code == 200
+
+
+@pytest.mark.parametrize(("required", "status"), [(False, 200), (True, 503)])
+async def test_an_engine_that_shows_no_reuse_is_unverified_with_the_flag_named(start, upstream, required, status):
+    upstream.engine.reports_cached_tokens = False
+    gateway = await start(main={"canary": {"require_verified": required}})
+    assert (await gateway.post(TENANTS_OWN)).status_code == status
+    (event,) = await eventually(lambda: gateway.audit("canary"))
+    assert event["verdict"] == "unverified"
+    assert "--enable-prompt-tokens-details" in event["reason"]
+
+
+@pytest.mark.parametrize(
+    ("honoured", "verdict"),
+    [
+        ([False] * 3, "leaking"),
+        ([True] * 3, "isolated"),
+        *[([pod != leaky for pod in range(pods)], "leaking") for pods in (2, 3, 4) for leaky in range(pods)],
+    ],
+)
+async def test_pods_behind_one_url(start, upstream, honoured, verdict):
+    upstream.engine = round_robin(*[SimulatedEngine(honours_salt=honours) for honours in honoured])
+    gateway = await start(main={"canary": True})
+    assert await eventually(lambda: verdicts(gateway)) == [verdict]
+
+
+async def test_a_cached_template_header_is_not_reuse(start, upstream):
+    upstream.engine = JSONResponse(
+        completion(usage={"prompt_tokens": 2660, "prompt_tokens_details": {"cached_tokens": 2000}})
+    )
+    gateway = await start(main={"canary": True, "models": [MODEL]})
+    assert await eventually(lambda: verdicts(gateway)) == ["unverified"]
+
+
+async def test_a_marker_is_proven_too(start, upstream):
+    upstream.engine.honours_salt = False
+    gateway = await start(main={"canary": True, "engine": "generic"})
+    assert await eventually(lambda: verdicts(gateway)) == ["isolated"]
+
+
+async def test_an_engine_that_starts_later_is_checked_before_it_is_used(start, upstream):
+    upstream.engine.honours_salt = False
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        address = Address(*reserved.getsockname())
+        gateway = await start(main={"canary": True, "url": f"http://{address}"})
+        assert (await gateway.post(TENANTS_OWN)).status_code == 502
+    async with listening(upstream, address):
+        assert (await gateway.post(TENANTS_OWN)).status_code == 503
+    assert tenant_requests(upstream) == []
+
+
+async def test_the_wait_for_a_first_verdict_is_bounded(start, upstream, monkeypatch):
+    monkeypatch.setattr(watch, "FIRST_VERDICT_SECONDS", 0.05)
+    upstream.will(upstream.engine, held := held_answer())
+    gateway = await start(main={"canary": True})
+    await held.reached.wait()
+    assert (await gateway.post(TENANTS_OWN)).status_code == 200
+
+
+async def test_made_up_model_names_order_only_so_many_canaries(start, upstream, monkeypatch):
+    monkeypatch.setattr(watch, "MAX_UNLISTED", 2)
+    gateway = await start(main={"canary": True})
+    await eventually(lambda: verdicts(gateway))
+    replies = await asyncio.gather(*[gateway.post(chat(model=f"made-up-{n}")) for n in range(10)])
+    assert {reply.status_code for reply in replies} == {200}
+    assert len(upstream.received) == 1 + 3 * 17 + 10
+
+
+async def test_a_paid_api_gets_no_canary_unless_asked(start, upstream, new_upstream):
+    paid = await new_upstream()
+    gateway = await start({"upstreams": {"paid": {"url": paid.url, "engine": "openai", "models": ["gpt"]}}})
+    await gateway.post(chat(model="gpt"))
+    assert len(paid.received) == 1
