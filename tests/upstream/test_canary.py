@@ -10,7 +10,7 @@ from kvfence.settings import Address
 from kvfence.telemetry import alerts
 from kvfence.upstream import watch
 from tests.support.gateway import chat, eventually
-from tests.support.upstream import JSONResponse, completion, held_answer
+from tests.support.upstream import completion, held_answer
 
 OFTEN = {"canary": {"interval_seconds": 0.05}}
 TENANTS_OWN = chat("from a tenant", model=MODEL, temperature=1)
@@ -97,9 +97,11 @@ async def test_pods_behind_one_url(start, upstream, honoured, verdict):
 
 
 async def test_a_cached_template_header_is_not_reuse(start, upstream):
-    upstream.engine = JSONResponse(
-        completion(usage={"prompt_tokens": 2660, "prompt_tokens_details": {"cached_tokens": 2000}})
-    )
+    def with_header(sent):
+        usage = {"prompt_tokens": 2000 + len(sent.raw.split()), "prompt_tokens_details": {"cached_tokens": 2000}}
+        return completion(usage=usage)
+
+    upstream.will(*[lambda sent: with_header(sent)] * 40)
     gateway = await start(main={"canary": True, "models": [MODEL]})
     assert await eventually(lambda: verdicts(gateway)) == ["unverified"]
 

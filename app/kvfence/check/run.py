@@ -24,7 +24,7 @@ async def results(policy_path: Path | None) -> AsyncIterator[Result]:
         yield Result(subject, "fault", str(error))
         return
     policy = snapshot.policy
-    yield Result("policy", "ok", f"{len(policy.tenants)} tenants and {len(policy.upstreams)} upstreams.")
+    yield Result("policy", "ok", f"Tenants: {len(policy.tenants)}. Upstreams: {len(policy.upstreams)}.")
     for result in await check_redis(settings.redis_url, map(policy.cache_policy_of, policy.tenants)):
         yield result
     for result in await check_upstreams(snapshot.router):

@@ -11,7 +11,7 @@ from kvfence.upstream.client import UpstreamClient, pooled_transport
 from kvfence.upstream.routing import Router, Upstream
 from kvfence.upstream.watch import FIRST_API, MODELS_AT_START
 
-CHECK_SECONDS = 120
+CHECK_SECONDS = 600
 _LEAK_FIX = (
     "Upgrade the engine, turn off its KV connector, correct `engine:`, or give each tenant one with dedicated_to."
 )

@@ -115,7 +115,7 @@ ENGINES = MappingProxyType(
         "ollama": Engine(Fence.MARKER, _NEVER_SHOWN, refused={Hazard.SECRET: "_debug_render_only"}),
         "openai": Engine(
             Fence.MARKER,
-            "OpenAI caches only prompts that are longer than the canary's; test it with `kvfence probe`",
+            "OpenAI does not promise to reuse a prompt; test it with `kvfence probe`",
             stripped="prompt_cache_key",
             routing_field="prompt_cache_key",
             paid=True,

@@ -15,9 +15,10 @@ from kvfence.upstream.client import UpstreamClient, shape_checked
 from kvfence.upstream.fence import fence
 from kvfence.upstream.routing import Upstream
 
-PROMPT_WORDS = 640
-"""Single letters, so about as many tokens: more than the largest blocks that engines cache."""
+PROMPT_WORDS = (320, 1280)
+"""Single letters, so about as many tokens. The longer is for engines that cache nothing as short as the first."""
 WARM_HITS = 4
+MAX_COLD_CALLS = 6
 MAX_WARMING_CALLS = 16
 _STRANGERS_AT = (0, 2, 3, 5, 7, 10)
 """Uneven, so that behind a round-robin of two, three or four pods a stranger reaches each."""
@@ -48,8 +49,9 @@ class Canary:
         self._url = url
         self._api = api
         self._fence = upstream.engine.fence_for(api.route)
-        prompt = " ".join(secrets.choice(string.ascii_letters) for _ in range(PROMPT_WORDS))
-        self._request = orjson.dumps({"model": model, **api.smallest_request(prompt)})
+        self._model = model
+        self._words = 0
+        self._request = b""
         self._owner_salt = secrets.token_hex(32)
 
     async def verdict(self) -> Verdict:
@@ -82,10 +84,20 @@ class Canary:
 
     async def _warm(self) -> bool:
         """Returns whether there was any reuse. One URL may hide several pods, each of which has to see the prompt."""
-        hits: list[bool] = []
-        while len(hits) < MAX_WARMING_CALLS and hits[-WARM_HITS:] != [True] * WARM_HITS:
-            hits.append(await self._reuses(self._owner_salt))
-        return any(hits)
+        for words in PROMPT_WORDS:
+            self._draw_prompt(words)
+            hits: list[bool] = []
+            while (
+                len(hits) < (MAX_WARMING_CALLS if any(hits) else MAX_COLD_CALLS) and sum(hits[-WARM_HITS:]) < WARM_HITS
+            ):
+                hits.append(await self._reuses(self._owner_salt))
+            if any(hits):
+                return True
+        return False
+
+    def _draw_prompt(self, words: int) -> None:
+        prompt = " ".join(secrets.choice(string.ascii_letters) for _ in range(words))
+        self._words, self._request = words, orjson.dumps({"model": self._model, **self._api.smallest_request(prompt)})
 
     async def _reuses(self, salt: str) -> bool:
         fenced = fence(parse_call(self._api, self._request), [0], self._upstream.engine, salt)
@@ -100,4 +112,4 @@ class Canary:
         if not (usage.prompt_tokens and usage.cached_tokens):
             return False
         # Judged by what was not reused, since a template's header, however long, is cached for everyone.
-        return usage.prompt_tokens - usage.cached_tokens < min(usage.prompt_tokens, 1.5 * PROMPT_WORDS) / 2
+        return usage.prompt_tokens - usage.cached_tokens < min(usage.prompt_tokens, 1.5 * self._words) / 2
