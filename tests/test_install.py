@@ -58,4 +58,5 @@ def test_an_install_runs_the_demo(package, source, tmp_path):
     shutil.rmtree(source)
 
     with running_demo(command=[venv / "bin" / "kvfence"], cwd=tmp_path, PATH=str(venv / "bin")) as demo:
+        assert "Through kvfence" in demo.tour
         assert cache_statuses(demo.paste()) == MISS_HIT_MISS

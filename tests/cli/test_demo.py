@@ -1,4 +1,6 @@
 import asyncio
+import re
+import signal
 import socket
 import subprocess
 
@@ -29,8 +31,11 @@ def test_the_printed_commands_work_whatever_the_variables_say(tmp_path):
         "KVFENCE_SECRET": "short",
         "KVFENCE_MAX_BODY_BYTES": "1",
     }
-    with running_demo(COLUMNS="40", TMPDIR=str(tmp_path), **variables) as demo:
+    with running_demo(COLUMNS="60", TMPDIR=str(tmp_path), **variables) as demo:
         assert "The engine is simulated" in demo.tour
+        assert re.search(r"prefix_tokens\W+leak\W+isolated", demo.tour)
+        assert re.search(r"exact_response\W+no cache seen\W+isolated", demo.tour)
+        assert "request_id" not in demo.tour
         assert cache_statuses(demo.paste()) == MISS_HIT_MISS
         status, log = demo.interrupt()
     assert status == 0
@@ -43,14 +48,26 @@ async def test_an_upstreams_model_name_reaches_the_request_as_text():
     engine.model = "it's a $HOME `model`"
 
     def visit(url):
-        with running_demo("--upstream", url + "/v1/") as demo:
+        with running_demo("--no-probe", "--upstream", url + "/v1/") as demo:
             return demo.tour, demo.paste()
 
     async with listening(engine, ANY_PORT) as url:
         tour, replies = await asyncio.to_thread(visit, url)
     assert "simulated" not in tour
+    assert "Probing" not in tour
     assert cache_statuses(replies) == MISS_HIT_MISS
     assert replies.count(engine.model) == 3
+
+
+async def test_ctrl_c_ends_the_opening_probe():
+    async with listening(SimulatedEngine(seconds_per_token=1), ANY_PORT, grace_seconds=0) as url:
+        command = [*KVFENCE, "demo", "--port", "0", "--upstream", url]
+        process = await asyncio.create_subprocess_exec(*command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        await process.stdout.readuntil(b"Each probe sends")
+        process.send_signal(signal.SIGINT)
+        rest, _ = await process.communicate()
+    assert process.returncode == 0
+    assert b"Traceback" not in rest
 
 
 def test_a_taken_port_is_named():
@@ -65,7 +82,7 @@ def test_a_taken_port_is_named():
 async def test_a_bad_flag_is_named():
     assert (await refusal("not a url")).startswith("--upstream must be a URL")
     assert (await refusal("")).startswith("--upstream must be a URL")
-    assert (await refusal(None, engine="steam")).startswith("--engine should be")
+    assert (await refusal(None, engine="steam")).startswith("--engine must be one of")
 
 
 async def test_an_upstream_that_is_down_is_named():

@@ -1,6 +1,7 @@
 """`kvfence demo`."""
 
 import asyncio
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -12,15 +13,23 @@ def demo(
     ] = None,
     engine: Annotated[str, typer.Option(help="The kind of server that the upstream is.")] = "vllm",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port on 127.0.0.1; 0 picks a free one.")] = 8080,
+    probe: Annotated[bool, typer.Option(help="Open with a probe of the bare engine, and of the gateway.")] = True,
 ) -> None:
     """Serve two throwaway tenants, and print their keys and requests to try."""
     # Imported here, so that the other commands start without the server's libraries.
     from kvfence.demo.gateway import demo_gateway
     from kvfence.http.listener import run_until_signal
 
-    async def serve(stop: asyncio.Event) -> None:
-        async with demo_gateway(upstream, engine, port) as tour:
+    async def serve() -> None:
+        async with demo_gateway(upstream, engine, port, probe=probe) as tour:
             print(tour, flush=True)
-            await stop.wait()
+            await asyncio.Future()
 
-    run_until_signal(serve)
+    async def serve_until(stop: asyncio.Event) -> None:
+        # By cancelling, so that Ctrl-C also ends a probe that is under way.
+        serving, stopping = asyncio.create_task(serve()), asyncio.create_task(stop.wait())
+        stopping.add_done_callback(lambda _: serving.cancel())
+        with suppress(asyncio.CancelledError):
+            await serving
+
+    run_until_signal(serve_until)

@@ -11,18 +11,21 @@ import httpx
 import yaml
 from pydantic import ValidationError
 from pydantic_settings import PydanticBaseSettingsSource
+from starlette.responses import PlainTextResponse
 
 from kvfence.demo.engine import MODEL, SimulatedEngine
+from kvfence.demo.opening import compare
 from kvfence.demo.tour import tour
 from kvfence.errors import ConfigError
 from kvfence.http.listener import listening
 from kvfence.policy.models import UpstreamPolicy
+from kvfence.probe.endpoint import Target
 from kvfence.server import gateway_app
 from kvfence.settings import Address, Settings
 from kvfence.tenancy.api_keys import digest_of, new_api_key
 
 _LOOPBACK = "127.0.0.1"
-_SECONDS_PER_TOKEN = 0.001
+_SECONDS_PER_TOKEN = 0.00005
 _MODEL_LIST_SECONDS = 10
 
 
@@ -35,7 +38,7 @@ class _DemoSettings(Settings):
 
 
 @asynccontextmanager
-async def demo_gateway(upstream: str | None, engine: str, port: int) -> AsyncIterator[str]:
+async def demo_gateway(upstream: str | None, engine: str, port: int, *, probe: bool = False) -> AsyncIterator[str]:
     """Serves until the block ends, and yields the text that tells a visitor what to try."""
     key_a, key_b = new_api_key(), new_api_key()
     async with AsyncExitStack() as stack:
@@ -50,9 +53,23 @@ async def demo_gateway(upstream: str | None, engine: str, port: int) -> AsyncIte
         policy = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvfence-demo-")), "policy.yaml")
         _write_policy(policy, engine_url, engine, {"tenant_a": key_a, "tenant_b": key_b})
         settings = _DemoSettings(policy=policy, listen=Address(_LOOPBACK, port))
+        if probe:
+            await _open_with_probe(settings, Target(engine_url, model=model), key_a, key_b)
         app = await stack.enter_async_context(gateway_app(settings))
         url = await stack.enter_async_context(listening(app, settings.listen))
         yield tour(url=url, upstream=upstream, model=model, key_a=key_a, key_b=key_b)
+
+
+async def _open_with_probe(settings: Settings, bare: Target, key_a: str, key_b: str) -> None:
+    """Probes a gateway of its own, so that the visitor's starts with an empty cache and a quiet audit log."""
+    quiet = _DemoSettings(policy=settings.policy, audit_log=settings.policy.with_name("audit.jsonl"))
+    async with (
+        # Holds the port meanwhile, and reports at once if it is taken.
+        listening(PlainTextResponse("The demo is still probing.\n", 503), settings.listen),
+        gateway_app(quiet) as app,
+        listening(app, Address(_LOOPBACK, 0), grace_seconds=1) as url,
+    ):
+        await compare(bare, Target(url, key_a, key_b, bare.model))
 
 
 def _check_flags(url: str, engine: str) -> str:

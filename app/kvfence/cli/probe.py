@@ -1,0 +1,67 @@
+"""`kvfence probe`."""
+
+import asyncio
+import json
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from kvfence.errors import ConfigError, KvfenceError
+from kvfence.probe.results import Verdict
+from kvfence.probe.timing import DEFAULT_TRIALS, MAX_TRIALS
+
+_EXIT_CODES = {Verdict.ISOLATED: 0, Verdict.LEAK: 1, Verdict.INCONCLUSIVE: 3}
+_COULD_NOT_RUN = 2
+
+
+def probe(
+    url: Annotated[str, Option(help="An OpenAI-compatible endpoint, with or without /v1.")],
+    key: Annotated[
+        str | None, Option(envvar="KVFENCE_PROBE_KEY", help="One tenant's key. A bare engine needs none.")
+    ] = None,
+    other_key: Annotated[str | None, Option(envvar="KVFENCE_PROBE_OTHER_KEY", help="Another tenant's key.")] = None,
+    model: Annotated[str | None, Option(help="The model to ask.", show_default="the first one listed")] = None,
+    trials: Annotated[int, Option(min=1, max=MAX_TRIALS, help="Timing trials, of 4 requests each.")] = DEFAULT_TRIALS,
+    prompt_tokens: Annotated[int, Option(min=100, max=200_000, help="The length of a trial's prompts.")] = 1200,
+    evict: Annotated[bool, Option("--evict", help="Also flood the response cache. This can empty it.")] = False,
+    flood: Annotated[int, Option(min=1, max=10**6, help="The number of requests in that flood.")] = 1000,
+    json_file: Annotated[Path | None, Option("--json", help="Write the verdicts and raw timings here.")] = None,
+    html_file: Annotated[Path | None, Option("--html", help="Write a self-contained report here.")] = None,
+) -> None:
+    """Test an endpoint for caches shared between keys. Exit 0 isolated, 1 leak, 2 could not run, 3 inconclusive."""
+    from kvfence.probe import terminal
+    from kvfence.probe.endpoint import Target
+    from kvfence.probe.page import page
+    from kvfence.probe.run import Plan
+
+    plan = Plan(trials, prompt_tokens, flood if evict else 0)
+    try:
+        for path in filter(None, (json_file, html_file)):
+            _require_writable(path)
+        typer.echo(f"The probe sends {terminal.cost_of(plan)}.")
+        target = Target(url, key, other_key, model)
+        report = asyncio.run(terminal.run_with_progress(target, plan, "Probing", log_lines=True))
+        terminal.show(report)
+        _write(json_file, json.dumps(report.as_json(), indent=2) + "\n")
+        _write(html_file, page(report))
+    except KvfenceError as error:
+        typer.echo(str(error), err=True)
+        raise typer.Exit(_COULD_NOT_RUN) from None
+    raise typer.Exit(_EXIT_CODES[report.verdict])
+
+
+def _require_writable(path: Path) -> None:
+    """Before any token is spent, and without touching an earlier report."""
+    if os.path.isdir(path) or not os.access(path if os.path.exists(path) else path.parent, os.W_OK):  # noqa: PTH110, PTH112
+        raise ConfigError(f"{path} cannot be written. Name a file in a folder that exists and is writable.")
+
+
+def _write(path: Path | None, text: str) -> None:
+    try:
+        if path:
+            path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be written: {error.strerror}.") from None

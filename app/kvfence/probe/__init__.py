@@ -1,0 +1,1 @@
+"""Tests an endpoint for shared caches from outside, knowing nothing of what stands behind it."""

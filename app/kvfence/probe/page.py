@@ -1,0 +1,89 @@
+"""The report as one page that loads nothing else."""
+
+from html import escape
+
+from kvfence.probe.plot import plot
+from kvfence.probe.results import Check, Report, Verdict
+
+_MEANINGS = {
+    Verdict.LEAK: "What one key sends changes what another key sees.",
+    Verdict.ISOLATED: "Each cache that was seen served its own key, and not the other.",
+    Verdict.INCONCLUSIVE: "This run showed neither a leak nor isolation.",
+}
+_METHODS = {
+    "prefix_tokens": "One key sends a random prompt. The same key and the other key then send its first 95% with a new "
+    "ending. It is a leak if the endpoint reports that the other key reused it, in any trial.",
+    "prefix_timing": "The same trials, by the clock alone. Each times three requests in random order: same key, other "
+    "key, and a fresh prompt. A leak needs p < 0.000001 in an exact sign test of the other key against the fresh "
+    "prompt. Isolation needs the other key's median saving to be under a quarter of the same key's, with 99% "
+    "confidence.",
+    "exact_response": "One key asks a new question, and the other repeats it. A hit shows as the same reply id, a hit "
+    "header, or a sampled answer that the engine does not repeat. Equal text alone does not count.",
+    "reworded_response": "One key asks a new question, and the other asks it with one word changed.",
+    "planted_answer": "One key asks a question with an instruction to answer with a random number. The other asks it "
+    "without the instruction, and then with it.",
+    "eviction": "Each key stores an answer, and one floods the cache until its own is gone. A wait as long as the "
+    "flood tells eviction from expiry.",
+}
+_PAGE = """\
+<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>Cache isolation report: {verdict}</title>
+<style>
+body {{ font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 56rem; margin: 2rem auto; padding: 0 1rem }}
+table {{ border-collapse: collapse; width: 100% }}
+th, td {{ text-align: left; vertical-align: top; padding: .45rem 1rem .45rem 0; border-bottom: 1px solid #ddd }}
+dl {{ display: grid; grid-template-columns: max-content 1fr; gap: .35rem 1.5rem }}
+dt {{ font-weight: 600 }} dd {{ margin: 0; overflow-wrap: anywhere }}
+b {{ white-space: nowrap; color: #666 }}
+.leak {{ color: #b3261e }} .isolated {{ color: #1a7335 }} .inconclusive {{ color: #8a5a00 }}
+</style>
+<h1>Cache isolation report: {badge}</h1>
+<p>{meaning}</p>
+<dl>{facts}</dl>
+<h2>Checks</h2>
+<table><tr><th>Check<th>Verdict<th>Evidence</tr>{rows}</table>
+<h2>Timings</h2>
+{plot}
+<h2>Method</h2>
+<p>Measured from outside by <code>kvfence probe</code>. Each check has a positive control: the same key must be seen
+to hit. Without that it reads “no cache seen”, which is no claim of isolation. The verdict covers these two keys, this
+model and this route, at this time.</p>
+<dl>{methods}</dl>
+</html>
+"""
+_READING = "<p>Where the other key's dots lie with the same key's, away from the fresh prompt's, a cache is shared.</p>"
+
+
+def page(report: Report) -> str:
+    trials = len(report.timings.same_key)
+    facts = {
+        "Endpoint": report.url,
+        "Model": report.model,
+        "Time": report.time,
+        "Requests": f"{report.requests}, with {trials} trials of about {report.prompt_tokens} tokens a prompt",
+    }
+    return _PAGE.format(
+        verdict=report.verdict,
+        badge=_badge(report.verdict),
+        meaning=_MEANINGS[report.verdict],
+        facts=_definitions(facts),
+        rows="".join(map(_row, report.checks)),
+        plot=plot({"Time to a one-token answer": report.timings}) + _READING if trials else "<p>No usable trial.</p>",
+        methods=_definitions({check.name: _METHODS[check.name] for check in report.checks}),
+    )
+
+
+def _row(check: Check) -> str:
+    return f"<tr><td>{check.name}<td>{_badge(check.verdict)}<td>{escape(check.detail)}</tr>\n"
+
+
+def _badge(verdict: Verdict) -> str:
+    return f'<b class="{verdict.name.lower()}">{verdict}</b>'
+
+
+def _definitions(terms: dict[str, str]) -> str:
+    return "".join(f"<dt>{term}<dd>{escape(text)}\n" for term, text in terms.items())

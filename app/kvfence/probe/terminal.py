@@ -1,0 +1,62 @@
+"""The probe as a terminal shows it."""
+
+from collections.abc import Mapping
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+from rich.text import Text
+
+from kvfence.probe.endpoint import Target
+from kvfence.probe.results import Report, Verdict
+from kvfence.probe.run import Plan, run_probe
+
+_STYLES = {Verdict.ISOLATED: "green", Verdict.LEAK: "bold red", Verdict.INCONCLUSIVE: "yellow", Verdict.NO_CACHE: "dim"}
+_PROGRESS_LINES = 4
+
+
+def cost_of(plan: Plan) -> str:
+    return f"up to {plan.requests:,} requests and about {plan.tokens:,} tokens"
+
+
+async def run_with_progress(target: Target, plan: Plan, label: str, *, log_lines: bool = False) -> Report:
+    """Draws a bar on a terminal. Elsewhere, `log_lines` prints a few lines instead."""
+    console = Console(stderr=True, highlight=False)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    # Drawn between requests only, since a drawing thread would add noise to the timings.
+    bar = Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
+    task = bar.add_task(label, total=plan.requests)
+
+    def on_reply() -> None:
+        bar.update(task, advance=1, refresh=True)
+        done = int(bar.tasks[0].completed)
+        if log_lines and not console.is_terminal and done % (plan.requests // _PROGRESS_LINES) == 0:
+            console.print(f"{label}: {done} of {plan.requests}")
+
+    if not console.is_terminal:
+        return await run_probe(target, plan, on_reply)
+    with bar:
+        return await run_probe(target, plan, on_reply)
+
+
+def show(report: Report) -> None:
+    table = Table("Check", "Verdict", "Evidence")
+    table.columns[0].no_wrap = table.columns[1].no_wrap = True
+    for check in report.checks:
+        table.add_row(check.name, _styled(check.verdict), Text(check.detail))
+    console = Console(highlight=False)
+    console.print(table)
+    console.print(Text.assemble(f"{report.model} at {report.url}: ", _styled(report.verdict)), soft_wrap=True)
+
+
+def show_side_by_side(reports: Mapping[str, Report]) -> None:
+    table = Table("Check", *reports)
+    for row in zip(*(report.checks for report in reports.values()), strict=True):
+        table.add_row(row[0].name, *(_styled(check.verdict) for check in row))
+    table.add_section()
+    table.add_row("overall", *(_styled(report.verdict) for report in reports.values()))
+    Console(highlight=False).print(table)
+
+
+def _styled(verdict: Verdict) -> Text:
+    return Text(verdict.value, _STYLES[verdict])
