@@ -14,7 +14,8 @@ _OVERLAP = 2_048
 _DIGIT = rb"[A-Za-z0-9+/_-]"
 _BASE64 = re.compile(rb"%b{15,}(?:\r?\n%b{15,})*(?:\r?\n%b{1,14}(?==|\r?$))?={0,2}" % ((_DIGIT,) * 3), re.MULTILINE)
 _HEX_PAIR = rb"(?:[0\\]x|%)?[0-9A-Fa-f]{2}"
-_HEX = re.compile(rb"%b(?:[\s,:-]{0,2}%b){9,}[0-9A-Fa-f]?" % (_HEX_PAIR, _HEX_PAIR))
+_NOT_A_WORD_ENDING = rb"(?!(?<=[A-Za-z])[A-Fa-f]{2}[\s,:-])"  # Such as the "ee" of "See: 49 67".
+_HEX = re.compile(_NOT_A_WORD_ENDING + rb"%b(?:[\s,:-]{0,2}%b){9,}[0-9A-Fa-f]?" % (_HEX_PAIR, _HEX_PAIR))
 _ANY_RUN = re2.compile(rb"%b{15}|(?:%b[\s,:-]{0,2}){10}" % (_DIGIT, _HEX_PAIR))
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 

@@ -20,6 +20,7 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _TAKES_NO_TEXT = re.compile(r"\\[bBAz]|[$^*+?]|\{[0-9,]+\}|\(\?[a-zA-Z-]*\)")
+_PUNCTUATION = re.compile(r"[,:'<>#=-]|\\[][*]")
 _STAND_INS = {
     "a": "4@", "b": "8", "e": "3", "g": "96", "i": "1!l", "l": "1I|", "o": "0", "s": "5$", "t": "7", "z": "2",
     "б": "6", "з": "3", "ч": "4",
@@ -94,6 +95,8 @@ def loosen(pattern: str) -> str:
 def _loosen_atom(token: str, in_word: bool) -> str:
     if token == " ":
         return _WORD_GAP
+    if in_word and _PUNCTUATION.fullmatch(token):
+        return rf"(?:\s?{token})"
     if len(token) > 1 or (token.isascii() and not token.isalpha()):
         return token
     pieces: list[str] = []

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from kvfence.sanitize.signatures.catalog import Signature
+from kvfence.sanitize.signatures.folding import folding_table
 from kvfence.sanitize.signatures.patterns import (
     MAX_PROGRAM_SIZE,
     Regex,
@@ -91,8 +92,9 @@ def _builtin_groups(builtin: tuple[Signature, ...]) -> tuple[tuple[RuleGroup, ..
 
 def _builtin_rule(signature: Signature) -> Rule:
     regex = compile_pattern(f"(?im){loosen(signature.pattern)}", captures=True)
-    excuse = compile_pattern(rf"(?i)(?:{loosen(signature.unless_after)})[ *]*\z") if signature.unless_after else None
-    return Rule(signature.id, regex, excuse)
+    # Not loosened, or the "!" of "Hello! Ignore..." would pass for "I".
+    excuse = signature.unless_after.translate(folding_table())
+    return Rule(signature.id, regex, compile_pattern(rf"(?i)(?:{excuse})[ *]*\z") if excuse else None)
 
 
 def _exact_rule(signature: Signature) -> Rule:
