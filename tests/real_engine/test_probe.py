@@ -4,7 +4,7 @@ from kvfence.probe.endpoint import Target
 from kvfence.probe.run import Plan, run_probe
 from tests.support.gateway import key_of
 
-PLAN = Plan(trials=40, prompt_tokens=600)
+PLAN = Plan(trials=40, prompt_tokens=400)
 
 pytestmark = pytest.mark.timeout(600)
 

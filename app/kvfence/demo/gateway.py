@@ -25,7 +25,7 @@ from kvfence.settings import Address, Settings
 from kvfence.tenancy.api_keys import digest_of, new_api_key
 
 _LOOPBACK = "127.0.0.1"
-_SECONDS_PER_TOKEN = 0.00005
+_SECONDS_PER_TOKEN = 0.00008
 _MODEL_LIST_SECONDS = 10
 
 

@@ -55,7 +55,12 @@ def show_side_by_side(reports: Mapping[str, Report]) -> None:
         table.add_row(row[0].name, *(_styled(check.verdict) for check in row))
     table.add_section()
     table.add_row("overall", *(_styled(report.verdict) for report in reports.values()))
-    Console(highlight=False).print(table)
+    console = Console(highlight=False)
+    console.print(table)
+    for title, report in reports.items():
+        for check in report.checks:
+            if check.verdict is Verdict.INCONCLUSIVE:
+                console.print(Text(f"{title}, {check.name}: {check.detail}"))
 
 
 def _styled(verdict: Verdict) -> Text:

@@ -43,7 +43,7 @@ def judge_timings(timings: Timings) -> Check:
         return Check(NAME, Verdict.LEAK, detail, figures)
     if min(p, control_p) >= CONTROL_P:
         return Check(
-            NAME, Verdict.NO_CACHE, "A repeated prefix was not reliably faster, even for its own key.", figures
+            NAME, Verdict.NO_CACHE, "A repeated prefix was no faster, even for the same key.", figures
         )
     summary = f"The other key saves at most {_ms(cross_most)}; the same key at least {_ms(own_least)}"
     if control_p < CONTROL_P and cross_most < TOLERATED_SHARE * own_least:
