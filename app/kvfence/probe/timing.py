@@ -42,9 +42,7 @@ def judge_timings(timings: Timings) -> Check:
         detail = f"The other key saves {_ms(median(cross))} (p = {p:.1e}); the same key {_ms(median(own))}."
         return Check(NAME, Verdict.LEAK, detail, figures)
     if min(p, control_p) >= CONTROL_P:
-        return Check(
-            NAME, Verdict.NO_CACHE, "A repeated prefix was no faster, even for the same key.", figures
-        )
+        return Check(NAME, Verdict.NO_CACHE, "A repeated prefix was no faster, even for the same key.", figures)
     summary = f"The other key saves at most {_ms(cross_most)}; the same key at least {_ms(own_least)}"
     if control_p < CONTROL_P and cross_most < TOLERATED_SHARE * own_least:
         return Check(NAME, Verdict.ISOLATED, summary + ".", figures)
@@ -58,7 +56,7 @@ def sign_test(savings: Sequence[float]) -> float:
 
 
 def median_bounds(values: Sequence[float]) -> tuple[float, float]:
-    """Order statistics, each on the wrong side of the true median with probability `BOUND_P` at most. Needs 8 values."""
+    """From 8 values or more. Each is on the wrong side of the true median with probability `BOUND_P` at most."""
     ordered = sorted(values)
     rank = next(heads for heads, tail in enumerate(_binomial_tails(len(values))) if tail > BOUND_P)
     return ordered[rank - 1], ordered[-rank]
