@@ -1,0 +1,99 @@
+"""What the second stage knows of English. Any word that is not listed here is content, and must be matched."""
+
+import re
+
+
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def stem(word: str) -> str:
+    """Inflections only: a fuller stemmer would join "universe" and "university"."""
+    if not word.isalpha() or word in _NOT_INFLECTED:
+        return word
+    word = re.sub(r"(?<=...)(?<![su])s$", "", word)
+    if (root := re.sub(r"(?<!e)ed$|ing$", "", word)) != word and len(root) > 1 and re.search("[aeiouy]", root):
+        # "hoping" is from "hope", and "hopping" from "hop"
+        word = root + "e" if _SHORT.fullmatch(root) else re.sub(r"(?<=..)([bgmnprt])\1$", r"\1", root)
+    if len(word) > 3 and not _SHORT.fullmatch(word[:-1]):
+        word = word.removesuffix("e")
+    return re.sub(r"(?<=..)y$", "i", word).replace("isation", "ization")
+
+
+def _groups(text: str) -> dict[str, str]:
+    return {stem(word): stem(group.split()[0]) for group in text.split(",") for word in group.split()}
+
+
+_SHORT = re.compile(r"[^aeiou]*[aeiou][^aeiouwxy]")
+_NOT_INFLECTED = words("news https windows goods evening ios rails canvas")
+
+ARTICLES = words("a an the some any")
+AUXILIARIES = words("is are am was were be been being do does did has have had can could would will shall should")
+PREPOSITIONS = words("of in on at for about to into from with as")
+PRONOUNS = words("i me my myself we our you your yourself it its they them their he him his she her someone anyone")
+QUESTION_WORDS = words("what which how why when where who whom")
+FILLERS = words("please kindly really actually exactly just ever that there and so hi hello hey thanks")
+FUNCTION_WORDS = ARTICLES | AUXILIARIES | PREPOSITIONS | PRONOUNS | QUESTION_WORDS | FILLERS
+
+NEGATIONS = words("not no never without none nor neither except")
+# Endings that change a word's part of speech and not its subject, unlike -less, -er, -ee or -est.
+ENDINGS = words("e y ed ing s es al ly ally ion ions ation ations ment ments ance ence ness ity ic ical ful t ce") | {
+    ""
+}
+NUMBERS = {
+    word: str(number)
+    for number, word in enumerate(re.split(" ", "zero one two three four five six seven eight nine ten eleven twelve"))
+}
+SYNONYMS = _groups("""
+    best good top great greatest finest, big large, biggest largest, quick quickly fast rapidly, quickest fastest,
+    easy easily simple, easiest simplest, near nearby, nearest closest, latest newest, now currently current,
+    buy purchase, start begin, get obtain acquire, make create, earn earning, improve enhance, reduce decrease,
+    fix repair resolve, delete remove erase, choose pick, stop quit, avoid prevent, use utilize, need require,
+    price cost, movie film, photo picture image pic, website site, app application, phone smartphone, job career,
+    child children kid, person people, man men, woman women, car automobile, doctor physician, tip advice suggestion,
+    advantage benefit pro, disadvantage drawback downside con, difference differ different, vs versus,
+    happen occur, mean meant, important significant, favorite favourite, color colour, recover retrieve,
+    recommend suggest recommendation, opinion view thought think, prepare preparation, install installation,
+    configure configuration, convert conversion, compare comparison, translate translation, migrate migration,
+    summarize summarise summary, calculate compute, math maths mathematics, lose loss, kind type,
+    km kilometer kilometre, kg kilogram, cm centimeter centimetre, meter metre, lb lbs, percent %
+""")
+
+# Applied in order to a question, so that the usual ways of asking one thing read alike.
+REWRITES = tuple(
+    (re.compile(pattern, re.IGNORECASE), replacement)
+    for pattern, replacement in (
+        (r"\bcan(?:'t|not)\b", "can not"),
+        (r"\bwon't\b", "will not"),
+        (r"n't\b", " not"),
+        (r"\b(what|who|where|when|why|how|it|that|there|he|she)'s\b|\b(what)s\b", r"\1\2 is"),
+        (r"'(?:re|m)\b", " are"),
+        (r"'ve\b", " have"),
+        (r"'ll\b", " will"),
+        (r"(?<=s)'(?= )", "'s"),
+        (r"^(?:please,? )?(?:can|could|would) (?:you|someone|anyone) (?:please )?(?=tell|explain|give|show|list)", ""),
+        (r"^(?:please,? )?(?:tell me|show me|explain|do you know|i (?:want|would like) to know) (?=wh|how)", ""),
+        (r"^(?:please,? )?(?:tell me about|tell me|give me|show me|explain|describe|define) ", "what "),
+        (r"\b(how|where|what|when) (?:do|does|can|could|should|would) (?:you|one|a person|people)\b", r"\1 can i"),
+        (
+            r"^(?:(?:what|which) (?:is|are|would be) )?(?:(?:the|a|some|of|best|good|most|effective) ){0,5}"
+            r"(?:ways?|steps|methods?) (?:to|of|for)\b",
+            "how to",
+        ),
+        (r"^what (?:can|should|do) i do to\b", "how to"),
+        (r"^is (?:it possible|there (?:a|any) way) to\b", "can i"),
+        (r"^what (?:is|are) the reasons? (?:why|that|for|behind)\b", "why"),
+        (r"^what (?:is meant by|is the (?:meaning|definition) of) (.{1,80}?)\W*$", r"what does \1 mean"),
+        (r"^what (?:can i|is your) (?:think|opinion|view|take) (?:about|of|on)\b", "what your opinion on"),
+        (r"^what are your (?:views|thoughts) (?:about|of|on)\b", "what your opinion on"),
+        (r"\bwhat does it feel like\b", "what is it like"),
+        (r"\b(?:get rid of)\b", "remove"),
+        (r"\bmake money\b", "earn money"),
+        (r"\bin order to\b", "to"),
+        (r"\bright now\b", "now"),
+        (r"\bmost recent\b", "latest"),
+        (r"\b(?:have|has|need|needs) to\b", "must"),
+        (r"\b(difference)s? between\b", r"\1"),
+        (r"\b(which|the best) one\b", r"\1"),
+    )
+)

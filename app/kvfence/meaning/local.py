@@ -1,0 +1,86 @@
+"""A sentence model in ONNX form, run in this process."""
+
+import hashlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import orjson
+
+from kvfence.errors import ConfigError
+from kvfence.upstream.hub import model_file
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+_WEIGHTS = ("onnx/model_quantized.onnx", "model_quantized.onnx", "onnx/model.onnx", "model.onnx")
+# Sentence models are trained on short texts, and blur longer ones well before their positions run out.
+_MAX_TOKENS = 256
+
+
+class LocalEmbedder:
+    """Blocking and thread-safe. A ConfigError continues the words "embedder.model"."""
+
+    def __init__(self, model: str) -> None:
+        try:
+            import onnxruntime
+            from tokenizers import Tokenizer
+
+            tokenizer, weights = _first_file(model, "tokenizer.json"), _first_file(model, *_WEIGHTS)
+        except ImportError:
+            raise ConfigError("needs the semantic extra; run `pip install '.[semantic]'` in the checkout") from None
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        options.log_severity_level = 4
+        try:
+            self._tokenizer = Tokenizer.from_file(str(tokenizer)).compile()
+            self._session = onnxruntime.InferenceSession(str(weights), options, ["CPUExecutionProvider"])
+            self._inputs = [given.name for given in self._session.get_inputs()]
+            outputs = [output.name for output in self._session.get_outputs()]
+            self._output = "sentence_embedding" if "sentence_embedding" in outputs else outputs[0]
+            self._max_tokens = min(_MAX_TOKENS, _config(model, "tokenizer_config.json").get("model_max_length", 512))
+            self._pools_first = bool(_config(model, "1_Pooling/config.json").get("pooling_mode_cls_token"))
+            self.identity = hashlib.sha256(_digest(weights) + _digest(tokenizer) + bytes([self._pools_first])).digest()
+            self.embed("A model that loads may still fail to run.")
+        except Exception as error:  # onnxruntime's errors share no other base
+            raise ConfigError(
+                f"has files that cannot be run as a sentence model ({type(error).__name__}); fetch them again"
+            ) from None
+
+    def embed(self, text: str) -> "NDArray[np.float32] | None":
+        """A unit vector. None for more than the model reads: cut short, texts with one opening would match."""
+        import numpy as np
+
+        encoding = self._tokenizer.encode(text.encode(errors="replace").decode(), padding=None, truncation=None)
+        if len(encoding) > self._max_tokens:
+            return None
+        ids = np.array([encoding.ids], dtype=np.int64)
+        known = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        vector = self._session.run([self._output], {name: known[name] for name in self._inputs})[0][0]
+        if vector.ndim == 2:
+            vector = vector[0] if self._pools_first else vector.mean(axis=0)
+        return np.asarray(vector / np.linalg.norm(vector), dtype=np.float32)
+
+
+def _first_file(model: str, *names: str) -> Path:
+    # Some mirrors of the hub refuse a file that does not exist, so a refusal counts only if every name fails.
+    refusal = None
+    for name in names:
+        try:
+            if path := model_file(model, name):
+                return path
+        except ConfigError as error:
+            refusal = error
+    raise refusal or ConfigError(f"has no {' or '.join(names)}; name a sentence model exported to ONNX")
+
+
+def _config(model: str, name: str) -> Any:
+    try:
+        return orjson.loads(_first_file(model, name).read_bytes())
+    except ConfigError:
+        return {}
+
+
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

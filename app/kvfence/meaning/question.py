@@ -1,0 +1,107 @@
+"""A question taken apart into what the second stage compares."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+
+from kvfence.meaning import english
+
+_QUOTED = re.compile(r"""```.*?```|`[^`]+`|"[^"]+"|(?<!\w)'[^']+'(?!\w)|(?<=\n).+""", re.DOTALL)
+_CODE = re.compile(r"[={}\[\]<>|&^*\\]|\w\(|^[-+/]$|^--?[A-Za-z]")
+# In these tasks the wording is the subject, down to the last article.
+_ABOUT_WORDING = re.compile(
+    r"\b(?:translate|proofread|rewrite|rephrase|paraphrase|spell|repeat|echo|say|grammatical\w*|sentence|"
+    r"(?:fix|check|correct) (?:\w+ )?(?:grammar|spelling)|(?:many|count the) (?:words|letters|characters))\b",
+    re.IGNORECASE,
+)
+_TOKEN = re.compile(r"'s\b|(?<!\w)[-.]?\d+(?:[.,:/-]\d+)*|(?<!\w)\.?\w+(?:[.:@]\w+)*[+#]*|[^\w\s.,;:?!()'\"/–—-]")
+_STRAIGHT_QUOTES = str.maketrans("‘’“”−", "''\"\"-")
+_PERSONS = {
+    word: group[0]
+    for group in map(str.split, ("i me my myself we our", "you your yourself", "he him his", "she her", "they their"))
+    for word in group
+}
+_TENSES = {"was": "past", "were": "past", "did": "past", "had": "past", "will": "future"}
+_MOODS = {"can": "can", "could": "can", "should": "should", "shall": "should", "would": "would"}
+
+
+@dataclass(frozen=True, slots=True)
+class Term:
+    """A content word."""
+
+    text: str
+    key: str
+    link: str
+    """The preposition that leads to it, "and", or nothing."""
+    is_adjacent: bool
+    """It directly follows the term before it."""
+    is_owner: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    literals: tuple[str, ...]
+    """Quoted text and code."""
+    terms: tuple[Term, ...]
+    asks: tuple[str, ...]
+    """Its question words, or "whether"."""
+    tenses: frozenset[str]
+    moods: frozenset[str]
+    persons: tuple[str, ...]
+
+
+def parse(text: str) -> Question:
+    literals, prose = _split_literals(unicodedata.normalize("NFC", text).translate(_STRAIGHT_QUOTES).strip())
+    for pattern, replacement in english.REWRITES:
+        prose = pattern.sub(replacement, prose)
+    tokens = _TOKEN.findall(prose.lower() if prose.isupper() else prose)
+    grammar = [token.lower() for place, token in enumerate(tokens) if _is_grammar(token, place)]
+    asks = tuple({"which": "what", "whom": "who"}.get(w, w) for w in grammar if w in english.QUESTION_WORDS)
+    if tokens and tokens[0].lower() in english.AUXILIARIES:
+        asks = ("whether", *asks)
+    return Question(
+        literals,
+        _terms(tokens),
+        tuple(dict.fromkeys(asks)),
+        frozenset(_TENSES[word] for word in grammar if word in _TENSES),
+        frozenset(_MOODS[word] for word in grammar if word in _MOODS),
+        tuple(dict.fromkeys(_PERSONS[word] for word in grammar if word in _PERSONS)),
+    )
+
+
+def _split_literals(text: str) -> tuple[tuple[str, ...], str]:
+    literals = [found.strip("\"'`") for found in _QUOTED.findall(text)]
+    if not literals and _ABOUT_WORDING.search(text):
+        task, _, subject = text.partition(":")
+        return ((subject.strip(),), task) if subject else ((text,), "")
+    chunks = _QUOTED.sub(" _quoted_ ", text).rstrip("?. ").split()
+    if code := [place for place, chunk in enumerate(chunks) if _CODE.search(chunk)]:
+        # An operator that stands alone takes its operands with it.
+        start = max(0, code[0] - (len(chunks[code[0]]) <= 2))
+        end = code[-1] + 1 + (len(chunks[code[-1]]) <= 2)
+        literals.append(" ".join(chunks[start:end]))
+        chunks[start:end] = ["_code_"]
+    return tuple(literals), " ".join(chunks)
+
+
+def _is_grammar(token: str, place: int) -> bool:
+    is_name = token.isupper() and token != "I" and (place > 0 or len(token) > 1)  # "vitamin A", "the WHO"
+    return token == "'s" or (token.lower() in english.FUNCTION_WORDS and not is_name)
+
+
+def _terms(tokens: list[str]) -> tuple[Term, ...]:
+    terms: list[Term] = []
+    link, is_adjacent = "", False
+    for place, token in enumerate(tokens):
+        word = token.lower()
+        if _is_grammar(token, place):
+            is_adjacent = False
+            if word in english.PREPOSITIONS or word == "and":
+                link = "to" if word == "into" else word
+            continue
+        is_unit = is_adjacent and terms[-1].key[-1].isdigit() and len(token) == 2 and word[1] in "bw"  # Mb, MB
+        key = token if is_unit or "_" in token else english.NUMBERS.get(word) or english.stem(word)
+        is_owner = link == "of" or tokens[place + 1 : place + 2] == ["'s"]
+        terms.append(Term(token, english.SYNONYMS.get(key, key), link, is_adjacent, is_owner))
+        link, is_adjacent = "", True
+    return tuple(terms)
