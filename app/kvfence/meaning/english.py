@@ -24,6 +24,11 @@ def _groups(text: str) -> dict[str, str]:
     return {stem(word): stem(group.split()[0]) for group in text.split(",") for word in group.split()}
 
 
+def _impersonal(found: re.Match[str]) -> str:
+    """The "you" of "How do you reset your password?" is anyone."""
+    return "how can i " + re.sub(r"\byour", "my", found[1])
+
+
 _SHORT = re.compile(r"[^aeiou]*[aeiou][^aeiouwxy]")
 _NOT_INFLECTED = words("news https windows goods evening ios rails canvas")
 
@@ -35,6 +40,8 @@ QUESTION_WORDS = words("what which how why when where who whom")
 FILLERS = words("please kindly really actually exactly just ever that there and so hi hello hey thanks")
 FUNCTION_WORDS = ARTICLES | AUXILIARIES | PREPOSITIONS | PRONOUNS | QUESTION_WORDS | FILLERS
 
+# Content that narrows nothing, so that the other question may lack it.
+IDLE = frozenset(map(stem, words("thing possible own truly basically properly effectively successfully main major")))
 NEGATIONS = words("not no never without none nor neither except")
 # Endings that change a word's part of speech and not its subject, unlike -less, -er, -ee or -est.
 ENDINGS = words("e y ed ing s es al ly ally ion ions ation ations ment ments ance ence ness ity ic ical ful t ce") | {
@@ -47,15 +54,19 @@ NUMBERS = {
 SYNONYMS = _groups("""
     best good top great greatest finest, big large, biggest largest, quick quickly fast rapidly, quickest fastest,
     easy easily simple, easiest simplest, near nearby, nearest closest, latest newest, now currently current,
-    buy purchase, start begin, get obtain acquire, make create, earn earning, improve enhance, reduce decrease,
-    fix repair resolve, delete remove erase, choose pick, stop quit, avoid prevent, use utilize, need require,
-    price cost, movie film, photo picture image pic, website site, app application, phone smartphone, job career,
+    buy purchase, start begin, get obtain acquire, make create, improve enhance, reduce decrease,
+    fix repair resolve, delete remove erase, choose pick, stop quit cease, avoid prevent, use utilize, need require,
+    price cost, movie film, photo picture image pic, website site, app application, phone smartphone,
     child children kid, person people, man men, woman women, car automobile, doctor physician, tip advice suggestion,
     advantage benefit pro, disadvantage drawback downside con, difference differ different, vs versus,
     happen occur, mean meant, important significant, favorite favourite, color colour, recover retrieve,
     recommend suggest recommendation, opinion view thought think, prepare preparation, install installation,
     configure configuration, convert conversion, compare comparison, translate translation, migrate migration,
     summarize summarise summary, calculate compute, math maths mathematics, lose loss, kind type,
+    increase boost, learn learnt, speak spoken, eat consume, help assist, effect impact affect,
+    hard difficult, hardest toughest, cheap inexpensive, famous renowned, worldwide global, method technique,
+    show display, change modify, forget forgot forgotten, info information, doc documentation,
+    database db dbs, javascript js, kubernetes k8s, repository repo, directory folder, advertisement ad, tv television,
     km kilometer kilometre, kg kilogram, cm centimeter centimetre, meter metre, lb lbs, percent %
 """)
 
@@ -74,7 +85,16 @@ REWRITES = tuple(
         (r"^(?:please,? )?(?:can|could|would) (?:you|someone|anyone) (?:please )?(?=tell|explain|give|show|list)", ""),
         (r"^(?:please,? )?(?:tell me|show me|explain|do you know|i (?:want|would like) to know) (?=wh|how)", ""),
         (r"^(?:please,? )?(?:tell me about|tell me|give me|show me|explain|describe|define) ", "what "),
-        (r"\b(how|where|what|when) (?:do|does|can|could|should|would) (?:you|one|a person|people)\b", r"\1 can i"),
+        (r"^(?:find|give(?! me| up)|list(?: of)?|(?:an? )?(?:overview|explanation) of) (?=\w+ \w)", ""),
+        (r"^(?!wh|how)(.+ .+) (?:explained|explanation|overview)$", r"what \1"),
+        (r"^(?!wh|how)(.+ .+) (?:guide|how-to)$", r"how \1"),
+        (r"(?<=\ws) list$", ""),
+        (r"^convert (?=\d)", ""),
+        (r"° ?F\b|\bdegrees fahrenheit\b", " fahrenheit"),
+        (r"° ?C\b|\bdegrees celsius\b", " celsius"),
+        (r"(?<=[a-z]) in (?=(?:celsius|fahrenheit|miles|km|kilomet|met[er]|feet|inches|pounds|kg)\w*$)", " to "),
+        (r"^how (?:do|can|would|should) you (?!feel|know|like|think|work|see)(\w+ \w.*)", _impersonal),
+        (r"\b(how|where|what|when) (?:do|does|can|could|should|would) (?:one|a person|someone)\b", r"\1 can i"),
         (
             r"^(?:(?:what|which) (?:is|are|would be) )?(?:(?:the|a|some|of|best|good|most|effective) ){0,5}"
             r"(?:ways?|steps|methods?) (?:to|of|for)\b",
@@ -84,11 +104,17 @@ REWRITES = tuple(
         (r"^is (?:it possible|there (?:a|any) way) to\b", "can i"),
         (r"^what (?:is|are) the reasons? (?:why|that|for|behind)\b", "why"),
         (r"^what (?:is meant by|is the (?:meaning|definition) of) (.{1,80}?)\W*$", r"what does \1 mean"),
-        (r"^what (?:can i|is your) (?:think|opinion|view|take) (?:about|of|on)\b", "what your opinion on"),
+        (r"^what (?:do you|is your) (?:think|opinion|view|take) (?:about|of|on)\b", "what your opinion on"),
         (r"^what are your (?:views|thoughts) (?:about|of|on)\b", "what your opinion on"),
         (r"\bwhat does it feel like\b", "what is it like"),
-        (r"\b(?:get rid of)\b", "remove"),
+        (r"\bget rid of\b", "remove"),
         (r"\bmake money\b", "earn money"),
+        (r"\b(?:some|few) of the\b", "some"),
+        (r"\b(?:deal|cope) with\b", "handle"),
+        (r"\b(?:get better at|improve (?:on|upon))\b", "improve"),
+        (r"^how (?:can|do|should) i (?:go about|best)\b", "how to"),
+        (r"^how (?:is|are) (.{1,80}) different (?:from|than|to) ", r"what difference \1 and "),
+        (r"^how (?:do|does) (.{1,80}) differ from ", r"what difference \1 and "),
         (r"\bin order to\b", "to"),
         (r"\bright now\b", "now"),
         (r"\bmost recent\b", "latest"),

@@ -29,6 +29,7 @@ def same_question(asked: str, stored: str, embedder: LocalEmbedder | None) -> bo
     if not one.terms and not one.literals:
         return asked.lower().strip("?!. ") == stored.lower().strip("?!. ")
     left, right = _joined(one.terms, other.terms), _joined(other.terms, one.terms)
+    left, right = _without_idle(left, right), _without_idle(right, left)
     if len(left) != len(right) or _numbers(left) != _numbers(right):
         return False
     places = _align(left, right, embedder)
@@ -52,6 +53,11 @@ def _mood_is_idle(one: Question, other: Question) -> bool:
     """It is in "How can I" and "How should I", and is not in "Can I" and "Should I"."""
     asks = {*one.asks, *other.asks}
     return asks <= {"how", "where"} or (asks == {"what"} and not (one.moods and other.moods))
+
+
+def _without_idle(terms: _Terms, others: _Terms) -> list[Term]:
+    idle = english.IDLE - {other.key for other in others} if len(others) > 1 else frozenset()
+    return [term for term in terms if term.key not in idle]
 
 
 def _numbers(terms: _Terms) -> list[str]:
@@ -110,6 +116,8 @@ def _same_roles(left: _Terms, right: _Terms, places: list[int]) -> bool:
     """Each term has a like preposition and the same owner: "to Rome" is not "from Rome"."""
     pairs = [(term, right[to]) for term, to in zip(left, places, strict=True)]
     for one, other in pairs:
+        if {one.text[-2:], other.text[-2:]} == {"ed", "ng"}:
+            return False  # "bored", "boring"
         links = {one.link, other.link} - {"", "and"}
         if len(links) == 2 and not any(links <= group for group in _INTERCHANGEABLE):
             return False
@@ -120,6 +128,14 @@ def _same_roles(left: _Terms, right: _Terms, places: list[int]) -> bool:
     return len(gains) < 2 and len(moves) < 2
 
 
+def _unpacks(compound: _Terms, phrase: _Terms) -> bool:
+    """Prepositions turn a compound around: "car engine repair cost" is "cost of repair for a car engine"."""
+    links = {term.link for term in phrase} - {""}
+    return (
+        all(term.is_adjacent for term in compound[1:]) and bool(links) and links <= {"of", "for", "on", "in", "about"}
+    )
+
+
 def _same_order(left: _Terms, right: _Terms, places: list[int]) -> bool:
     """A phrase may move. Two may not change places around a third, nor two words within a phrase."""
     for (_, before), (term, after) in pairwise(zip(left, places, strict=True)):
@@ -127,6 +143,10 @@ def _same_order(left: _Terms, right: _Terms, places: list[int]) -> bool:
             return False  # "milk chocolate"
         if term.key in english.NEGATIONS and before != after - 1 and after + 1 < len(right):
             return False
+    if _unpacks(left, right) or _unpacks(right, left):
+        return True
+    if sum(before > after for before, after in pairwise(places)) > 1:
+        return False
     order: list[float] = []
     for term, to in zip(left, places, strict=True):
         if term.key in _SYMMETRIC:

@@ -18,10 +18,10 @@ _TOKEN = re.compile(r"'s\b|(?<!\w)[-.]?\d+(?:[.,:/-]\d+)*|(?<!\w)\.?\w+(?:[.:@]\
 _STRAIGHT_QUOTES = str.maketrans("‘’“”−", "''\"\"-")
 _PERSONS = {
     word: group[0]
-    for group in map(str.split, ("i me my myself we our", "you your yourself", "he him his", "she her", "they their"))
+    for group in map(str.split, ("i me my myself we our", "you your yourself", "he him his", "she her"))
     for word in group
 }
-_TENSES = {"was": "past", "were": "past", "did": "past", "had": "past", "will": "future"}
+_TENSES = {"was": "past", "were": "past", "did": "past", "had": "past", "will": "future", "has": "have", "have": "have"}
 _MOODS = {"can": "can", "could": "can", "should": "should", "shall": "should", "would": "would"}
 
 
@@ -59,6 +59,8 @@ def parse(text: str) -> Question:
     asks = tuple({"which": "what", "whom": "who"}.get(w, w) for w in grammar if w in english.QUESTION_WORDS)
     if tokens and tokens[0].lower() in english.AUXILIARIES:
         asks = ("whether", *asks)
+    if re.match(r"(?i)(?:who|what) \w+[^e]ed\b", prose):
+        grammar.append("did")
     return Question(
         literals,
         _terms(tokens),

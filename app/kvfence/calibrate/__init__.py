@@ -1,0 +1,1 @@
+"""Measures the semantic cache on labelled pairs of questions."""

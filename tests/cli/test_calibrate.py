@@ -1,0 +1,56 @@
+import pytest
+
+from kvfence.calibrate.pairs import Pair, read_pairs
+from kvfence.calibrate.rates import Score, recommend
+from kvfence.cli.calibrate import calibrate
+from kvfence.errors import ConfigError
+from kvfence.meaning import DEFAULT_THRESHOLD
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"a": "café, hot", "b": "x", "same": true}\r\n\r\n{"b": "z", "a": "y", "same": 0}',
+        '[{"a": "café, hot", "b": "x", "same": "yes"},\n{"a": "y", "b": "z", "same": "no"}]',
+        'id,Question 1,Question 2,is_duplicate\n7,"café, hot",x,1.0\n8,y,z,0\n,,,\n',
+        "sep=;\r\nOur pairs;;\r\n\r\nLabel;A;B\r\nTRUE;café, hot;x\r\nFALSE;y;z\r\n",
+        "café, hot\tx\tsame\ny\tz\tdifferent\n",
+    ],
+)
+def test_files_are_read_as_people_save_them(tmp_path, text, encoding):
+    (tmp_path / "pairs").write_bytes(text.encode(encoding))
+    assert read_pairs(tmp_path / "pairs") == [Pair("café, hot", "x", True), Pair("y", "z", False)]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "no pairs"),
+        ("a,b,same\nx,y,1\n", "needs both"),
+        ("a,b,same\nx,y,1\nx,y,maybe\n", "line 3 has no clear label"),
+        ("a,b,same\nx,,1\n", "line 2 lacks a question"),
+        ("same,a,b\n1,x, really,y\n", "line 2 has too many cells"),
+        ('a,b,same\n"x,y,1\nx,z,0\n', "line 2 cannot be read"),
+        ('{"a": "x", "b": "y", "same": 1}\n{"a"', "line 2 is not JSON"),
+    ],
+)
+def test_a_bad_file_names_the_cause(tmp_path, text, cause):
+    (tmp_path / "pairs").write_text(text)
+    with pytest.raises(ConfigError, match=cause):
+        read_pairs(tmp_path / "pairs")
+
+
+def test_the_advice_keeps_wrong_hits_out():
+    assert recommend([Score(True, 0.91, True, True), Score(False, 0.87, True, True)]) == 0.9
+    assert recommend([Score(True, 0.91, True, True), Score(False, 0.999, True, True)]) is None
+
+
+def test_the_command_shows_rates_with_and_without_the_second_stage(tmp_path, capsys):
+    (tmp_path / "pairs.csv").write_text(
+        "a,b,same\nHow do I lock my account?,How can I lock my account?,1\nParis to Rome,Rome to Paris,0\n"
+    )
+    calibrate(tmp_path / "pairs.csv")
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "(default) 100.0% 0.0% 100.0% 100.0%" in shown
+    assert f"Recommended: semantic: {{threshold: {DEFAULT_THRESHOLD}}}" in shown
