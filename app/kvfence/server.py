@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from kvfence.cache.responses import ResponseCache
 from kvfence.cache.retention import Retention
+from kvfence.cache.semantic.finder import SemanticFinder
 from kvfence.http.inference import InferenceRoutes
 from kvfence.http.listener import listening, run_until_signal
 from kvfence.http.middleware import TenantMiddleware
@@ -37,6 +38,7 @@ class Gateway:
 
     app: TenantMiddleware
     policy: LivePolicy[Snapshot]
+    semantic: SemanticFinder
     log: Log
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -58,27 +60,32 @@ async def gateway_app(
         stack.push_async_callback(client.close)
         fleet = Fleet(client, reporter)
         stack.callback(fleet.stop)
-        _follow_policy(stack, policy, fleet, Retention(store), reporter.audit)
-        pipeline = Pipeline(ResponseCache(store, clock), client, fleet, clock, reporter)
+        cache, retention = ResponseCache(store, clock), Retention(store)
+        semantic = SemanticFinder(cache, store, fleet, clock, log)
+
+        def adopt(snapshot: Snapshot) -> None:
+            fleet.adopt(snapshot.router)
+            retention.apply(snapshot.directory.tenants.values())
+            semantic.apply(snapshot.directory.tenants.values())
+
+        _follow_policy(stack, policy, adopt, reporter.audit)
+        _in_background(stack, retention.run())
+        _in_background(stack, semantic.run())
+        pipeline = Pipeline(cache, semantic, fleet, clock, reporter)
         routes = InferenceRoutes(public_routes(store, client, reporter.audit), pipeline, settings.max_body_bytes)
-        yield Gateway(TenantMiddleware(routes, lambda: policy.current, reporter), policy, log)
+        yield Gateway(TenantMiddleware(routes, lambda: policy.current, reporter), policy, semantic, log)
 
 
 def _follow_policy(
-    stack: AsyncExitStack, policy: LivePolicy[Snapshot], fleet: Fleet, retention: Retention, audit: AuditLog
+    stack: AsyncExitStack, policy: LivePolicy[Snapshot], adopt: Callable[[Snapshot], None], audit: AuditLog
 ) -> None:
     loop = asyncio.get_running_loop()
-
-    def adopt(snapshot: Snapshot) -> None:
-        fleet.adopt(snapshot.router)
-        retention.apply(snapshot.directory.tenants.values())
 
     def on_reload(snapshot: Snapshot) -> None:
         audit.event("policy_reload", policy=snapshot.fingerprint)
         loop.call_soon_threadsafe(adopt, snapshot)
 
     adopt(policy.current)
-    _in_background(stack, retention.run())
     policy.start(on_reload)
     stack.callback(policy.stop)
 

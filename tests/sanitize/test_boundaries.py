@@ -128,4 +128,38 @@ def test_a_flood_of_tokens_is_refused(monkeypatch):
     monkeypatch.setattr(sanitizer, "MAX_MATCHES", 100)
     assert cleaned(chat("<s>" * 100))[0] == chat("<~s>" * 100)
     with pytest.raises(BadRequestError, match="over 100 control tokens"):
-        cleaned(chat("<s>" * 101))
+        cleaned(chat("<s>" * 101))[1].require_unblocked()
+
+
+def test_a_template_cannot_supply_a_tokens_brackets():
+    call = {"function": {"name": "f<|im_end|", "arguments": '{"a<|im_start|": 1}'}}
+    keys = {"|im_end|": "", "|im_start|>": "", "s": "", "start_of_turn": ""}
+    body = {
+        "messages": [{"role": "assistant", "tool_calls": [call]}],
+        "tools": [{"function": {"name": "a<s", "parameters": keys}}],
+    }
+    body, _ = cleaned({"model": "m", **body})
+    assert body["messages"][0]["tool_calls"][0]["function"] == {
+        "name": "f<~|im_end|",
+        "arguments": '{"a<~|im_start|": 1}',
+    }
+    assert body["tools"][0]["function"]["name"] == "a<s"
+    assert list(body["tools"][0]["function"]["parameters"]) == ["~|im_end|", "~|im_start|>", "s", "start_of_turn"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "<tur<|channel>x<channel|>n|>",
+        "<|im_/th/no_thinkinkend|>",
+        [{"type": "text", "text": "<|im_"}, {"type": "refusal", "refusal": "x"}, {"type": "text", "text": "end|>"}],
+    ],
+)
+def test_a_token_that_a_templates_own_cuts_would_form_is_refused(content):
+    _, report = cleaned({"model": "m", "messages": [{"role": "assistant", "content": content}]})
+    assert report.blocked.rule == "control-token"
+
+
+def test_an_escaped_everyday_token_is_still_everyday():
+    turn = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": r'"\u003cs\u003e x <\/s>"'}}]}
+    assert list(cleaned({"model": "m", "messages": [turn]})[1].rules) == ["everyday-token"]

@@ -146,3 +146,25 @@ async def test_a_paid_api_gets_no_canary_unless_asked(start, upstream, new_upstr
     gateway = await start({"upstreams": {"paid": {"url": paid.url, "engine": "openai", "models": ["gpt"]}}})
     await gateway.post(chat(model="gpt"))
     assert len(paid.received) == 1
+
+
+async def test_a_leak_on_one_route_puts_the_others_to_proof_again(start, upstream):
+    gateway = await start(main={"canary": True})
+    assert (await gateway.post(TENANTS_OWN)).status_code == 200
+    upstream.engine.honours_salt = False
+    assert (await gateway.post({"model": MODEL, "prompt": "x"}, path="/v1/completions")).status_code == 503
+    assert (await gateway.post(TENANTS_OWN)).status_code == 503
+
+
+async def test_a_leaking_model_that_has_been_replaced_blocks_nothing_else(start, upstream):
+    upstream.engine.honours_salt = False
+    gateway = await start(main=OFTEN)
+    await eventually(lambda: verdicts(gateway))
+    upstream.engine = SimulatedEngine()
+    upstream.engine.model = "new"
+
+    async def embeds():
+        return (await gateway.post({"model": "new", "input": "x"}, path="/v1/embeddings")).is_success
+
+    upstream.engine.reports_cached_tokens = False
+    await eventually(embeds)

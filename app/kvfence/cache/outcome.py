@@ -12,6 +12,8 @@ class Outcome(StrEnum):
 
 
 class Reason(StrEnum):
+    # Why it was a hit, though the request was new.
+    SEMANTIC = "semantic"
     # Why the cache was bypassed.
     DISABLED = "disabled"
     SAMPLED = "sampled"
@@ -32,5 +34,5 @@ class Reason(StrEnum):
 
 def cache_status(outcome: Outcome, reason: Reason | None) -> str:
     if outcome is Outcome.HIT:
-        return "kvfence; hit"
+        return "kvfence; hit; detail=semantic" if reason is Reason.SEMANTIC else "kvfence; hit"
     return f"kvfence; fwd=bypass; detail={reason}" if outcome is Outcome.BYPASS else f"kvfence; fwd={outcome}"

@@ -1,13 +1,13 @@
 """Finds and keeps sealed answers in a tenant's partition."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from kvfence.cache.outcome import Outcome, Reason
 from kvfence.cache.rules import CacheControl
 from kvfence.cache.seal import Entry, seal, unseal
 from kvfence.protocol.api import MAX_ANSWER_BYTES
-from kvfence.store.contract import Clock, Store
+from kvfence.store.contract import Clock, Note, Store
 from kvfence.tenancy.scope import Scope
 
 
@@ -23,6 +23,8 @@ class Lookup:
     reason: Reason | None = None
     generation: bytes = b""
     entries: dict[int, Entry] = field(default_factory=dict)
+    note: Callable[[float], Note] | None = None
+    """Makes what the semantic cache wants stored with the answer, given the time of writing."""
 
     @property
     def missing(self) -> list[int]:
@@ -54,12 +56,23 @@ class ResponseCache:
         lookup.generation = found.generation
         for index, sealed in enumerate(found.values):
             if sealed is not None:
-                self._open(lookup, index, sealed)
+                self._open(lookup, index, ids[index], sealed)
         if len(lookup.entries) == len(ids):
             lookup.outcome = Outcome.HIT
         elif not lookup.reason:
             lookup.reason = _why_missed(lookup, found.reachable)
         return lookup
+
+    async def adopt(self, lookup: Lookup, entry_id: str) -> bool:
+        """Answers a request from the entry of another that means the same, if that entry still stands."""
+        found = await self._store.begin(lookup.scope, [entry_id])
+        if (sealed := found.values[0]) is not None and found.generation == lookup.generation:
+            self._open(lookup, 0, entry_id, sealed)
+        if lookup.entries:
+            lookup.outcome, lookup.reason = Outcome.HIT, Reason.SEMANTIC
+        elif not found.reachable:
+            lookup.reason = Reason.STORE_UNAVAILABLE
+        return bool(lookup.entries)
 
     async def keep(self, lookup: Lookup, payloads: Sequence[bytes], request_id: str) -> None:
         """Stores the answers to the missing units."""
@@ -72,15 +85,15 @@ class ResponseCache:
             entry_id: seal(scope.sealing_key(lookup.generation, entry_id), Entry(payload, now, request_id))
             for entry_id, payload in zip(ids, payloads, strict=True)
         }
-        written = await self._store.finish(scope, lookup.generation, sealed)
+        written = await self._store.finish(scope, lookup.generation, sealed, lookup.note(now) if lookup.note else None)
         if not written.stored:
             lookup.reason = lookup.reason or Reason.NOT_WRITTEN
 
     def age_of(self, entry: Entry) -> float:
         return max(self._clock() - entry.written, 0)
 
-    def _open(self, lookup: Lookup, index: int, sealed: bytes) -> None:
-        entry = unseal(lookup.scope.sealing_key(lookup.generation, lookup.ids[index]), sealed)
+    def _open(self, lookup: Lookup, index: int, entry_id: str, sealed: bytes) -> None:
+        entry = unseal(lookup.scope.sealing_key(lookup.generation, entry_id), sealed)
         if entry is None:
             lookup.reason = Reason.BROKEN_SEAL
         # The store's word on expiry is not trusted: someone may have put an old entry back.

@@ -2,8 +2,9 @@
 
 import asyncio
 
-from kvfence.check.result import Level, Result
+from kvfence.check.result import Result
 from kvfence.errors import UpstreamError
+from kvfence.protocol.api import Api
 from kvfence.protocol.apis import APIS
 from kvfence.upstream.canary import Canary, State, Verdict
 from kvfence.upstream.catalog import model_names_at
@@ -30,31 +31,26 @@ async def _replica(client: UpstreamClient, upstream: Upstream, url: str) -> list
     subject = f"{upstream.name} {url}"
     try:
         models = await model_names_at(client, upstream, url)
-        if upstream.canary is None:
-            level: Level = "ok" if upstream.policy.dedicated_to else "warning"
-            return [
-                Result(subject, level, "Reachable. Its canary is off.", "" if level == "ok" else "Set canary: true.")
-            ]
-        results = [
-            result for model in models[:MODELS_AT_START] for result in await _model(client, upstream, url, model)
-        ]
-    except (UpstreamError, TimeoutError) as error:
-        finding = error.message if isinstance(error, UpstreamError) else "The canary did not finish in time."
-        return [Result(subject, "fault", finding, "Start the engine, or correct its url.")]
+    except UpstreamError as error:
+        return [Result(subject, "fault", error.message, "Start the engine, or correct its url or key.")]
+    if upstream.canary is None and upstream.policy.dedicated_to:
+        return [Result(subject, "ok", "Reachable, and dedicated to one tenant.")]
+    if upstream.canary is None:
+        return [Result(subject, "warning", "Reachable. Its canary is off.", "Set canary: true.")]
+    canaries = [(model, api) for model in models[:MODELS_AT_START] for api in APIS.values() if api.generates]
+    results = [result for model, api in canaries if (result := await _route(client, upstream, url, model, api))]
     return results or [Result(subject, "fault", "It serves none of its models.", "Correct `models` in the policy.")]
 
 
-async def _model(client: UpstreamClient, upstream: Upstream, url: str, model: str) -> list[Result]:
-    results = []
-    for api in APIS.values():
-        if not api.generates:
-            continue
+async def _route(client: UpstreamClient, upstream: Upstream, url: str, model: str, api: Api) -> Result | None:
+    subject = f"{upstream.name} {url}\n{model}\n{api.route}"
+    try:
         async with asyncio.timeout(CHECK_SECONDS):
             verdict = await Canary(client, upstream, url, api, model).verdict()
-        # Few engines have every route.
-        if api is FIRST_API or not verdict.unknown_model:
-            results.append(_result(f"{upstream.name} {url}\n{model}\n{api.route}", verdict, upstream))
-    return results
+    except (UpstreamError, TimeoutError) as error:
+        return Result(subject, "fault", str(error) or "The canary did not finish in time.", "See the engine's log.")
+    # Few engines have every route.
+    return _result(subject, verdict, upstream) if api is FIRST_API or not verdict.unknown_model else None
 
 
 def _result(subject: str, verdict: Verdict, upstream: Upstream) -> Result:
@@ -63,4 +59,5 @@ def _result(subject: str, verdict: Verdict, upstream: Upstream) -> Result:
     if verdict.state is State.LEAKING:
         return Result(subject, "fault", f"leaking: {verdict.reason}.", _LEAK_FIX)
     required = upstream.canary is not None and upstream.canary.require_verified
-    return Result(subject, "fault" if required else "warning", f"unverified: {verdict.reason}.")
+    fix = "Remove that cause, or turn require_verified off." if required else ""
+    return Result(subject, "fault" if required else "warning", f"unverified: {verdict.reason}.", fix)

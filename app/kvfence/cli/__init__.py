@@ -6,9 +6,11 @@ from typing import Annotated
 import typer
 
 from kvfence.cli import key
+from kvfence.cli.calibrate import calibrate
 from kvfence.cli.check import check
 from kvfence.cli.demo import demo
 from kvfence.cli.init import init
+from kvfence.cli.probe import probe
 from kvfence.cli.scan import scan
 from kvfence.cli.serve import serve
 from kvfence.errors import KvfenceError
@@ -26,7 +28,7 @@ def _build_app() -> typer.Typer:
     # Typer's own tracebacks can show local variables, and those hold keys.
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_kvfence)
-    for command in (demo, serve, init, check, scan):
+    for command in (demo, serve, init, check, probe, scan, calibrate):
         app.command()(command)
     app.add_typer(key.build_commands(), name="key")
     return app

@@ -1,7 +1,9 @@
 """The steps that need no I/O: parse, authorize, sanitize."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from urllib.parse import quote
 
 from kvfence.pipeline.exchange import Exchange
@@ -24,6 +26,7 @@ class Vetted:
     upstream: Upstream
     sanitizer: Sanitizer
     scope: Scope
+    id_of: Callable[[bytes], str]
     entry_ids: list[str]
 
 
@@ -32,8 +35,8 @@ def take_in(exchange: Exchange, api: Api, raw: bytes) -> Vetted:
     upstream = _authorize(exchange, call)
     sanitizer = _sanitize(exchange, call, upstream)
     scope = Scope(exchange.tenant, api.end_user(call.body), call.client_salts)
-    context = (*upstream.identity, api.route.encode(), sanitizer.fingerprint)
-    return Vetted(call, upstream, sanitizer, scope, [scope.entry_id(*context, unit) for unit in call.keyed_units()])
+    id_of = partial(scope.entry_id, *upstream.identity, api.route.encode(), sanitizer.fingerprint)
+    return Vetted(call, upstream, sanitizer, scope, id_of, [id_of(unit) for unit in call.keyed_units()])
 
 
 def _parse(exchange: Exchange, api: Api, raw: bytes) -> Call:

@@ -1,7 +1,9 @@
 """Everything that is built from one version of the policy. A request keeps the snapshot that it began with."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from kvfence.cache.semantic.finder import Embedders
 from kvfence.policy.models import Policy
 from kvfence.policy.rulebook import Rulebook
 from kvfence.settings import Settings
@@ -9,6 +11,9 @@ from kvfence.tenancy.directory import Directory
 from kvfence.tenancy.keys import Keyring
 from kvfence.upstream.routing import Router
 from kvfence.upstream.vocabularies import Vocabularies
+
+if TYPE_CHECKING:
+    from kvfence.cache.semantic.embedders import Embedder
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +23,7 @@ class Snapshot:
     directory: Directory
     router: Router
     rulebook: Rulebook
+    embedder: "Embedder | None"
 
 
 class SnapshotBuilder:
@@ -26,12 +32,15 @@ class SnapshotBuilder:
     def __init__(self, settings: Settings) -> None:
         self.keyring = Keyring(settings.secret.get_secret_value())
         self._vocabularies = Vocabularies()
+        self._embedders = Embedders()
 
     def __call__(self, policy: Policy) -> Snapshot:
+        router = Router(policy, self._vocabularies)
         return Snapshot(
             policy=policy,
             fingerprint=policy.fingerprint,
             directory=Directory(policy, self.keyring),
-            router=Router(policy, self._vocabularies),
+            router=router,
             rulebook=Rulebook(policy),
+            embedder=self._embedders.of(policy, router),
         )

@@ -5,6 +5,7 @@ import orjson
 from kvfence.cache.outcome import Outcome, Reason, cache_status
 from kvfence.cache.responses import Lookup, ResponseCache
 from kvfence.cache.rules import CacheControl, why_bypass
+from kvfence.cache.semantic.finder import SemanticFinder
 from kvfence.errors import RequestError
 from kvfence.pipeline.exchange import Exchange
 from kvfence.pipeline.intake import Vetted, take_in
@@ -14,17 +15,16 @@ from kvfence.protocol.call import Call
 from kvfence.store.contract import Clock
 from kvfence.telemetry.audit import AuditRecord
 from kvfence.telemetry.reporter import Reporter
-from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.fence import fence
 from kvfence.upstream.fleet import Fleet
 
 
 class Pipeline:
     def __init__(
-        self, cache: ResponseCache, client: UpstreamClient, fleet: Fleet, clock: Clock, reporter: Reporter
+        self, cache: ResponseCache, semantic: SemanticFinder, fleet: Fleet, clock: Clock, reporter: Reporter
     ) -> None:
         self._cache = cache
-        self._client = client
+        self._semantic = semantic
         self._fleet = fleet
         self._clock = clock
         self._reporter = reporter
@@ -43,6 +43,7 @@ class Pipeline:
         control = CacheControl.parse(exchange.headers.get("cache-control"))
         bypass = why_bypass(request.scope, request.call, flagged=bool(record.findings))
         lookup = await self._cache.look_up(request.scope, request.entry_ids, control, bypass)
+        await self._semantic.look_up(lookup, request.call, request.id_of, exchange.snapshot.embedder)
         record.cache, record.cache_reason = lookup.outcome, lookup.reason
         exchange.responder.headers["cache-status"] = cache_status(lookup.outcome, lookup.reason)
         if lookup.reason is Reason.BROKEN_SEAL:
@@ -57,8 +58,7 @@ class Pipeline:
         fenced = fence(request.call, lookup.missing, upstream.engine, salt)
         if lookup.will_keep:
             exchange.record.cache_reason = lookup.reason or Reason.INCOMPLETE  # stands if the call breaks off
-        url = await self._fleet.choose(upstream, request.call) + fenced.route
-        async with self._client.open(upstream, url, fenced.payload, fenced.secrets) as reply:
+        async with self._fleet.open(upstream, request.call, fenced) as reply:
             answer = await read_answer(reply, request.call, fenced.body, exchange)
         _note_usage(exchange.record, answer.usage)
         return answer

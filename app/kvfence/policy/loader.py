@@ -43,7 +43,7 @@ def policy_from(files: Iterable[PolicyFile]) -> Policy:
         mistakes += [Mistake(*document.locate(fault["loc"]), advise(fault)) for fault in error.errors()]
     else:
         mistakes += [*_repeated_digests(policy, document), *_faulty_rules(policy, document)]
-        mistakes += _faulty_dedications(policy, document)
+        mistakes += [*_faulty_dedications(policy, document), *_faulty_embedder(policy, document)]
     if mistakes:
         raise ConfigError(report(mistakes))
     return policy
@@ -113,3 +113,17 @@ def _faulty_dedications(policy: Policy, document: Document) -> Iterator[Mistake]
         if owner is not None and owner not in policy.tenants:
             advice = "names a tenant that does not exist; " + (did_you_mean(owner, policy.tenants) or "add it")
             yield Mistake(*document.locate(("upstreams", name, "dedicated_to")), advice)
+
+
+def _faulty_embedder(policy: Policy, document: Document) -> Iterator[Mistake]:
+    name, where = policy.embedder.upstream, ("embedder", "upstream")
+    if name is None:
+        return
+    if name not in policy.upstreams:
+        yield Mistake(
+            *document.locate(where), "is not under `upstreams`; " + (did_you_mean(name, policy.upstreams) or "add it")
+        )
+    elif policy.upstreams[name].dedicated_to:
+        yield Mistake(*document.locate(where), "is dedicated to one tenant; name an upstream that all may use")
+    elif "model" not in policy.embedder.model_fields_set:
+        yield Mistake(*document.locate(where), "needs `model` beside it: the name under which it serves embeddings")

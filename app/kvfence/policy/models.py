@@ -97,6 +97,15 @@ class TenantPolicy(Frozen):
     disabled: bool = False
 
 
+class SemanticPolicy(Frozen):
+    threshold: Annotated[float, Field(gt=0, le=1)] | None = None
+
+
+class EmbedderPolicy(Frozen):
+    model: str = "Xenova/all-MiniLM-L6-v2"
+    upstream: Name | None = None
+
+
 class CachePolicy(Frozen):
     max_entries: Annotated[Whole, Field(ge=0, le=10**9)] = 10_000
     max_bytes: Size = ByteSize(256 * 2**20)
@@ -105,6 +114,7 @@ class CachePolicy(Frozen):
     mode: Annotated[Literal["unsampled", "deterministic", "all"], AnyCase] = "unsampled"
     scope: Annotated[Literal["tenant", "user"], AnyCase] = "tenant"
     prefix_cache: bool = True
+    semantic: Annotated[SemanticPolicy | None, Switch] = None
 
 
 class SanitizePolicy(Frozen):
@@ -138,6 +148,7 @@ class Policy(Frozen):
     cache_policy: dict[str, CachePolicy] = {}
     sanitize_policy: dict[str, SanitizePolicy] = {}
     signatures: Many[CustomSignature] = ()
+    embedder: EmbedderPolicy = EmbedderPolicy()
     alerts: AlertPolicy = AlertPolicy()
 
     @cached_property

@@ -136,8 +136,8 @@ def _engine_name(name: str) -> str:
 
 
 def _switch(value: object) -> object:
-    if value is None or isinstance(value, dict | BaseModel):
-        return value or {}
+    if isinstance(value, dict | BaseModel):
+        return value
     try:
         return {} if TypeAdapter(bool).validate_python(value) else None
     except ValidationError:

@@ -11,9 +11,11 @@ PINNED = "The operator has set this tenant's system prompt"
 
 
 def refuse_around_added_text(body: Json) -> None:
-    for field in AROUND_ADDED_TEXT.intersection(body):
-        if body[field] is not False:
-            refuse(field, "it could show or skip text that the gateway adds to the prompt")
+    template_arguments = body.get("chat_template_kwargs")
+    for fields in (body, template_arguments if isinstance(template_arguments, dict) else {}):
+        for field in AROUND_ADDED_TEXT.intersection(fields):
+            if fields[field] is not (field == "add_generation_prompt"):  # its default is true; the others' is false
+                refuse(field, "it could show or skip text that the gateway adds to the prompt")
 
 
 def refuse_own_system_turns(turns: Sequence[Json], path: str) -> None:

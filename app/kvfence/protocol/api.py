@@ -81,6 +81,10 @@ class Api(ABC):
     def smallest_request(self, prompt: str) -> Json:
         """What the canary sends, less the model."""
 
+    def question(self, body: Json) -> tuple[str, Json] | None:
+        """The final user message, if it is plain text, and the body without it."""
+        return None
+
     def units(self, body: Json) -> list[Json]:
         """The parts of a request that are cached separately."""
         return [body]

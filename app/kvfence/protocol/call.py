@@ -36,8 +36,17 @@ class Call:
 
     def keyed_units(self) -> list[bytes]:
         """For each unit, everything that can change its answer."""
-        keyed = {name: value for name, value in self.body.items() if name not in self.api.unkeyed}
-        return [orjson.dumps(unit) for unit in self.api.units(keyed)]
+        return [orjson.dumps(unit) for unit in self.api.units(self._keyed())]
+
+    def question(self) -> tuple[str, bytes] | None:
+        """What may be compared by meaning, and what has to be identical."""
+        if self.reading.media or any(passage.voice is Voice.TOOL for passage in self.reading.passages):
+            return None
+        asked = self.api.question(self._keyed())
+        return (asked[0], orjson.dumps(asked[1])) if asked else None
+
+    def _keyed(self) -> Json:
+        return {name: value for name, value in self.body.items() if name not in self.api.unkeyed}
 
 
 def parse_call(api: Api, raw: bytes, extra_fields: Sequence[str] = (), reject_unknown: bool = False) -> Call:

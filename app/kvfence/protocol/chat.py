@@ -23,6 +23,7 @@ from kvfence.protocol.shapes import (
     tagged,
     typed,
 )
+from kvfence.protocol.turns import final_question
 from kvfence.protocol.unsafe import UNSAFE
 
 _REASONING = ("reasoning", "reasoning_content")
@@ -159,6 +160,9 @@ class Chat(ChoicesApi):
             sent["tools"] = [{**tools[0], kind: described_with(marker, tools[0][kind])}, *tools[1:]]
         if functions := sent.get("functions"):
             sent["functions"] = [described_with(marker, functions[0]), *functions[1:]]
+
+    def question(self, body: Json) -> tuple[str, Json] | None:
+        return final_question(body, "messages")
 
     def smallest_request(self, prompt: str) -> Json:
         return {"messages": [{"role": "user", "content": prompt}], "max_tokens": 1, "temperature": 0}

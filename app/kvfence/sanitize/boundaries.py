@@ -11,7 +11,8 @@ from kvfence.sanitize.families import EVERYDAY
 
 CONTROL_TOKEN = "control-token"
 EVERYDAY_TOKEN = "everyday-token"
-_FIRST_CHARACTER = re.compile(r"\\+u[0-9a-fA-F]{4}|\\*.", re.DOTALL)
+_ONE_CHARACTER = re.compile(r"\\+u[0-9a-fA-F]{4}|\\*.", re.DOTALL)
+_GEMMA_THINKING = re.compile(r"<\|channel>.*?(?:<channel\|>|\Z)|<channel\|>", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,24 +25,50 @@ class Token:
 
 
 class TokenFinder:
-    def __init__(self, tokens: Collection[str]) -> None:
-        self._openers = {token[0] for token in tokens}
-        self._plain = _any_of(["".join(map(_literal, token)) for token in tokens])
-        self._escaped = _any_of(["".join(map(_literal_or_escaped, token)) for token in tokens])
+    """In JSON, any character of a token may be an escape, and a template may supply its angle brackets."""
 
-    def find(self, text: str, escaped: bool = False) -> Iterator[Token]:
-        """Overlapping ones too. In `escaped` text, any character of a token may be a JSON escape."""
-        escaped = escaped and "\\" in text and bool(self._openers)
-        if not (escaped or any(opener in text for opener in self._openers)):
+    def __init__(self, tokens: Collection[str], in_json: bool = False) -> None:
+        tokens = {*tokens, *_as_whole_keys(tokens)} if in_json else tokens
+        self._in_json = in_json
+        self._openers = {token[0] for token in tokens} | ({"\\"} if in_json and tokens else set())
+        self._pattern = _any_of(["".join(map(_literal_or_escaped if in_json else _literal, token)) for token in tokens])
+
+    def find(self, text: str) -> Iterator[Token]:
+        """Overlapping ones too."""
+        if not any(opener in text for opener in self._openers):
             return
-        pattern = self._escaped if escaped else self._plain
         data, at_byte, at_character = text.encode(), 0, 0
-        while match := pattern.search(data, at_byte):
+        while match := self._pattern.search(data, at_byte):
             found = match[0].decode()
             start = at_character + len(data[at_byte : match.start()].decode())
-            first = _FIRST_CHARACTER.findall(found)[0] if escaped else found[0]
+            first = _ONE_CHARACTER.findall(found)[0] if self._in_json else found[0]
             at_byte, at_character = match.start() + len(first.encode()), start + len(first)
-            yield Token(EVERYDAY_TOKEN if found in EVERYDAY else CONTROL_TOKEN, start, start + len(found), at_character)
+            plain = _ONE_CHARACTER.sub(_unescaped, found) if self._in_json else found
+            yield Token(EVERYDAY_TOKEN if plain in EVERYDAY else CONTROL_TOKEN, start, start + len(found), at_character)
+
+
+def after_removals(text: str) -> Iterator[str]:
+    """The text as templates leave it that cut things out, and so join what was on either side."""
+    if "channel" in text:
+        yield _GEMMA_THINKING.sub("", text)
+    if "think" in text or "/system_override" in text:
+        for switch in ("/no_think", "/think", "/system_override"):
+            text = text.replace(switch, "")
+            yield text
+
+
+def _as_whole_keys(tokens: Collection[str]) -> Iterator[str]:
+    """Some templates write a key as `<KEY>` or `<parameter=KEY>`."""
+    for token in tokens:
+        if token[0] + token[-1] == "<>" and token not in EVERYDAY:
+            yield token[:-1] + '"'
+            # Without its bars, it would be an ordinary key.
+            if token[1] in "|｜":
+                yield from ('"' + token[1:], f'"{token[1:-1]}"')
+
+
+def _unescaped(character: re.Match[str]) -> str:
+    return chr(int(character[0][-4:], 16)) if len(character[0]) >= 6 else character[0][-1]
 
 
 def breaker_for(tokens: Collection[str]) -> str:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from kvfence.errors import BadRequestError
 from kvfence.protocol.reading import Passage, Reading, Voice
+from kvfence.sanitize.boundaries import CONTROL_TOKEN, EVERYDAY_TOKEN, after_removals
 from kvfence.sanitize.edits import Joined, Span, rewritten
 from kvfence.sanitize.signatures import SignatureSet
 from kvfence.sanitize.vocabulary import Vocabulary, estimate_tokens
@@ -54,11 +55,6 @@ class Report:
     def add(self, passage: Passage, hit: "_Hit", first_round: bool) -> None:
         """A later round's positions are those of edited text, so it adds only the rules that are new."""
         self.matches += 1
-        if self.matches > MAX_MATCHES:
-            message = (
-                f"The prompt holds over {MAX_MATCHES} control tokens and injection phrases. Escape or remove them."
-            )
-            raise BadRequestError("too_many_findings", message)
         if hit.rule not in self.rules or (first_round and len(self.findings) < MAX_FINDINGS):
             self.rules[hit.rule] = None
             self.findings += _findings(passage, hit)
@@ -66,6 +62,11 @@ class Report:
             self.blocked = self.blocked or _findings(passage, hit)[0]
 
     def require_unblocked(self) -> None:
+        if self.matches > MAX_MATCHES:
+            message = (
+                f"The prompt holds over {MAX_MATCHES} control tokens and injection phrases. Escape or remove them."
+            )
+            raise BadRequestError("too_many_findings", message)
         if found := self.blocked:
             message = f"'{found.path}' matches the rule '{found.rule}' at character {found.start}. Reword it."
             raise BadRequestError("injection_blocked", message, found.path)
@@ -89,7 +90,7 @@ class Sanitizer:
         """Part of every cache key, so that what was stored under other rules is not served."""
 
     def clean(self, reading: Reading) -> Report:
-        """Changes the request in place. Raises only for its size: the caller records findings before it blocks."""
+        """Changes the request in place. Raises only for its length. Record the findings, then `require_unblocked`."""
         texts = [[spot.read() for spot in passage.spots] for passage in reading.passages]
         report = Report(self._measure([text for parts in texts for text in parts], reading.token_ids))
         for passage, parts in zip(reading.passages, texts, strict=True):
@@ -97,13 +98,27 @@ class Sanitizer:
             if cleaned is not parts:
                 for spot, text in zip(passage.spots, cleaned, strict=True):
                     spot.write(text)
+            if self._hides_a_turn_token(passage, cleaned):
+                report.add(passage, _Hit(CONTROL_TOKEN, "blocked", [Span(0, 0, len(parts[0]))]), first_round=True)
         return report
 
     def is_clean_answer(self, texts: Sequence[str]) -> bool:
         return not any(
-            any(self._vocabulary.turns.find(text, escaped=True)) or self._signatures.find(text, self._rules.disabled)
+            any(self._vocabulary.finder(in_json="\\" in text).find(text))
+            or self._signatures.find(text, self._rules.disabled)
             for text in texts
         )
+
+    def _hides_a_turn_token(self, passage: Passage, parts: list[str]) -> bool:
+        """One that would form only once a template has left something out. No honest text does, so it is refused."""
+        if passage.voice is Voice.RAW:
+            return False
+        views = list(after_removals("".join(parts))) if passage.voice is Voice.OWN else []
+        if len(parts) > 2:
+            views.append(
+                "".join(part.strip() for part, spot in zip(parts, passage.spots, strict=True) if spot.key == "text")
+            )
+        return any(any(self._vocabulary.finder().find(view)) for view in views)
 
     def _measure(self, texts: list[str], token_ids: int) -> int:
         _require_within(token_ids + sum(map(len, texts)), "characters", self._rules.max_prompt_chars)
@@ -123,6 +138,8 @@ class Sanitizer:
             for hit in self._hits(passage, parts):
                 edits += hit.edits
                 report.add(passage, hit, first_round=round_number == 0)
+                if report.matches > MAX_MATCHES:
+                    return parts
             edited = rewritten(parts, edits) if edits else parts
             if edited == parts:
                 return parts
@@ -138,11 +155,14 @@ class Sanitizer:
 
     def _control_tokens(self, passage: Passage, parts: list[str]) -> Iterator[_Hit]:
         vocabulary = self._vocabulary
-        finder = vocabulary.turns if passage.voice is Voice.OWN else vocabulary.turns_and_markers
+        finder = vocabulary.finder(with_markers=passage.voice is not Voice.OWN, in_json=passage.escaped)
         # Some templates trim each part before they join them.
         text = parts[0].strip() if len(parts) == 1 else "".join(map(str.strip, parts))
         joined = None
-        for token in finder.find(text, passage.escaped):
+        # Others put a `>` straight after a tool's name.
+        for token in finder.find(text + ">"):
+            if token.end > len(text) and token.rule == EVERYDAY_TOKEN:
+                continue
             joined = joined or Joined(parts, trimmed=True)
             part, _, cut = next(joined.spans(token.cut - 1, token.cut))
             spans = list(joined.spans(token.start, token.end))

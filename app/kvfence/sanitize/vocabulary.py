@@ -24,11 +24,17 @@ class Vocabulary:
     def __init__(
         self, turns: Collection[str] = TURN_TOKENS, markers: Collection[str] = MARKERS, count: Counter = estimate_tokens
     ) -> None:
-        self.turns = TokenFinder(turns)
-        self.turns_and_markers = TokenFinder({*turns, *markers})
+        self._finders = {
+            (with_markers, in_json): TokenFinder({*turns, *markers} if with_markers else turns, in_json)
+            for with_markers in (False, True)
+            for in_json in (False, True)
+        }
         self.breaker = breaker_for({*turns, *markers})
         self.count = count
         self.fingerprint = hashlib.sha256(repr((sorted(turns), sorted(markers))).encode()).digest()
+
+    def finder(self, with_markers: bool = False, in_json: bool = False) -> TokenFinder:
+        return self._finders[with_markers, in_json]
 
     @classmethod
     def of_model(cls, added_tokens: Mapping[str, bool], chat_template: str, count: Counter) -> Self:

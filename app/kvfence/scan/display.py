@@ -32,8 +32,10 @@ def show_one(console: Console, sanitizer: Sanitizer, descriptions: Mapping[str, 
         lead, tail = text[max(found.start - _CONTEXT, 0) : found.start], text[found.end : found.end + _CONTEXT]
         match = f"»{_visible(text[found.start : found.end])}«"
         console.print(Text.assemble("  ", (_visible(lead), "dim"), (match, "bold red"), (_visible(tail), "dim")))
-    if report.blocked:
-        console.print("\nThe request would be refused.")
+    try:
+        report.require_unblocked()
+    except BadRequestError as refusal:
+        console.print(Text(f"\nThe request would be refused: {refusal.message}"))
         return
     for path, spot in spots.items():
         if spot.read() != before[path]:

@@ -34,8 +34,8 @@ def decoded(raw: bytes) -> str:
 
 
 def is_json_lines(text: str) -> bool:
-    first, *rest = re.split("[\r\n]", text.strip(), maxsplit=1)
-    return bool(rest) and isinstance(_parsed(first), dict | str)
+    opening = re.split("[\r\n]\\s*", text.strip(), maxsplit=2)[:2]
+    return len(opening) == 2 and all(isinstance(_parsed(line), dict | str) for line in opening)
 
 
 def one_sample(text: str) -> Reading:

@@ -5,7 +5,7 @@ A tenant's quota, TTL and eviction order come with each call, as `scope.policy`,
 - An entry lives until its write time plus the lowest TTL seen since. A hit does not extend it.
 - `lru` evicts the entry least recently written or hit, `fifo` the one written first, and `lfu` the one with the fewest
   hits, and among those the least recently used. Writing an id again makes a new entry.
-- An entry's size is the length of its value.
+- An entry's size is the length of its value, and of its note if it has one. The two live and die together.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -38,12 +38,33 @@ class Holdings:
     bytes: int = 0
 
 
+@dataclass(frozen=True, slots=True)
+class Note:
+    """Kept beside an entry, and listed in a feed from which other processes learn of it."""
+
+    feed: str
+    value: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Page:
+    position: int
+    notes: Sequence[tuple[str, bytes]] = ()
+    """Each with its entry's id, oldest first."""
+    more: bool = False
+
+
 class Store(Protocol):
     async def begin(self, scope: Scope, ids: Sequence[str]) -> Found:
         """Looks the ids up. A store that cannot be reached answers with misses and the last generation it saw."""
 
-    async def finish(self, scope: Scope, generation: bytes, entries: Mapping[str, bytes]) -> Written:
+    async def finish(
+        self, scope: Scope, generation: bytes, entries: Mapping[str, bytes], note: Note | None = None
+    ) -> Written:
         """Writes the entries, if the generation is still this one. A store that cannot be reached stores nothing."""
+
+    async def notes(self, scope: Scope, generation: bytes, feed: str, after: int) -> Page:
+        """The next few notes of a feed, from position 0 on. A store that cannot be reached has none."""
 
     async def tidy(self, scope: Scope) -> Holdings:
         """Holds all of the tenant's entries to its present policy. Raises `StoreUnavailableError`."""

@@ -12,9 +12,11 @@ from dataclasses import dataclass
 from sortedcontainers import SortedList
 
 from kvfence.policy.models import CachePolicy
-from kvfence.store.contract import Clock, Found, Holdings, Written
+from kvfence.store.contract import Clock, Found, Holdings, Note, Page, Written
 from kvfence.store.terms import MAX_HITS, new_generation, now_ms, ttl_ms
 from kvfence.tenancy.scope import Scope
+
+_PAGE = 128
 
 
 @dataclass(slots=True)
@@ -26,6 +28,16 @@ class _Entry:
     written_tick: int
     used_tick: int
     hits: int = 0
+    note: Note | None = None
+    position: int = 0
+
+    @property
+    def size(self) -> int:
+        return _size(self.value, self.note)
+
+
+def _size(value: bytes, note: Note | None) -> int:
+    return len(value) + (len(note.value) if note else 0)
 
 
 class _Shelf:
@@ -38,6 +50,7 @@ class _Shelf:
         self._ticks = itertools.count()
         self._by_rank: SortedList[tuple[int, int, str]] = SortedList()
         self._by_due: SortedList[tuple[int, str]] = SortedList()
+        self._feeds: SortedList[tuple[str, int, str]] = SortedList()
 
     @property
     def holdings(self) -> Holdings:
@@ -73,17 +86,25 @@ class _Shelf:
         self._by_rank.add(self._rank(entry))
         return entry.value
 
-    def admits(self, value: bytes) -> bool:
-        return self._policy.max_entries > 0 and len(value) <= self._policy.max_bytes
+    def page(self, feed: str, after: int) -> Page:
+        listed = list(itertools.islice(self._feeds.irange((feed, after + 1, ""), (feed, 2**63, "")), _PAGE))
+        notes = [(entry_id, note.value) for _, _, entry_id in listed if (note := self.entries[entry_id].note)]
+        return Page(listed[-1][1] if listed else after, notes, more=len(listed) == _PAGE)
 
-    def put(self, entry_id: str, value: bytes, now: int) -> int:
+    def admits(self, value: bytes, note: Note | None) -> bool:
+        return self._policy.max_entries > 0 and _size(value, note) <= self._policy.max_bytes
+
+    def put(self, entry_id: str, value: bytes, now: int, note: Note | None, position: int) -> int:
         """Returns how many it evicted. Room is made first, so that the new entry is never its own victim."""
         if entry_id in self.entries:
             self._drop(entry_id)
-        evicted = self._make_room(1, len(value))
+        evicted = self._make_room(1, _size(value, note))
         tick = next(self._ticks)
         entry = self.entries[entry_id] = _Entry(entry_id, value, now, now + ttl_ms(self._policy), tick, tick)
-        self._bytes += len(value)
+        if note:
+            entry.note, entry.position = note, position
+            self._feeds.add((note.feed, position, entry_id))
+        self._bytes += entry.size
         self._by_rank.add(self._rank(entry))
         self._by_due.add((entry.due_ms, entry_id))
         return evicted
@@ -96,7 +117,9 @@ class _Shelf:
 
     def _drop(self, entry_id: str) -> None:
         entry = self.entries.pop(entry_id)
-        self._bytes -= len(entry.value)
+        if entry.note:
+            self._feeds.remove((entry.note.feed, entry.position, entry_id))
+        self._bytes -= entry.size
         self._by_rank.remove(self._rank(entry))
         self._by_due.remove((entry.due_ms, entry_id))
 
@@ -110,6 +133,7 @@ class MemoryStore:
     def __init__(self, clock: Clock = time.time) -> None:
         self._clock = clock
         self._generations: defaultdict[str, bytes] = defaultdict(new_generation)
+        self._positions = itertools.count(1)
         self._shelves: dict[str, _Shelf] = {}
         self._timers: dict[str, tuple[int, asyncio.TimerHandle]] = {}
 
@@ -118,16 +142,22 @@ class MemoryStore:
             shelf.settle(scope.policy, now_ms(self._clock))
             return Found(self._generations[scope.namespace], [shelf.get(entry_id) for entry_id in ids])
 
-    async def finish(self, scope: Scope, generation: bytes, entries: Mapping[str, bytes]) -> Written:
+    async def finish(
+        self, scope: Scope, generation: bytes, entries: Mapping[str, bytes], note: Note | None = None
+    ) -> Written:
         now = now_ms(self._clock)
         with self._shelf(scope) as shelf:
             stored, evicted = 0, shelf.settle(scope.policy, now)
             if generation == self._generations[scope.namespace]:
                 for entry_id, value in entries.items():
-                    if shelf.admits(value):
-                        evicted += shelf.put(entry_id, value, now)
+                    if shelf.admits(value, note):
+                        evicted += shelf.put(entry_id, value, now, note, next(self._positions))
                         stored += 1
             return Written(stored, evicted)
+
+    async def notes(self, scope: Scope, generation: bytes, feed: str, after: int) -> Page:
+        shelf = self._shelves.get(scope.namespace)
+        return shelf.page(feed, after) if shelf and generation == self._generations[scope.namespace] else Page(after)
 
     async def tidy(self, scope: Scope) -> Holdings:
         with self._shelf(scope) as shelf:

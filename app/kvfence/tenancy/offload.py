@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import Executor
 from typing import TypeVar
 
 INLINE_BYTES = 32 * 2**10
@@ -11,15 +12,17 @@ Result = TypeVar("Result")
 class Offloader:
     """Runs one job at a time. Each tenant has its own, so none can fill the pool of threads."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: Executor | None = None) -> None:
+        self._threads = threads
         self._turn = asyncio.Lock()
 
     async def run(self, size: int, work: Callable[[], Result]) -> Result:
         """`size` is that of the work's input, in bytes."""
-        if size <= INLINE_BYTES:
-            return work()
+        return work() if size <= INLINE_BYTES else await self.in_thread(work)
+
+    async def in_thread(self, work: Callable[[], Result]) -> Result:
         await self._turn.acquire()
-        job = asyncio.get_running_loop().run_in_executor(None, work)
+        job = asyncio.get_running_loop().run_in_executor(self._threads, work)
         # A thread cannot be cancelled, so the turn lasts until it ends, even if the client has gone.
         job.add_done_callback(lambda _: self._turn.release())
         return await asyncio.shield(job)

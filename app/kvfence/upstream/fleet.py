@@ -1,8 +1,13 @@
 """The live state of every upstream, which outlasts policy reloads."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from kvfence.errors import RequestError
 from kvfence.protocol.call import Call
 from kvfence.telemetry.reporter import Reporter
-from kvfence.upstream.client import UpstreamClient
+from kvfence.upstream.client import Reply, UpstreamClient
+from kvfence.upstream.fence import Fenced
 from kvfence.upstream.routing import Router, Upstream
 from kvfence.upstream.watch import Watch
 
@@ -28,9 +33,20 @@ class Fleet:
         for watch in self._watches.values():
             watch.stop()
 
-    async def choose(self, upstream: Upstream, call: Call) -> str:
+    @asynccontextmanager
+    async def open(self, upstream: Upstream, call: Call, fenced: Fenced) -> AsyncIterator[Reply]:
+        url = await self._choose(upstream, call)
+        async with self._client.open(upstream, url + fenced.route, fenced.payload, fenced.secrets) as reply:
+            yield reply
+
+    async def _choose(self, upstream: Upstream, call: Call) -> str:
         url = upstream.policy.url[0]
-        if watch := self._watches.get((upstream.name, upstream.policy.engine, url)):
+        if upstream.canary:
+            watch = self._watches.get((upstream.name, upstream.policy.engine, url))
+            if watch is None:
+                raise RequestError(
+                    503, "upstream_changed", "This upstream has just been changed. Send the request again."
+                )
             await watch.first_verdict(call.model, call.api)
             if refusal := watch.refusal(call.model, call.api):
                 raise refusal

@@ -34,9 +34,12 @@ class Subject:
     model: str
     api: Api
     verdict: Verdict | None = None
-    outage: UpstreamError | None = None
+    is_down: bool = False
+    is_gone: bool = False
+    """The engine no longer has the model."""
     used: bool = True
-    attempted: asyncio.Event = field(default_factory=asyncio.Event)
+    attempt: asyncio.Future[UpstreamError | None] = field(default_factory=asyncio.Future)
+    """The end of the next check, with the outage that stopped it, if one did."""
     wanted: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -70,12 +73,10 @@ class Watch:
             return
         subject.used = True
         if subject.verdict is None:
-            if subject.outage:
+            if subject.is_down:
                 subject.wanted.set()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(FIRST_VERDICT_SECONDS):
-                    await subject.attempted.wait()
-            if subject.verdict is None and (outage := subject.outage):
+            done, _ = await asyncio.wait([subject.attempt], timeout=FIRST_VERDICT_SECONDS)
+            if done and (outage := done.pop().result()):
                 raise UpstreamError(outage.status, outage.code, outage.message, is_outage=True)
 
     def refusal(self, model: str, api: Api) -> RequestError | None:
@@ -91,7 +92,9 @@ class Watch:
 
     def _any_leak(self) -> Verdict | None:
         """An engine that leaks anywhere gets no benefit of the doubt elsewhere."""
-        verdicts = (subject.verdict for subject in self.subjects.values() if subject.api.generates)
+        verdicts = (
+            subject.verdict for subject in self.subjects.values() if subject.api.generates and not subject.is_gone
+        )
         return next((verdict for verdict in verdicts if verdict and verdict.state is State.LEAKING), None)
 
     def _subject(self, model: str, api: Api) -> Subject | None:
@@ -120,39 +123,47 @@ class Watch:
         while subject.model in self._listed or subject.used or self._leaks(subject):
             subject.used = False
             delay = await self._check(subject)
-            if subject.verdict and subject.verdict.unknown_model and subject.model not in self._listed:
+            if subject.is_gone and not self._leaks(subject):
                 break
             with suppress(TimeoutError):
                 async with asyncio.timeout(min(delay, self._interval)):
                     await subject.wanted.wait()
         del self.subjects[subject.model, subject.api.route]
-        subject.attempted.set()
+        subject.attempt.set_result(None)
 
     async def _check(self, subject: Subject) -> float:
         """Returns how soon to check again."""
         subject.wanted.clear()
-        subject.outage = None
+        outage = None
         try:
             async with self._one_check_at_a_time:
                 verdict = await Canary(self._client, self._upstream, self._url, subject.api, subject.model).verdict()
-        except UpstreamError as outage:
-            subject.outage = outage
-            return OUTAGE_RETRY_SECONDS
-        else:
             self._adopt(subject, verdict)
-            return PASSING_RETRY_SECONDS if verdict.passing else self._interval
-        finally:
-            subject.attempted.set()
-            subject.attempted = asyncio.Event()
+        except UpstreamError as error:
+            outage = error
+        subject.is_down = outage is not None
+        subject.attempt.set_result(outage)
+        subject.attempt = asyncio.Future()
+        return OUTAGE_RETRY_SECONDS if outage else PASSING_RETRY_SECONDS if verdict.passing else self._interval
 
     def _adopt(self, subject: Subject, verdict: Verdict) -> None:
+        subject.is_gone = verdict.unknown_model and subject.model not in self._listed
         if self._leaks(subject) and verdict.state is not State.ISOLATED:
             return
         former, subject.verdict = subject.verdict, verdict
         is_news = former is None or former.state is not verdict.state
-        if is_news and (subject.model in self._listed or not verdict.unknown_model):
+        if is_news and verdict.state is State.LEAKING:
+            self._doubt_the_rest()
+        if is_news and not subject.is_gone:
             where = {"url": self._url, "model": subject.model, "route": subject.api.route}
             self._reporter.canary(self._upstream.name, verdict.state, verdict.reason, where)
+
+    def _doubt_the_rest(self) -> None:
+        """The engine may have changed since they were proven."""
+        for subject in self.subjects.values():
+            if subject.verdict and subject.verdict.state is State.ISOLATED:
+                subject.verdict = None
+                subject.wanted.set()
 
     @staticmethod
     def _leaks(subject: Subject) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from structlog.typing import FilteringBoundLogger
 
 from kvfence.errors import StoreUnavailableError
-from kvfence.store.contract import Clock, Found, Holdings, Written
+from kvfence.store.contract import Clock, Found, Holdings, Note, Page, Written
 from kvfence.store.redis.client import client_for
 from kvfence.store.redis.link import Argument, Link
 from kvfence.store.redis.scripts import Script
@@ -28,6 +28,7 @@ class RedisStore:
         self._clock = clock
         self._last_seen: defaultdict[str, bytes] = defaultdict(new_generation)
         self._begin, self._finish, self._tidy, self._erase = map(Script.load, ("begin", "finish", "tidy", "erase"))
+        self._notes = Script.load("notes")
 
     async def begin(self, scope: Scope, ids: Sequence[str]) -> Found:
         try:
@@ -41,18 +42,29 @@ class RedisStore:
             return Found(self._last_seen[scope.namespace], [None] * len(ids), reachable=False)
         return Found(generation, values)
 
-    async def finish(self, scope: Scope, generation: bytes, entries: Mapping[str, bytes]) -> Written:
+    async def finish(
+        self, scope: Scope, generation: bytes, entries: Mapping[str, bytes], note: Note | None = None
+    ) -> Written:
+        head = (generation.hex(), note.feed, note.value) if note else (generation.hex(), "", "")
         pending: list[tuple[Argument, Argument]] = list(entries.items())
         stored = evicted = 0
         with suppress(StoreUnavailableError):
             for _ in _rounds(WRITE_SECONDS):
                 pairs = chain.from_iterable(pending[:IDS_PER_CALL])
-                latest, (handled, wrote, displaced) = await self._run(self._finish, scope, generation.hex(), *pairs)
+                latest, (handled, wrote, displaced) = await self._run(self._finish, scope, *head, *pairs)
                 stored, evicted = stored + wrote, evicted + displaced
                 del pending[:handled]
                 if not pending or latest != generation:
                     break
         return Written(stored, evicted)
+
+    async def notes(self, scope: Scope, generation: bytes, feed: str, after: int) -> Page:
+        try:
+            _, (position, more, *flat) = await self._run(self._notes, scope, generation.hex(), feed, after)
+        except StoreUnavailableError:
+            return Page(after)
+        ids = [entry_id.decode(errors="replace") for entry_id in flat[::2]]
+        return Page(int(position), list(zip(ids, flat[1::2], strict=True)), bool(more))
 
     async def tidy(self, scope: Scope) -> Holdings:
         for _ in _rounds(UPKEEP_SECONDS):

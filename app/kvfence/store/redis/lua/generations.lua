@@ -15,6 +15,7 @@ local function keys_of(generation)
   local at = root .. generation
   return {
     entry = at .. ':e:', records = at .. ':records', rank = at .. ':rank', due = at .. ':due', state = at .. ':state',
+    note = at .. ':n:', feed = at .. ':feed:',
   }
 end
 
@@ -30,11 +31,18 @@ end
 -- `written` and `due` are times; `born` and `used` are ticks of the tenant's own counter.
 -- Nothing, if the record is absent or is not one.
 local function parse_record(text)
-  if not text or #text > 100 then return nil end
-  local size, written, due, born, used, hits = text:match('^(%d+) (%d+) (%d+) (%d+) (%d+) (%d+)$')
+  if not text or #text > 150 then return nil end
+  local size, written, due, born, used, hits, feed = text:match('^(%d+) (%d+) (%d+) (%d+) (%d+) (%d+) ?(%w*)$')
   return size and {
     size = size + 0, written = written + 0, due = due + 0, born = born + 0, used = used + 0, hits = hits + 0,
+    feed = feed ~= '' and feed or nil,
   }
+end
+
+local function drop_note(keys, id, record)
+  if not (record and record.feed) then return end
+  call('UNLINK', keys.note .. id)
+  try('ZREM', keys.feed .. record.feed, id)
 end
 
 -- Deletes a batch of the entries that any index names. Returns whether none are left, and the live ones deleted.
@@ -47,6 +55,7 @@ local function sweep(keys)
   local entries, bytes = 0, 0
   for i, text in ipairs(call('HMGET', keys.records, unpack(ids))) do
     local record = parse_record(text)
+    drop_note(keys, ids[i], record)
     if call('UNLINK', keys.entry .. ids[i]) == 1 and record and record.due > now then
       entries, bytes = entries + 1, bytes + record.size
     end

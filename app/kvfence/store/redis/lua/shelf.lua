@@ -25,7 +25,7 @@ local function file(id, record)
     record.size, record.written, record.due, record.born, record.used, record.hits)
   local rank = eviction == 'fifo' and record.born or record.used
   if eviction == 'lfu' then rank = rank + record.hits * 2 ^ 40 end
-  call('HSET', keys.records, id, text)
+  call('HSET', keys.records, id, record.feed and text .. ' ' .. record.feed or text)
   call('ZADD', keys.rank, rank, id)
   state_changed = true
 end
@@ -36,6 +36,7 @@ local function drop(id, record)
     return
   end
   call('UNLINK', keys.entry .. id)
+  drop_note(keys, id, record)
   call('HDEL', keys.records, id)
   call('ZREM', keys.rank, id)
   call('ZREM', keys.due, id)
@@ -49,6 +50,10 @@ local function outlives_cut(id, record)
     record.due, due_changed = record.written + cut_ttl, true
     call('ZADD', keys.due, record.due, id)
     call('PEXPIRE', keys.entry .. id, math.min(record.due - now, cut_ttl))
+    if record.feed then
+      call('PEXPIRE', keys.note .. id, math.min(record.due - now, cut_ttl))
+      call('PEXPIRE', keys.feed .. record.feed, cut_ttl)
+    end
   end
   if record.due <= now then drop(id, record) end
   return record.due > now

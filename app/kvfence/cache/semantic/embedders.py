@@ -1,0 +1,50 @@
+"""Where a question's vector comes from: a model in this process, or an upstream."""
+
+import base64
+from dataclasses import dataclass
+
+import numpy
+import orjson
+
+from kvfence.cache.semantic.index import Vector
+from kvfence.meaning.local import LocalEmbedder
+from kvfence.protocol.apis import APIS
+from kvfence.protocol.call import parse_call
+from kvfence.upstream.client import shape_checked
+from kvfence.upstream.fence import fence
+from kvfence.upstream.fleet import Fleet
+from kvfence.upstream.routing import Upstream
+
+_EMBEDDINGS = APIS["/v1/embeddings"]
+MAX_REMOTE_CHARS = 1000
+"""Some servers cut a longer input short without saying so."""
+
+
+@dataclass(frozen=True)
+class RemoteEmbedder:
+    upstream: Upstream
+    model: str
+
+    @property
+    def identity(self) -> bytes:
+        return repr((*self.upstream.identity, self.model)).encode()
+
+    async def embed(self, fleet: Fleet, question: str, salt: str) -> Vector | None:
+        if len(question) > MAX_REMOTE_CHARS:
+            return None
+        call = parse_call(_EMBEDDINGS, orjson.dumps({"model": self.model, "input": question}))
+        async with fleet.open(self.upstream, call, fence(call, [0], self.upstream.engine, salt)) as reply:
+            answer = await reply.json()
+        with shape_checked():
+            found = answer["data"][0]["embedding"]
+            vector = (
+                numpy.frombuffer(base64.b64decode(found), "<f4") if type(found) is str else numpy.array(found, "f4")
+            )
+            length = float(numpy.linalg.norm(vector))
+            if vector.ndim != 1 or not 0 < length < float("inf"):
+                raise ValueError("not a vector")
+            unit: Vector = vector / numpy.float32(length)
+            return unit
+
+
+Embedder = LocalEmbedder | RemoteEmbedder

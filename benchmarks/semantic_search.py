@@ -1,0 +1,67 @@
+"""What a semantic lookup costs, by the size of the tenant's own index and of another's.
+
+Run from the checkout: OPENBLAS_NUM_THREADS=1 python -m benchmarks.semantic_search
+"""
+
+import asyncio
+import statistics
+import time
+
+import numpy
+from kvfence.meaning.local import LocalEmbedder
+
+from kvfence.cache.semantic.index import Row
+from kvfence.cache.semantic.shelf import Shelf
+from kvfence.policy.models import CachePolicy, EmbedderPolicy, Policy
+from kvfence.store.memory import MemoryStore
+from kvfence.tenancy.keys import Keyring
+from kvfence.tenancy.scope import Scope
+from kvfence.tenancy.tenant import Tenant
+
+QUESTION = "How do I change the billing address on my account before the next invoice is sent?"
+POLICY = Policy(cache_policy={"default": CachePolicy(max_entries=100_000)})
+
+
+async def tenant_with(shelf, name, entries, dimensions):
+    """Returns its lookup: finding the index, catching up with the store, and searching."""
+    scope = Scope(Tenant(name, POLICY, Keyring("a secret for this benchmark alone")))
+    feed = scope.entry_id(b"feed")
+    index = await shelf.index_for(scope, b"", feed)
+    vectors = numpy.random.default_rng(0).normal(size=(entries, dimensions)).astype("f4") / dimensions**0.5
+    for number, vector in enumerate(vectors):
+        index.add(Row(str(number), QUESTION, time.time()), 1, vector)
+
+    async def look_up():
+        (await shelf.index_for(scope, b"", feed)).view().nearest(vectors[0], 1, 0.8)
+
+    return look_up
+
+
+async def main():
+    embedder = LocalEmbedder(EmbedderPolicy().model)
+    dimensions = len(embedder.embed(QUESTION))
+    alone, crowded = Shelf(MemoryStore(), time.time), Shelf(MemoryStore(), time.time)
+
+    async def embed():
+        embedder.embed(QUESTION)
+
+    cases = {
+        "one embedding": embed,
+        "lookup in 10,000": await tenant_with(Shelf(MemoryStore(), time.time), "a", 10_000, dimensions),
+        "lookup in 100,000": await tenant_with(crowded, "a", 100_000, dimensions),
+        "B's 1,000, A has none": await tenant_with(alone, "b", 1000, dimensions),
+        "B's 1,000, A has 100,000": await tenant_with(crowded, "b", 1000, dimensions),
+    }
+    timings = {name: [] for name in cases}
+    for _ in range(10):
+        for name, case in cases.items():
+            for _ in range(20):
+                started = time.perf_counter()
+                await case()
+                timings[name].append(time.perf_counter() - started)
+    for name, seconds in timings.items():
+        print(f"{name:28}{statistics.median(seconds) * 1000:8.2f} ms")
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

@@ -1,0 +1,171 @@
+import asyncio
+import sys
+import threading
+
+import pytest
+from redis import Redis
+
+from kvfence.cache.semantic import engine, finder, shelf
+from kvfence.errors import ConfigError
+from kvfence.meaning.local import LocalEmbedder
+from kvfence.probe.endpoint import Target
+from kvfence.probe.run import Plan, run_probe
+from tests.support.gateway import HIT, MISS, chat, eventually, key_of
+from tests.support.redis import redis_server
+from tests.support.upstream import JSONResponse, held_answer
+
+ON = {"semantic": True}
+SEMANTIC = "kvfence; hit; detail=semantic"
+ASKED, REWORDED = "How do I reset my password?", "How can I reset my password?"
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+OPENING = "Please read the following report with care. " * 60
+SHARED = {"secret": "one secret for these gateways, and no others"}
+
+
+def after(*turns, question):
+    return {"model": "m", "messages": [*turns, {"role": "user", "content": question}]}
+
+
+def held(gateway):
+    return sum(len(one.index) for one in gateway.app.semantic.engine.shelf.held.values())
+
+
+@pytest.fixture(autouse=True)
+def _patient(monkeypatch):
+    """So that a loaded machine does not turn a hit into a miss."""
+    monkeypatch.setattr(engine, "LOOKUP_SECONDS", 30)
+    monkeypatch.setattr(shelf, "CATCH_UP_SECONDS", 30)
+    monkeypatch.setattr(finder, "SWEEP_SECONDS", 0.05)
+
+
+@pytest.fixture
+def embedded(monkeypatch):
+    texts, embed = [], LocalEmbedder.embed
+    monkeypatch.setattr(LocalEmbedder, "embed", lambda self, text: texts.append(text) or embed(self, text))
+    return texts
+
+
+async def test_a_rewording_hits_for_its_own_tenant_only_and_is_not_stored_again(start, either_store, embedded):
+    gateway = await start(cache=ON, **either_store)
+    first, reworded = await gateway.post(chat(ASKED)), await gateway.post(chat(REWORDED))
+    assert (reworded.headers["cache-status"], reworded.json()) == (SEMANTIC, first.json())
+    assert (await gateway.record_of(reworded))["stored_by"] == first.headers["x-request-id"]
+    assert await gateway.status_of(chat(REWORDED, stream=True)) == SEMANTIC
+    assert (await gateway.request("GET", "/v1/cache")).json()["entries"] == 1
+    assert await gateway.status_of(chat(REWORDED), "b") == MISS
+    embedded.clear()
+    assert (await gateway.status_of(chat(ASKED)), embedded) == (HIT, [])
+
+
+async def test_what_only_looks_alike_misses(start):
+    gateway = await start(cache=ON)
+    tool = {"role": "tool", "content": "42"}
+    pairs = [
+        (chat("How do I lock my account?"), chat("How do I unlock my account?")),
+        (chat("Is it safe to take ibuprofen daily?"), chat("Is it not safe to take ibuprofen daily?")),
+        (chat("What is 15% of 240?"), chat("What is 15% of 250?")),
+        (chat("What does the liver do?"), chat("What does the spleen do?")),
+        (chat("Find trains from Paris to Rome"), chat("Find trains from Rome to Paris")),
+        (chat(OPENING + "Was it a success?"), chat(OPENING + "Who wrote it?")),
+        (chat("¿Cómo restablezco mi contraseña?"), chat("¿Cómo restablezco mi contraseña ahora?")),
+        (
+            after({"role": "system", "content": "Bank A"}, question=ASKED),
+            after({"role": "system", "content": "Bank B"}, question=REWORDED),
+        ),
+        (chat(ASKED), chat([{"type": "text", "text": REWORDED}, IMAGE])),
+        (chat(ASKED, max_tokens=5), chat(REWORDED, max_tokens=6)),
+        (chat(ASKED, model="x"), chat(REWORDED, model="y")),
+        (chat(ASKED, cache_salt="x"), chat(REWORDED, cache_salt="y")),
+        (after(tool, question=ASKED), after(tool, question=REWORDED)),
+    ]
+    for stored, asked in pairs:
+        assert [await gateway.status_of(stored), await gateway.status_of(asked)] == [MISS, MISS]
+
+
+async def test_each_user_has_an_index_and_it_is_off_unless_asked_for(start):
+    gateway = await start({"cache_policy": {"a": {**ON, "scope": "user"}}})
+    for tenant in "ab":
+        await gateway.post(chat(ASKED, user="u"), tenant)
+    asked = [("a", "v"), ("a", "u"), ("b", "u")]
+    assert [await gateway.status_of(chat(REWORDED, user=user), tenant) for tenant, user in asked] == [
+        MISS,
+        SEMANTIC,
+        MISS,
+    ]
+
+
+async def test_replicas_catch_up_and_forget_together(start):
+    with redis_server() as server, Redis.from_url(server.url) as redis:
+        one, other = [await start(cache=ON, redis_url=server.url, **SHARED) for _ in range(2)]
+        await other.post(chat("What is the capital of Peru?"))
+        await one.post(chat(ASKED))
+        assert await other.status_of(chat(REWORDED)) == SEMANTIC
+        assert b"password" not in b"".join(redis.get(key) for key in redis.keys("*:n:*"))
+        await one.request("DELETE", "/v1/cache")
+        await eventually(lambda: held(other) == 0)
+        assert all(key.endswith(b":generation") for key in redis.keys("*"))
+        assert await other.status_of(chat(REWORDED)) == MISS
+
+
+async def test_an_evicted_or_expired_entry_is_not_served_or_held(start):
+    gateway = await start(cache={**ON, "max_entries": 1, "ttl_seconds": 100})
+    for question in (ASKED, "What is the capital of Peru?"):
+        await gateway.post(chat(question))
+    assert await gateway.status_of(chat(REWORDED)) == MISS
+    assert await gateway.status_of(chat(ASKED), headers={"cache-control": "max-age=0, no-store"}) != SEMANTIC
+    assert held(gateway) > 0
+    gateway.clock.skipped += 101
+    await eventually(lambda: held(gateway) == 0)
+
+
+async def test_over_the_budget_the_largest_tenant_gives_way(start, monkeypatch):
+    gateway = await start(cache=ON)
+    for tenant, count in (("b", 2), ("a", 9)):
+        for n in range(count):
+            await gateway.post(chat(f"What is {n} plus one?"), tenant)
+    indexes = gateway.app.semantic.engine.shelf.held
+    small, large = sorted(indexes.values(), key=lambda one: one.size)
+    monkeypatch.setattr(shelf, "MEMORY_BUDGET", small.size + large.size - 1)
+    await eventually(lambda: sum(one.size for one in indexes.values()) <= shelf.MEMORY_BUDGET)
+    assert (indexes[small.feed], len(small.index)) == (small, 1)
+
+
+async def test_one_tenant_cannot_occupy_the_embedder(start, monkeypatch):
+    gateway, finish, embed = await start(cache=ON), threading.Event(), LocalEmbedder.embed
+    monkeypatch.setattr(
+        LocalEmbedder, "embed", lambda self, text: ("flood" in text and finish.wait(30), embed(self, text))[1]
+    )
+    flood = asyncio.gather(*[gateway.post(chat(f"What is flood number {n}?")) for n in range(8)])
+    assert [await gateway.status_of(chat(question), "b") for question in (ASKED, REWORDED)] == [MISS, SEMANTIC]
+    assert not flood.done()
+    finish.set()
+    await flood
+
+
+async def test_an_upstream_embedder_is_salted_and_its_failures_are_misses(start, upstream, new_upstream, monkeypatch):
+    remote = await new_upstream()
+    vectors = {"upstreams": {"vectors": {"url": remote.url, "models": [], "canary": False}}}
+    gateway = await start(
+        {**vectors, "embedder": {"upstream": "vectors", "model": "e"}}, cache={**ON, "ttl_seconds": 10**8}
+    )
+    remote.will(*[{"data": [{"embedding": [3.0, 4.0]}]}] * 3, JSONResponse({}, 500), {"data": []}, held_answer())
+    assert [await gateway.status_of(chat(question)) for question in (ASKED, REWORDED)] == [MISS, SEMANTIC]
+    assert remote.salts == upstream.salts * 2
+    await gateway.reload(embedder={"model": "another"})
+    monkeypatch.setattr(engine, "LOOKUP_SECONDS", 0.3)
+    for _ in range(4):
+        assert await gateway.status_of(chat(REWORDED), headers={"cache-control": "no-store"}) == MISS
+
+
+async def test_a_missing_model_or_extra_stops_the_start_and_says_what_to_do(start, monkeypatch):
+    with pytest.raises(ConfigError, match=r"embedder\.model names a folder that does not exist"):
+        await start({"embedder": {"model": "/no/such/model"}}, cache=ON)
+    monkeypatch.setitem(sys.modules, "kvfence.meaning.local", None)
+    with pytest.raises(ConfigError, match=r"pip install '\.\[semantic\]'"):
+        await start(cache=ON)
+
+
+async def test_the_probe_finds_semantic_hits_for_the_same_key_and_none_across_keys(start):
+    gateway = await start(cache=ON)
+    report = await run_probe(Target(gateway.url, key_of("a"), key_of("b")), Plan(trials=5, prompt_tokens=100))
+    assert {check.name: check.verdict for check in report.checks}["reworded_response"] == "isolated"
