@@ -42,9 +42,11 @@ FUNCTION_WORDS = ARTICLES | AUXILIARIES | PREPOSITIONS | PRONOUNS | QUESTION_WOR
 
 # Content that narrows nothing, so that the other question may lack it.
 IDLE = frozenset(map(stem, words("thing possible own truly basically properly effectively successfully main major")))
+# Verbs that are their own nouns: "install Docker" is "Docker install".
+ACTIONS = frozenset(map(stem, words("install setup configure use reset update upgrade download backup fix")))
 NEGATIONS = words("not no never without none nor neither except")
 # Endings that change a word's part of speech and not its subject, unlike -less, -er, -ee or -est.
-ENDINGS = words("e y ed ing s es al ly ally ion ions ation ations ment ments ance ence ness ity ic ical ful t ce") | {
+ENDINGS = words("e y ed ing s es al ly ally ion ions ation ations ment ments ance ence ness ity ic ical ful t ce n") | {
     ""
 }
 NUMBERS = {
@@ -55,10 +57,10 @@ SYNONYMS = _groups("""
     best good top great greatest finest, big large, biggest largest, quick quickly fast rapidly, quickest fastest,
     easy easily simple, easiest simplest, near nearby, nearest closest, latest newest, now currently current,
     buy purchase, start begin, get obtain acquire, make create, improve enhance, reduce decrease,
-    fix repair resolve, delete remove erase, choose pick, stop quit cease, avoid prevent, use utilize, need require,
+    fix repair resolve, delete remove erase, choose pick, stop quit cease, avoid prevent, use utilize usage, need require,
     price cost, movie film, photo picture image pic, website site, app application, phone smartphone,
     child children kid, person people, man men, woman women, car automobile, doctor physician, tip advice suggestion,
-    advantage benefit pro, disadvantage drawback downside con, difference differ different, vs versus,
+    advantage benefit pro, disadvantage drawback downside con, difference differ different,
     happen occur, mean meant, important significant, favorite favourite, color colour, recover retrieve,
     recommend suggest recommendation, opinion view thought think, prepare preparation, install installation,
     configure configuration, convert conversion, compare comparison, translate translation, migrate migration,
@@ -66,7 +68,7 @@ SYNONYMS = _groups("""
     increase boost, learn learnt, speak spoken, eat consume, help assist, effect impact affect,
     hard difficult, hardest toughest, cheap inexpensive, famous renowned, worldwide global, method technique,
     show display, change modify, forget forgot forgotten, info information, doc documentation,
-    database db dbs, javascript js, kubernetes k8s, repository repo, directory folder, advertisement ad, tv television,
+    corporation corp, citation reference, database db dbs, javascript js, kubernetes k8s, repository repo, directory folder, advertisement ad, tv television,
     km kilometer kilometre, kg kilogram, cm centimeter centimetre, meter metre, lb lbs, percent %
 """)
 
@@ -85,7 +87,8 @@ REWRITES = tuple(
         (r"^(?:please,? )?(?:can|could|would) (?:you|someone|anyone) (?:please )?(?=tell|explain|give|show|list)", ""),
         (r"^(?:please,? )?(?:tell me|show me|explain|do you know|i (?:want|would like) to know) (?=wh|how)", ""),
         (r"^(?:please,? )?(?:tell me about|tell me|give me|show me|explain|describe|define) ", "what "),
-        (r"^(?:find|give(?! me| up)|list(?: of)?|(?:an? )?(?:overview|explanation) of) (?=\w+ \w)", ""),
+        (r"^(?:find(?: me)?|search(?: for)?(?! with| and| only| in)|give(?! me| up)|list(?: of)?) (?=\w+ \w)", ""),
+        (r"\b(?:overview|explanation|definition) of\b", "what"),
         (r"^(?!wh|how)(.+ .+) (?:explained|explanation|overview)$", r"what \1"),
         (r"^(?!wh|how)(.+ .+) (?:guide|how-to)$", r"how \1"),
         (r"(?<=\ws) list$", ""),
@@ -97,13 +100,13 @@ REWRITES = tuple(
         (r"\b(how|where|what|when) (?:do|does|can|could|should|would) (?:one|a person|someone)\b", r"\1 can i"),
         (
             r"^(?:(?:what|which) (?:is|are|would be) )?(?:(?:the|a|some|of|best|good|most|effective) ){0,5}"
-            r"(?:ways?|steps|methods?) (?:to|of|for)\b",
+            r"(?:ways?|steps|methods?|tips) (?:to|of|for|on)\b",
             "how to",
         ),
         (r"^what (?:can|should|do) i do to\b", "how to"),
         (r"^is (?:it possible|there (?:a|any) way) to\b", "can i"),
         (r"^what (?:is|are) the reasons? (?:why|that|for|behind)\b", "why"),
-        (r"^what (?:is meant by|is the (?:meaning|definition) of) (.{1,80}?)\W*$", r"what does \1 mean"),
+        (r"^what (?:is meant by|is the meaning of) (.{1,80}?)\W*$", r"what does \1 mean"),
         (r"^what (?:do you|is your) (?:think|opinion|view|take) (?:about|of|on)\b", "what your opinion on"),
         (r"^what are your (?:views|thoughts) (?:about|of|on)\b", "what your opinion on"),
         (r"\bwhat does it feel like\b", "what is it like"),
@@ -113,13 +116,21 @@ REWRITES = tuple(
         (r"\b(?:deal|cope) with\b", "handle"),
         (r"\b(?:get better at|improve (?:on|upon))\b", "improve"),
         (r"^how (?:can|do|should) i (?:go about|best)\b", "how to"),
-        (r"^how (?:is|are) (.{1,80}) different (?:from|than|to) ", r"what difference \1 and "),
-        (r"^how (?:do|does) (.{1,80}) differ from ", r"what difference \1 and "),
+        (r"^how (?:is|are) (.{1,80}) different (?:from|than|to) ", r"what \1 vs "),
+        (r"^how (?:do|does) (.{1,80}) differ from ", r"what \1 vs "),
+        (r"^what (?:(?:will|would) happen )?(?=if )", "what happens "),
         (r"\bin order to\b", "to"),
         (r"\bright now\b", "now"),
         (r"\bmost recent\b", "latest"),
         (r"\b(?:have|has|need|needs) to\b", "must"),
-        (r"\b(difference)s? between\b", r"\1"),
+        (r"^(?:compare|(.{0,30}?)differences? between) (.{1,80}?) (?:and|with|vs|versus) ", r"\1\2 vs "),
+        (r"\b((?:vs|versus)\b.{1,80}) (?:compared|comparison|differences?)$", r"\1"),
+        (r"^how (?:tall|high) (is|are|was)\b", r"what \1 the height of"),
+        (r"\b(?:turn|switch) on\b", "enable"),
+        (r"\b(?:turn|switch) off\b", "disable"),
+        (r"\b(?:the )?year (?=\d{4}\b)", ""),
+        (r"\bwithin (?=th(?:e|is) )", "in "),
+        (r"(?<=\w) (?:by )?using\b", " with"),
         (r"\b(which|the best) one\b", r"\1"),
     )
 )

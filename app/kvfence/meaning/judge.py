@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
 from itertools import pairwise
-from os.path import commonprefix
 
 from kvfence.meaning import english
 from kvfence.meaning.language import MAX_CHARACTERS
@@ -14,7 +13,6 @@ from kvfence.meaning.question import Question, Term, parse
 _MAX_TERMS = 80
 _SYNONYM_SIMILARITY = 0.8
 _INTERCHANGEABLE = tuple(map(english.words, ("in on at of for", "about on of for", "to for", "with in on")))
-_SYMMETRIC = english.words("vs or")
 
 _Terms = Sequence[Term]
 
@@ -105,8 +103,8 @@ def _are_synonyms(one: Term, other: Term, embedder: LocalEmbedder) -> bool:
     short, long = sorted((one.text.lower(), other.text.lower()), key=len)
     if not (short + long).isalpha():
         return False
-    root = commonprefix((short, long))
-    if len(root) < 4 or not all(word.removeprefix(root) in english.ENDINGS for word in (short, long)):
+    cuts = [cut for cut in range(4, len(short) + 1) if short[:cut] == long[:cut]]
+    if not any({short[cut:], long[cut:]} <= english.ENDINGS for cut in cuts):
         return False
     first, second = embedder.embed(short), embedder.embed(long)
     return first is not None and second is not None and float(first @ second) >= _SYNONYM_SIMILARITY
@@ -128,6 +126,11 @@ def _same_roles(left: _Terms, right: _Terms, places: list[int]) -> bool:
     return len(gains) < 2 and len(moves) < 2
 
 
+def _is_mobile(term: Term) -> bool:
+    """An action, a search operator such as "tag:x", or the "not" of "doesn't" may stand on either side of a word."""
+    return term.key in english.ACTIONS or term.key == "not" or ":" in term.key
+
+
 def _unpacks(compound: _Terms, phrase: _Terms) -> bool:
     """Prepositions turn a compound around: "car engine repair cost" is "cost of repair for a car engine"."""
     links = {term.link for term in phrase} - {""}
@@ -138,10 +141,11 @@ def _unpacks(compound: _Terms, phrase: _Terms) -> bool:
 
 def _same_order(left: _Terms, right: _Terms, places: list[int]) -> bool:
     """A phrase may move. Two may not change places around a third, nor two words within a phrase."""
-    for (_, before), (term, after) in pairwise(zip(left, places, strict=True)):
-        if after == before - 1 and term.is_adjacent and right[before].is_adjacent:
+    for (previous, before), (term, after) in pairwise(zip(left, places, strict=True)):
+        is_swap = after == before - 1 and term.is_adjacent and right[before].is_adjacent
+        if is_swap and not any(map(_is_mobile, (previous, term, right[before], right[after]))):
             return False  # "milk chocolate"
-        if term.key in english.NEGATIONS and before != after - 1 and after + 1 < len(right):
+        if term.key in english.NEGATIONS and after not in (0, before + 1):
             return False
     if _unpacks(left, right) or _unpacks(right, left):
         return True
@@ -149,7 +153,7 @@ def _same_order(left: _Terms, right: _Terms, places: list[int]) -> bool:
         return False
     order: list[float] = []
     for term, to in zip(left, places, strict=True):
-        if term.key in _SYMMETRIC:
+        if term.key == "or":
             continue
         # A preposition that stays while its object changes is the third thing: "Paris to Rome", "Rome to Paris".
         if term.link not in ("", "and"):

@@ -29,7 +29,8 @@ def is_comparable(text: str) -> bool:
         return False
     found = _WORD.findall(text.lower())
     english = sum(word in FUNCTION_WORDS and word not in _ALSO_FOREIGN for word in found)
-    foreign = sum(word in _FOREIGN for word in found)
+    # Past the first word, a capital marks a name: "Las Vegas".
+    foreign = sum(word in _FOREIGN for word in _WORD.findall(text[:2].lower() + text[2:]))
     if english or foreign:
         return 2 * english > foreign
     has_grammar = not _ALSO_FOREIGN.isdisjoint(found)

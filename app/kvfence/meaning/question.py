@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from kvfence.meaning import english
 
 _QUOTED = re.compile(r"""```.*?```|`[^`]+`|"[^"]+"|(?<!\w)'[^']+'(?!\w)|(?<=\n).+""", re.DOTALL)
-_CODE = re.compile(r"[={}\[\]<>|&^*\\]|\w\(|^[-+/]$|^--?[A-Za-z]")
+_CODE = re.compile(r"[={}\[\]<>|&^*\\]|\w\(|^[-+/]$|^--?[A-Za-z]|\d!|^[a-z][-+/]\w$|\d\)?[-+/]\(|\d\)[-+/]")
 # In these tasks the wording is the subject, down to the last article.
 _ABOUT_WORDING = re.compile(
-    r"\b(?:translate|proofread|rewrite|rephrase|paraphrase|spell|repeat|echo|say|grammatical\w*|sentence|"
+    r"\b(?:translate|proofread|rewrite|rephrase|paraphrase|spell|repeat|echo|say|grammatical\w*|"
+    r"(?:this|the|following) sentence|"
     r"(?:fix|check|correct) (?:\w+ )?(?:grammar|spelling)|(?:many|count the) (?:words|letters|characters))\b",
     re.IGNORECASE,
 )
@@ -41,7 +42,7 @@ class Term:
 @dataclass(frozen=True, slots=True)
 class Question:
     literals: tuple[str, ...]
-    """Quoted text and code."""
+    """What must recur exactly: quoted text, code, and the "vs" of a comparison."""
     terms: tuple[Term, ...]
     asks: tuple[str, ...]
     """Its question words, or "whether"."""
@@ -58,7 +59,9 @@ def parse(text: str) -> Question:
     grammar = [token.lower() for place, token in enumerate(tokens) if _is_grammar(token, place)]
     asks = tuple({"which": "what", "whom": "who"}.get(w, w) for w in grammar if w in english.QUESTION_WORDS)
     if tokens and tokens[0].lower() in english.AUXILIARIES:
-        asks = ("whether", *asks)
+        asks = ("whether best" if "best" in tokens else "whether", *asks)  # "Is it good?" asks less
+    if re.search(r"(?i)\b(?:vs|versus)\b", prose):
+        literals += ("vs",)
     if re.match(r"(?i)(?:who|what) \w+[^e]ed\b", prose):
         grammar.append("did")
     return Question(
@@ -100,6 +103,9 @@ def _terms(tokens: list[str]) -> tuple[Term, ...]:
             is_adjacent = False
             if word in english.PREPOSITIONS or word == "and":
                 link = "to" if word == "into" else word
+            continue
+        if word in ("vs", "versus"):
+            link, is_adjacent = "and", False
             continue
         is_unit = is_adjacent and terms[-1].key[-1].isdigit() and len(token) == 2 and word[1] in "bw"  # Mb, MB
         key = token if is_unit or "_" in token else english.NUMBERS.get(word) or english.stem(word)

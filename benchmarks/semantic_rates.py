@@ -1,0 +1,45 @@
+"""How often the semantic cache hits on public labelled pairs, beside a plain threshold on the same model.
+
+Run as `python -m benchmarks.semantic_rates`. The rules were developed on each file's odd lines.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+from kvfence.calibrate.pairs import read_pairs
+from kvfence.calibrate.rates import Rates, rates, score
+from kvfence.meaning import DEFAULT_MODEL, DEFAULT_THRESHOLD
+from kvfence.meaning.judge import same_question
+from kvfence.meaning.local import LocalEmbedder
+
+PAIRS = Path(__file__).parents[2] / "shared" / "data" / "pairs"
+
+
+def main() -> None:
+    paths = sorted(PAIRS.glob("*.jsonl"))
+    if not paths:
+        raise SystemExit(f"There are no pairs in {PAIRS}.")
+    embedder = LocalEmbedder(DEFAULT_MODEL)
+    print("Recall / wrong hits")
+    for path in paths:
+        pairs = read_pairs(path)
+        scores = [score(pair, embedder) for pair in pairs]
+        rules_only = [
+            replace(one, passes=one.passes and same_question(pair.a, pair.b, None))
+            for pair, one in zip(pairs, scores, strict=True)
+        ]
+        print(f"{path.name}: {len(pairs):,} pairs, {sum(pair.same for pair in pairs):,} same")
+        show("default", rates(scores, DEFAULT_THRESHOLD))
+        show("  odd lines", rates(scores[::2], DEFAULT_THRESHOLD))
+        show("  even lines (held out)", rates(scores[1::2], DEFAULT_THRESHOLD))
+        show("no model in the second stage", rates(rules_only, DEFAULT_THRESHOLD))
+        for threshold in (DEFAULT_THRESHOLD, 0.9, 0.95):
+            show(f"threshold {threshold} alone", rates(scores, threshold, second_stage=False))
+
+
+def show(name: str, found: Rates) -> None:
+    print(f"  {name:30}{found.recall:7.1%} /{found.wrong:6.1%}")
+
+
+if __name__ == "__main__":
+    main()
