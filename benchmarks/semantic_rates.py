@@ -1,11 +1,12 @@
 """How often the semantic cache hits on public labelled pairs, beside a plain threshold on the same model.
 
-Run as `python -m benchmarks.semantic_rates`. The rules were developed on each file's odd lines.
+Run as `python -m benchmarks.semantic_rates`. docs/semantic-accuracy.md says which lines are held out.
 """
 
 from dataclasses import replace
 from pathlib import Path
 
+from kvfence.calibrate.display import percent
 from kvfence.calibrate.pairs import read_pairs
 from kvfence.calibrate.rates import Rates, rates, score
 from kvfence.meaning import DEFAULT_MODEL, DEFAULT_THRESHOLD
@@ -31,14 +32,14 @@ def main() -> None:
         print(f"{path.name}: {len(pairs):,} pairs, {sum(pair.same for pair in pairs):,} same")
         show("default", rates(scores, DEFAULT_THRESHOLD))
         show("  odd lines", rates(scores[::2], DEFAULT_THRESHOLD))
-        show("  even lines (held out)", rates(scores[1::2], DEFAULT_THRESHOLD))
+        show("  even lines", rates(scores[1::2], DEFAULT_THRESHOLD))
         show("no model in the second stage", rates(rules_only, DEFAULT_THRESHOLD))
         for threshold in (DEFAULT_THRESHOLD, 0.9, 0.95):
             show(f"threshold {threshold} alone", rates(scores, threshold, second_stage=False))
 
 
 def show(name: str, found: Rates) -> None:
-    print(f"  {name:30}{found.recall:7.1%} /{found.wrong:6.1%}")
+    print(f"  {name:30}{percent(found.recall):>7} /{percent(found.wrong):>6}")
 
 
 if __name__ == "__main__":

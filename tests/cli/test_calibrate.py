@@ -27,7 +27,7 @@ def test_files_are_read_as_people_save_them(tmp_path, text, encoding):
     ("text", "cause"),
     [
         ("", "no pairs"),
-        ("a,b,same\nx,y,1\n", "needs both"),
+        ("a,b,same\n", "no pairs"),
         ("a,b,same\nx,y,1\nx,y,maybe\n", "line 3 has no clear label"),
         ("a,b,same\nx,,1\n", "line 2 lacks a question"),
         ("same,a,b\n1,x, really,y\n", "line 2 has too many cells"),
@@ -44,6 +44,12 @@ def test_a_bad_file_names_the_cause(tmp_path, text, cause):
 def test_the_advice_keeps_wrong_hits_out():
     assert recommend([Score(True, 0.91, True, True), Score(False, 0.87, True, True)]) == 0.9
     assert recommend([Score(True, 0.91, True, True), Score(False, 0.999, True, True)]) is None
+
+
+def test_one_kind_of_pair_gives_no_advice(tmp_path, capsys):
+    (tmp_path / "pairs.csv").write_text("a,b,same\nWhat is DNS?,What's DNS?,1\n")
+    calibrate(tmp_path / "pairs.csv")
+    assert "A recommendation needs both" in capsys.readouterr().out
 
 
 def test_the_command_shows_rates_with_and_without_the_second_stage(tmp_path, capsys):

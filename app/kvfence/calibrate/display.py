@@ -1,6 +1,7 @@
 """The table and the advice that `kvfence calibrate` prints."""
 
 from collections.abc import Sequence
+from math import isnan
 
 from rich.console import Console
 from rich.table import Table
@@ -18,7 +19,9 @@ def show(console: Console, scores: Sequence[Score]) -> None:
     if skipped := sum(not score.is_comparable for score in scores):
         console.print(f"Too long or not English, and so counted as misses: {skipped:,}.")
     console.print(_table(scores))
-    if (best := recommend(scores)) is None:
+    if different in (0, len(scores)):
+        console.print("A recommendation needs both pairs that mean the same and pairs that do not.")
+    elif (best := recommend(scores)) is None:
         console.print(f"No threshold gives hits with at most {MAX_WRONG:.0%} wrong. Leave `semantic` off.")
     else:
         at = rates(scores, best)
@@ -29,6 +32,10 @@ def show(console: Console, scores: Sequence[Score]) -> None:
         )
 
 
+def percent(share: float) -> str:
+    return "-" if isnan(share) else f"{share:.1%}"
+
+
 def _table(scores: Sequence[Score]) -> Table:
     table = Table("Threshold", box=None)
     for heading in ("Recall", "Wrong hits", "Recall,\nthreshold alone", "Wrong hits,\nthreshold alone"):
@@ -36,5 +43,5 @@ def _table(scores: Sequence[Score]) -> Table:
     for threshold in THRESHOLDS:
         full, plain = rates(scores, threshold), rates(scores, threshold, second_stage=False)
         name = f"{threshold} (default)" if threshold == DEFAULT_THRESHOLD else str(threshold)
-        table.add_row(name, *(f"{share:.1%}" for share in (full.recall, full.wrong, plain.recall, plain.wrong)))
+        table.add_row(name, *(percent(share) for share in (full.recall, full.wrong, plain.recall, plain.wrong)))
     return table

@@ -41,8 +41,8 @@ def read_pairs(path: Path) -> list[Pair]:
     try:
         text = _text_of(path)
         pairs = list(_from_json(text) if re.match(r'\s*(?:\[\s*)?\{\s*"', text) else _from_table(text))
-        if len({pair.same for pair in pairs}) < 2:
-            raise ConfigError("it needs both pairs that mean the same and pairs that do not.")
+        if not pairs:
+            raise ConfigError(f"no pairs were found. {_SHAPE}")
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
     return pairs

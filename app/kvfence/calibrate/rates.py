@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import nan
 
 from kvfence.calibrate.pairs import Pair
 from kvfence.meaning import DEFAULT_THRESHOLD
@@ -24,6 +25,8 @@ class Score:
 
 @dataclass(frozen=True, slots=True)
 class Rates:
+    """NaN where there are no pairs of the kind."""
+
     recall: float
     """The share of same-meaning pairs that hit."""
     wrong: float
@@ -41,7 +44,7 @@ def score(pair: Pair, embedder: LocalEmbedder) -> Score:
 def rates(scores: Sequence[Score], threshold: float, *, second_stage: bool = True) -> Rates:
     def share(same: bool) -> float:
         hits = [one.similarity >= threshold and (one.passes or not second_stage) for one in scores if one.same == same]
-        return sum(hits) / len(hits)
+        return sum(hits) / len(hits) if hits else nan
 
     return Rates(share(True), share(False))
 

@@ -46,9 +46,9 @@ IDLE = frozenset(map(stem, words("thing possible own truly basically properly ef
 ACTIONS = frozenset(map(stem, words("install setup configure use reset update upgrade download backup fix")))
 NEGATIONS = words("not no never without none nor neither except")
 # Endings that change a word's part of speech and not its subject, unlike -less, -er, -ee or -est.
-ENDINGS = words("e y ed ing s es al ly ally ion ions ation ations ment ments ance ence ness ity ic ical ful t ce n") | {
-    ""
-}
+ENDINGS = {""} | words("""
+    e y ed ing s es al ly ally ion ions ation ations ment ments ance ence ness ity ic ical ful t ce n
+""")
 NUMBERS = {
     word: str(number)
     for number, word in enumerate(re.split(" ", "zero one two three four five six seven eight nine ten eleven twelve"))
@@ -57,7 +57,8 @@ SYNONYMS = _groups("""
     best good top great greatest finest, big large, biggest largest, quick quickly fast rapidly, quickest fastest,
     easy easily simple, easiest simplest, near nearby, nearest closest, latest newest, now currently current,
     buy purchase, start begin, get obtain acquire, make create, improve enhance, reduce decrease,
-    fix repair resolve, delete remove erase, choose pick, stop quit cease, avoid prevent, use utilize usage, need require,
+    fix repair resolve, delete remove erase, choose pick, stop quit cease, avoid prevent, use utilize usage,
+    need require,
     price cost, movie film, photo picture image pic, website site, app application, phone smartphone,
     child children kid, person people, man men, woman women, car automobile, doctor physician, tip advice suggestion,
     advantage benefit pro, disadvantage drawback downside con, difference differ different,
@@ -66,9 +67,10 @@ SYNONYMS = _groups("""
     configure configuration, convert conversion, compare comparison, translate translation, migrate migration,
     summarize summarise summary, calculate compute, math maths mathematics, lose loss, kind type,
     increase boost, learn learnt, speak spoken, eat consume, help assist, effect impact affect,
-    hard difficult, hardest toughest, cheap inexpensive, famous renowned, worldwide global, method technique,
-    show display, change modify, forget forgot forgotten, info information, doc documentation,
-    corporation corp, citation reference, database db dbs, javascript js, kubernetes k8s, repository repo, directory folder, advertisement ad, tv television,
+    hard difficult, hardest toughest, cheap inexpensive, famous renowned, worldwide global,
+    method technique, show display, change modify, forget forgot forgotten, info information, doc documentation,
+    corporation corp, citation reference,
+    database db dbs, javascript js, kubernetes k8s, repository repo, directory folder, advertisement ad, tv television,
     km kilometer kilometre, kg kilogram, cm centimeter centimetre, meter metre, lb lbs, percent %
 """)
 
@@ -89,8 +91,8 @@ REWRITES = tuple(
         (r"^(?:please,? )?(?:tell me about|tell me|give me|show me|explain|describe|define) ", "what "),
         (r"^(?:find(?: me)?|search(?: for)?(?! with| and| only| in)|give(?! me| up)|list(?: of)?) (?=\w+ \w)", ""),
         (r"\b(?:overview|explanation|definition) of\b", "what"),
-        (r"^(?!wh|how)(.+ .+) (?:explained|explanation|overview)$", r"what \1"),
-        (r"^(?!wh|how)(.+ .+) (?:guide|how-to)$", r"how \1"),
+        (r"^(?!wh|how)(\S+ .+) (?:explained|explanation|overview)$", r"what \1"),
+        (r"^(?!wh|how)(\S+ .+) (?:guide|how-to)$", r"how \1"),
         (r"(?<=\ws) list$", ""),
         (r"^convert (?=\d)", ""),
         (r"° ?F\b|\bdegrees fahrenheit\b", " fahrenheit"),
