@@ -22,12 +22,12 @@ from kvfence.pipeline.snapshot import Snapshot, SnapshotBuilder
 from kvfence.pipeline.steps import Pipeline
 from kvfence.policy.live import LivePolicy
 from kvfence.settings import Settings
-from kvfence.store.contract import Clock, Store
-from kvfence.store.memory import MemoryStore
-from kvfence.store.redis import RedisStore
+from kvfence.store.contract import Clock
+from kvfence.store.opening import open_store
 from kvfence.telemetry.audit import AuditLog
 from kvfence.telemetry.logs import Log, open_log
 from kvfence.telemetry.reporter import Reporter
+from kvfence.tenancy.assertions import Signer
 from kvfence.upstream.client import UpstreamClient, pooled_transport
 from kvfence.upstream.fleet import Fleet
 
@@ -50,11 +50,12 @@ async def gateway_app(
     settings: Settings, transport: httpx.AsyncBaseTransport | None = None, clock: Clock = time.time
 ) -> AsyncIterator[Gateway]:
     log = open_log()
-    policy = LivePolicy(settings.policy, SnapshotBuilder(settings), log)
+    builder = SnapshotBuilder(settings)
+    policy, signer = LivePolicy(settings.policy, builder, log), Signer(builder.keyring)
     async with AsyncExitStack() as stack:
         reporter = Reporter(log, settings.audit_log, lambda: policy.current.policy.alerts.webhook_url)
         stack.callback(reporter.close)
-        store: Store = RedisStore(settings.redis_url, log, clock) if settings.redis_url else MemoryStore(clock)
+        store = open_store(settings.redis_url, log, clock)
         stack.push_async_callback(store.close)
         client = UpstreamClient(transport or pooled_transport())
         stack.push_async_callback(client.close)
@@ -71,8 +72,10 @@ async def gateway_app(
         _follow_policy(stack, policy, adopt, reporter.audit)
         _in_background(stack, retention.run())
         _in_background(stack, semantic.run())
-        pipeline = Pipeline(cache, semantic, fleet, clock, reporter)
-        routes = InferenceRoutes(public_routes(store, client, reporter.audit), pipeline, settings.max_body_bytes)
+        pipeline = Pipeline(cache, semantic, fleet, signer, clock, reporter)
+        routes = InferenceRoutes(
+            public_routes(store, client, reporter.audit, signer), pipeline, settings.max_body_bytes
+        )
         yield Gateway(TenantMiddleware(routes, lambda: policy.current, reporter), policy, semantic, log)
 
 

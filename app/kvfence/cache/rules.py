@@ -31,13 +31,18 @@ class CacheControl:
         return cls("no-cache" in names, "no-store" in names, "only-if-cached" in names, max_age)
 
 
-def why_bypass(scope: Scope, call: Call, flagged: bool) -> Reason | None:
+def why_never_cached(scope: Scope, flagged: bool) -> Reason | None:
+    """Whatever the API."""
     if flagged:
         return Reason.FINDINGS
     if not (scope.policy.max_entries and scope.policy.max_bytes):
         return Reason.DISABLED
-    if scope.solitary:
-        return Reason.NO_USER
+    return Reason.NO_USER if scope.solitary else None
+
+
+def why_bypass(scope: Scope, call: Call, flagged: bool) -> Reason | None:
+    if reason := why_never_cached(scope, flagged):
+        return reason
     if any(media.fetched for media in call.reading.media):
         return Reason.REMOTE_MEDIA
     return None if _mode_admits(scope.policy.mode, call) else Reason.SAMPLED

@@ -12,13 +12,13 @@ from kvfence.http.responder import AsgiResponder
 from kvfence.pipeline.exchange import Exchange
 from kvfence.pipeline.snapshot import Snapshot
 from kvfence.protocol.apis import APIS
-from kvfence.telemetry.audit import CLIENT_LEFT, AuditRecord
+from kvfence.telemetry.audit import CLIENT_LEFT, MAX_CLIENT_ID_CHARS, AuditRecord
 from kvfence.telemetry.logs import describe_crash
 from kvfence.telemetry.reporter import Reporter
+from kvfence.tenancy.directory import credential_in
 
-OPEN_ROUTES = frozenset({"/healthz", "/readyz", "/openapi.json"})
+OPEN_ROUTES = frozenset({"/healthz", "/readyz", "/openapi.json", "/.well-known/jwks.json"})
 _TENANT_ROUTES = frozenset({*APIS, "/v1/models", "/v1/cache"})
-_MAX_CLIENT_ID_CHARS = 128
 
 
 class TenantMiddleware:
@@ -36,7 +36,7 @@ class TenantMiddleware:
         responder = AsgiResponder(send, record)
         api = APIS.get(scope["path"])
         try:
-            scope["exchange"] = self._admit(_headers_of(scope), record, responder)
+            scope["exchange"] = await self._admit(_headers_of(scope), record, responder)
             await self._app(scope, receive, responder.send)
         except ClientLeftError:
             record.status = CLIENT_LEFT
@@ -52,16 +52,16 @@ class TenantMiddleware:
         finally:
             self._reporter.request(record)
 
-    def _admit(self, headers: Mapping[str, str], record: AuditRecord, responder: AsgiResponder) -> Exchange:
+    async def _admit(self, headers: Mapping[str, str], record: AuditRecord, responder: AsgiResponder) -> Exchange:
         snapshot = self._current()
         record.policy = snapshot.fingerprint
-        record.client_request_id = headers.get("x-request-id", "")[:_MAX_CLIENT_ID_CHARS] or None
+        record.client_request_id = headers.get("x-request-id", "")[:MAX_CLIENT_ID_CHARS] or None
         if record.route is None:
             raise RequestError(404, "not_found", "There is no such route. GET /openapi.json lists them, under /v1.")
-        identity = snapshot.directory.identify(_credential(headers))
+        identity = await snapshot.directory.identify(credential_in(headers))
         record.tenant, record.key_id = identity.tenant.id, identity.key_id
         identity.require_active(time.time())
-        return Exchange(snapshot, identity.tenant, headers, record, responder)
+        return Exchange(snapshot, identity, headers, record, responder)
 
 
 def _route_of(path: str) -> str | None:
@@ -77,9 +77,3 @@ def _headers_of(scope: Scope) -> dict[str, str]:
         name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")
         headers[name] = f"{headers[name]}, {value}" if name in headers else value
     return headers
-
-
-def _credential(headers: Mapping[str, str]) -> str | None:
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    bearer = token.strip() if scheme.lower() == "bearer" else None
-    return bearer or headers.get("x-api-key") or headers.get("api-key")

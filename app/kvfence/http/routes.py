@@ -4,28 +4,38 @@ from typing import Any
 
 from fastapi import FastAPI, Request
 
+from kvfence.errors import RequestError
 from kvfence.http.framework import bare_app
 from kvfence.http.openapi import describe_inference
 from kvfence.pipeline.exchange import Exchange
 from kvfence.store.contract import Store
 from kvfence.telemetry.audit import AuditLog
+from kvfence.tenancy.assertions import Signer
 from kvfence.tenancy.scope import Scope
 from kvfence.upstream.catalog import models_for
 from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.routing import model_not_found
 
 
-def public_routes(store: Store, client: UpstreamClient, audit: AuditLog) -> FastAPI:
+def public_routes(store: Store, client: UpstreamClient, audit: AuditLog, signer: Signer) -> FastAPI:
     app = bare_app("kvfence")
     _add_health(app)
     _add_models(app, client)
     _add_cache(app, store, audit)
+    app.get("/.well-known/jwks.json", summary="The key that signs assertions of the tenant")(signer.jwks)
     describe_inference(app)
     return app
 
 
 def _exchange(request: Request) -> Exchange:
     exchange: Exchange = request.scope["exchange"]
+    return exchange
+
+
+def _for_whole_tenant(request: Request) -> Exchange:
+    exchange = _exchange(request)
+    if exchange.identity.is_end_user:
+        raise RequestError(403, "end_user_token", "This route acts on all of the tenant's users. Use an API key.")
     return exchange
 
 
@@ -57,14 +67,14 @@ def _add_models(app: FastAPI, client: UpstreamClient) -> None:
 def _add_cache(app: FastAPI, store: Store, audit: AuditLog) -> None:
     @app.get("/v1/cache", summary="What this tenant has in the cache, and its quota")
     async def cache_figures(request: Request) -> dict[str, Any]:
-        tenant = _exchange(request).tenant
+        tenant = _for_whole_tenant(request).tenant
         held = await store.tidy(Scope(tenant))
         terms = tenant.cache_policy.model_dump(include={"max_entries", "max_bytes", "ttl_seconds", "eviction"})
         return {"tenant": tenant.id, "entries": held.entries, "bytes": held.bytes, **terms}
 
     @app.delete("/v1/cache", summary="Erase this tenant's cached answers, and change its salt")
     async def erase_cache(request: Request) -> dict[str, Any]:
-        exchange = _exchange(request)
+        exchange = _for_whole_tenant(request)
         erased = await store.erase(Scope(exchange.tenant))
         receipt = {"tenant": exchange.tenant.id, "entries": erased.entries, "bytes": erased.bytes}
         audit.event("erase", request_id=exchange.record.request_id, **receipt)

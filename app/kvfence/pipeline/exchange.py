@@ -6,6 +6,7 @@ from typing import Protocol
 
 from kvfence.pipeline.snapshot import Snapshot
 from kvfence.telemetry.audit import AuditRecord
+from kvfence.tenancy.identity import Identity
 from kvfence.tenancy.tenant import Tenant
 
 
@@ -22,7 +23,11 @@ class Responder(Protocol):
 @dataclass(frozen=True, slots=True)
 class Exchange:
     snapshot: Snapshot
-    tenant: Tenant
+    identity: Identity
     headers: Mapping[str, str]
     record: AuditRecord
     responder: Responder
+
+    @property
+    def tenant(self) -> Tenant:
+        return self.identity.tenant

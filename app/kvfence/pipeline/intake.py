@@ -34,7 +34,7 @@ def take_in(exchange: Exchange, api: Api, raw: bytes) -> Vetted:
     call = _parse(exchange, api, raw)
     upstream = _authorize(exchange, call)
     sanitizer = _sanitize(exchange, call, upstream)
-    scope = Scope(exchange.tenant, api.end_user(call.body), call.client_salts)
+    scope = exchange.identity.scope(api.end_user(call.body), call.client_salts)
     id_of = partial(scope.entry_id, *upstream.identity, api.route.encode(), sanitizer.fingerprint)
     return Vetted(call, upstream, sanitizer, scope, id_of, [id_of(unit) for unit in call.keyed_units()])
 

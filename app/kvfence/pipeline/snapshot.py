@@ -8,6 +8,7 @@ from kvfence.policy.models import Policy
 from kvfence.policy.rulebook import Rulebook
 from kvfence.settings import Settings
 from kvfence.tenancy.directory import Directory
+from kvfence.tenancy.jwks import KeySets
 from kvfence.tenancy.keys import Keyring
 from kvfence.upstream.routing import Router
 from kvfence.upstream.vocabularies import Vocabularies
@@ -32,6 +33,7 @@ class SnapshotBuilder:
     def __init__(self, settings: Settings) -> None:
         self.keyring = Keyring(settings.secret.get_secret_value())
         self._vocabularies = Vocabularies()
+        self._key_sets = KeySets()
         self._embedders = Embedders()
 
     def __call__(self, policy: Policy) -> Snapshot:
@@ -39,7 +41,7 @@ class SnapshotBuilder:
         return Snapshot(
             policy=policy,
             fingerprint=policy.fingerprint,
-            directory=Directory(policy, self.keyring),
+            directory=Directory(policy, self.keyring, self._key_sets),
             router=router,
             rulebook=Rulebook(policy),
             embedder=self._embedders.of(policy, router),

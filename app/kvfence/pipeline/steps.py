@@ -15,17 +15,25 @@ from kvfence.protocol.call import Call
 from kvfence.store.contract import Clock
 from kvfence.telemetry.audit import AuditRecord
 from kvfence.telemetry.reporter import Reporter
+from kvfence.tenancy.assertions import ASSERTION_HEADER, Signer
 from kvfence.upstream.fence import fence
 from kvfence.upstream.fleet import Fleet
 
 
 class Pipeline:
     def __init__(
-        self, cache: ResponseCache, semantic: SemanticFinder, fleet: Fleet, clock: Clock, reporter: Reporter
+        self,
+        cache: ResponseCache,
+        semantic: SemanticFinder,
+        fleet: Fleet,
+        signer: Signer,
+        clock: Clock,
+        reporter: Reporter,
     ) -> None:
         self._cache = cache
         self._semantic = semantic
         self._fleet = fleet
+        self._signer = signer
         self._clock = clock
         self._reporter = reporter
 
@@ -56,6 +64,10 @@ class Pipeline:
         upstream = request.upstream
         salt = request.scope.engine_salt(lookup.generation, self._clock())
         fenced = fence(request.call, lookup.missing, upstream.engine, salt)
+        if upstream.policy.assert_tenant:
+            user = request.call.api.end_user(request.call.body)
+            token = self._signer.sign(exchange.identity, upstream.name, exchange.record.request_id, user)
+            fenced = fenced.with_secret_header(ASSERTION_HEADER, token)
         if lookup.will_keep:
             exchange.record.cache_reason = lookup.reason or Reason.INCOMPLETE  # stands if the call breaks off
         async with self._fleet.open(upstream, request.call, fenced) as reply:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from functools import cached_property
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, field_validator, model_validator
 
@@ -30,6 +30,8 @@ from kvfence.policy.values import (
 from kvfence.sanitize.sanitizer import Mode
 
 Section = TypeVar("Section", bound="Frozen")
+
+Algorithm = Literal["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"]
 
 _TEN_YEARS = 3650 * 86_400
 
@@ -63,6 +65,7 @@ class UpstreamPolicy(Frozen):
     revision: Annotated[str, BeforeValidator(lambda value: value or "")] = ""
     tokenizer: str | None = None
     dedicated_to: TenantName | None = None
+    assert_tenant: bool = False
     timeouts: Timeouts = Timeouts()
     canary: Annotated[CanaryPolicy | None, Switch] = CanaryPolicy()
 
@@ -129,6 +132,21 @@ class SanitizePolicy(Frozen):
     media_hosts: Many[HostPattern] = ()
 
 
+class Issuer(Frozen):
+    issuer: str
+    audience: Annotated[Many[str], Field(min_length=1)]
+    jwks_url: WebUrl | None = None
+    jwks_file: str | None = None
+    tenant_claim: str = "tenant"
+    algorithms: Many[Algorithm] = ("RS256", "PS256", "ES256", "EdDSA")
+
+    @model_validator(mode="after")
+    def _has_one_source_of_keys(self) -> Self:
+        if (self.jwks_url is None) == (self.jwks_file is None):
+            raise ValueError("needs either jwks_url or jwks_file, and not both")
+        return self
+
+
 class CustomSignature(Frozen):
     id: RuleId
     pattern: str
@@ -145,6 +163,7 @@ class Policy(Frozen):
     version: Annotated[Literal[1], BeforeValidator(lambda value: 1 if value in ("1", "1.0") else value)] = 1
     upstreams: dict[Name, UpstreamPolicy] = {}
     tenants: dict[TenantName, TenantPolicy] = {}
+    jwt: Many[Issuer] = ()
     cache_policy: dict[str, CachePolicy] = {}
     sanitize_policy: dict[str, SanitizePolicy] = {}
     signatures: Many[CustomSignature] = ()

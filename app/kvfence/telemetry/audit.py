@@ -18,6 +18,7 @@ from kvfence.telemetry.sink import LineSink
 
 FORMAT_VERSION = 1
 MAX_FINDINGS = 32
+MAX_CLIENT_ID_CHARS = 128
 CLIENT_LEFT = 499
 
 
@@ -34,6 +35,7 @@ class AuditRecord:
     model: str | None = None
     upstream: str | None = None
     status: int = CLIENT_LEFT
+    grpc_status: str | None = None
     error: str | None = None
     cache: str | None = None
     cache_reason: str | None = None

@@ -15,7 +15,9 @@ class Scope:
 
     __slots__ = ("_circle", "_keys", "namespace", "policy", "solitary")
 
-    def __init__(self, tenant: Tenant, user: str | None = None, client_salts: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, tenant: Tenant, user: str | None = None, client_salts: tuple[str, ...] = (), user_issuer: str = ""
+    ) -> None:
         self._keys = tenant.keys
         self.namespace = tenant.keys.namespace
         self.policy = tenant.cache_policy
@@ -24,6 +26,8 @@ class Scope:
         self.solitary = by_user and not user
         owner = secrets.token_bytes(16) if self.solitary else (user or "").encode() if by_user else b""
         self._circle = framed(owner, *[salt.encode() for salt in client_salts])
+        if by_user and user_issuer:
+            self._circle = framed(self._circle, user_issuer.encode(), b"token", b"")
 
     def entry_id(self, *material: bytes) -> str:
         return mac(self._keys.lookup, self._circle, *material)[:20].hex()

@@ -1,7 +1,7 @@
 """HTTP calls to upstreams. Every failure leaves here as an `UpstreamError`."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 
 import aiohttp
@@ -106,7 +106,12 @@ class UpstreamClient:
 
     @asynccontextmanager
     async def open(
-        self, upstream: Upstream, url: str, payload: bytes | None = None, secrets: Sequence[str] = ()
+        self,
+        upstream: Upstream,
+        url: str,
+        payload: bytes | None = None,
+        secrets: Sequence[str] = (),
+        headers: Mapping[str, str] | None = None,
     ) -> AsyncIterator[Reply]:
         """Yields a successful reply. Leaving early closes the connection, which makes the engine stop."""
         timeouts = upstream.policy.timeouts
@@ -114,7 +119,7 @@ class UpstreamClient:
         deadline = asyncio.get_running_loop().time() + timeouts.first_byte_seconds
         with _failures_translated():
             async with asyncio.timeout_at(deadline):
-                response = await self._transport.handle_async_request(_request(upstream, url, payload))
+                response = await self._transport.handle_async_request(_request(upstream, url, payload, headers or {}))
         try:
             reply = Reply(response, deadline, timeouts.idle_seconds, secrets)
             if response.status_code != 200:
@@ -127,8 +132,8 @@ class UpstreamClient:
         await self._transport.aclose()
 
 
-def _request(upstream: Upstream, url: str, payload: bytes | None) -> httpx.Request:
-    headers = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": "kvfence"}
+def _request(upstream: Upstream, url: str, payload: bytes | None, extra: Mapping[str, str]) -> httpx.Request:
+    headers = {**extra, "content-type": "application/json", "accept-encoding": "identity", "user-agent": "kvfence"}
     if upstream.api_key:
         headers["authorization"] = f"Bearer {upstream.api_key}"
     extensions = {"timeout": {"connect": upstream.policy.timeouts.connect_seconds}}

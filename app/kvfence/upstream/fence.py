@@ -1,8 +1,9 @@
 """Keeps a tenant's prompt from meeting anyone else's in the engine's caches."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import orjson
 
@@ -21,6 +22,10 @@ class Fenced:
     payload: bytes
     secrets: Sequence[str]
     """What the gateway added, which an error must not quote to the client."""
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+    def with_secret_header(self, name: str, value: str) -> Self:
+        return replace(self, secrets=[*self.secrets, value], headers={**self.headers, name: value})
 
 
 def fence(call: Call, wanted: Sequence[int], engine: Engine, salt: str) -> Fenced:

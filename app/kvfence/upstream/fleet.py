@@ -36,7 +36,9 @@ class Fleet:
     @asynccontextmanager
     async def open(self, upstream: Upstream, call: Call, fenced: Fenced) -> AsyncIterator[Reply]:
         url = await self._choose(upstream, call)
-        async with self._client.open(upstream, url + fenced.route, fenced.payload, fenced.secrets) as reply:
+        async with self._client.open(
+            upstream, url + fenced.route, fenced.payload, fenced.secrets, fenced.headers
+        ) as reply:
             yield reply
 
     async def _choose(self, upstream: Upstream, call: Call) -> str:

@@ -1,0 +1,118 @@
+"""The server interceptor for `grpc.aio`. Each call has a task of its own, and so a tenant of its own."""
+
+import asyncio
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
+from typing import Any
+
+import grpc
+from grpc import StatusCode
+
+from kvfence.errors import RequestError
+from kvfence.grpc import threaded
+from kvfence.grpc.call import Call
+from kvfence.grpc.current import CURRENT
+from kvfence.grpc.replies import ReplyCache
+from kvfence.grpc.service import Interceptor, behaviour_of, with_behaviour
+
+
+class AsyncTenantInterceptor(Interceptor, grpc.aio.ServerInterceptor):  # type: ignore[misc]
+    _replies: ReplyCache | None = None
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
+        handler = await continuation(handler_call_details)
+        if handler is None or self._service.is_exempt(handler_call_details.method):
+            return handler
+        call, behaviour = Call(self._service, handler_call_details), behaviour_of(handler)
+        if inspect.isasyncgenfunction(behaviour):
+            return with_behaviour(handler, _yielding(call, handler))
+        if not inspect.iscoroutinefunction(behaviour):
+            return threaded.guarded(handler, call)
+        if call.method.cached and self._replies is None:
+            self._replies = ReplyCache(self._service)
+        return with_behaviour(handler, _returning(call, handler, self._replies if call.method.cached else None))
+
+    async def close(self) -> None:
+        """Stops watching the policy, closes the store, and flushes the audit log."""
+        if self._replies:
+            await self._replies.close()
+        await asyncio.to_thread(self._service.close)
+
+
+class _CheckedContext:
+    """A handler may take a client's messages from `context.read()` in place of the iterator."""
+
+    def __init__(self, call: Call, context: Any) -> None:
+        self._call = call
+        self._context = context
+        self._is_first = True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    async def read(self) -> Any:
+        message = await self._context.read()
+        if message is not grpc.aio.EOF:
+            await self.check(message)
+            self._call.salt(message)
+        return message
+
+    async def messages(self) -> AsyncIterator[Any]:
+        while (message := await self.read()) is not grpc.aio.EOF:
+            yield message
+
+    async def check(self, message: Any) -> None:
+        call, is_first, self._is_first = self._call, self._is_first, False
+        size = message.ByteSize() if call.method.text else 0
+        try:
+            await call.identity.tenant.offloader.run(size, lambda: call.check(message, is_first))
+        except RequestError as error:
+            await self._context.abort(*call.refusal(error))
+
+
+@asynccontextmanager
+async def _admitted(call: Call, handler: Any, request: Any, context: Any) -> AsyncIterator[Callable[[], Any]]:
+    """Yields what starts the handler, and audits the call however it ends."""
+    outcome, checked = StatusCode.UNKNOWN, _CheckedContext(call, context)
+
+    def start() -> Any:
+        if handler.request_streaming:
+            return behaviour_of(handler)(checked.messages(), checked)
+        call.salt(request)
+        return behaviour_of(handler)(request, context)
+
+    try:
+        call.note_peer(context)
+        try:
+            CURRENT.set(call.admit(await call.terms.directory.identify(call.credential)))
+        except RequestError as error:
+            await context.abort(*call.refusal(error))
+        if not handler.request_streaming:
+            await checked.check(request)
+        yield start
+        outcome = StatusCode.OK
+    except (asyncio.CancelledError, GeneratorExit):
+        outcome = StatusCode.CANCELLED
+        raise
+    finally:
+        call.end(context, outcome)
+
+
+def _returning(call: Call, handler: Any, replies: ReplyCache | None) -> Callable[[Any, Any], Awaitable[Any]]:
+    async def behaviour(request: Any, context: Any) -> Any:
+        async with _admitted(call, handler, request, context) as start:
+            return await (replies.answer(call, request, context, start) if replies else start())
+
+    return behaviour
+
+
+def _yielding(call: Call, handler: Any) -> Callable[[Any, Any], Awaitable[None]]:
+    """It writes each reply itself, so that a cancellation reaches it wherever it is waiting."""
+
+    async def behaviour(request: Any, context: Any) -> None:
+        async with _admitted(call, handler, request, context) as start, aclosing(start()) as replies:
+            async for reply in replies:
+                await context.write(reply)
+
+    return behaviour

@@ -1,0 +1,102 @@
+"""One call, from its credential to its audit record."""
+
+import time
+from typing import Any
+
+from grpc import StatusCode
+
+from kvfence.errors import RequestError
+from kvfence.grpc.current import CurrentTenant, salt_of
+from kvfence.grpc.methods import Method, reading_of, spots_at
+from kvfence.grpc.service import Service
+from kvfence.sanitize.sanitizer import Sanitizer
+from kvfence.telemetry.audit import MAX_CLIENT_ID_CHARS, MAX_FINDINGS, AuditRecord
+from kvfence.tenancy.directory import credential_in
+from kvfence.tenancy.identity import Identity
+
+_CODES = {400: StatusCode.INVALID_ARGUMENT, 401: StatusCode.UNAUTHENTICATED, 403: StatusCode.PERMISSION_DENIED}
+_HTTP_STATUSES = {
+    **dict.fromkeys(["INVALID_ARGUMENT", "FAILED_PRECONDITION", "OUT_OF_RANGE"], 400),
+    **dict.fromkeys(["ALREADY_EXISTS", "ABORTED"], 409),
+    "OK": 200,
+    "UNAUTHENTICATED": 401,
+    "PERMISSION_DENIED": 403,
+    "NOT_FOUND": 404,
+    "RESOURCE_EXHAUSTED": 429,
+    "CANCELLED": 499,
+    "UNIMPLEMENTED": 501,
+    "UNAVAILABLE": 503,
+    "DEADLINE_EXCEEDED": 504,
+}
+_DEADLINE_SLACK_SECONDS = 0.05
+
+
+class Call:
+    identity: Identity
+
+    def __init__(self, service: Service, details: Any) -> None:
+        self.terms = service.terms.current
+        self.method = service.methods.get(details.method, Method())
+        metadata = {key: value for key, value in details.invocation_metadata or () if isinstance(value, str)}
+        self.credential = credential_in(metadata)
+        self.record = AuditRecord(route=details.method, policy=self.terms.policy.fingerprint)
+        self.record.client_request_id = metadata.get("x-request-id", "")[:MAX_CLIENT_ID_CHARS] or None
+        self.code: StatusCode | None = None
+        """Set when the interceptor itself ends the call."""
+        self._service = service
+
+    @property
+    def sanitizer(self) -> Sanitizer:
+        return self.terms.rulebook.sanitizer(self.identity.tenant.sanitize_policy, self._service.vocabulary)
+
+    def admit(self, identity: Identity) -> CurrentTenant:
+        self.identity, record = identity, self.record
+        record.tenant, record.key_id = identity.tenant.id, identity.key_id
+        identity.require_active(time.time())
+        first_hops_id = identity.token and identity.token.request_id
+        record.client_request_id = first_hops_id or record.client_request_id
+        return CurrentTenant(identity, first_hops_id or record.request_id, self._service.signer)
+
+    def check(self, message: Any, is_first: bool = True) -> None:
+        """Applies the model allow list and the sanitizer."""
+        if self.method.model:
+            model = next(spots_at(message, self.method.model)).read()
+            # A stream commonly names its model only once.
+            if model or is_first:
+                self.record.model = model[:256]
+                self.identity.tenant.require_model(model)
+        if self.method.text:
+            report = self.sanitizer.clean(reading_of(message, self.method))
+            self.record.findings = [*self.record.findings, *report.findings][:MAX_FINDINGS]
+            report.require_unblocked()
+
+    def salt(self, message: Any) -> None:
+        """The client's own value is mixed in beneath the tenant's."""
+        if self.method.salt:
+            spot = next(spots_at(message, self.method.salt))
+            spot.write(salt_of(self.identity, spot.read()))
+
+    def refusal(self, error: RequestError) -> tuple[StatusCode, str]:
+        self.code, self.record.error = _CODES.get(error.status, StatusCode.UNAVAILABLE), error.code
+        return self.code, error.message
+
+    def end(self, context: Any, outcome: StatusCode) -> None:
+        """`outcome` is the status if neither the interceptor nor the handler has set one."""
+        remaining = context.time_remaining()
+        if outcome is StatusCode.CANCELLED and remaining is not None and remaining < _DEADLINE_SLACK_SECONDS:
+            outcome = StatusCode.DEADLINE_EXCEEDED
+        name = (self.code or code_set_on(context) or outcome).name
+        self.record.grpc_status, self.record.status = name, _HTTP_STATUSES.get(name, 500)
+        self._service.reporter.request(self.record)
+
+    def note_peer(self, context: Any) -> None:
+        kind, _, address = context.peer().partition(":")
+        host = address.rpartition(":")[0].removeprefix("%5B").removesuffix("%5D")
+        self.record.client_address = host if kind in ("ipv4", "ipv6") else None
+
+
+def code_set_on(context: Any) -> StatusCode | None:
+    """Other than OK. The contexts of the two flavours, and of a plain function on `grpc.aio`, each say it their way."""
+    code = context.code() if hasattr(context, "code") else None
+    code = next((known for known in StatusCode if code in (known, known.value[0])), None)
+    return None if code is StatusCode.OK else code

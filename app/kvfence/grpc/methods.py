@@ -1,0 +1,96 @@
+"""Which fields of a method's request the policy applies to."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from google.protobuf import descriptor_pool, message_factory
+
+from kvfence.errors import ConfigError
+from kvfence.protocol.reading import Passage, Reading, Spot, Voice
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    """Each field is a dotted path, such as `kv.cache_salt`. Those in `text` may lead through repeated fields."""
+
+    model: str | None = None
+    text: Sequence[str] = ()
+    salt: str | None = None
+    cached: bool = False
+
+    @property
+    def text_paths(self) -> Sequence[str]:
+        return [self.text] if isinstance(self.text, str) else self.text
+
+
+def reply_class_of(name: str, method: Method) -> Any:
+    """Checks the method against its descriptor, since a misspelt name would switch the policy off without a sound."""
+    try:
+        described = descriptor_pool.Default().FindMethodByName(name.removeprefix("/").replace("/", "."))
+    except KeyError:
+        described = None
+    if described is None or name != f"/{described.containing_service.full_name}/{described.name}":
+        raise ConfigError(f"{name} is not a known method. Write /package.Service/Method, and import its _pb2 first.")
+    if method.cached and (described.client_streaming or described.server_streaming):
+        raise ConfigError(f"{name} streams, and only a unary method can be cached.")
+    for path in method.text_paths:
+        _check_path(name, described.input_type, path, may_repeat=True)
+    for path in filter(None, (method.model, method.salt)):
+        _check_path(name, described.input_type, path, may_repeat=False)
+    return message_factory.GetMessageClass(described.output_type)
+
+
+def _check_path(name: str, message: Any, path: str, may_repeat: bool) -> None:
+    field = None
+    for step in path.split("."):
+        field = message.fields_by_name.get(step) if message and not message.GetOptions().map_entry else None
+        if field is None or (field.is_repeated and not may_repeat):
+            break
+        message = field.message_type
+    else:
+        if field is not None and field.type == field.TYPE_STRING:
+            return
+    raise ConfigError(f"{path} is not a {'' if may_repeat else 'single '}string field of the request of {name}.")
+
+
+class FieldSpot(Spot):
+    __slots__ = ()
+
+    def read(self) -> str:
+        text: str = getattr(self.holder, str(self.key))
+        return text
+
+    def write(self, text: str) -> None:
+        # Setting a field that has not changed would still make it the chosen one of a oneof.
+        if text != self.read():
+            setattr(self.holder, str(self.key), text)
+
+
+def spots_at(message: Any, path: str, parent: Spot | None = None) -> Iterator[Spot]:
+    step, _, rest = path.partition(".")
+    spot, value = FieldSpot(message, step, parent or Spot([], 0)), getattr(message, step)
+    if message.DESCRIPTOR.fields_by_name[step].is_repeated:
+        for index in range(len(value)):
+            item = Spot(value, index, spot)
+            yield from spots_at(value[index], rest, item) if rest else (item,)
+    else:
+        yield from spots_at(value, rest, spot) if rest else (spot,)
+
+
+def reading_of(message: Any, method: Method) -> Reading:
+    """The service may join the items of a repeated field, so they are one passage."""
+    return Reading(
+        [Passage(Voice.USER, spots) for path in method.text_paths if (spots := list(spots_at(message, path)))]
+    )
+
+
+def strings_in(message: Any) -> Iterator[str]:
+    if isinstance(message, str):
+        yield message
+    elif hasattr(message, "ListFields"):
+        for field, value in message.ListFields():
+            if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE):
+                items = (value.values() if hasattr(value, "values") else value) if field.is_repeated else [value]
+                for item in items:
+                    yield from strings_in(item)

@@ -1,0 +1,90 @@
+"""What both flavours of interceptor share: the policy, the audit log, and the methods' descriptions."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import grpc
+
+from kvfence.grpc.methods import Method, reply_class_of
+from kvfence.policy.live import LivePolicy
+from kvfence.policy.models import Policy
+from kvfence.policy.patterns import matches_any
+from kvfence.policy.rulebook import Rulebook
+from kvfence.sanitize.vocabulary import Vocabulary
+from kvfence.settings import Settings, load_settings
+from kvfence.telemetry.logs import open_log
+from kvfence.telemetry.reporter import Reporter
+from kvfence.tenancy.assertions import GATEWAY_ISSUER, Signer
+from kvfence.tenancy.directory import Directory
+from kvfence.tenancy.jwks import KeySets
+from kvfence.tenancy.keys import Keyring
+
+_HEALTH = "/grpc.health.v1.Health/*"
+_SHAPES = {
+    (False, False): "unary_unary",
+    (False, True): "unary_stream",
+    (True, False): "stream_unary",
+    (True, True): "stream_stream",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    policy: Policy
+    directory: Directory
+    rulebook: Rulebook
+
+
+class Service:
+    def __init__(self, settings: Settings, methods: Mapping[str, Method], exempt: Sequence[str], issuer: str) -> None:
+        self.settings = settings
+        self.methods = dict(methods)
+        self.reply_classes = {name: reply_class_of(name, method) for name, method in methods.items()}
+        self.vocabulary = Vocabulary()
+        self._exempt = (_HEALTH, *([exempt] if isinstance(exempt, str) else exempt))
+        keyring, key_sets, log = Keyring(settings.secret.get_secret_value()), KeySets(), open_log()
+        self.signer = Signer(keyring, issuer)
+        self.terms = LivePolicy(
+            settings.policy, lambda policy: Terms(policy, Directory(policy, keyring, key_sets), Rulebook(policy)), log
+        )
+        self.reporter = Reporter(log, settings.audit_log, lambda: self.terms.current.policy.alerts.webhook_url)
+        self.on_reload: Callable[[Terms], object] | None = None
+        self.terms.start(self._reloaded)
+
+    def is_exempt(self, method: str) -> bool:
+        return matches_any(method, self._exempt)
+
+    def close(self) -> None:
+        self.terms.stop()
+        self.reporter.close()
+
+    def _reloaded(self, terms: Terms) -> None:
+        self.reporter.audit.event("policy_reload", policy=terms.policy.fingerprint)
+        if self.on_reload:
+            self.on_reload(terms)
+
+
+class Interceptor:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    @classmethod
+    def from_env(
+        cls, *, methods: Mapping[str, Method] | None = None, exempt: Sequence[str] = (), issuer: str = GATEWAY_ISSUER
+    ) -> Self:
+        """`methods` and `exempt` go by full name, `/package.Service/Method`; in `exempt`, `*` is a wildcard."""
+        return cls(Service(load_settings(), methods or {}, exempt, issuer))
+
+    def jwks(self) -> dict[str, Any]:
+        """The public key with which this service signs identities for the next hop."""
+        return self._service.signer.jwks()
+
+
+def behaviour_of(handler: Any) -> Any:
+    return getattr(handler, _SHAPES[handler.request_streaming, handler.response_streaming])
+
+
+def with_behaviour(handler: Any, behaviour: Any) -> Any:
+    make = getattr(grpc, _SHAPES[handler.request_streaming, handler.response_streaming] + "_rpc_method_handler")
+    return make(behaviour, handler.request_deserializer, handler.response_serializer)

@@ -1,0 +1,85 @@
+"""The server interceptor for threaded `grpc`."""
+
+import contextvars
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import grpc
+from grpc import StatusCode
+
+from kvfence.errors import RequestError
+from kvfence.grpc.call import Call
+from kvfence.grpc.current import CURRENT
+from kvfence.grpc.service import Interceptor, behaviour_of, with_behaviour
+
+
+class TenantInterceptor(Interceptor, grpc.ServerInterceptor):  # type: ignore[misc]
+    def intercept_service(self, continuation: Callable[[Any], Any], handler_call_details: Any) -> Any:
+        handler = continuation(handler_call_details)
+        if handler is None or self._service.is_exempt(handler_call_details.method):
+            return handler
+        return guarded(handler, Call(self._service, handler_call_details))
+
+    def close(self) -> None:
+        """Stops watching the policy, and flushes the audit log."""
+        self._service.close()
+
+
+def guarded(handler: Any, call: Call) -> Any:
+    behaviour = behaviour_of(handler)
+    # The tenant is set only in this copy, so a thread's next call finds nothing of it.
+    variables = contextvars.copy_context()
+
+    def enter(request: Any, context: Any) -> Any:
+        call.note_peer(context)
+        try:
+            variables.run(CURRENT.set, call.admit(call.terms.directory.identify_blocking(call.credential)))
+        except RequestError as error:
+            _abort(call, context, error)
+        checked = _checked(call, request if handler.request_streaming else [request], context)
+        return variables.run(behaviour, checked if handler.request_streaming else next(checked), context)
+
+    def one_reply(request: Any, context: Any) -> Any:
+        with _audited(call, context):
+            return enter(request, context)
+
+    def many_replies(request: Any, context: Any) -> Iterator[Any]:
+        with _audited(call, context):
+            replies = enter(request, context)
+            try:
+                while (reply := variables.run(next, replies, None)) is not None:
+                    yield reply
+            finally:
+                variables.run(getattr(replies, "close", lambda: None))
+
+    return with_behaviour(handler, many_replies if handler.response_streaming else one_reply)
+
+
+def _checked(call: Call, messages: Iterable[Any], context: Any) -> Iterator[Any]:
+    for number, message in enumerate(messages):
+        try:
+            call.check(message, is_first=number == 0)
+        except RequestError as error:
+            _abort(call, context, error)
+        call.salt(message)
+        yield message
+
+
+def _abort(call: Call, context: Any, error: RequestError) -> NoReturn:
+    context.abort(*call.refusal(error))
+    raise error  # For a plain function on `grpc.aio`, abort() returns.
+
+
+@contextmanager
+def _audited(call: Call, context: Any) -> Iterator[None]:
+    outcome = StatusCode.UNKNOWN
+    try:
+        yield
+        outcome = StatusCode.OK
+    except GeneratorExit:
+        outcome = StatusCode.CANCELLED
+        raise
+    finally:
+        is_active = getattr(context, "is_active", lambda: True)()
+        call.end(context, outcome if is_active else StatusCode.CANCELLED)
