@@ -50,8 +50,10 @@ class UpstreamError(RequestError):
         headers: Mapping[str, str] | None = None,
         *,
         is_outage: bool = False,
+        never_sent: bool = False,
     ) -> None:
         super().__init__(status, code, message, param, headers)
+        self.never_sent = never_sent
         self.is_outage = is_outage
         """It is not up, as opposed to up and unwilling."""
 

@@ -18,6 +18,8 @@ from kvfence.http.inference import InferenceRoutes
 from kvfence.http.listener import listening, run_until_signal
 from kvfence.http.middleware import TenantMiddleware
 from kvfence.http.routes import public_routes
+from kvfence.limits.queue import Queues
+from kvfence.pipeline.forwarding import Forwarder
 from kvfence.pipeline.snapshot import Snapshot, SnapshotBuilder
 from kvfence.pipeline.steps import Pipeline
 from kvfence.policy.live import LivePolicy
@@ -28,8 +30,9 @@ from kvfence.telemetry.audit import AuditLog
 from kvfence.telemetry.logs import Log, open_log
 from kvfence.telemetry.reporter import Reporter
 from kvfence.tenancy.assertions import Signer
-from kvfence.upstream.client import UpstreamClient, pooled_transport
+from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.fleet import Fleet
+from kvfence.upstream.transport import PooledTransport
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Gateway:
     app: TenantMiddleware
     policy: LivePolicy[Snapshot]
     semantic: SemanticFinder
+    queues: Queues
     log: Log
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -57,11 +61,11 @@ async def gateway_app(
         stack.callback(reporter.close)
         store = open_store(settings.redis_url, log, clock)
         stack.push_async_callback(store.close)
-        client = UpstreamClient(transport or pooled_transport())
+        client = UpstreamClient(transport or PooledTransport())
         stack.push_async_callback(client.close)
         fleet = Fleet(client, reporter)
         stack.callback(fleet.stop)
-        cache, retention = ResponseCache(store, clock), Retention(store)
+        cache, retention, queues = ResponseCache(store, clock), Retention(store), Queues()
         semantic = SemanticFinder(cache, store, fleet, clock, log)
 
         def adopt(snapshot: Snapshot) -> None:
@@ -72,11 +76,11 @@ async def gateway_app(
         _follow_policy(stack, policy, adopt, reporter.audit)
         _in_background(stack, retention.run())
         _in_background(stack, semantic.run())
-        pipeline = Pipeline(cache, semantic, fleet, signer, clock, reporter)
+        pipeline = Pipeline(store, cache, semantic, Forwarder(fleet, queues, signer, clock), reporter)
         routes = InferenceRoutes(
             public_routes(store, client, reporter.audit, signer), pipeline, settings.max_body_bytes
         )
-        yield Gateway(TenantMiddleware(routes, lambda: policy.current, reporter), policy, semantic, log)
+        yield Gateway(TenantMiddleware(routes, lambda: policy.current, reporter), policy, semantic, queues, log)
 
 
 def _follow_policy(

@@ -132,3 +132,8 @@ def test_a_misdescribed_method_stops_the_start(name, method):
 def test_the_import_brings_no_web_framework():
     code = "import sys, kvfence.grpc; sys.exit(bool({'fastapi', 'starlette'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+async def test_the_threaded_interceptor_refuses_to_cache(serve):
+    with pytest.raises(ConfigError, match="AsyncTenantInterceptor"):
+        await serve("threaded", cached=True)

@@ -14,6 +14,7 @@ class Outcome(StrEnum):
 class Reason(StrEnum):
     # Why it was a hit, though the request was new.
     SEMANTIC = "semantic"
+    COLLAPSED = "collapsed"
     # Why the cache was bypassed.
     DISABLED = "disabled"
     SAMPLED = "sampled"
@@ -33,6 +34,8 @@ class Reason(StrEnum):
 
 
 def cache_status(outcome: Outcome, reason: Reason | None) -> str:
+    if reason is Reason.COLLAPSED:
+        return "kvfence; fwd=miss; collapsed"
     if outcome is Outcome.HIT:
         return "kvfence; hit; detail=semantic" if reason is Reason.SEMANTIC else "kvfence; hit"
     return f"kvfence; fwd=bypass; detail={reason}" if outcome is Outcome.BYPASS else f"kvfence; fwd={outcome}"

@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 from kvfence.cache.outcome import Outcome, Reason
 from kvfence.cache.rules import CacheControl
 from kvfence.cache.seal import Entry, seal, unseal
 from kvfence.protocol.api import MAX_ANSWER_BYTES
-from kvfence.store.contract import Clock, Note, Store
+from kvfence.store.claims import Admission, Claim, Settlement
+from kvfence.store.contract import Clock, Found, Note, Store
 from kvfence.tenancy.scope import Scope
+
+OnRuling = Callable[[Admission], None]
 
 
 @dataclass(slots=True)
@@ -25,6 +29,21 @@ class Lookup:
     entries: dict[int, Entry] = field(default_factory=dict)
     note: Callable[[float], Note] | None = None
     """Makes what the semantic cache wants stored with the answer, given the time of writing."""
+
+    @classmethod
+    def of(cls, scope: Scope, ids: Sequence[str], control: CacheControl, bypass: Reason | None) -> Self:
+        outcome = Outcome.BYPASS if bypass else Outcome.REQUEST if control.no_cache else Outcome.MISS
+        return cls(scope, ids, control, outcome, bypass)
+
+    @property
+    def lease(self) -> str:
+        """Names the answer that this request would store, for identical ones to wait on."""
+        if not self.will_keep:
+            return ""
+        return self.ids[0] if len(self.ids) == 1 else self.scope.entry_id(b"lease", "".join(self.ids).encode())
+
+    def collapse(self) -> None:
+        self.reason = Reason.COLLAPSED
 
     @property
     def missing(self) -> list[int]:
@@ -46,22 +65,33 @@ class ResponseCache:
         self._clock = clock
 
     async def look_up(self, scope: Scope, ids: Sequence[str], control: CacheControl, bypass: Reason | None) -> Lookup:
-        lookup = Lookup(scope, ids, control)
-        if bypass:
-            lookup.outcome, lookup.reason = Outcome.BYPASS, bypass
-        elif control.no_cache:
-            lookup.outcome = Outcome.REQUEST
+        """For a caller that has no limits to apply."""
+        lookup = Lookup.of(scope, ids, control, bypass)
+        await self.read(lookup)
+        return lookup
+
+    async def read(self, lookup: Lookup, claim: Claim | None = None, on_ruling: OnRuling | None = None) -> None:
         # Even a request that reads nothing needs the generation, for its salt.
-        found = await self._store.begin(scope, ids if lookup.outcome is Outcome.MISS else ())
-        lookup.generation = found.generation
+        found = await self._begin(lookup, lookup.ids if lookup.outcome is Outcome.MISS else (), claim, on_ruling)
+        lookup.generation, lookup.entries = found.generation, {}
+        if lookup.outcome is Outcome.BYPASS:
+            return
+        lookup.reason = None
         for index, sealed in enumerate(found.values):
             if sealed is not None:
-                self._open(lookup, index, ids[index], sealed)
-        if len(lookup.entries) == len(ids):
+                self._open(lookup, index, lookup.ids[index], sealed)
+        if len(lookup.entries) == len(lookup.ids):
             lookup.outcome = Outcome.HIT
         elif not lookup.reason:
             lookup.reason = _why_missed(lookup, found.reachable)
-        return lookup
+
+    async def reserve(self, lookup: Lookup, claim: Claim, on_ruling: OnRuling) -> None:
+        await self._begin(lookup, (), claim, on_ruling)
+
+    async def settle(self, lookup: Lookup, settlement: Settlement | None) -> None:
+        """For a request that stores nothing."""
+        if settlement:
+            await self._store.finish(lookup.scope, lookup.generation, {}, None, settlement)
 
     async def adopt(self, lookup: Lookup, entry_id: str) -> bool:
         """Answers a request from the entry of another that means the same, if that entry still stands."""
@@ -74,23 +104,35 @@ class ResponseCache:
             lookup.reason = Reason.STORE_UNAVAILABLE
         return bool(lookup.entries)
 
-    async def keep(self, lookup: Lookup, payloads: Sequence[bytes], request_id: str) -> None:
+    async def keep(
+        self, lookup: Lookup, payloads: Sequence[bytes], request_id: str, settlement: Settlement | None = None
+    ) -> None:
         """Stores the answers to the missing units."""
         scope, now = lookup.scope, self._clock()
         if max(map(len, payloads)) > min(MAX_ANSWER_BYTES, scope.policy.max_bytes):
             lookup.reason = Reason.TOO_LARGE
-            return
+            return await self.settle(lookup, settlement)
         ids = [lookup.ids[index] for index in lookup.missing]
         sealed = {
             entry_id: seal(scope.sealing_key(lookup.generation, entry_id), Entry(payload, now, request_id))
             for entry_id, payload in zip(ids, payloads, strict=True)
         }
-        written = await self._store.finish(scope, lookup.generation, sealed, lookup.note(now) if lookup.note else None)
+        written = await self._store.finish(
+            scope, lookup.generation, sealed, lookup.note(now) if lookup.note else None, settlement
+        )
         if not written.stored:
             lookup.reason = lookup.reason or Reason.NOT_WRITTEN
 
     def age_of(self, entry: Entry) -> float:
         return max(self._clock() - entry.written, 0)
+
+    async def _begin(
+        self, lookup: Lookup, ids: Sequence[str], claim: Claim | None, on_ruling: OnRuling | None
+    ) -> Found:
+        found = await self._store.begin(lookup.scope, ids, claim)
+        if on_ruling and found.admission:
+            on_ruling(found.admission)
+        return found
 
     def _open(self, lookup: Lookup, index: int, entry_id: str, sealed: bytes) -> None:
         entry = unseal(lookup.scope.sealing_key(lookup.generation, entry_id), sealed)

@@ -8,8 +8,10 @@ from kvfence.protocol.api import Api
 from kvfence.protocol.apis import APIS
 from kvfence.upstream.canary import Canary, State, Verdict
 from kvfence.upstream.catalog import model_names_at
-from kvfence.upstream.client import UpstreamClient, pooled_transport
+from kvfence.upstream.client import UpstreamClient
+from kvfence.upstream.replicas import replica_urls
 from kvfence.upstream.routing import Router, Upstream
+from kvfence.upstream.transport import PooledTransport
 from kvfence.upstream.watch import FIRST_API, MODELS_AT_START
 
 CHECK_SECONDS = 600
@@ -19,12 +21,24 @@ _LEAK_FIX = (
 
 
 async def check_upstreams(router: Router) -> list[Result]:
-    client = UpstreamClient(pooled_transport())
+    client = UpstreamClient(PooledTransport())
     try:
-        checks = [_replica(client, upstream, url) for upstream in router.upstreams for url in upstream.policy.url]
+        checks = [_upstream(client, upstream) for upstream in router.upstreams]
         return [result for results in await asyncio.gather(*checks) for result in results]
     finally:
         await client.close()
+
+
+async def _upstream(client: UpstreamClient, upstream: Upstream) -> list[Result]:
+    try:
+        urls = await replica_urls(upstream)
+    except OSError:
+        return [Result(upstream.name, "fault", "Its name has no address.", "Start the engine, or correct its url.")]
+    return [
+        result
+        for results in await asyncio.gather(*[_replica(client, upstream, url) for url in urls])
+        for result in results
+    ]
 
 
 async def _replica(client: UpstreamClient, upstream: Upstream, url: str) -> list[Result]:

@@ -8,13 +8,21 @@ from typing import Any, NoReturn
 import grpc
 from grpc import StatusCode
 
-from kvfence.errors import RequestError
+from kvfence.errors import ConfigError, RequestError
 from kvfence.grpc.call import Call
 from kvfence.grpc.current import CURRENT
-from kvfence.grpc.service import Interceptor, behaviour_of, with_behaviour
+from kvfence.grpc.service import Interceptor, Service, behaviour_of, with_behaviour
 
 
 class TenantInterceptor(Interceptor, grpc.ServerInterceptor):  # type: ignore[misc]
+    def __init__(self, service: Service) -> None:
+        super().__init__(service)
+        if any(method.cached for method in service.methods.values()):
+            service.close()
+            raise ConfigError(
+                "Method(cached=True) needs grpc.aio. Use AsyncTenantInterceptor, or cache by cache_key()."
+            )
+
     def intercept_service(self, continuation: Callable[[Any], Any], handler_call_details: Any) -> Any:
         handler = continuation(handler_call_details)
         if handler is None or self._service.is_exempt(handler_call_details.method):

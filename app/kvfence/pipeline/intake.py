@@ -10,6 +10,7 @@ from kvfence.pipeline.exchange import Exchange
 from kvfence.protocol.api import Api
 from kvfence.protocol.call import Call, parse_call
 from kvfence.sanitize.sanitizer import Sanitizer
+from kvfence.sanitize.vocabulary import estimate_tokens
 from kvfence.tenancy.scope import Scope
 from kvfence.upstream.media_hosts import require_allowed_hosts
 from kvfence.upstream.routing import Upstream
@@ -28,15 +29,20 @@ class Vetted:
     scope: Scope
     id_of: Callable[[bytes], str]
     entry_ids: list[str]
+    prompt_tokens: int
+    """An estimate."""
+    size: int
 
 
 def take_in(exchange: Exchange, api: Api, raw: bytes) -> Vetted:
     call = _parse(exchange, api, raw)
     upstream = _authorize(exchange, call)
-    sanitizer = _sanitize(exchange, call, upstream)
+    sanitizer, prompt_tokens = _sanitize(exchange, call, upstream)
     scope = exchange.identity.scope(api.end_user(call.body), call.client_salts)
     id_of = partial(scope.entry_id, *upstream.identity, api.route.encode(), sanitizer.fingerprint)
-    return Vetted(call, upstream, sanitizer, scope, id_of, [id_of(unit) for unit in call.keyed_units()])
+    return Vetted(
+        call, upstream, sanitizer, scope, id_of, [id_of(unit) for unit in call.keyed_units()], prompt_tokens, len(raw)
+    )
 
 
 def _parse(exchange: Exchange, api: Api, raw: bytes) -> Call:
@@ -57,7 +63,7 @@ def _authorize(exchange: Exchange, call: Call) -> Upstream:
     return upstream
 
 
-def _sanitize(exchange: Exchange, call: Call, upstream: Upstream) -> Sanitizer:
+def _sanitize(exchange: Exchange, call: Call, upstream: Upstream) -> tuple[Sanitizer, int]:
     policy = exchange.tenant.sanitize_policy
     sanitizer = exchange.snapshot.rulebook.sanitizer(policy, upstream.vocabulary)
     report = sanitizer.clean(call.reading)
@@ -67,4 +73,4 @@ def _sanitize(exchange: Exchange, call: Call, upstream: Upstream) -> Sanitizer:
     report.require_unblocked()
     if policy.system_prompt:
         call.pin(policy.system_prompt)
-    return sanitizer
+    return sanitizer, report.estimated_tokens + estimate_tokens(call.added_text)

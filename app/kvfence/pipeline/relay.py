@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import orjson
 
 from kvfence.errors import UpstreamError
+from kvfence.limits.ticket import Ticket
 from kvfence.pipeline.exchange import Exchange, Responder
 from kvfence.protocol.api import Transcript, Usage
 from kvfence.protocol.call import Call
@@ -26,10 +27,10 @@ class Answer:
     """The end of a relayed stream, held back until the answer is stored, so that an immediate repeat is a hit."""
 
 
-async def read_answer(reply: Reply, call: Call, sent: Json, exchange: Exchange) -> Answer:
+async def read_answer(reply: Reply, call: Call, sent: Json, exchange: Exchange, ticket: Ticket) -> Answer:
     if reply.is_stream and call.streamed:
         transcript = call.api.transcript(call.body)
-        last_events = await _relay(reply, transcript, exchange.responder)
+        last_events = await _relay(reply, transcript, exchange.responder, ticket)
         with shape_checked():
             return _answer(transcript.answer(), call, sent, transcript.too_large, last_events)
     raw = await reply.read()
@@ -48,13 +49,16 @@ def _answer(whole: Json, call: Call, sent: Json, too_large: bool = False, last_e
     return Answer(units, api.usage(whole), api.is_complete(whole, sent), api.spoken(whole), too_large, last_events)
 
 
-async def _relay(reply: Reply, transcript: Transcript, responder: Responder) -> bytes:
+async def _relay(reply: Reply, transcript: Transcript, responder: Responder, ticket: Ticket) -> bytes:
     """Passes each event on as it arrives, except the last, which it returns."""
-    decoder = EventDecoder()
+    decoder, seen = EventDecoder(), 0
     while True:
         chunk = await reply.next_chunk()
         # Some servers leave out the blank line after their last event.
         events = decoder.feed(chunk or b"\n\n")
+        # An event holds at least one token, so a client that leaves before the usage comes pays for no fewer.
+        seen += len(events)
+        ticket.spent = max(ticket.spent, ticket.prompt_tokens + seen)
         with shape_checked():
             ready = _take(transcript, events)
         if transcript.ended:

@@ -7,82 +7,80 @@ from kvfence.cache.responses import Lookup, ResponseCache
 from kvfence.cache.rules import CacheControl, why_bypass
 from kvfence.cache.semantic.finder import SemanticFinder
 from kvfence.errors import RequestError
+from kvfence.limits.ticket import Ticket
+from kvfence.pipeline.admission import Admitter
 from kvfence.pipeline.exchange import Exchange
+from kvfence.pipeline.forwarding import Forwarder
 from kvfence.pipeline.intake import Vetted, take_in
-from kvfence.pipeline.relay import Answer, read_answer
+from kvfence.pipeline.relay import Answer
 from kvfence.protocol.api import Api, Usage
 from kvfence.protocol.call import Call
-from kvfence.store.contract import Clock
+from kvfence.store.contract import Store
 from kvfence.telemetry.audit import AuditRecord
 from kvfence.telemetry.reporter import Reporter
-from kvfence.tenancy.assertions import ASSERTION_HEADER, Signer
-from kvfence.upstream.fence import fence
-from kvfence.upstream.fleet import Fleet
 
 
 class Pipeline:
     def __init__(
-        self,
-        cache: ResponseCache,
-        semantic: SemanticFinder,
-        fleet: Fleet,
-        signer: Signer,
-        clock: Clock,
-        reporter: Reporter,
+        self, store: Store, cache: ResponseCache, semantic: SemanticFinder, forwarder: Forwarder, reporter: Reporter
     ) -> None:
+        self._store = store
         self._cache = cache
+        self._admitter = Admitter(cache)
         self._semantic = semantic
-        self._fleet = fleet
-        self._signer = signer
-        self._clock = clock
+        self._forwarder = forwarder
         self._reporter = reporter
 
     async def serve(self, exchange: Exchange, api: Api, raw: bytes) -> None:
         request = await exchange.tenant.offloader.run(len(raw), lambda: take_in(exchange, api, raw))
-        lookup = await self._look_up(exchange, request)
-        if lookup.outcome is Outcome.HIT:
-            return await self._deliver_hit(exchange, request.call, lookup)
-        answer = await self._forward(exchange, request, lookup)
-        await self._keep(exchange, request, lookup, answer)
-        await self._deliver(exchange, request.call, lookup, answer)
+        lookup, ticket = self._open(exchange, request)
+        try:
+            await self._look_up(exchange, request, lookup, ticket)
+            answer = None if lookup.outcome is Outcome.HIT else await self._fetch(exchange, request, lookup, ticket)
+        finally:
+            await self._cache.settle(lookup, ticket.settlement())
+        await (
+            self._deliver(exchange, request.call, lookup, answer)
+            if answer
+            else self._deliver_hit(exchange, request.call, lookup)
+        )
 
-    async def _look_up(self, exchange: Exchange, request: Vetted) -> Lookup:
-        record = exchange.record
+    def _open(self, exchange: Exchange, request: Vetted) -> tuple[Lookup, Ticket]:
+        call, scope = request.call, request.scope
         control = CacheControl.parse(exchange.headers.get("cache-control"))
-        bypass = why_bypass(request.scope, request.call, flagged=bool(record.findings))
-        lookup = await self._cache.look_up(request.scope, request.entry_ids, control, bypass)
+        bypass = why_bypass(scope, call, flagged=bool(exchange.record.findings))
+        ticket = Ticket(
+            self._store, scope, exchange.record.request_id, request.prompt_tokens, call.api.answer_tokens(call.body)
+        )
+        return Lookup.of(scope, request.entry_ids, control, bypass), ticket
+
+    async def _look_up(self, exchange: Exchange, request: Vetted, lookup: Lookup, ticket: Ticket) -> None:
+        record, headers = exchange.record, exchange.responder.headers
+        await self._admitter.admit(lookup, ticket, request.call.streamed)
         await self._semantic.look_up(lookup, request.call, request.id_of, exchange.snapshot.embedder)
         record.cache, record.cache_reason = lookup.outcome, lookup.reason
-        exchange.responder.headers["cache-status"] = cache_status(lookup.outcome, lookup.reason)
+        headers.update(ticket.headers())
+        headers["cache-status"] = cache_status(lookup.outcome, lookup.reason)
         if lookup.reason is Reason.BROKEN_SEAL:
             self._reporter.broken_seal(record)
-        if control.only_if_cached and lookup.outcome is not Outcome.HIT:
+        if lookup.outcome is Outcome.HIT:
+            ticket.spent = 0
+        elif lookup.control.only_if_cached:
             raise RequestError(504, "not_cached", "No answer is cached, and Cache-Control says only-if-cached.")
-        return lookup
 
-    async def _forward(self, exchange: Exchange, request: Vetted, lookup: Lookup) -> Answer:
-        upstream = request.upstream
-        salt = request.scope.engine_salt(lookup.generation, self._clock())
-        fenced = fence(request.call, lookup.missing, upstream.engine, salt)
-        if upstream.policy.assert_tenant:
-            user = request.call.api.end_user(request.call.body)
-            token = self._signer.sign(exchange.identity, upstream.name, exchange.record.request_id, user)
-            fenced = fenced.with_secret_header(ASSERTION_HEADER, token)
+    async def _fetch(self, exchange: Exchange, request: Vetted, lookup: Lookup, ticket: Ticket) -> Answer:
+        record = exchange.record
         if lookup.will_keep:
-            exchange.record.cache_reason = lookup.reason or Reason.INCOMPLETE  # stands if the call breaks off
-        async with self._fleet.open(upstream, request.call, fenced) as reply:
-            answer = await read_answer(reply, request.call, fenced.body, exchange)
-        _note_usage(exchange.record, answer.usage)
+            record.cache_reason = lookup.reason or Reason.INCOMPLETE  # stands if the call breaks off
+        answer = await self._forwarder.forward(exchange, request, lookup, ticket)
+        _note_usage(record, answer.usage)
+        if lookup.will_keep:
+            if objection := await self._objection_to(exchange, request, answer):
+                lookup.reason = objection
+            else:
+                await self._cache.keep(lookup, answer.units, record.request_id, ticket.settlement())
+            record.cache_reason = lookup.reason
         return answer
-
-    async def _keep(self, exchange: Exchange, request: Vetted, lookup: Lookup, answer: Answer) -> None:
-        if not lookup.will_keep:
-            return
-        if objection := await self._objection_to(exchange, request, answer):
-            lookup.reason = objection
-        else:
-            await self._cache.keep(lookup, answer.units, exchange.record.request_id)
-        exchange.record.cache_reason = lookup.reason
 
     async def _objection_to(self, exchange: Exchange, request: Vetted, answer: Answer) -> Reason | None:
         if answer.too_large:

@@ -33,6 +33,7 @@ Section = TypeVar("Section", bound="Frozen")
 
 Algorithm = Literal["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"]
 
+Limit = Annotated[Whole, Field(ge=1, le=10**12)]
 _TEN_YEARS = 3650 * 86_400
 
 
@@ -65,6 +66,8 @@ class UpstreamPolicy(Frozen):
     revision: Annotated[str, BeforeValidator(lambda value: value or "")] = ""
     tokenizer: str | None = None
     dedicated_to: TenantName | None = None
+    max_concurrency: Limit = 256
+    expand_addresses: bool = False
     assert_tenant: bool = False
     timeouts: Timeouts = Timeouts()
     canary: Annotated[CanaryPolicy | None, Switch] = CanaryPolicy()
@@ -75,6 +78,12 @@ class UpstreamPolicy(Frozen):
         if not urls:
             raise ValueError("is empty; give a URL such as http://127.0.0.1:8000")
         return urls
+
+    @model_validator(mode="after")
+    def _expands_only_plain_http(self) -> Self:
+        if self.expand_addresses and any(url.startswith("https:") for url in self.url):
+            raise ValueError("cannot expand an https URL, whose certificate names no address; list the replicas")
+        return self
 
 
 class ApiKey(Frozen):
@@ -132,6 +141,13 @@ class SanitizePolicy(Frozen):
     media_hosts: Many[HostPattern] = ()
 
 
+class LimitPolicy(Frozen):
+    requests_per_minute: Limit | None = None
+    tokens_per_minute: Limit | None = None
+    max_concurrency: Limit | None = None
+    weight: Annotated[float, Field(ge=0.001, le=1000)] = 1
+
+
 class Issuer(Frozen):
     issuer: str
     audience: Annotated[Many[str], Field(min_length=1)]
@@ -166,6 +182,7 @@ class Policy(Frozen):
     jwt: Many[Issuer] = ()
     cache_policy: dict[str, CachePolicy] = {}
     sanitize_policy: dict[str, SanitizePolicy] = {}
+    limit_policy: dict[str, LimitPolicy] = {}
     signatures: Many[CustomSignature] = ()
     embedder: EmbedderPolicy = EmbedderPolicy()
     alerts: AlertPolicy = AlertPolicy()
@@ -179,6 +196,9 @@ class Policy(Frozen):
 
     def cache_policy_of(self, tenant: str) -> CachePolicy:
         return _layered(CachePolicy, self.cache_policy, tenant)
+
+    def limit_policy_of(self, tenant: str) -> LimitPolicy:
+        return _layered(LimitPolicy, self.limit_policy, tenant)
 
     def sanitize_policy_of(self, tenant: str) -> SanitizePolicy:
         return _layered(SanitizePolicy, self.sanitize_policy, tenant)

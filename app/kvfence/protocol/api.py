@@ -9,6 +9,7 @@ import orjson
 
 from kvfence.errors import BadRequestError, RequestError
 from kvfence.protocol.added_text import PINNED
+from kvfence.protocol.prompts import is_batch
 from kvfence.protocol.reading import Json
 from kvfence.protocol.shapes import Label, Record, Shape
 from kvfence.protocol.sse import Event, encode_event
@@ -17,6 +18,9 @@ from kvfence.protocol.unsafe import ENGINE_INTERNALS, ON_REQUEST, why_unsafe
 MAX_ANSWER_BYTES = 8 * 2**20
 """A larger answer is passed on, but neither assembled nor stored."""
 
+ASSUMED_ANSWER_TOKENS = 256
+_LONGEST_ANSWER = 2**20
+_ANSWER_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 CLIENT_SALTS = ("cache_salt", "prompt_cache_key")
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 
@@ -84,6 +88,15 @@ class Api(ABC):
     def question(self, body: Json) -> tuple[str, Json] | None:
         """The final user message, if it is plain text, and the body without it."""
         return None
+
+    def answer_tokens(self, body: Json) -> int:
+        """How many to reserve for the answer."""
+        if not self.generates:
+            return 0
+        stated = next((body[name] for name in _ANSWER_LIMITS if body.get(name) is not None), ASSUMED_ANSWER_TOKENS)
+        prompts = len(body["prompt"]) if is_batch(body.get("prompt")) else 1
+        choices = max(count(body.get("n")) or 1, count(body.get("best_of")) or 1)
+        return min(count(stated) or 0, _LONGEST_ANSWER) * choices * prompts
 
     def units(self, body: Json) -> list[Json]:
         """The parts of a request that are cached separately."""

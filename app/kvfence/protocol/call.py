@@ -12,6 +12,8 @@ from kvfence.protocol.reading import Json, Reading, Spot, Voice
 from kvfence.protocol.shapes import FreeForm, refuse
 from kvfence.protocol.unsafe import NEVER_FORWARDED, UNSAFE
 
+_OPENING_CHARS = 256
+
 
 @dataclass(slots=True)
 class Call:
@@ -37,6 +39,11 @@ class Call:
     def keyed_units(self) -> list[bytes]:
         """For each unit, everything that can change its answer."""
         return [orjson.dumps(unit) for unit in self.api.units(self._keyed())]
+
+    def opening(self) -> str:
+        """The start of the first thing that the user said, which every later turn of the conversation repeats."""
+        said = (passage.spots[0].read() for passage in self.reading.passages if passage.voice is not Voice.OWN)
+        return next(said, "")[:_OPENING_CHARS]
 
     def question(self) -> tuple[str, bytes] | None:
         """What may be compared by meaning, and what has to be identical."""

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from kvfence.store.claims import Admission, Claim, Settlement
 from kvfence.tenancy.scope import Scope
 
 Clock = Callable[[], float]
@@ -24,6 +25,8 @@ class Found:
     values: Sequence[bytes | None]
     """One for each id that was asked for."""
     reachable: bool = True
+    admission: Admission | None = None
+    """The answer to the claim, if there was one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,11 +58,22 @@ class Page:
 
 
 class Store(Protocol):
-    async def begin(self, scope: Scope, ids: Sequence[str]) -> Found:
-        """Looks the ids up. A store that cannot be reached answers with misses and the last generation it saw."""
+    async def begin(self, scope: Scope, ids: Sequence[str], claim: Claim | None = None) -> Found:
+        """Looks the ids up, and rules on the claim, for which no ids count as a miss.
+
+        A store that cannot be reached answers with misses, the last generation it saw, and this process's own count.
+        """
+
+    async def renew(self, scope: Scope, claim: Claim) -> None:
+        """Keeps the claim's slot and lease from lapsing."""
 
     async def finish(
-        self, scope: Scope, generation: bytes, entries: Mapping[str, bytes], note: Note | None = None
+        self,
+        scope: Scope,
+        generation: bytes,
+        entries: Mapping[str, bytes],
+        note: Note | None = None,
+        settlement: Settlement | None = None,
     ) -> Written:
         """Writes the entries, if the generation is still this one. A store that cannot be reached stores nothing."""
 

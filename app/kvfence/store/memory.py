@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from sortedcontainers import SortedList
 
 from kvfence.policy.models import CachePolicy
+from kvfence.store.claims import Claim, Settlement
 from kvfence.store.contract import Clock, Found, Holdings, Note, Page, Written
+from kvfence.store.meters import Meters
 from kvfence.store.terms import MAX_HITS, new_generation, now_ms, ttl_ms
 from kvfence.tenancy.scope import Scope
 
@@ -133,19 +135,32 @@ class MemoryStore:
     def __init__(self, clock: Clock = time.time) -> None:
         self._clock = clock
         self._generations: defaultdict[str, bytes] = defaultdict(new_generation)
+        self._meters = Meters()
         self._positions = itertools.count(1)
         self._shelves: dict[str, _Shelf] = {}
         self._timers: dict[str, tuple[int, asyncio.TimerHandle]] = {}
 
-    async def begin(self, scope: Scope, ids: Sequence[str]) -> Found:
+    async def begin(self, scope: Scope, ids: Sequence[str], claim: Claim | None = None) -> Found:
         with self._shelf(scope) as shelf:
             shelf.settle(scope.policy, now_ms(self._clock))
-            return Found(self._generations[scope.namespace], [shelf.get(entry_id) for entry_id in ids])
+            values = [shelf.get(entry_id) for entry_id in ids]
+        admission = self._meters.admit(scope, claim, not values or None in values, self._clock()) if claim else None
+        return Found(self._generations[scope.namespace], values, admission=admission)
+
+    async def renew(self, scope: Scope, claim: Claim) -> None:
+        self._meters.renew(scope, claim, self._clock())
 
     async def finish(
-        self, scope: Scope, generation: bytes, entries: Mapping[str, bytes], note: Note | None = None
+        self,
+        scope: Scope,
+        generation: bytes,
+        entries: Mapping[str, bytes],
+        note: Note | None = None,
+        settlement: Settlement | None = None,
     ) -> Written:
         now = now_ms(self._clock)
+        if settlement:
+            self._meters.settle(scope, settlement, self._clock())
         with self._shelf(scope) as shelf:
             stored, evicted = 0, shelf.settle(scope.policy, now)
             if generation == self._generations[scope.namespace]:

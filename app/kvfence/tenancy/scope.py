@@ -13,7 +13,7 @@ class Scope:
     What the client supplies is mixed in beneath the tenant's keys, so it can narrow the circle and never widen it.
     """
 
-    __slots__ = ("_circle", "_keys", "namespace", "policy", "solitary")
+    __slots__ = ("_circle", "_keys", "limits", "namespace", "policy", "solitary")
 
     def __init__(
         self, tenant: Tenant, user: str | None = None, client_salts: tuple[str, ...] = (), user_issuer: str = ""
@@ -21,6 +21,7 @@ class Scope:
         self._keys = tenant.keys
         self.namespace = tenant.keys.namespace
         self.policy = tenant.cache_policy
+        self.limits = tenant.limit_policy
         by_user = self.policy.scope == "user"
         # Fenced by user, but naming none: it shares with nobody.
         self.solitary = by_user and not user

@@ -18,6 +18,7 @@ class Tenant:
         self.models = account.models
         self.cache_policy = policy.cache_policy_of(name)
         self.sanitize_policy = policy.sanitize_policy_of(name)
+        self.limit_policy = policy.limit_policy_of(name)
         self._keyring = keyring
 
     @cached_property

@@ -41,12 +41,17 @@ async def models_for(client: UpstreamClient, router: Router, tenant: Tenant) -> 
     failures: list[UpstreamError] = []
 
     async def served_by(upstream: Upstream) -> list[Json]:
-        try:
-            models = await models_at(client, upstream, upstream.policy.url[0])
-        except UpstreamError as error:
-            failures.append(error)
-            return []
-        return [one for one in models if tenant.may_use(one["id"]) and router.find(tenant, one["id"]) is upstream]
+        for url in upstream.policy.url:
+            try:
+                models = await models_at(client, upstream, url)
+            except UpstreamError as error:
+                failure = error
+            else:
+                return [
+                    one for one in models if tenant.may_use(one["id"]) and router.find(tenant, one["id"]) is upstream
+                ]
+        failures.append(failure)
+        return []
 
     listings = await asyncio.gather(*map(served_by, router.open_to(tenant)))
     if failures and len(failures) == len(listings):

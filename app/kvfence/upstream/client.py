@@ -7,24 +7,17 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 import aiohttp
 import httpx
 import orjson
-from httpx_aiohttp import AiohttpTransport
 
 from kvfence.errors import UpstreamError
 from kvfence.protocol.reading import Json
 from kvfence.upstream.refusals import fault_in_reply, refusal
 from kvfence.upstream.routing import Upstream
+from kvfence.upstream.transport import never_connected
 
 MAX_REPLY_BYTES = 256 * 2**20
 # A validation error may quote the whole request, more than once.
 _MAX_ERROR_BYTES = 128 * 2**20
-# Below the 5 s after which vLLM closes an idle connection.
-_KEEP_ALIVE_SECONDS = 4
 _DRAIN_SECONDS = 0.05
-
-
-def pooled_transport() -> httpx.AsyncBaseTransport:
-    """With no cap on connections, and no cookie jar."""
-    return AiohttpTransport(limits=httpx.Limits(max_connections=None, keepalive_expiry=_KEEP_ALIVE_SECONDS))
 
 
 def invalid_reply() -> UpstreamError:
@@ -46,13 +39,15 @@ def _failures_translated() -> Iterator[None]:
         yield
     except httpx.ConnectTimeout:
         raise UpstreamError(
-            504, "upstream_timeout", "Connecting to the upstream timed out. Try again.", is_outage=True
+            504, "upstream_timeout", "Connecting to the upstream timed out. Try again.", is_outage=True, never_sent=True
         ) from None
     except (TimeoutError, httpx.TimeoutException):
         raise UpstreamError(504, "upstream_timeout", "The upstream did not answer in time. Try again.") from None
-    except (httpx.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProcessingError):
+    except (httpx.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
         message = "The upstream cannot be reached, or broke the connection. Try again shortly."
-        raise UpstreamError(502, "upstream_unreachable", message, is_outage=True) from None
+        raise UpstreamError(
+            502, "upstream_unreachable", message, is_outage=True, never_sent=never_connected(error)
+        ) from None
 
 
 class Reply:

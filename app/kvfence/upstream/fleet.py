@@ -1,55 +1,89 @@
 """The live state of every upstream, which outlasts policy reloads."""
 
+import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
-from kvfence.errors import RequestError
+from kvfence.errors import RequestError, UpstreamError
 from kvfence.protocol.call import Call
 from kvfence.telemetry.reporter import Reporter
 from kvfence.upstream.client import Reply, UpstreamClient
 from kvfence.upstream.fence import Fenced
+from kvfence.upstream.replicas import Replica, Replicas
 from kvfence.upstream.routing import Router, Upstream
 from kvfence.upstream.watch import Watch
 
 
 class Fleet:
     def __init__(self, client: UpstreamClient, reporter: Reporter) -> None:
+        self.by_upstream: dict[tuple[str, str], Replicas] = {}
         self._client = client
         self._reporter = reporter
-        self._watches: dict[tuple[str, str, str], Watch] = {}
 
     def adopt(self, router: Router) -> None:
-        former, self._watches = self._watches, {}
+        former, self.by_upstream = self.by_upstream, {}
         for upstream in router.upstreams:
-            for url in upstream.policy.url if upstream.canary else ():
-                key = (upstream.name, upstream.policy.engine, url)
-                watch = former.pop(key, None) or Watch(self._client, upstream, url, self._reporter)
-                watch.follow(upstream)
-                self._watches[key] = watch
-        for watch in former.values():
-            watch.stop()
+            replicas = former.pop(_key(upstream), None) or Replicas(upstream, self._watch)
+            replicas.follow(upstream)
+            self.by_upstream[_key(upstream)] = replicas
+        for replicas in former.values():
+            replicas.stop()
 
     def stop(self) -> None:
-        for watch in self._watches.values():
-            watch.stop()
+        for replicas in self.by_upstream.values():
+            replicas.stop()
 
     @asynccontextmanager
     async def open(self, upstream: Upstream, call: Call, fenced: Fenced) -> AsyncIterator[Reply]:
-        url = await self._choose(upstream, call)
-        async with self._client.open(
-            upstream, url + fenced.route, fenced.payload, fenced.secrets, fenced.headers
-        ) as reply:
-            yield reply
+        """Goes on to another replica only while the request cannot have begun."""
+        failure: RequestError = UpstreamError(502, "upstream_unreachable", "The upstream's name has no address.")
+        for replica in await self._candidates(upstream, call, fenced):
+            if refusal := await _refusal_by(replica, call):
+                failure = refusal
+                continue
+            answering = False
+            replica.in_flight += 1
+            try:
+                url = replica.url + fenced.route
+                async with self._client.open(upstream, url, fenced.payload, fenced.secrets, fenced.headers) as reply:
+                    answering = True
+                    yield reply
+                return
+            except UpstreamError as error:
+                if error.is_outage:
+                    replica.note_down()
+                if answering or not error.never_sent:
+                    raise
+                failure = error
+            finally:
+                replica.in_flight -= 1
+        raise failure
 
-    async def _choose(self, upstream: Upstream, call: Call) -> str:
-        url = upstream.policy.url[0]
-        if upstream.canary:
-            watch = self._watches.get((upstream.name, upstream.policy.engine, url))
-            if watch is None:
-                raise RequestError(
-                    503, "upstream_changed", "This upstream has just been changed. Send the request again."
-                )
-            await watch.first_verdict(call.model, call.api)
-            if refusal := watch.refusal(call.model, call.api):
-                raise refusal
-        return url
+    async def _candidates(self, upstream: Upstream, call: Call, fenced: Fenced) -> list[Replica]:
+        replicas = self.by_upstream.get(_key(upstream))
+        # A request that began before a reload is fenced for, and authorized for, the upstream as it was.
+        if replicas is None or replicas.upstream.policy.dedicated_to != upstream.policy.dedicated_to:
+            raise RequestError(503, "upstream_changed", "This upstream has just been changed. Send the request again.")
+        if not replicas.looked_up.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(replicas.looked_up.wait(), upstream.policy.timeouts.connect_seconds)
+        return replicas.in_order_for(call, lambda: (fenced.secrets[0] + call.opening()).encode())
+
+    def _watch(self, upstream: Upstream, url: str) -> Watch:
+        return Watch(self._client, upstream, url, self._reporter)
+
+
+def _key(upstream: Upstream) -> tuple[str, str]:
+    """Another engine is fenced another way, so its verdicts start anew."""
+    return upstream.name, upstream.policy.engine
+
+
+async def _refusal_by(replica: Replica, call: Call) -> RequestError | None:
+    if (watch := replica.watch) is None:
+        return None
+    try:
+        await watch.first_verdict(call.model, call.api)
+    except UpstreamError as outage:
+        replica.note_down()
+        return outage
+    return watch.refusal(call.model, call.api)

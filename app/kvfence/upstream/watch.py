@@ -52,6 +52,7 @@ class Watch:
         self._reporter = reporter
         self._listed: frozenset[str] = frozenset()
         self._one_check_at_a_time = asyncio.Lock()
+        self._stopped = False
         self._tasks: set[asyncio.Task[None]] = set()
         self._spawn(self._discover())
 
@@ -63,8 +64,14 @@ class Watch:
                 subject.wanted.set()
 
     def stop(self) -> None:
+        self._stopped = True
         for task in self._tasks:
             task.cancel()
+
+    def has_verdict(self, model: str, api: Api) -> bool:
+        """If not, one is on its way."""
+        subject = self._subject(model, api)
+        return subject is not None and subject.verdict is not None
 
     async def first_verdict(self, model: str, api: Api) -> None:
         """Waits for it, within a bound. Raises `UpstreamError` if the engine is not up yet."""
@@ -99,7 +106,7 @@ class Watch:
 
     def _subject(self, model: str, api: Api) -> Subject | None:
         subject = self.subjects.get((model, api.route))
-        if subject is None and (model in self._listed or self._unlisted() < MAX_UNLISTED):
+        if subject is None and not self._stopped and (model in self._listed or self._unlisted() < MAX_UNLISTED):
             subject = self.subjects[model, api.route] = Subject(model, api)
             self._spawn(self._keep_checking(subject))
         return subject

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import Self
 
-SHARED = ("generations", "shelf")
+SHARED = ("generations", "shelf", "limits")
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,16 +4,20 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 from structlog.typing import FilteringBoundLogger
 
 from kvfence.errors import StoreUnavailableError
+from kvfence.store.claims import Claim, Settlement
 from kvfence.store.contract import Clock, Found, Holdings, Note, Page, Written
+from kvfence.store.meters import Meters
 from kvfence.store.redis.client import client_for
 from kvfence.store.redis.link import Argument, Link
 from kvfence.store.redis.scripts import Script
+from kvfence.store.redis.wire import admission_from, claim_text, settlement_text
 from kvfence.store.terms import new_generation, now_ms, ttl_ms
 from kvfence.tenancy.scope import Scope
 
@@ -28,30 +32,43 @@ class RedisStore:
         self._clock = clock
         self._last_seen: defaultdict[str, bytes] = defaultdict(new_generation)
         self._begin, self._finish, self._tidy, self._erase = map(Script.load, ("begin", "finish", "tidy", "erase"))
-        self._notes = Script.load("notes")
+        self._notes, self._renew = map(Script.load, ("notes", "renew"))
+        self._local = Meters()
 
-    async def begin(self, scope: Scope, ids: Sequence[str]) -> Found:
+    async def begin(self, scope: Scope, ids: Sequence[str], claim: Claim | None = None) -> Found:
         try:
-            generation, values = await self._run(self._begin, scope, *ids[:IDS_PER_CALL])
-            for start in range(IDS_PER_CALL, len(ids), IDS_PER_CALL):
-                latest, more = await self._run(self._begin, scope, *ids[start : start + IDS_PER_CALL])
-                if latest != generation:
-                    return Found(latest, [None] * len(ids))
-                values += more
+            return await self._look_up(scope, ids, claim)
         except StoreUnavailableError:
-            return Found(self._last_seen[scope.namespace], [None] * len(ids), reachable=False)
-        return Found(generation, values)
+            admission = self._local.admit(scope, claim, True, self._clock(), local=True) if claim else None
+            return Found(self._last_seen[scope.namespace], [None] * len(ids), False, admission)
+
+    async def renew(self, scope: Scope, claim: Claim) -> None:
+        self._local.renew(scope, claim, self._clock())
+        with suppress(StoreUnavailableError):
+            await self._run(self._renew, scope, claim.id, claim.lease)
 
     async def finish(
-        self, scope: Scope, generation: bytes, entries: Mapping[str, bytes], note: Note | None = None
+        self,
+        scope: Scope,
+        generation: bytes,
+        entries: Mapping[str, bytes],
+        note: Note | None = None,
+        settlement: Settlement | None = None,
     ) -> Written:
         head = (generation.hex(), note.feed, note.value) if note else (generation.hex(), "", "")
         pending: list[tuple[Argument, Argument]] = list(entries.items())
+        if settlement and settlement.local:
+            self._local.settle(scope, settlement, self._clock())
+            # Redis may have granted the claim too, with only its reply lost.
+            settlement = Settlement(settlement.id, settlement.lease)
+        settling = settlement_text(scope, settlement) if settlement else ""
         stored = evicted = 0
         with suppress(StoreUnavailableError):
             for _ in _rounds(WRITE_SECONDS):
                 pairs = chain.from_iterable(pending[:IDS_PER_CALL])
-                latest, (handled, wrote, displaced) = await self._run(self._finish, scope, *head, *pairs)
+                latest, (handled, wrote, displaced) = await self._run(
+                    self._finish, scope, *head, settling, len(pending), *pairs
+                )
                 stored, evicted = stored + wrote, evicted + displaced
                 del pending[:handled]
                 if not pending or latest != generation:
@@ -86,6 +103,22 @@ class RedisStore:
 
     async def close(self) -> None:
         await self._link.close()
+
+    async def _look_up(self, scope: Scope, ids: Sequence[str], claim: Claim | None) -> Found:
+        """The claim goes with the last batch of ids, when it is known whether any before have missed."""
+        generations: set[bytes] = set()
+        values: list[bytes | None] = []
+        for start in range(0, len(ids) or 1, IDS_PER_CALL):
+            if claim and claim.reserve == "on_miss" and None in values:
+                claim = replace(claim, reserve="always")
+            claiming = claim_text(scope, claim) if claim and start + IDS_PER_CALL >= len(ids) else ""
+            generation, (ruling, *found) = await self._run(
+                self._begin, scope, claiming, *ids[start : start + IDS_PER_CALL]
+            )
+            generations.add(generation)
+            values += found
+        admission = admission_from(ruling) if claim else None
+        return Found(generation, values if len(generations) == 1 else [None] * len(ids), True, admission)
 
     async def _run(self, script: Script, scope: Scope, *arguments: Argument) -> tuple[bytes, list[Any]]:
         """Returns the tenant's generation, and the script's own reply."""

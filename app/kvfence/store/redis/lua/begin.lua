@@ -1,4 +1,4 @@
--- Takes ids. Replies with a value or nil for each.
+-- Takes a claim (or an empty string), then ids. Replies with the admission, then a value or nil for each id.
 
 local function look_up(id)
   local record = count > 0 and not damaged and record_of(id)
@@ -15,7 +15,11 @@ local function look_up(id)
 end
 
 open()
-local values = {}
-for i = OWN, #ARGV do values[#values + 1] = look_up(ARGV[i]) end
+local reply, missed = { '' }, #ARGV == OWN
+for i = OWN + 1, #ARGV do
+  reply[#reply + 1] = look_up(ARGV[i])
+  missed = missed or not reply[#reply]
+end
 close()
-return { generation, values }
+if ARGV[OWN] ~= '' then reply[1] = admit(ARGV[OWN], missed) end
+return { generation, reply }

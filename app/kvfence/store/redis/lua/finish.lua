@@ -1,4 +1,5 @@
--- Takes the generation that the request began in, a feed and a note (or two empty strings), then each id and its value.
+-- Takes the generation that the request began in, a feed and a note (or two empty strings), a settlement (or an
+-- empty string), the number of entries still to write, then the id and value of each of the next few.
 -- Replies {handled, stored, evicted}. It stops at an entry that needs more than one batch of room.
 
 local stored = 0
@@ -31,10 +32,12 @@ end
 open()
 local handled = 0
 if ARGV[OWN] == generation then
-  for i = OWN + 3, #ARGV, 2 do
+  for i = OWN + 5, #ARGV, 2 do
     if not write(ARGV[i], ARGV[i + 1]) then break end
     handled = handled + 1
   end
 end
 close()
+-- With the last of the entries, so that a waiter who finds the lease gone finds them all.
+if ARGV[OWN + 3] ~= '' and (handled == ARGV[OWN + 4] + 0 or ARGV[OWN] ~= generation) then settle(ARGV[OWN + 3]) end
 return { generation, { handled, stored, evicted } }

@@ -1,0 +1,1 @@
+"""What keeps one tenant from crowding out another."""

@@ -1,0 +1,52 @@
+"""Takes a miss to the engine: queue, isolate, forward."""
+
+from kvfence.cache.responses import Lookup
+from kvfence.errors import RequestError, UpstreamError
+from kvfence.limits.queue import Queues
+from kvfence.limits.ticket import Ticket
+from kvfence.pipeline.exchange import Exchange
+from kvfence.pipeline.intake import Vetted
+from kvfence.pipeline.relay import Answer, read_answer
+from kvfence.store.contract import Clock
+from kvfence.tenancy.assertions import ASSERTION_HEADER, Signer
+from kvfence.upstream.fence import Fenced, fence
+from kvfence.upstream.fleet import Fleet
+
+
+class Forwarder:
+    def __init__(self, fleet: Fleet, queues: Queues, signer: Signer, clock: Clock) -> None:
+        self._fleet = fleet
+        self._queues = queues
+        self._signer = signer
+        self._clock = clock
+
+    async def forward(self, exchange: Exchange, request: Vetted, lookup: Lookup, ticket: Ticket) -> Answer:
+        reserved, ticket.spent = ticket.spent, 0
+        upstream, tenant, began = request.upstream, exchange.tenant, False
+        try:
+            async with self._queues.turn(
+                upstream.name, upstream.policy.max_concurrency, tenant, ticket.estimate, request.size
+            ) as turn:
+                fenced, ticket.spent = self._isolate(exchange, request, lookup), reserved
+                async with self._fleet.open(upstream, request.call, fenced) as reply:
+                    began = True
+                    answer = await read_answer(reply, request.call, fenced.body, exchange, ticket)
+                if answer.usage.prompt_tokens is not None:
+                    ticket.spent = turn.tokens = answer.usage.prompt_tokens + (answer.usage.completion_tokens or 0)
+        except RequestError as error:
+            ticket.refused = not isinstance(error, UpstreamError)
+            # The engine did work for a call that timed out, and none for one that it never took.
+            if not began and error.status != 504:
+                ticket.spent = 0
+            raise
+        return answer
+
+    def _isolate(self, exchange: Exchange, request: Vetted, lookup: Lookup) -> Fenced:
+        upstream, call = request.upstream, request.call
+        salt = request.scope.engine_salt(lookup.generation, self._clock())
+        fenced = fence(call, lookup.missing, upstream.engine, salt)
+        if not upstream.policy.assert_tenant:
+            return fenced
+        user = call.api.end_user(call.body)
+        token = self._signer.sign(exchange.identity, upstream.name, exchange.record.request_id, user)
+        return fenced.with_secret_header(ASSERTION_HEADER, token)

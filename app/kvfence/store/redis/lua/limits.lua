@@ -1,0 +1,98 @@
+-- Limits and leases. They are outside the generation, so that an erase resets no limit. store/meters.py is their twin.
+
+local WINDOW, LEASE = 60, 15000
+local second = math.floor(now / 1000)
+local slots = root .. 'slots'
+
+-- A window is a hash of amounts by second, with their sum as of the second `at`. It is added up anew once a second.
+local function window(name)
+  local key = root .. name
+  local state = try('HMGET', key, 'at', 'sum')
+  if state.err then call('UNLINK', key) end
+  local used = tonumber(state[2])
+  if used and tonumber(state[1]) == second then return { key = key, used = used } end
+  used = 0
+  local fields = call('HGETALL', key)
+  for i = 1, #fields, 2 do
+    local at, amount = tonumber(fields[i]), tonumber(fields[i + 1]:match('^%d+$') or '')
+    if at and amount and at > second - WINDOW then used = used + amount else call('HDEL', key, fields[i]) end
+  end
+  if used > 0 then call('HSET', key, 'at', second, 'sum', used) end
+  return { key = key, used = used }
+end
+
+-- A second cannot give back more than it holds, so one that has left the window gives back nothing.
+local function add(counts, at, amount)
+  if amount < 0 then amount = math.max(amount, -(tonumber(call('HGET', counts.key, at)) or 0)) end
+  if amount == 0 then return end
+  counts.used = counts.used + amount
+  call('HINCRBY', counts.key, at, amount)
+  call('HSET', counts.key, 'at', second, 'sum', counts.used)
+  call('EXPIRE', counts.key, WINDOW)
+end
+
+local function seconds_until(counts, most)
+  local left = counts.used
+  for at = second - WINDOW + 1, second do
+    left = left - (tonumber(call('HGET', counts.key, at)) or 0)
+    if left <= most then return at + WINDOW - second end
+  end
+  return WINDOW
+end
+
+local function is_full(most)
+  if size_of('ZCARD', slots) < most then return false end
+  call('ZREMRANGEBYSCORE', slots, '-inf', now)
+  return call('ZCARD', slots) >= most
+end
+
+local function holder_of(lease)
+  local holder = lease ~= '' and try('GET', root .. 'lease:' .. lease)
+  return type(holder) == 'string' and holder or nil
+end
+
+local function rule(claim, missed, requests, tokens)
+  if claim.counts and requests and requests.used >= claim.rpm then
+    return 'requests', seconds_until(requests, claim.rpm - 1)
+  end
+  if claim.reserve == 'never' or (claim.reserve == 'on_miss' and not missed) then return 'counted', 0 end
+  claim.holder = holder_of(claim.lease)
+  if claim.holder and (claim.waits_for == '*' or claim.waits_for == claim.holder) then return 'wait', 0 end
+  if tokens and tokens.used + claim.tokens > claim.tpm then
+    return 'tokens', seconds_until(tokens, claim.tpm - claim.tokens)
+  end
+  if claim.slots > 0 and is_full(claim.slots) then return 'concurrency', 1 end
+  return 'reserved', 0
+end
+
+-- Takes a claim as one string. Replies with one: the ruling, the second, requests and tokens used, the wait, the holder.
+local function admit(text, missed)
+  local id, counts, reserve, amount, lease, waits_for, rpm, tpm, most =
+    text:match('^(%S+) (%d) (%S+) (%d+) (%S*) (%S*) (%d+) (%d+) (%d+)$')
+  local claim = {
+    counts = counts == '1', reserve = reserve, tokens = amount + 0, lease = lease, waits_for = waits_for,
+    rpm = rpm + 0, tpm = tpm + 0, slots = most + 0,
+  }
+  local requests, tokens = claim.rpm > 0 and window('requests'), claim.tpm > 0 and window('tokens')
+  local ruling, retry = rule(claim, missed, requests, tokens)
+  if claim.counts and requests and retry == 0 then add(requests, second, 1) end
+  if ruling == 'reserved' then
+    if tokens then add(tokens, second, claim.tokens) end
+    if claim.slots > 0 then
+      call('ZADD', slots, now + LEASE, id)
+      call('PEXPIRE', slots, LEASE)
+    end
+    if lease ~= '' and not claim.holder then call('SET', root .. 'lease:' .. lease, id, 'PX', LEASE) end
+  end
+  local holder = ruling == 'wait' and claim.holder:match('^[%w_]+$') or ''
+  return ('%s %d %d %d %d %s'):format(
+    ruling, second, requests and requests.used or 0, tokens and tokens.used or 0, retry, holder)
+end
+
+local function settle(text)
+  local id, lease, amount, reserved_at, refund_from = text:match('^(%S+) (%S*) (%-?%d+) (%d+) (%d+)$')
+  try('ZREM', slots, id)
+  if holder_of(lease) == id then call('DEL', root .. 'lease:' .. lease) end
+  if refund_from ~= '0' then add(window('requests'), refund_from, -1) end
+  if amount ~= '0' then add(window('tokens'), amount + 0 > 0 and second or reserved_at, amount + 0) end
+end
