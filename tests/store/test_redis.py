@@ -13,6 +13,7 @@ from kvfence.errors import ConfigError, StoreUnavailableError
 from kvfence.store.contract import Found, Holdings, Written
 from kvfence.store.redis import RedisStore
 from tests.store.support import keys_of, many, present, put, root_of
+from tests.support.gateway import eventually
 from tests.support.redis import redis_server
 
 
@@ -47,6 +48,12 @@ def log():
         ("redis://user:1#hunter2@127.0.0.1", "'#'"),
         ("redis://:hunter2@", "no host"),
         ("unix://:hunter2@redis.sock", "absolute path"),
+        ("redis+sentinel://:hunter2@127.0.0.1:1,127.0.0.1:2", "no service"),
+        ("redis+sentinel://:hunter2@127.0.0.1/main/x", "database number"),
+        ("redis+cluster://:hunter2@127.0.0.1:1,", "no host"),
+        ("redis+cluster://:hunter2@[::1]:1,[::1]:2/3", "only database 0"),
+        ("redis+cluster://127.0.0.1?ssl=hunter2", "wrong value"),
+        ("redis+cluster://127.0.0.1?ssl_ca_certs=hunter2", "unknown option"),
         ("redis://127.0.0.1?hunter2=1", "unknown option"),
         ("redis://127.0.0.1?socket_timeout=hunter2", "wrong value"),
     ],
@@ -110,6 +117,7 @@ async def test_an_outage_keeps_the_generation_and_is_logged_once(log, tenants):
                 with pytest.raises(StoreUnavailableError):
                     await upkeep(scope)
             with redis_server(port=server.port):
+                await eventually(lambda: "store_recovered" in log.events)
                 assert await store.finish(scope, generation, {"x": b"v"}) == Written(stored=1)
                 assert await store.begin(stranger, []) == Found(made_up, [])
     assert log.events == ["store_unavailable", "store_recovered"]
@@ -123,6 +131,7 @@ async def test_late_replies_of_a_frozen_redis_reach_nobody(log, tenants):
             server.process.send_signal(signal.SIGSTOP)
             assert not (await store.begin(scope, ["x"])).reachable
             server.process.send_signal(signal.SIGCONT)
+            await eventually(lambda: "store_recovered" in log.events)
             assert (await store.begin(scope, ["y"])).values == [b"y"]
 
 

@@ -1,5 +1,7 @@
 """A real Redis, on a free loopback port, that keeps nothing."""
 
+import re
+import shutil
 import socket
 import subprocess
 import tempfile
@@ -23,12 +25,13 @@ class RedisServer:
 
 
 @contextmanager
-def redis_server(*extra_args: str, port: int | None = None) -> Iterator[RedisServer]:
-    """Give `port` only to bring back a server that the test has stopped."""
-    port = port or _free_port()
+def redis_server(*extra_args: str, port: int | None = None, config: str = "") -> Iterator[RedisServer]:
+    """Give `port` only to bring back a server that the test has stopped, or when an argument repeats it."""
+    port = port or free_port()
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "redis.log")
-        command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--appendonly", "no"]
+        Path(folder, "redis.conf").write_text(config if "--sentinel" in extra_args else f'save ""\n{config}')
+        command = [_program(), "redis.conf", "--bind", "127.0.0.1", "--port", str(port)]
         with log.open("wb") as output:
             process = subprocess.Popen([*command, *extra_args], cwd=folder, stdout=output, stderr=output)
         try:
@@ -39,7 +42,11 @@ def redis_server(*extra_args: str, port: int | None = None) -> Iterator[RedisSer
             process.wait()
 
 
-def _free_port() -> int:
+def _program() -> str:
+    return shutil.which("redis-server") or shutil.which("valkey-server") or "redis-server"
+
+
+def free_port() -> int:
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return listener.getsockname()[1]
@@ -48,7 +55,7 @@ def _free_port() -> int:
 def _wait_until_ready(process: subprocess.Popen, log: Path) -> None:
     """Reads the server's own word for it, since another process may have taken the port."""
     deadline = time.monotonic() + START_SECONDS
-    while "ready to accept connections" not in log.read_text().lower():
+    while not re.search("ready to accept connections|sentinel id is", log.read_text().lower()):
         if process.poll() is not None or time.monotonic() > deadline:
             raise RuntimeError(f"redis-server did not start:\n{log.read_text()}")
         time.sleep(0.01)

@@ -1,8 +1,9 @@
 """Asks Redis about itself, for `kvfence check`."""
 
+from contextlib import suppress
 from typing import Any
 
-from redis.exceptions import RedisError
+from redis.exceptions import AskError, RedisError
 
 from kvfence.errors import ConfigError
 from kvfence.store.redis.client import client_for
@@ -10,12 +11,17 @@ from kvfence.store.redis.client import client_for
 
 async def memory_of_each_primary(url: str) -> list[dict[str, Any]]:
     """From INFO, which managed services allow where they forbid CONFIG."""
-    client = client_for(url)
+    topology = client_for(url)
     try:
-        await client.eval("return 1", 1, "kvf:1:check")
-        return [await client.info("memory")]
+        memory = []
+        for address in filter(None, dict.fromkeys(await topology.routes())):
+            async with topology.connect(address) as client:
+                with suppress(AskError):  # Another shard has the key; the user's rights were checked first.
+                    await client.eval("return 1", 1, "kvf:1:check")
+                memory.append(await client.info("memory"))
     except (RedisError, OSError) as error:
         # The library's message can quote the URL.
         raise ConfigError(f"It cannot be used ({type(error).__name__}).") from None
     finally:
-        await client.aclose()
+        await topology.close()
+    return memory

@@ -1,114 +1,146 @@
-"""Runs scripts on Redis, many to a round trip."""
+"""Runs each script on the primary that holds its key, and follows failovers and resharding."""
 
 import asyncio
 import contextvars
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import Any
 
-from redis.asyncio import Redis
-from redis.exceptions import NoScriptError
+from redis.crc import key_slot
+from redis.exceptions import MovedError, RedisError
 from structlog.typing import FilteringBoundLogger
 
 from kvfence.errors import StoreUnavailableError
+from kvfence.store.redis.lane import Argument, Lane
 from kvfence.store.redis.scripts import Script
+from kvfence.store.redis.topology import Address, Routes, Topology
 
-Argument = bytes | str | int
+__all__ = ["Argument", "Link"]
 
-ROUND_TRIP_SECONDS = 10
-"""Bounds a pipeline whose replies trickle in, each just within the socket's timeout."""
+REFRESH_SECONDS = 1.0
+REPLICATION_SECONDS = 1.0
 
-REFUSAL_SECONDS = 5
-"""A full or read-only Redis refuses only some calls, so it has recovered only when it has refused none this long."""
-
-
-@dataclass(slots=True)
-class _Call:
-    script: Script
-    key: str
-    arguments: Sequence[Argument]
-    reply: asyncio.Future[Any]
+REWRITE = "return redis.call('PEXPIRE', KEYS[1], 60000) + redis.call('PERSIST', KEYS[1])"
+"""WAIT covers only what precedes its own connection's last write. This changes nothing, and works when full."""
 
 
 class Link:
-    """Only this object's own task touches the connection, so a cancelled caller cannot leave a reply unread on it.
+    """Each primary has a lane of its own, so a dead or slow shard holds up no other."""
 
-    One pipeline is out at a time. The calls made meanwhile, or in the same tick of the event loop, form the next.
-    """
-
-    def __init__(self, client: Redis, log: FilteringBoundLogger) -> None:
-        self._client = client
+    def __init__(self, topology: Topology, log: FilteringBoundLogger) -> None:
+        self.errors = 0
+        """Calls that failed, or that a breaker refused."""
+        self.is_down = False
+        """Whether any primary is out of reach or refusing calls."""
+        self._topology = topology
         self._log = log
-        self._waiting: list[_Call] = []
-        self._sender: asyncio.Task[None] | None = None
+        self._erase = Script.load("erase")
+        self._routes: Routes = []
+        self._lanes: dict[Address, Lane] = {}
+        self._fault: Exception | None = None
+        self._watcher: asyncio.Task[None] | None = None
+        self._looked = asyncio.Event()
         self._closed = False
-        self._down = False
-        self._suspect_until = 0.0
 
     async def run(self, script: Script, key: str, arguments: Sequence[Argument]) -> Any:
-        """Raises `StoreUnavailableError`, in which case the script may or may not have run."""
-        if self._closed:
-            raise StoreUnavailableError
-        loop = asyncio.get_running_loop()
-        call = _Call(script, key, arguments, loop.create_future())
-        self._waiting.append(call)
-        if self._sender is None or self._sender.done():
-            # An empty context, so that nothing of this request reaches the task's log lines.
-            self._sender = loop.create_task(self._send_waiting(), context=contextvars.Context())
-        return await call.reply
+        """Raises `StoreUnavailableError`, in which case the script may or may not have run.
+
+        An erase is tried even while the breaker is open, as it has no fallback.
+        """
+        try:
+            return await self._route(script, key, arguments, insist=script.sha == self._erase.sha)
+        except StoreUnavailableError:
+            self.errors += 1
+            raise
+
+    async def wait_for_replicas(self, key: str) -> tuple[int, int]:
+        """Takes a generation's key. Returns the replicas that have every write so far, and the replicas connected."""
+        try:
+            async with asyncio.timeout(REPLICATION_SECONDS + self._topology.timeout):
+                await self._start()
+                return await self._count_replicas(self._lane_of(key), key)
+        except (StoreUnavailableError, RedisError, OSError):
+            self.errors += 1
+            raise StoreUnavailableError from None
 
     async def close(self) -> None:
         self._closed = True
-        if self._sender is not None:
-            await asyncio.wait([self._sender])
-        await self._client.aclose()
+        if self._watcher is not None:
+            self._watcher.cancel()
+            await asyncio.wait([self._watcher])
+        await asyncio.gather(*(lane.close() for lane in self._lanes.values()))
+        await self._topology.close()
 
-    async def _send_waiting(self) -> None:
-        while self._waiting:
-            calls, self._waiting = self._waiting, []
-            try:
-                async with asyncio.timeout(ROUND_TRIP_SECONDS):
-                    if unknown := await self._exchange(calls, with_source=False):
-                        await self._exchange(unknown, with_source=True)
-            except Exception as error:  # Whatever the client raises, requests go on without the cache.
-                self._note_failure(error)
-                # Those behind would only wait out the same timeout again.
-                calls, self._waiting = calls + self._waiting, []
-            else:
-                self._note_success()
-            finally:
-                for call in calls:
-                    if not call.reply.done():
-                        call.reply.set_exception(StoreUnavailableError())
+    async def _route(self, script: Script, key: str, arguments: Sequence[Argument], *, insist: bool) -> Any:
+        if not self._routes:
+            await self._start()
+        if insist and not self._routes:
+            await self._look_up()
+        for _ in range(2):
+            reply = await self._lane_of(key).run(script, self._topology.keys_for(key), arguments, insist=insist)
+            if not isinstance(reply, Exception):
+                return reply
+            # ASK is never followed: the target of a migration has only some of the tenant's keys.
+            if not isinstance(reply, MovedError) or not reply.host:
+                break
+            self._routes[reply.slot_id] = (reply.host, reply.port)
+        raise StoreUnavailableError
 
-    async def _exchange(self, calls: list[_Call], *, with_source: bool) -> list[_Call]:
-        """Delivers the replies, and returns the calls whose script Redis does not have."""
-        pipeline = self._client.pipeline(transaction=False)
-        for call in calls:
-            command = ("EVAL", call.script.source) if with_source else ("EVALSHA", call.script.sha)
-            pipeline.execute_command(*command, 1, call.key, *call.arguments)
-        unknown = []
-        for call, reply in zip(calls, await pipeline.execute(raise_on_error=False), strict=True):
-            if isinstance(reply, NoScriptError):
-                unknown.append(call)
-            elif isinstance(reply, Exception):
-                self._suspect_until = time.monotonic() + REFUSAL_SECONDS
-                self._note_failure(reply)
-            elif not call.reply.done():
-                call.reply.set_result(reply)
-        return unknown
+    async def _count_replicas(self, lane: Lane, key: str) -> tuple[int, int]:
+        """On another connection of the pool, since WAIT blocks the one that it is sent on."""
+        connected = (await lane.client.info("replication"))["connected_slaves"]
+        if not connected:
+            return 0, 0
+        keys = self._topology.keys_for(key)
+        patience = 0.8 * min(REPLICATION_SECONDS, self._topology.timeout)
+        pipeline = lane.client.pipeline(transaction=False)
+        pipeline.execute_command("EVAL", REWRITE, len(keys), *keys)
+        pipeline.execute_command("WAIT", connected, max(1, int(patience * 1000)))
+        written, acknowledged = await pipeline.execute()
+        if not written:
+            raise StoreUnavailableError
+        return acknowledged, connected
 
-    def _note_failure(self, error: Exception) -> None:
-        if self._down:
-            return
-        self._down = True
-        cause = f"{type(error).__name__}: {error}"
-        if password := self._client.connection_pool.connection_kwargs.get("password"):
-            cause = cause.replace(password, "***")
-        self._log.warning("store_unavailable", cause=cause)
+    def _lane_of(self, key: str) -> Lane:
+        address = self._routes[key_slot(key.encode())] if self._routes else None
+        if address is None or self._closed:
+            raise StoreUnavailableError
+        if address not in self._lanes:
+            self._lanes[address] = Lane(self._topology.connect(address), self._report)
+        return self._lanes[address]
 
-    def _note_success(self) -> None:
-        if self._down and time.monotonic() >= self._suspect_until:
-            self._down = False
+    async def _start(self) -> None:
+        """Only the first calls wait for the routes, and for one timeout at most."""
+        if self._closed:
+            raise StoreUnavailableError
+        if self._watcher is None:
+            self._watcher = asyncio.create_task(self._watch(), context=contextvars.Context())
+        if not self._looked.is_set():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._topology.timeout):
+                    await self._looked.wait()
+            self._looked.set()
+
+    async def _watch(self) -> None:
+        """Asks even when all seems well: a primary that was failed over by hand goes on taking writes for a while."""
+        while not self._closed:
+            await self._look_up()
+            self._looked.set()
+            for address in self._lanes.keys() - set(self._routes):
+                await self._lanes.pop(address).close()
+            self._report()
+            await asyncio.sleep(REFRESH_SECONDS)
+
+    async def _look_up(self) -> None:
+        try:
+            self._routes, self._fault = await self._topology.routes(), None
+        except Exception as error:  # The routes already known stay in use.
+            self._fault = None if self._routes else error
+
+    def _report(self) -> None:
+        fault = self._fault or next((lane.fault for lane in self._lanes.values() if lane.fault), None)
+        if fault and not self.is_down:
+            self._log.warning("store_unavailable", cause=self._topology.describe(fault))
+        elif self.is_down and not fault:
             self._log.info("store_recovered")
+        self.is_down = fault is not None

@@ -1,0 +1,142 @@
+"""The way to one Redis server: a pipeline, and a circuit breaker in front of it."""
+
+import asyncio
+import contextvars
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from redis.asyncio import Redis
+from redis.exceptions import AskError, NoScriptError, ReadOnlyError, RedisError, TryAgainError
+
+from kvfence.errors import StoreUnavailableError
+from kvfence.store.redis.scripts import Script
+
+Argument = bytes | str | int
+
+MAX_WAITING = 10_000
+
+ROUND_TRIP_SECONDS = 10
+"""Bounds a pipeline whose replies trickle in, each just within the socket's timeout."""
+
+PROBE_SECONDS = 0.25
+
+REFUSAL_SECONDS = 5
+"""A full or read-only Redis refuses only some calls, so it has recovered only when it has refused none this long."""
+
+
+@dataclass(slots=True)
+class _Call:
+    script: Script
+    keys: Sequence[str]
+    arguments: Sequence[Argument]
+    reply: asyncio.Future[Any]
+
+
+class Lane:
+    """Only this object's own task touches the pipeline, so a cancelled caller cannot leave a reply unread on it.
+
+    One pipeline is out at a time. The calls made meanwhile, or in the same tick of the event loop, form the next.
+    After a failure the breaker is open until a probe succeeds, so no request is spent on finding out.
+    """
+
+    def __init__(self, client: Redis, on_change: Callable[[], None]) -> None:
+        self.client = client
+        self.fault: Exception | None = None
+        self._on_change = on_change
+        self._waiting: list[_Call] = []
+        self._sender: asyncio.Task[None] | None = None
+        self._prober: asyncio.Task[None] | None = None
+        self._open = False
+        self._suspect_until = 0.0
+
+    async def run(self, script: Script, keys: Sequence[str], arguments: Sequence[Argument], *, insist: bool) -> Any:
+        """Where a Cluster redirects the call, the reply is that error, and the script has not run."""
+        if not insist and (self._open or len(self._waiting) >= MAX_WAITING):
+            raise StoreUnavailableError
+        if len(self._waiting) >= 2 * MAX_WAITING:
+            raise StoreUnavailableError
+        call = _Call(script, keys, arguments, asyncio.get_running_loop().create_future())
+        self._waiting.append(call)
+        if self._sender is None or self._sender.done():
+            # An empty context, so that nothing of this request reaches the task's log lines.
+            self._sender = asyncio.create_task(self._send_waiting(), context=contextvars.Context())
+        return await call.reply
+
+    async def close(self) -> None:
+        try:
+            if self._sender is not None:
+                await asyncio.wait([self._sender])
+        finally:
+            self._open = False
+            if self._prober is not None:
+                self._prober.cancel()
+                await asyncio.wait([self._prober])
+            with suppress(RedisError, OSError):
+                await self.client.aclose()
+
+    async def _send_waiting(self) -> None:
+        while self._waiting:
+            calls, self._waiting = self._waiting, []
+            try:
+                async with asyncio.timeout(ROUND_TRIP_SECONDS):
+                    if unknown := await self._exchange(calls, with_source=False):
+                        await self._exchange(unknown, with_source=True)
+            except Exception as error:  # Whatever the client raises, requests go on without the cache.
+                self._trip(error)
+                # Those behind would only wait out the same timeout again.
+                calls, self._waiting = calls + self._waiting, []
+            else:
+                self._note_success()
+            finally:
+                for call in calls:
+                    if not call.reply.done():
+                        call.reply.set_exception(StoreUnavailableError())
+
+    async def _exchange(self, calls: list[_Call], *, with_source: bool) -> list[_Call]:
+        """Delivers the replies, and returns the calls whose script Redis does not have."""
+        pipeline = self.client.pipeline(transaction=False)
+        for call in calls:
+            command = ("EVAL", call.script.source) if with_source else ("EVALSHA", call.script.sha)
+            pipeline.execute_command(*command, len(call.keys), *call.keys, *call.arguments)
+        unknown, demoted = [], None
+        for call, reply in zip(calls, await pipeline.execute(raise_on_error=False), strict=True):
+            if isinstance(reply, NoScriptError):
+                unknown.append(call)
+            elif isinstance(reply, Exception) and not isinstance(reply, AskError | TryAgainError):
+                self._suspect_until = time.monotonic() + REFUSAL_SECONDS
+                self._note(reply)
+                if isinstance(reply, ReadOnlyError) or "READONLY" in str(reply):
+                    demoted = reply
+            elif not call.reply.done():
+                call.reply.set_result(reply)
+        if demoted:
+            # A new connection resolves the name again, which may by now lead to the new primary.
+            await self.client.connection_pool.disconnect(inuse_connections=False)
+            raise demoted
+        return unknown
+
+    def _trip(self, error: Exception) -> None:
+        self._open = True
+        self._note(error)
+        if self._prober is None or self._prober.done():
+            self._prober = asyncio.create_task(self._probe())
+
+    async def _probe(self) -> None:
+        while self._open:
+            await asyncio.sleep(PROBE_SECONDS)
+            with suppress(Exception):
+                # Not PING, which a Redis that has paused its writers still answers.
+                await self.client.eval("return 1", 0)
+                self._note_success()
+
+    def _note_success(self) -> None:
+        self._open = False
+        if self.fault and time.monotonic() >= self._suspect_until:
+            self._note(None)
+
+    def _note(self, fault: Exception | None) -> None:
+        self.fault = fault
+        self._on_change()
