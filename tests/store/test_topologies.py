@@ -258,6 +258,31 @@ async def test_a_cluster_is_resharded_and_loses_a_node(serve, open_store, start,
     await hits_return(gateway, "after")
 
 
+async def test_a_cluster_failover_over_tls(serve, tls, open_store, tenants):
+    config = "cluster-enabled yes\ntls-cluster yes\nrepl-diskless-sync-delay 0\n" + f"cluster-announce-ip {HOST}\n"
+    buses = [free_port(), free_port()]
+    (primary, old), (_, new) = (serve_tls(serve, tls, "--cluster-port", str(bus), config=config) for bus in buses)
+    old.execute_command("CLUSTER", "ADDSLOTS", *range(16384))
+    new.execute_command("CLUSTER", "MEET", HOST, primary.port, buses[0])
+    await eventually(lambda: new.execute_command("CLUSTER", "SLOTS"))
+    new.execute_command("CLUSTER", "REPLICATE", old.execute_command("CLUSTER", "MYID"))
+    store, scope = open_store(f"redis+cluster://{HOST}:{primary.port}?{tls[1]}"), tenants.scope()
+    await reachable_again(store, scope)
+    await put(store, scope, {"x": b"v"})
+
+    async def replicated():
+        return await store._link.wait_for_replicas(generation_key(scope)) == (1, 1)
+
+    await eventually(replicated)
+    await eventually(lambda: store._link._topology._informants.keys() - {(HOST, primary.port)})
+    kill(primary)
+    assert not (await store.begin(scope, ["x"])).reachable
+    new.execute_command("CLUSTER", "FAILOVER", "TAKEOVER")
+    await reachable_again(store, scope)
+    assert await present(store, scope, "x") == ["x"]
+    await eventually(lambda: not store._link.is_down)
+
+
 async def migrate(slot, source, target, meanwhile):
     """One key at a time, as `redis-cli --cluster reshard` does, with a check at each step."""
     (_, giver), (server, taker) = source, target
