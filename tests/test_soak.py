@@ -1,0 +1,36 @@
+import json
+
+import pytest
+
+from benchmarks.soak.engine import right_answer
+from benchmarks.soak.run import WARM_UP_ROUNDS, growth, soak
+from benchmarks.soak.traffic import Request, WrongReplyError, judge
+from tests.support.gateway import CHAT, HIT, chat
+from tests.support.upstream import completion
+
+BODY = chat(max_tokens=16)
+
+
+async def test_the_short_soak():
+    report = await soak(1600, seed=1)
+    assert not report.problems, str(report)
+    assert (report.outcomes.total(), len(report.faults)) == (1600, 4)
+    assert {"hit", "miss", "hung up", "upstream error"} <= set(report.outcomes)
+
+
+def judged(status=200, tenant="a", body=BODY):
+    text = json.dumps(completion(right_answer(tenant, CHAT, body)))
+    return judge(Request("a", CHAT, BODY), status, {"cache-status": HIT}, text, failed=set())
+
+
+@pytest.mark.parametrize(
+    "change", [{"tenant": "b"}, {"body": chat(max_tokens=32)}, {"status": 500}, {"status": 502}, {"status": 429}]
+)
+def test_the_soak_notices_a_wrong_reply(change):
+    assert judged() == "hit"
+    with pytest.raises(WrongReplyError):
+        judged(**change)
+
+
+def test_the_soak_notices_growth():
+    assert len(growth([[100, 100]] * WARM_UP_ROUNDS + [[101, 110]])) == 1
