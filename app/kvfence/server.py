@@ -1,7 +1,6 @@
-"""Builds everything once, and runs it."""
+"""Builds everything once."""
 
 import asyncio
-import signal
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -9,19 +8,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import httpx
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvfence.cache.responses import ResponseCache
 from kvfence.cache.retention import Retention
 from kvfence.cache.semantic.finder import SemanticFinder
+from kvfence.http.admin import admin_routes
+from kvfence.http.drain import Drain
 from kvfence.http.inference import InferenceRoutes
-from kvfence.http.listener import listening, run_until_signal
 from kvfence.http.middleware import TenantMiddleware
 from kvfence.http.routes import public_routes
 from kvfence.limits.queue import Queues
 from kvfence.pipeline.forwarding import Forwarder
 from kvfence.pipeline.snapshot import Snapshot, SnapshotBuilder
 from kvfence.pipeline.steps import Pipeline
+from kvfence.pipeline.vitals import Vitals
 from kvfence.policy.live import LivePolicy
 from kvfence.settings import Settings
 from kvfence.store.contract import Clock
@@ -43,6 +44,8 @@ class Gateway:
     policy: LivePolicy[Snapshot]
     semantic: SemanticFinder
     queues: Queues
+    admin: ASGIApp
+    drain: Drain
     log: Log
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -77,10 +80,13 @@ async def gateway_app(
         _in_background(stack, retention.run())
         _in_background(stack, semantic.run())
         pipeline = Pipeline(store, cache, semantic, Forwarder(fleet, queues, signer, clock), reporter)
-        routes = InferenceRoutes(
-            public_routes(store, client, reporter.audit, signer), pipeline, settings.max_body_bytes
+        drain, vitals = Drain(), Vitals(store, queues, fleet, reporter)
+        _in_background(stack, vitals.run())
+        routes = public_routes(store, client, reporter.audit, signer, drain)
+        app = TenantMiddleware(
+            InferenceRoutes(routes, pipeline, settings.max_body_bytes), lambda: policy.current, drain, reporter
         )
-        yield Gateway(TenantMiddleware(routes, lambda: policy.current, reporter), policy, semantic, queues, log)
+        yield Gateway(app, policy, semantic, queues, admin_routes(reporter.metrics, vitals), drain, log)
 
 
 def _follow_policy(
@@ -99,13 +105,3 @@ def _follow_policy(
 
 def _in_background(stack: AsyncExitStack, work: Coroutine[Any, Any, None]) -> None:
     stack.callback(asyncio.create_task(work).cancel)
-
-
-def run(settings: Settings) -> None:
-    async def main(stop: asyncio.Event) -> None:
-        async with gateway_app(settings) as gateway, listening(gateway, settings.listen) as url:
-            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, gateway.policy.request_reload)
-            gateway.log.info("listening", url=url, store="redis" if settings.redis_url else "memory")
-            await stop.wait()
-
-    run_until_signal(main)

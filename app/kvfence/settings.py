@@ -59,6 +59,9 @@ class Settings(BaseSettings):
     secret: SecretStr = Field(default_factory=lambda: SecretStr(secrets.token_urlsafe(32)))
     redis_url: str | None = Field(default=None, repr=False)
     listen: Annotated[Address, NoDecode, BeforeValidator(_parse_address)] = Address("127.0.0.1", 8080)
+    admin_listen: Annotated[Address | None, NoDecode, BeforeValidator(_parse_address)] = None
+    workers: Annotated[int, Field(ge=1, le=256)] = 1
+    grace_seconds: Annotated[float, Field(ge=0, le=86_400)] = 25
     audit_log: Path | None = None
     max_body_bytes: Annotated[int, Field(ge=1, le=2**32), BeforeValidator(parse_size)] = 32 * 2**20
 
@@ -77,10 +80,10 @@ class Settings(BaseSettings):
         if url is None:
             return None
         url = url.strip()
-        if not url.startswith(("redis://", "rediss://", "unix://")):
-            raise ValueError("must start with redis://, rediss:// or unix://")
+        if not url.startswith(("redis://", "rediss://", "unix://", "redis+sentinel://", "redis+cluster://")):
+            raise ValueError("must start with redis://, rediss://, unix://, redis+sentinel:// or redis+cluster://")
         try:
-            _ = urlsplit(url).port
+            _ = None if url.startswith("redis+") else urlsplit(url).port
         except ValueError:
             raise ValueError("has a bad host or port; percent-encode any / ? # [ or ] in its password") from None
         return url
@@ -90,6 +93,10 @@ class Settings(BaseSettings):
         if self.redis_url and "secret" not in self.model_fields_set:
             raise ValueError(
                 f"KVFENCE_SECRET is required with Redis, so that replicas and restarts share entries; {_MAKE_A_SECRET}"
+            )
+        if self.workers > 1 and not self.redis_url:
+            raise ValueError(
+                "KVFENCE_WORKERS above 1 needs KVFENCE_REDIS_URL, so that workers share a cache and limits"
             )
         return self
 

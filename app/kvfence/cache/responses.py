@@ -26,6 +26,7 @@ class Lookup:
     outcome: Outcome = Outcome.MISS
     reason: Reason | None = None
     generation: bytes = b""
+    evicted: int = 0
     entries: dict[int, Entry] = field(default_factory=dict)
     note: Callable[[float], Note] | None = None
     """Makes what the semantic cache wants stored with the answer, given the time of writing."""
@@ -41,9 +42,6 @@ class Lookup:
         if not self.will_keep:
             return ""
         return self.ids[0] if len(self.ids) == 1 else self.scope.entry_id(b"lease", "".join(self.ids).encode())
-
-    def collapse(self) -> None:
-        self.reason = Reason.COLLAPSED
 
     @property
     def missing(self) -> list[int]:
@@ -120,6 +118,7 @@ class ResponseCache:
         written = await self._store.finish(
             scope, lookup.generation, sealed, lookup.note(now) if lookup.note else None, settlement
         )
+        lookup.evicted = written.evicted
         if not written.stored:
             lookup.reason = lookup.reason or Reason.NOT_WRITTEN
 

@@ -15,6 +15,21 @@ def serve(
         str | None,
         Option(metavar="HOST:PORT", help="Where to listen.", show_default="KVFENCE_LISTEN, or 127.0.0.1:8080"),
     ] = None,
+    admin_listen: Annotated[
+        str | None,
+        Option(
+            metavar="HOST:PORT",
+            help="Where to serve metrics and the admin API.",
+            show_default="KVFENCE_ADMIN_LISTEN, or off",
+        ),
+    ] = None,
+    workers: Annotated[
+        int | None, Option(help="Processes; more than one needs Redis.", show_default="KVFENCE_WORKERS, or 1")
+    ] = None,
+    grace_seconds: Annotated[
+        float | None,
+        Option(help="How long requests may run on after SIGTERM.", show_default="KVFENCE_GRACE_SECONDS, or 25"),
+    ] = None,
     audit_log: Annotated[
         Path | None, Option(help="A file for the audit record.", show_default="KVFENCE_AUDIT_LOG, or stdout")
     ] = None,
@@ -30,8 +45,16 @@ def serve(
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     from kvfence.settings import load_settings
 
-    settings = load_settings(policy=policy, listen=listen, audit_log=audit_log, max_body_bytes=max_body_bytes)
+    settings = load_settings(
+        policy=policy,
+        listen=listen,
+        admin_listen=admin_listen,
+        workers=workers,
+        grace_seconds=grace_seconds,
+        audit_log=audit_log,
+        max_body_bytes=max_body_bytes,
+    )
 
-    from kvfence.server import run
+    from kvfence.serving import run
 
     run(settings)

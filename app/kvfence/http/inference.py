@@ -1,5 +1,7 @@
 """The door onto the pipeline."""
 
+import time
+
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvfence.errors import RequestError
@@ -25,5 +27,7 @@ class InferenceRoutes:
             raise RequestError(405, "method_not_allowed", "This route takes POST.", headers={"allow": "POST"})
         exchange: Exchange = scope["exchange"]
         raw = await read_body(receive, exchange.headers, self._max_body_bytes)
+        measures = exchange.record.measures
+        measures.elsewhere += time.perf_counter() - measures.started
         with WhileConnected(receive):
             await self._pipeline.serve(exchange, api, raw)

@@ -14,7 +14,6 @@ from kvfence.errors import ConfigError
 from kvfence.http.connection import BoundedProtocol
 from kvfence.settings import Address
 
-GRACE_SECONDS = 25
 # Longer than the 60 s for which load balancers commonly keep an idle connection.
 KEEP_ALIVE_SECONDS = 75
 _BACKLOG = 4096
@@ -27,14 +26,13 @@ class _Server(uvicorn.Server):
 
 
 @asynccontextmanager
-async def listening(app: ASGIApp, address: Address, grace_seconds: int = GRACE_SECONDS) -> AsyncIterator[str]:
+async def listening(app: ASGIApp, where: Address | socket.socket, grace_seconds: int = 1) -> AsyncIterator[str]:
     """Yields the base URL. On leaving, requests in flight get a grace period to finish."""
-    listener = _bind(address)
+    listener = bind(where) if isinstance(where, Address) else where
     server = _Server(_config(app, grace_seconds))
     serving = asyncio.create_task(server.serve([listener]))
     try:
-        host = f"[{address.host}]" if ":" in address.host else address.host
-        yield f"http://{host}:{listener.getsockname()[1]}"
+        yield f"http://{Address(*listener.getsockname()[:2])}"
     finally:
         server.should_exit = True
         await serving
@@ -61,7 +59,7 @@ def run_until_signal(main: Callable[[asyncio.Event], Awaitable[None]]) -> None:
     uvloop.run(run())
 
 
-def _bind(address: Address) -> socket.socket:
+def bind(address: Address) -> socket.socket:
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     try:
         listener = socket.create_server(tuple(address), family=family, backlog=_BACKLOG)

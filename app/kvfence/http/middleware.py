@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvfence.errors import RequestError
 from kvfence.http.body import ClientLeftError
+from kvfence.http.drain import Drain, shutting_down
 from kvfence.http.responder import AsgiResponder
 from kvfence.pipeline.exchange import Exchange
 from kvfence.pipeline.snapshot import Snapshot
@@ -24,7 +25,8 @@ _TENANT_ROUTES = frozenset({*APIS, "/v1/models", "/v1/cache"})
 class TenantMiddleware:
     """Routes find their `Exchange` in the ASGI scope. Only this puts one there, so none can run without a tenant."""
 
-    def __init__(self, app: ASGIApp, current: Callable[[], Snapshot], reporter: Reporter) -> None:
+    def __init__(self, app: ASGIApp, current: Callable[[], Snapshot], drain: Drain, reporter: Reporter) -> None:
+        self._drain = drain
         self._app = app
         self._current = current
         self._reporter = reporter
@@ -36,15 +38,15 @@ class TenantMiddleware:
         responder = AsgiResponder(send, record)
         api = APIS.get(scope["path"])
         try:
-            scope["exchange"] = await self._admit(_headers_of(scope), record, responder)
-            await self._app(scope, receive, responder.send)
+            with self._drain:
+                scope["exchange"] = await self._admit(_headers_of(scope), record, responder)
+                await self._app(scope, receive, responder.send)
         except ClientLeftError:
             record.status = CLIENT_LEFT
         except RequestError as error:
             await responder.send_error(error, api)
         except asyncio.CancelledError:
-            stopping = RequestError(503, "shutting_down", "The gateway is shutting down. Send the request again.")
-            await responder.send_error(stopping, api)
+            await responder.send_error(shutting_down(), api)
         except Exception as error:
             self._reporter.log.error("request_crashed", request_id=record.request_id, **describe_crash(error))
             message = "The gateway failed. Give the operator this reply's X-Request-Id."

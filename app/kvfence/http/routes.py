@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import FastAPI, Request
 
 from kvfence.errors import RequestError
+from kvfence.http.drain import Drain
 from kvfence.http.framework import bare_app
 from kvfence.http.openapi import describe_inference
 from kvfence.pipeline.exchange import Exchange
@@ -17,9 +18,9 @@ from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.routing import model_not_found
 
 
-def public_routes(store: Store, client: UpstreamClient, audit: AuditLog, signer: Signer) -> FastAPI:
+def public_routes(store: Store, client: UpstreamClient, audit: AuditLog, signer: Signer, drain: Drain) -> FastAPI:
     app = bare_app("kvfence")
-    _add_health(app)
+    _add_health(app, drain)
     _add_models(app, client)
     _add_cache(app, store, audit)
     app.get("/.well-known/jwks.json", summary="The key that signs assertions of the tenant")(signer.jwks)
@@ -39,12 +40,16 @@ def _for_whole_tenant(request: Request) -> Exchange:
     return exchange
 
 
-def _add_health(app: FastAPI) -> None:
+def _add_health(app: FastAPI, drain: Drain) -> None:
     @app.head("/healthz", include_in_schema=False)
-    @app.head("/readyz", include_in_schema=False)
     @app.get("/healthz", summary="The process lives")
-    @app.get("/readyz", summary="It has started, and is not shutting down")
     async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.head("/readyz", include_in_schema=False)
+    @app.get("/readyz", summary="It has started, and is not shutting down")
+    async def readiness() -> dict[str, str]:
+        drain.require_open()
         return {"status": "ok"}
 
 

@@ -27,6 +27,8 @@ class Ticket:
         """What it pays for. Until the engine has said, that is what it reserved."""
         self.refused = False
         """The gateway turned it away after all, so it costs nothing."""
+        self.waited = 0.0
+        """Seconds, for an identical request."""
         self.admission: Admission | None = None
         self._store = store
         self._scope = scope

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import Counter
 
-from kvfence.cache.outcome import Outcome
+from kvfence.cache.outcome import Outcome, Reason
 from kvfence.cache.responses import Lookup, ResponseCache
 from kvfence.limits.ticket import Ticket
 from kvfence.store.claims import Ruling
@@ -45,8 +45,9 @@ class Admitter:
                 await self._cache.read(lookup, ticket.claim("on_miss", lease, may_wait=True), ticket.take)
         finally:
             self._waiters[lookup.scope.namespace] -= 1
+        ticket.waited = time.monotonic() - deadline + WAIT_SECONDS
         if lookup.outcome is Outcome.HIT:
-            lookup.collapse()
+            lookup.reason = Reason.COLLAPSED
 
 
 def _is_waiting(ticket: Ticket) -> bool:

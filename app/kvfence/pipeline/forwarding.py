@@ -1,5 +1,7 @@
 """Takes a miss to the engine: queue, isolate, forward."""
 
+import time
+
 from kvfence.cache.responses import Lookup
 from kvfence.errors import RequestError, UpstreamError
 from kvfence.limits.queue import Queues
@@ -21,12 +23,13 @@ class Forwarder:
         self._clock = clock
 
     async def forward(self, exchange: Exchange, request: Vetted, lookup: Lookup, ticket: Ticket) -> Answer:
-        reserved, ticket.spent = ticket.spent, 0
+        reserved, ticket.spent, left = ticket.spent, 0, time.perf_counter()
         upstream, tenant, began = request.upstream, exchange.tenant, False
         try:
             async with self._queues.turn(
                 upstream.name, upstream.policy.max_concurrency, tenant, ticket.estimate, request.size
             ) as turn:
+                exchange.record.measures.queue_wait = turn.waited
                 fenced, ticket.spent = self._isolate(exchange, request, lookup), reserved
                 async with self._fleet.open(upstream, request.call, fenced) as reply:
                     began = True
@@ -39,6 +42,7 @@ class Forwarder:
             if not began and error.status != 504:
                 ticket.spent = 0
             raise
+        exchange.record.measures.elsewhere += time.perf_counter() - left
         return answer
 
     def _isolate(self, exchange: Exchange, request: Vetted, lookup: Lookup) -> Fenced:

@@ -1,12 +1,13 @@
 """Reads an upstream's reply, plain or streamed, into an answer."""
 
+import time
 from dataclasses import dataclass
 
 import orjson
 
 from kvfence.errors import UpstreamError
 from kvfence.limits.ticket import Ticket
-from kvfence.pipeline.exchange import Exchange, Responder
+from kvfence.pipeline.exchange import Exchange
 from kvfence.protocol.api import Transcript, Usage
 from kvfence.protocol.call import Call
 from kvfence.protocol.reading import Json
@@ -30,7 +31,7 @@ class Answer:
 async def read_answer(reply: Reply, call: Call, sent: Json, exchange: Exchange, ticket: Ticket) -> Answer:
     if reply.is_stream and call.streamed:
         transcript = call.api.transcript(call.body)
-        last_events = await _relay(reply, transcript, exchange.responder, ticket)
+        last_events = await _relay(reply, transcript, exchange, ticket)
         with shape_checked():
             return _answer(transcript.answer(), call, sent, transcript.too_large, last_events)
     raw = await reply.read()
@@ -49,13 +50,15 @@ def _answer(whole: Json, call: Call, sent: Json, too_large: bool = False, last_e
     return Answer(units, api.usage(whole), api.is_complete(whole, sent), api.spoken(whole), too_large, last_events)
 
 
-async def _relay(reply: Reply, transcript: Transcript, responder: Responder, ticket: Ticket) -> bytes:
+async def _relay(reply: Reply, transcript: Transcript, exchange: Exchange, ticket: Ticket) -> bytes:
     """Passes each event on as it arrives, except the last, which it returns."""
     decoder, seen = EventDecoder(), 0
     while True:
         chunk = await reply.next_chunk()
         # Some servers leave out the blank line after their last event.
         events = decoder.feed(chunk or b"\n\n")
+        if not seen:
+            exchange.record.measures.first_event = time.perf_counter()
         # An event holds at least one token, so a client that leaves before the usage comes pays for no fewer.
         seen += len(events)
         ticket.spent = max(ticket.spent, ticket.prompt_tokens + seen)
@@ -65,7 +68,7 @@ async def _relay(reply: Reply, transcript: Transcript, responder: Responder, tic
             await reply.drain()
             return ready
         if ready:
-            await responder.send_events(ready)
+            await exchange.responder.send_events(ready)
         if transcript.error is not None:
             raise fault_in_reply(transcript.error, reply.secrets)
         if not chunk:

@@ -59,6 +59,7 @@ class Pipeline:
         await self._admitter.admit(lookup, ticket, request.call.streamed)
         await self._semantic.look_up(lookup, request.call, request.id_of, exchange.snapshot.embedder)
         record.cache, record.cache_reason = lookup.outcome, lookup.reason
+        record.measures.elsewhere += ticket.waited
         headers.update(ticket.headers())
         headers["cache-status"] = cache_status(lookup.outcome, lookup.reason)
         if lookup.reason is Reason.BROKEN_SEAL:
@@ -79,7 +80,7 @@ class Pipeline:
                 lookup.reason = objection
             else:
                 await self._cache.keep(lookup, answer.units, record.request_id, ticket.settlement())
-            record.cache_reason = lookup.reason
+            record.cache_reason, record.measures.evicted = lookup.reason, lookup.evicted
         return answer
 
     async def _objection_to(self, exchange: Exchange, request: Vetted, answer: Answer) -> Reason | None:

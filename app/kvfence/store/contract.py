@@ -57,7 +57,16 @@ class Page:
     more: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class Health:
+    is_down: bool = False
+    errors: int = 0
+
+
 class Store(Protocol):
+    @property
+    def health(self) -> Health: ...
+
     async def begin(self, scope: Scope, ids: Sequence[str], claim: Claim | None = None) -> Found:
         """Looks the ids up, and rules on the claim, for which no ids count as a miss.
 

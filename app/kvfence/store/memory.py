@@ -13,7 +13,7 @@ from sortedcontainers import SortedList
 
 from kvfence.policy.models import CachePolicy
 from kvfence.store.claims import Claim, Settlement
-from kvfence.store.contract import Clock, Found, Holdings, Note, Page, Written
+from kvfence.store.contract import Clock, Found, Health, Holdings, Note, Page, Written
 from kvfence.store.meters import Meters
 from kvfence.store.terms import MAX_HITS, new_generation, now_ms, ttl_ms
 from kvfence.tenancy.scope import Scope
@@ -132,6 +132,8 @@ class _Shelf:
 
 
 class MemoryStore:
+    health = Health()
+
     def __init__(self, clock: Clock = time.time) -> None:
         self._clock = clock
         self._generations: defaultdict[str, bytes] = defaultdict(new_generation)

@@ -22,6 +22,18 @@ MAX_CLIENT_ID_CHARS = 128
 CLIENT_LEFT = 499
 
 
+@dataclass(slots=True)
+class Measures:
+    """What the metrics want of a request beyond its record. Moments are `perf_counter`'s."""
+
+    started: float = field(default_factory=time.perf_counter)
+    first_event: float | None = None
+    queue_wait: float | None = None
+    elsewhere: float = 0
+    """Seconds spent waiting for the client, an identical request, the queue and the engine."""
+    evicted: int = 0
+
+
 @dataclass
 class AuditRecord:
     """Filled in as a request passes each step."""
@@ -44,7 +56,7 @@ class AuditRecord:
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     policy: str | None = None
-    started: float = field(default_factory=time.perf_counter)
+    measures: Measures = field(default_factory=Measures)
 
 
 class AuditLog:
@@ -55,9 +67,13 @@ class AuditLog:
         renderer = structlog.processors.JSONRenderer(orjson.dumps, option=options)
         self._logger = structlog.BoundLogger(self._sink, [renderer], {})
 
+    @property
+    def dropped(self) -> int:
+        return self._sink.dropped
+
     def request(self, record: AuditRecord) -> None:
         fields = {**vars(record), "findings": record.findings[:MAX_FINDINGS]}
-        fields["duration_ms"] = round((time.perf_counter() - fields.pop("started")) * 1000, 2)
+        fields["duration_ms"] = round((time.perf_counter() - fields.pop("measures").started) * 1000, 2)
         self.event("request", **fields)
 
     def event(self, name: str, /, **fields: object) -> None:

@@ -7,20 +7,24 @@ from kvfence.sanitize.boundaries import EVERYDAY_TOKEN
 from kvfence.telemetry.alerts import Alert, Alerts
 from kvfence.telemetry.audit import AuditLog, AuditRecord
 from kvfence.telemetry.logs import Log
+from kvfence.telemetry.metrics import Metrics
 
 
 class Reporter:
     def __init__(self, log: Log, audit_log: Path | None, webhook_url: Callable[[], str | None]) -> None:
         self.log = log
         self.audit = AuditLog(audit_log, log)
+        self.metrics = Metrics()
         self.alerts = Alerts(webhook_url, log)
 
     def request(self, record: AuditRecord) -> None:
         self.audit.request(record)
+        self.metrics.observe(record)
         if record.findings and (rules := {found.rule for found in record.findings} - {EVERYDAY_TOKEN}):
             self.alerts.note(Alert.FINDINGS, str(record.tenant), rules, record.request_id)
 
     def broken_seal(self, record: AuditRecord) -> None:
+        self.metrics.broken_seals.inc()
         self.log.error("broken_seal", tenant=record.tenant, request_id=record.request_id)
         self.alerts.note(Alert.BROKEN_SEAL, str(record.tenant), (), record.request_id)
 

@@ -14,6 +14,8 @@ from kvfence.protocol.call import Call
 from kvfence.upstream.routing import Upstream
 from kvfence.upstream.watch import Watch
 
+STATES = ("leaking", "down", "unverified", "isolated", "unchecked")
+"""A replica is in the first of these that applies to it."""
 DOWN_SECONDS = 5
 RESOLVE_SECONDS = 10
 _OVERLOAD_FACTOR, _OVERLOAD_SLACK = 1.5, 4
@@ -29,6 +31,16 @@ class Replica:
     @property
     def is_down(self) -> bool:
         return time.monotonic() < self.down_until
+
+    @property
+    def state(self) -> str:
+        subjects = (
+            [one for one in self.watch.subjects.values() if one.api.generates and not one.is_gone] if self.watch else []
+        )
+        found: set[str] = {one.verdict.state for one in subjects if one.verdict}
+        if self.is_down or (self.watch and self.watch.is_down):
+            found.add("down")
+        return next((state for state in STATES if state in found), "unchecked")
 
     def note_down(self) -> None:
         self.down_until = time.monotonic() + DOWN_SECONDS

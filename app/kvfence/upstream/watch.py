@@ -52,9 +52,13 @@ class Watch:
         self._reporter = reporter
         self._listed: frozenset[str] = frozenset()
         self._one_check_at_a_time = asyncio.Lock()
-        self._stopped = False
+        self._stopped = self._cannot_list = False
         self._tasks: set[asyncio.Task[None]] = set()
         self._spawn(self._discover())
+
+    @property
+    def is_down(self) -> bool:
+        return self._cannot_list or any(subject.is_down for subject in self.subjects.values())
 
     def follow(self, upstream: Upstream) -> None:
         """Takes a reloaded policy. Verdicts outlast it, and a changed one is reason to check again."""
@@ -119,9 +123,10 @@ class Watch:
             try:
                 names = await model_names_at(self._client, self._upstream, self._url)
             except UpstreamError:
+                self._cannot_list = True
                 await asyncio.sleep(OUTAGE_RETRY_SECONDS)
                 continue
-            self._listed = frozenset(names)
+            self._listed, self._cannot_list = frozenset(names), False
             for model in names[:MODELS_AT_START]:
                 self._subject(model, FIRST_API)
             await asyncio.sleep(self._interval)

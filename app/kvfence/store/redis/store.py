@@ -12,7 +12,7 @@ from structlog.typing import FilteringBoundLogger
 
 from kvfence.errors import StoreUnavailableError
 from kvfence.store.claims import Claim, Settlement
-from kvfence.store.contract import Clock, Found, Holdings, Note, Page, Written
+from kvfence.store.contract import Clock, Found, Health, Holdings, Note, Page, Written
 from kvfence.store.meters import Meters
 from kvfence.store.redis.client import client_for
 from kvfence.store.redis.link import Argument, Link
@@ -34,6 +34,10 @@ class RedisStore:
         self._begin, self._finish, self._tidy, self._erase = map(Script.load, ("begin", "finish", "tidy", "erase"))
         self._notes, self._renew = map(Script.load, ("notes", "renew"))
         self._local = Meters()
+
+    @property
+    def health(self) -> Health:
+        return Health(self._link.is_down, self._link.errors)
 
     async def begin(self, scope: Scope, ids: Sequence[str], claim: Claim | None = None) -> Found:
         try:

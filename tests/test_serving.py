@@ -1,0 +1,70 @@
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+
+import httpx
+import pytest
+
+from tests.support.gateway import CHAT, base_policy, chat, eventually, key_of
+from tests.support.process import gateway_process
+from tests.support.upstream import DONE, Held, chunk
+
+
+@pytest.fixture
+async def client():
+    async with httpx.AsyncClient(headers={"api-key": key_of("a"), "connection": "close"}, timeout=60) as client:
+        yield client
+
+
+@pytest.mark.parametrize(("workers", "finishes"), [(1, True), (1, False), (2, True)])
+async def test_sigterm_fails_readiness_lets_streams_finish_and_flushes_the_log(
+    upstream, client, redis_url, workers, finishes
+):
+    upstream.will(held := Held(chunk({"content": "Hel"}), chunk(finish_reason="stop") + DONE))
+    settings = {
+        "workers": workers,
+        "redis_url": redis_url,
+        "secret": os.urandom(32).hex(),
+        "grace_seconds": 60 * finishes,
+    }
+    with gateway_process(base_policy(upstream.url), **settings) as served:
+        await eventually(lambda: len(served.events("listening")) == workers, 60)
+        streaming = asyncio.create_task(client.post(served.url + CHAT, json=chat(stream=True)))
+        await held.reached.wait()
+        served.process.terminate()
+        if finishes:
+            await eventually(lambda: len(served.events("draining")) == workers)
+            await asyncio.sleep(0.3)  # for an idle worker to close its socket
+            assert [(await client.get(served.url + path)).status_code for path in ("/readyz", "/healthz")] == [503, 200]
+            held.release.set()
+        assert (await streaming).text.endswith("[DONE]\n\n" if finishes else '"shutting_down"}}\n\n')
+        assert await asyncio.to_thread(served.process.wait) == 0
+        assert [record["status"] for record in served.events("request", "audit")] == [200 if finishes else 503]
+
+
+async def test_workers_share_a_cache_and_metrics_reload_together_and_are_replaced(upstream, client, redis_url):
+    settings = {"workers": 2, "redis_url": redis_url, "secret": os.urandom(32).hex(), "admin_listen": "127.0.0.1:0"}
+    with gateway_process(base_policy(upstream.url), **settings) as served:
+        await eventually(lambda: len(served.events("listening")) == 2, 60)
+        first, second = served.events("listening")
+        for asleep in (first, second):
+            os.kill(asleep["pid"], signal.SIGSTOP)
+            await client.post(served.url + CHAT, json=chat())
+            await eventually(lambda asleep=asleep: len(served.events("request", "audit")) == 1 + (asleep is second))
+            os.kill(asleep["pid"], signal.SIGCONT)
+        assert [record["cache"] for record in served.events("request", "audit")] == ["miss", "hit"]
+        served.process.send_signal(signal.SIGHUP)
+        await eventually(lambda: len(served.events("policy_reload", "audit")) == 2)
+        os.kill(first["pid"], signal.SIGKILL)
+        await eventually(lambda: len(served.events("listening")) == 3, 60)
+        metrics = (await client.get(first["admin_url"] + "/metrics")).text
+        assert f'kvfence_requests_total{{route="{CHAT}",status="200",tenant="a"}} 2.0' in metrics
+
+
+def test_workers_that_cannot_start_say_why_and_end(redis_url, tmp_path):
+    variables = {"KVFENCE_REDIS_URL": redis_url, "KVFENCE_SECRET": "s" * 32, "KVFENCE_LISTEN": "127.0.0.1:0"}
+    command = [sys.executable, "-m", "kvfence", "serve", "--workers", "2", "--policy", tmp_path / "absent"]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert (done.returncode, "absent" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
