@@ -38,7 +38,7 @@ def test_order_inside_a_schema_counts():
 
 def test_every_forwarded_field_but_a_short_list_is_in_the_key():
     unkeyed = set().union(*(api.unkeyed for api in APIS.values()))
-    assert unkeyed == {"stream", "stream_options", "user", "safety_identifier"}
+    assert unkeyed == {"stream", "stream_options", "user", "safety_identifier", "metadata"}
     assert keyed(chat(top_k=1)) != keyed(chat(top_k=2))
 
 
@@ -48,7 +48,9 @@ def test_every_forwarded_field_but_a_short_list_is_in_the_key():
 def test_any_value_in_any_field_is_accepted_or_refused_by_name(api, data, value):
     field = data.draw(st.sampled_from(list(api.body.fields)))
     try:
-        call = parse_call(api, json.dumps({**SMALLEST, field: value}).encode())
+        call = parse_call(
+            api, json.dumps({**{name: SMALLEST[name] for name in api.body.required}, field: value}).encode()
+        )
     except BadRequestError as error:
         refusal = error
     else:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Option
@@ -24,6 +24,7 @@ def probe(
     ] = None,
     other_key: Annotated[str | None, Option(envvar="KVFENCE_PROBE_OTHER_KEY", help="Another tenant's key.")] = None,
     model: Annotated[str | None, Option(help="The model to ask.", show_default="the first one listed")] = None,
+    api: Annotated[Literal["chat", "completions", "responses", "messages"], Option(help="The API to ask.")] = "chat",
     trials: Annotated[int, Option(min=1, max=MAX_TRIALS, help="Timing trials, of 4 requests each.")] = DEFAULT_TRIALS,
     prompt_tokens: Annotated[int, Option(min=100, max=200_000, help="The length of a trial's prompts.")] = 1200,
     evict: Annotated[bool, Option("--evict", help="Also flood the response cache. This can empty it.")] = False,
@@ -33,6 +34,7 @@ def probe(
 ) -> None:
     """Test an endpoint for caches shared between keys. Exit 0 isolated, 1 leak, 2 could not run, 3 inconclusive."""
     from kvfence.probe import terminal
+    from kvfence.probe.api import APIS
     from kvfence.probe.endpoint import Target
     from kvfence.probe.page import page
     from kvfence.probe.run import Plan
@@ -42,7 +44,7 @@ def probe(
         for path in filter(None, (json_file, html_file)):
             _require_writable(path)
         typer.echo(f"The probe sends {terminal.cost_of(plan)}.")
-        target = Target(url, key, other_key, model)
+        target = Target(url, key, other_key, model, APIS[api])
         report = asyncio.run(terminal.run_with_progress(target, plan, "Probing", log_lines=True))
         terminal.show(report)
         _write(json_file, json.dumps(report.as_json(), indent=2) + "\n")

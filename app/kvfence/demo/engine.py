@@ -9,6 +9,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from kvfence.demo.agent_apis import AgentApis
 from kvfence.demo.openai_api import OpenAiApi, error_reply
 from kvfence.demo.prefix_cache import PrefixCache, Token
 from kvfence.errors import RequestError
@@ -35,7 +36,7 @@ class SimulatedEngine:
         self._any_model = any_model
         self._cache = PrefixCache(max_blocks)
         self._app = Starlette(
-            routes=[Route("/health", _health), *OpenAiApi(self).routes()],
+            routes=[Route("/health", _health), *OpenAiApi(self).routes(), *AgentApis(self).routes()],
             exception_handlers={RequestError: error_reply},
         )
 

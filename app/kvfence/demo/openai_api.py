@@ -50,7 +50,7 @@ class OpenAiApi:
         return JSONResponse({"object": "list", "data": [card]})
 
     async def _chat(self, request: Request) -> Response:
-        body = await self._read(request, ChatBody)
+        body = checked(self._engine, ChatBody, await request.body())
         answers, usage = await self._generate(body, body.prompts())
         if body.stream:
             return _stream(body, self._head(body, "chatcmpl", "chat.completion.chunk"), _chat_deltas(answers), usage)
@@ -61,7 +61,7 @@ class OpenAiApi:
         return JSONResponse(self._head(body, "chatcmpl", "chat.completion") | {"choices": choices, "usage": usage})
 
     async def _completions(self, request: Request) -> Response:
-        body = await self._read(request, CompletionBody)
+        body = checked(self._engine, CompletionBody, await request.body())
         answers, usage = await self._generate(body, body.prompts())
         head = self._head(body, "cmpl", "text_completion")
         if body.stream:
@@ -71,7 +71,7 @@ class OpenAiApi:
         return JSONResponse(head | {"choices": choices, "usage": usage})
 
     async def _embeddings(self, request: Request) -> Response:
-        body = await self._read(request, EmbeddingBody)
+        body = checked(self._engine, EmbeddingBody, await request.body())
         prompts = body.prompts()
         usage = await self._prefill(body, prompts)
         data = [
@@ -79,17 +79,6 @@ class OpenAiApi:
             for index, prompt in enumerate(prompts)
         ]
         return JSONResponse(self._head(body, "embd", "list") | {"data": data, "usage": usage})
-
-    async def _read(self, request: Request, kind: type[BodyT]) -> BodyT:
-        try:
-            body = kind.model_validate_json(await request.body())
-        except ValidationError as error:
-            fault = error.errors()[0]
-            param = str(fault["loc"][0]) if fault["loc"] else None
-            raise RequestError(400, "BadRequestError", f"{param or 'body'}: {fault['msg']}", param) from None
-        if body.model and not self._engine.serves(body.model):
-            raise RequestError(404, "NotFoundError", f"The model `{body.model}` does not exist.", "model")
-        return body
 
     async def _generate(self, body: GenerationBody, prompts: list[list[Token]]) -> tuple[list[Answer], Json]:
         answers = [answer for prompt in prompts for answer in body.answers(prompt)]
@@ -109,6 +98,18 @@ class OpenAiApi:
     def _head(self, body: Body, id_prefix: str, kind: str) -> Json:
         model = body.model or self._engine.model
         return {"id": f"{id_prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
+
+
+def checked(engine: Engine, kind: type[BodyT], raw: bytes) -> BodyT:
+    try:
+        body = kind.model_validate_json(raw)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        param = str(fault["loc"][0]) if fault["loc"] else None
+        raise RequestError(400, "BadRequestError", f"{param or 'body'}: {fault['msg']}", param) from None
+    if body.model and not engine.serves(body.model):
+        raise RequestError(404, "NotFoundError", f"The model `{body.model}` does not exist.", "model")
+    return body
 
 
 async def error_reply(request: Request, error: Exception) -> Response:

@@ -47,7 +47,7 @@ def take_in(exchange: Exchange, api: Api, raw: bytes) -> Vetted:
 
 def _parse(exchange: Exchange, api: Api, raw: bytes) -> Call:
     policy = exchange.tenant.sanitize_policy
-    call = parse_call(api, raw, policy.extra_fields, policy.unknown_fields == "reject")
+    call = parse_call(api, raw, policy.extra_fields, policy.unknown_fields == "reject", exchange.headers)
     exchange.record.model = call.model
     if call.reading.unknown:
         names = list(dict.fromkeys(re.sub(r"\[\d+\]", "[]", path) for path in call.reading.unknown))

@@ -40,7 +40,7 @@ async def read_answer(reply: Reply, call: Call, sent: Json, exchange: Exchange, 
 
 def _plain_answer(whole: Json, call: Call, sent: Json) -> Answer:
     with shape_checked():
-        call.api.scrub(whole, call.api.hidden_fields(call.body))
+        call.api.scrubber(call.body)(whole)
         return _answer(whole, call, sent)
 
 

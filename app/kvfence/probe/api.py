@@ -1,8 +1,9 @@
-"""All that the probe knows of one inference API."""
+"""All that the probe knows of each inference API."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Protocol
 
 
@@ -33,29 +34,77 @@ class Api(Protocol):
         """Raises `LookupError`, `TypeError` or `AttributeError` for a body of another shape."""
 
 
-class ChatApi:
-    route = "/v1/chat/completions"
-
+class _OpenAiApi:
     def headers(self, key: str | None) -> dict[str, str]:
         return {"authorization": f"Bearer {key}"} if key else {}
+
+
+class ChatApi(_OpenAiApi):
+    route = "/v1/chat/completions"
 
     def body(self, model: str, question: Question) -> dict[str, Any]:
         turns = (("system", question.instruction), ("user", question.text))
         return {
-            "model": model,
+            **_common(model, question),
             "messages": [{"role": role, "content": text} for role, text in turns if text],
-            "max_tokens": question.max_tokens,
-            "temperature": question.temperature,
         }
 
     def answer(self, body: Any) -> Answer:
-        usage = body.get("usage") or {}
-        return Answer(
-            id=str(body.get("id") or ""),
-            text=str(body["choices"][0]["message"].get("content") or ""),
-            prompt_tokens=_count(usage.get("prompt_tokens")),
-            cached_tokens=_count((usage.get("prompt_tokens_details") or {}).get("cached_tokens")),
-        )
+        return _answer(body, body["choices"][0]["message"].get("content"), "prompt_tokens")
+
+
+class CompletionsApi(_OpenAiApi):
+    route = "/v1/completions"
+
+    def body(self, model: str, question: Question) -> dict[str, Any]:
+        return {**_common(model, question), "prompt": "\n\n".join(filter(None, (question.instruction, question.text)))}
+
+    def answer(self, body: Any) -> Answer:
+        return _answer(body, body["choices"][0]["text"], "prompt_tokens")
+
+
+class ResponsesApi(_OpenAiApi):
+    route = "/v1/responses"
+
+    def body(self, model: str, question: Question) -> dict[str, Any]:
+        instructions = {"instructions": question.instruction} if question.instruction else {}
+        return {**_common(model, question, "max_output_tokens"), **instructions, "input": question.text, "store": False}
+
+    def answer(self, body: Any) -> Answer:
+        parts = [part for item in body["output"] for part in item.get("content") or ()]
+        return _answer(body, "".join(part.get("text", "") for part in parts), "input_tokens")
+
+
+class MessagesApi:
+    route = "/v1/messages"
+
+    def headers(self, key: str | None) -> dict[str, str]:
+        credentials = {"x-api-key": key, "authorization": f"Bearer {key}"} if key else {}
+        return {"anthropic-version": "2023-06-01", **credentials}
+
+    def body(self, model: str, question: Question) -> dict[str, Any]:
+        system = {"system": question.instruction} if question.instruction else {}
+        return {**_common(model, question), **system, "messages": [{"role": "user", "content": question.text}]}
+
+    def answer(self, body: Any) -> Answer:
+        usage, text = body.get("usage") or {}, "".join(block.get("text", "") for block in body["content"])
+        counts = [_count(usage.get(f"{kind}input_tokens")) for kind in ("", "cache_read_", "cache_creation_")]
+        return Answer(str(body.get("id") or ""), text, sum(filter(None, counts)) or None, counts[1])
+
+
+APIS: Mapping[str, Api] = MappingProxyType(
+    {"chat": ChatApi(), "completions": CompletionsApi(), "responses": ResponsesApi(), "messages": MessagesApi()}
+)
+
+
+def _common(model: str, question: Question, limit: str = "max_tokens") -> dict[str, Any]:
+    return {"model": model, limit: question.max_tokens, "temperature": question.temperature}
+
+
+def _answer(body: Any, text: object, counted_as: str) -> Answer:
+    usage = body.get("usage") or {}
+    cached = (usage.get(f"{counted_as}_details") or {}).get("cached_tokens")
+    return Answer(str(body.get("id") or ""), str(text or ""), _count(usage.get(counted_as)), _count(cached))
 
 
 def declares_hit(headers: Mapping[str, str]) -> bool:

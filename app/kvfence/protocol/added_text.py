@@ -11,6 +11,8 @@ PINNED = "The operator has set this tenant's system prompt"
 
 
 def refuse_around_added_text(body: Json) -> None:
+    if body.get("truncation") == "auto":
+        refuse("truncation", "it could cut off text that the gateway adds to the prompt")
     template_arguments = body.get("chat_template_kwargs")
     for fields in (body, template_arguments if isinstance(template_arguments, dict) else {}):
         for field in AROUND_ADDED_TEXT.intersection(fields):

@@ -1,8 +1,10 @@
 """What the pipeline needs to know about an API. A new API is a new description, not a second path."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import orjson
@@ -23,6 +25,9 @@ _LONGEST_ANSWER = 2**20
 _ANSWER_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 CLIENT_SALTS = ("cache_salt", "prompt_cache_key")
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+Scrubber = Callable[[Json], bool]
+"""Removes what the client must not see from a reply or an event, and says whether it changed anything."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +74,13 @@ class Api(ABC):
     """Fields that are forwarded, but cannot change the answer."""
     generates: ClassVar[bool] = True
     """It samples text. Otherwise the same request always has the same answer."""
+    headers: ClassVar[Mapping[str, str]] = MappingProxyType({})
+    """The client's headers that are forwarded, and so are in the cache key, each with its default."""
+
+    @property
+    def fenced_as(self) -> str:
+        """The route whose fence and canary verdict apply to this one."""
+        return self.route
 
     def end_user(self, body: Json) -> str | None:
         return body.get("safety_identifier") or body.get("user")
@@ -118,15 +130,8 @@ class Api(ABC):
         unasked = [field for field, asked_by in ON_REQUEST.items() if body.get(asked_by, False) is False]
         return ENGINE_INTERNALS.union(unasked)
 
-    def scrub(self, reply: Json, hidden: frozenset[str]) -> bool:
-        """Removes the engine's internals from a reply or an event, and says whether there were any."""
-        found = False
-        for holder in (reply, *(reply.get("choices") or ())):
-            if not hidden.isdisjoint(holder):
-                found = True
-                for field in hidden.intersection(holder):
-                    del holder[field]
-        return found
+    def scrubber(self, body: Json) -> Scrubber:
+        return partial(_scrub, self.hidden_fields(body))
 
     @abstractmethod
     def is_complete(self, answer: Json, sent: Json) -> bool: ...
@@ -152,6 +157,16 @@ class Api(ABC):
 
     def error_event(self, error: RequestError) -> bytes:
         return encode_event(self.error_body(error))
+
+
+def _scrub(hidden: frozenset[str], reply: Json) -> bool:
+    found = False
+    for holder in (reply, *(reply.get("choices") or ())):
+        if not hidden.isdisjoint(holder):
+            found = True
+            for field in hidden.intersection(holder):
+                del holder[field]
+    return found
 
 
 def count(value: object) -> int | None:

@@ -1,6 +1,6 @@
 """A request body, parsed and checked against its API's description."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import orjson
@@ -13,6 +13,7 @@ from kvfence.protocol.shapes import FreeForm, refuse
 from kvfence.protocol.unsafe import NEVER_FORWARDED, UNSAFE
 
 _OPENING_CHARS = 256
+_MAX_HEADER_CHARS = 4096
 
 
 @dataclass(slots=True)
@@ -21,6 +22,7 @@ class Call:
     body: Json
     reading: Reading
     client_salts: tuple[str, ...]
+    headers: Mapping[str, str]
     added_text: tuple[str, ...] = ()
 
     @property
@@ -53,10 +55,17 @@ class Call:
         return (asked[0], orjson.dumps(asked[1])) if asked else None
 
     def _keyed(self) -> Json:
-        return {name: value for name, value in self.body.items() if name not in self.api.unkeyed}
+        keyed = {name: value for name, value in self.body.items() if name not in self.api.unkeyed}
+        return {**keyed, " headers": self.headers} if self.headers else keyed
 
 
-def parse_call(api: Api, raw: bytes, extra_fields: Sequence[str] = (), reject_unknown: bool = False) -> Call:
+def parse_call(
+    api: Api,
+    raw: bytes,
+    extra_fields: Sequence[str] = (),
+    reject_unknown: bool = False,
+    headers: Mapping[str, str] | None = None,
+) -> Call:
     given = decode_body(raw)
     extras = _take_extras(api, given, extra_fields)
     root, reading = Spot([given], 0), Reading()
@@ -74,9 +83,21 @@ def parse_call(api: Api, raw: bytes, extra_fields: Sequence[str] = (), reject_un
         body[name] = value
         # Nothing says what a template does with it, so it is trusted no more than a tool's result.
         FreeForm(Voice.TOOL).visit(Spot(body, name, root), reading)
-    return Call(api, body, reading, tuple(body.pop(name, "") for name in CLIENT_SALTS))
+    return Call(api, body, reading, tuple(body.pop(name, "") for name in CLIENT_SALTS), _forwarded(api, headers or {}))
+
+
+def _forwarded(api: Api, given: Mapping[str, str]) -> dict[str, str]:
+    headers = {name: value for name, default in api.headers.items() if (value := given.get(name, default))}
+    for name, value in headers.items():
+        if not (value.isascii() and value.isprintable() and len(value) <= _MAX_HEADER_CHARS):
+            raise BadRequestError("invalid_header", f"{name} must be at most {_MAX_HEADER_CHARS} ASCII characters.")
+    return headers
 
 
 def _take_extras(api: Api, given: Json, extra_fields: Sequence[str]) -> Json:
-    names = [name for name in sorted(extra_fields) if name in UNSAFE or name not in api.body.fields]
+    names = [
+        name
+        for name in sorted(extra_fields)
+        if name in UNSAFE or not (name in api.body.fields or name in api.body.refused)
+    ]
     return {name: value for name in names if (value := given.pop(name, None)) is not None}

@@ -23,7 +23,7 @@ from kvfence.protocol.shapes import (
     tagged,
     typed,
 )
-from kvfence.protocol.turns import final_question
+from kvfence.protocol.turns import OUTSIDE, final_question
 from kvfence.protocol.unsafe import UNSAFE
 
 _REASONING = ("reasoning", "reasoning_content")
@@ -49,7 +49,7 @@ def _content(voice: Voice) -> Shape:
         _media("audio_url", "url", {}),
         _media("video_url", "url", {}),
         _media("input_audio", "data", {"format": Label(16)}, inline=True),
-        refused={"file": "it can name a file that another tenant stored"},
+        otherwise=OUTSIDE,
     )
     return Either({str: text, list: Parts(part)})
 

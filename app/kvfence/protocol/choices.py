@@ -134,7 +134,7 @@ class ChoicesApi(Api):
 class ChoicesTranscript(Transcript):
     def __init__(self, api: ChoicesApi, body: Json) -> None:
         self._api = api
-        self._hidden = api.hidden_fields(body)
+        self._scrub = api.scrubber(body)
         self._wants_usage = _wants_usage(body)
         self._sum = DeltaSum()
         self._usage: Json | None = None
@@ -149,7 +149,7 @@ class ChoicesTranscript(Transcript):
         if chunk.get("error") or chunk.get("object") == "error" or event.name == b"error":
             self.error = chunk
             return b""
-        changed = self._api.scrub(chunk, self._hidden)
+        changed = self._scrub(chunk)
         usage = chunk.pop("usage", None)
         self._assemble(chunk)
         if usage:

@@ -6,7 +6,9 @@ import orjson
 
 from kvfence.protocol.reading import Json
 
-_GROWING_TEXT = frozenset({"content", "text", "reasoning", "reasoning_content", "refusal", "arguments", "name"})
+_GROWING_TEXT = frozenset(
+    {"content", "text", "reasoning", "reasoning_content", "refusal", "arguments", "name", "thinking", "partial_json"}
+)
 _FRAGMENT_OVERHEAD = 16
 
 
@@ -41,7 +43,7 @@ class DeltaSum:
                 self._add_text(_slot(total, name, _Text), name, value)
             elif kind is dict:
                 self._merge(_slot(total, name, dict), value)
-            elif kind is list and name in ("choices", "tool_calls"):
+            elif kind is list and name in ("choices", "tool_calls", "blocks"):
                 self._add_indexed(_slot(total, name, _Indexed), value)
             elif kind is list:
                 items = orjson.dumps(value)

@@ -49,6 +49,17 @@ class Flag(Shape):
         return {"type": "boolean"}
 
 
+class Off(Flag):
+    """A flag that may be sent, but not turned on."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    def visit(self, spot: Spot, reading: Reading) -> None:
+        if _expect(bool, spot):
+            refuse(spot.path, self.reason)
+
+
 class Integer(Shape):
     def __init__(self, low: int = -INT64 - 1, high: int = INT64) -> None:
         self.low, self.high = low, high
@@ -237,16 +248,15 @@ class Record(Shape):
 class Tagged(Shape):
     """Objects that are told apart by one field, such as `role` or `type`."""
 
-    def __init__(
-        self, tag: str, kinds: Mapping[str, Shape], default: str | None = None, refused: Mapping[str, str] | None = None
-    ) -> None:
-        self.tag, self.kinds, self.default, self.refused = tag, kinds, default, refused or {}
+    def __init__(self, tag: str, kinds: Mapping[str, Shape], default: str | None = None, otherwise: str = "") -> None:
+        """`otherwise` is the reason with which any other kind is refused by name."""
+        self.tag, self.kinds, self.default, self.otherwise = tag, kinds, default, otherwise
 
     def visit(self, spot: Spot, reading: Reading) -> None:
         given = _expect(dict, spot)
         kind = given.get(self.tag) or self.default
-        if type(kind) is str and kind in self.refused:
-            refuse(f"{spot.path}.{self.tag}={kind}", self.refused[kind])
+        if type(kind) is str and kind not in self.kinds and self.otherwise and kind[:64].isidentifier():
+            refuse(f"{spot.path}.{self.tag}={kind[:64]}", self.otherwise)
         if type(kind) is not str or kind not in self.kinds:
             invalid(Spot(given, self.tag, spot), "one of: " + ", ".join(self.kinds))
         self.kinds[kind].visit(spot, reading)

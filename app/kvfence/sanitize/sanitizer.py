@@ -115,9 +115,13 @@ class Sanitizer:
             return False
         views = list(after_removals("".join(parts))) if passage.voice is Voice.OWN else []
         if len(parts) > 2:
-            views.append(
-                "".join(part.strip() for part, spot in zip(parts, passage.spots, strict=True) if spot.key == "text")
-            )
+            # Engines join parts of one kind, and vLLM leaves out a client's billing line.
+            kept = [
+                (spot.key, part.strip())
+                for part, spot in zip(parts, passage.spots, strict=True)
+                if not part.startswith("x-anthropic-billing-header")
+            ]
+            views += ["".join(part for key, part in kept if key == kind) for kind in {key for key, _ in kept}]
         return any(any(self._vocabulary.finder().find(view)) for view in views)
 
     def _measure(self, texts: list[str], token_ids: int) -> int:

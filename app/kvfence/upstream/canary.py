@@ -105,7 +105,9 @@ class Canary:
         if self._fence is Fence.NO_CACHE and salt == self._owner_salt:
             # Nobody reuses anything behind this fence, so the control has to lift it.
             payload = orjson.dumps({**fenced.body, "cache_prompt": True})
-        async with self._client.open(self._upstream, self._url + fenced.route, payload, fenced.secrets) as reply:
+        async with self._client.open(
+            self._upstream, self._url + fenced.route, payload, fenced.secrets, fenced.headers
+        ) as reply:
             answer = await reply.json()
         with shape_checked():
             usage = self._api.usage(answer)

@@ -32,7 +32,7 @@ def fence(call: Call, wanted: Sequence[int], engine: Engine, salt: str) -> Fence
     if engine.takes_media_ids:
         _name_media(call.reading.media, salt)
     body, secret = call.api.outbound(call.body, wanted), salt
-    match engine.fence_for(call.api.route):
+    match engine.fence_for(call.api.fenced_as):
         case Fence.SALT:
             body["cache_salt"] = salt
         case Fence.NO_CACHE:
@@ -43,7 +43,7 @@ def fence(call: Call, wanted: Sequence[int], engine: Engine, salt: str) -> Fence
             call.api.mark(body, f"[{secret}]\n")
     if engine.routing_field and call.api.generates:
         body[engine.routing_field] = _derived(salt, b"routing")
-    return Fenced(call.api.route, body, orjson.dumps(body), [secret, *call.added_text])
+    return Fenced(call.api.route, body, orjson.dumps(body), [secret, *call.added_text], call.headers)
 
 
 def _name_media(media: Sequence[Media], salt: str) -> None:

@@ -91,7 +91,7 @@ class Watch:
                 raise UpstreamError(outage.status, outage.code, outage.message, is_outage=True)
 
     def refusal(self, model: str, api: Api) -> RequestError | None:
-        subject = self.subjects.get((model, api.route))
+        subject = self.subjects.get((model, api.fenced_as))
         verdict = (subject and subject.verdict) or _UNCHECKED
         if verdict.state is State.ISOLATED:
             return None
@@ -109,9 +109,9 @@ class Watch:
         return next((verdict for verdict in verdicts if verdict and verdict.state is State.LEAKING), None)
 
     def _subject(self, model: str, api: Api) -> Subject | None:
-        subject = self.subjects.get((model, api.route))
+        subject = self.subjects.get((model, api.fenced_as))
         if subject is None and not self._stopped and (model in self._listed or self._unlisted() < MAX_UNLISTED):
-            subject = self.subjects[model, api.route] = Subject(model, api)
+            subject = self.subjects[model, api.fenced_as] = Subject(model, APIS[api.fenced_as])
             self._spawn(self._keep_checking(subject))
         return subject
 

@@ -1,0 +1,90 @@
+"""The Messages API's stream: following one, and making one from a whole message."""
+
+from collections.abc import Iterator
+
+import orjson
+
+from kvfence.protocol.api import MAX_ANSWER_BYTES, Scrubber, Transcript
+from kvfence.protocol.deltas import DeltaSum
+from kvfence.protocol.reading import Json
+from kvfence.protocol.sse import Event, encode_event
+
+_ENDING = ("stop_reason", "stop_sequence")
+
+
+class MessageTranscript(Transcript):
+    def __init__(self, scrub: Scrubber) -> None:
+        self._scrub = scrub
+        self._message: Json = {}
+        self._usage: Json = {}
+        self._blocks = DeltaSum()
+
+    def take(self, event: Event) -> bytes:
+        if event.data is None or event.data.startswith(b"[DONE]"):
+            return event.raw if event.data is None else b""
+        payload = orjson.loads(event.data)
+        kind = payload.get("type")
+        if kind == "error" or payload.get("error"):
+            self.error = payload
+            return b""
+        changed = self._scrub(payload) | self._scrub(payload.get("message") or {})
+        self._note(kind, payload)
+        return encode_event(payload, kind) if changed else event.raw
+
+    def answer(self) -> Json:
+        blocks = [_finished(block) for block in self._blocks.result().get("blocks", ())]
+        # A tool's input that was cut short is no JSON, so the message cannot be served again.
+        cut_short = {"stop_reason": None} if any("partial_json" in block for block in blocks) else {}
+        return {**self._message, "content": blocks, "usage": self._usage, **cut_short}
+
+    def _note(self, kind: str, payload: Json) -> None:
+        if kind in ("message_start", "message_delta"):
+            fields = payload.get("message") or payload.get("delta") or {}
+            self._message.update(fields)
+            usage = fields.get("usage") or payload.get("usage") or {}
+            self._usage.update((name, value) for name, value in usage.items() if value is not None)
+        elif kind == "content_block_start":
+            self._add(payload["index"], payload["content_block"])
+        elif kind == "content_block_delta":
+            delta = {name: value for name, value in payload["delta"].items() if name != "type"}
+            self._add(payload["index"], {"citations": [delta["citation"]]} if "citation" in delta else delta)
+        self.ended = kind == "message_stop"
+
+    def _add(self, index: int, fields: Json) -> None:
+        if not self.too_large:
+            # An input is the tool's own JSON, which must not be merged field by field.
+            given = {"partial_json": orjson.dumps(fields["input"]).decode()} if fields.get("input") else {}
+            self._blocks.add({"blocks": [{**fields, **({"input": {}} if given else {}), **given, "index": index}]})
+            self.too_large = self._blocks.size > MAX_ANSWER_BYTES
+
+
+def _finished(block: Json) -> Json:
+    del block["index"]
+    try:
+        if text := block.get("partial_json"):
+            block["input"] = orjson.loads(text)
+        block.pop("partial_json", None)
+    except orjson.JSONDecodeError:
+        pass
+    return block
+
+
+def replay(message: Json) -> bytes:
+    usage = message.get("usage") or {}
+    opening = {**message, "content": [], **dict.fromkeys(_ENDING), "usage": {**usage, "output_tokens": 0}}
+    events: list[Json] = [{"type": "message_start", "message": opening}]
+    for index, block in enumerate(message["content"]):
+        events += [{**event, "index": index} for event in _block_events(block)]
+    events.append({"type": "message_delta", "delta": {name: message.get(name) for name in _ENDING}, "usage": usage})
+    return b"".join(encode_event(event, event["type"]) for event in [*events, {"type": "message_stop"}])
+
+
+def _block_events(block: Json) -> Iterator[Json]:
+    texts = [name for name in ("text", "thinking", "signature") if type(block.get(name)) is str]
+    opening = {**block, **dict.fromkeys(texts, ""), **({"input": {}} if "input" in block else {})}
+    yield {"type": "content_block_start", "content_block": opening}
+    deltas = [{"type": f"{name}_delta", name: block[name]} for name in texts]
+    if "input" in block:
+        deltas.append({"type": "input_json_delta", "partial_json": orjson.dumps(block["input"]).decode()})
+    yield from ({"type": "content_block_delta", "delta": delta} for delta in deltas)
+    yield {"type": "content_block_stop"}
