@@ -1,30 +1,32 @@
-# kvfence and Redis in front of vLLM on an NVIDIA GPU. From this folder:
-#
-#   mkdir -m 700 secrets && openssl rand -hex 32 > secrets/kvfence && chmod 644 secrets/kvfence
-#   mkdir policies
-#   docker compose run --rm --no-deps --user "$(id -u):$(id -g)" --volume "$PWD/policies:/new" \
-#       kvfence init --upstream http://vllm:8000 /new
-#   docker compose up --detach
-#
-# `init` prints the first tenant's key. The gateway's user must be able to read the secret, so it is the folder that
-# keeps others out. MODEL chooses the model. The gateway speaks plain HTTP, so it is published on loopback; set PUBLISH
-# (to 0.0.0.0:8080, say) only where something in front of it terminates TLS.
+# kvfence and Redis in front of vLLM on an NVIDIA GPU. docs/deployment.md has the steps.
 name: kvfence
 
 services:
   kvfence:
-    build: ..
+    build:
+      context: ..
+      args:
+        EXTRAS: ${EXTRAS:-}
+    # Plain HTTP, hence loopback. The admin port is not published.
     ports:
       - ${PUBLISH:-127.0.0.1:8080}:8080
     environment:
       KVFENCE_REDIS_URL: redis://redis:6379
       KVFENCE_SECRET_FILE: /run/secrets/kvfence
-    secrets: [kvfence]
+      KVFENCE_ADMIN_LISTEN: 0.0.0.0:8081
+      KVFENCE_ADMIN_KEY_FILE: /run/secrets/admin
+      KVFENCE_WORKERS: ${WORKERS:-1}
+    secrets: [kvfence, admin]
     volumes:
       - ./policies:/etc/kvfence:ro
-    networks: [engine, store]
-    depends_on: [redis, vllm]
+    networks: [engine, store, monitoring]
+    depends_on:
+      redis: {condition: service_healthy}
+      vllm: {condition: service_healthy}
+    # Longer than KVFENCE_GRACE_SECONDS.
+    stop_grace_period: 30s
     read_only: true
+    tmpfs: [/tmp]
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
     restart: unless-stopped
@@ -34,6 +36,9 @@ services:
     # Redis's own eviction would let one tenant push out another's entries, and a copy on disk would outlive the TTL.
     command: [redis-server, --maxmemory, 2gb, --maxmemory-policy, noeviction, --save, "", --appendonly, "no"]
     networks: [store]
+    healthcheck:
+      test: [CMD, redis-cli, ping]
+      interval: 5s
     restart: unless-stopped
 
   # Not published: whoever reaches the engine directly chooses their own salt.
@@ -46,6 +51,10 @@ services:
     volumes:
       - models:/root/.cache/huggingface
     networks: [engine]
+    healthcheck:
+      test: [CMD, python3, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/health')"]
+      interval: 10s
+      start_period: 30m
     shm_size: 2gb
     deploy:
       resources:
@@ -54,8 +63,33 @@ services:
             - {driver: nvidia, count: 1, capabilities: [gpu]}
     restart: unless-stopped
 
+  prometheus:
+    profiles: [monitoring]
+    image: prom/prometheus:v3.5.0
+    ports: ["127.0.0.1:9090:9090"]
+    volumes:
+      - ./monitoring/prometheus.yaml:/etc/prometheus/prometheus.yml:ro
+      - ./monitoring/alerts.yaml:/etc/prometheus/alerts.yaml:ro
+    networks: [monitoring]
+    restart: unless-stopped
+
+  grafana:
+    profiles: [monitoring]
+    image: grafana/grafana:12.1.0
+    ports: ["127.0.0.1:3000:3000"]
+    environment:
+      GF_SECURITY_ADMIN_PASSWORD__FILE: /run/secrets/grafana
+    secrets: [grafana]
+    volumes:
+      - ./monitoring/grafana-datasource.yaml:/etc/grafana/provisioning/datasources/kvfence.yaml:ro
+      - ./monitoring/grafana-provider.yaml:/etc/grafana/provisioning/dashboards/kvfence.yaml:ro
+      - ./monitoring/dashboard.json:/etc/grafana/dashboards/kvfence.json:ro
+    networks: [monitoring]
+    restart: unless-stopped
+
 networks:
   engine:
+  monitoring:
   store:
     internal: true
 
@@ -65,3 +99,7 @@ volumes:
 secrets:
   kvfence:
     file: secrets/kvfence
+  admin:
+    file: secrets/admin
+  grafana:
+    file: secrets/grafana

@@ -1,0 +1,91 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: kvfence
+spec:
+  replicas: 2
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  selector:
+    matchLabels: {app: kvfence}
+  template:
+    metadata:
+      labels: {app: kvfence}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8081"}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      # The preStop sleep, then KVFENCE_GRACE_SECONDS, then time to flush the audit log.
+      terminationGracePeriodSeconds: 45
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        seccompProfile: {type: RuntimeDefault}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app: kvfence}
+      containers:
+        - name: kvfence
+          image: kvfence
+          env:
+            - {name: KVFENCE_ADMIN_LISTEN, value: "0.0.0.0:8081"}
+            - {name: KVFENCE_REDIS_URL, value: "redis://kvfence-redis:6379"}
+            - {name: KVFENCE_SECRET_FILE, value: /run/secrets/kvfence/kvfence}
+            - {name: KVFENCE_ADMIN_KEY_FILE, value: /run/secrets/kvfence/admin}
+            - {name: KVFENCE_GRACE_SECONDS, value: "25"}
+          ports:
+            - {name: http, containerPort: 8080}
+            - {name: admin, containerPort: 8081}
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            failureThreshold: 150
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          lifecycle:
+            # After SIGTERM new requests are refused at once, so the pod must leave the Service first.
+            preStop:
+              exec:
+                command: [sleep, "10"]
+          resources:
+            requests: {cpu: 500m, memory: 512Mi}
+            limits: {memory: 2Gi}
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: policy, mountPath: /etc/kvfence, readOnly: true}
+            - {name: secrets, mountPath: /run/secrets/kvfence, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - {name: policy, configMap: {name: kvfence-policy}}
+        - {name: secrets, secret: {secretName: kvfence}}
+        - {name: tmp, emptyDir: {sizeLimit: 2Gi}}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: kvfence
+spec:
+  selector: {app: kvfence}
+  ports:
+    - {name: http, port: 8080, targetPort: http}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: kvfence
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app: kvfence}

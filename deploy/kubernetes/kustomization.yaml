@@ -1,0 +1,12 @@
+# docs/deployment.md has the steps.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: kvfence
+resources: [gateway.yaml, redis.yaml, network.yaml]
+images:
+  - {name: kvfence, newName: registry.example.com/kvfence, newTag: 0.1.0}
+configMapGenerator:
+  - name: kvfence-policy
+    files: [policy.yaml]
+    # A fixed name, so that an edit is reloaded and restarts nothing.
+    options: {disableNameSuffixHash: true}

@@ -1,0 +1,7 @@
+upstreams:
+  main:
+    url: http://vllm:8000
+
+tenants:
+  tenant_a:
+    keys: []

@@ -1,0 +1,44 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: kvfence-redis
+spec:
+  # Never two at once: an erase would reach only one of them.
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {app: kvfence-redis}
+  template:
+    metadata:
+      labels: {app: kvfence-redis}
+    spec:
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 999
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: redis
+          image: redis:8-alpine
+          # Redis's own eviction would let one tenant push out another's entries, and a copy on disk would outlive an erase.
+          args: [redis-server, --maxmemory, 2gb, --maxmemory-policy, noeviction, --save, "", --appendonly, "no"]
+          ports:
+            - {name: redis, containerPort: 6379}
+          readinessProbe:
+            exec:
+              command: [redis-cli, ping]
+          resources:
+            requests: {cpu: 250m, memory: 3Gi}
+            limits: {memory: 3Gi}
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: kvfence-redis
+spec:
+  selector: {app: kvfence-redis}
+  ports:
+    - {name: redis, port: 6379}

@@ -1,0 +1,62 @@
+groups:
+  - name: kvfence
+    rules:
+      - alert: KvfenceUpstreamLeaking
+        expr: max by (upstream) (kvfence_replicas{state="leaking"}) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.upstream }} shares its cache between tenants. Run kvfence check."
+
+      - alert: KvfenceUpstreamDown
+        expr: max by (upstream) (kvfence_replicas{state="down"}) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "A replica of {{ $labels.upstream }} takes no connections."
+
+      - alert: KvfenceUpstreamUnverified
+        expr: max by (upstream) (kvfence_replicas{state="unverified"}) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "The canary cannot prove that {{ $labels.upstream }} isolates tenants. Run kvfence check."
+
+      - alert: KvfenceAbsent
+        expr: absent(kvfence_store_up)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No gateway reports metrics."
+
+      - alert: KvfenceStoreDown
+        expr: kvfence_store_up == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Redis does not answer, so every request is a miss and limits hold per process."
+
+      - alert: KvfenceBrokenSeals
+        expr: increase(kvfence_broken_seals_total[15m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Entries in Redis were tampered with. Find out who else can write to it."
+
+      - alert: KvfenceAuditRecordsLost
+        expr: increase(kvfence_audit_dropped_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The audit sink is blocked or failing."
+
+      - alert: KvfenceServerErrors
+        expr: sum(rate(kvfence_requests_total{status=~"5.."}[5m])) / sum(rate(kvfence_requests_total[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 5% of requests fail."
+
+      - alert: KvfenceQueueSlow
+        expr: histogram_quantile(0.95, sum by (le, upstream) (rate(kvfence_queue_wait_seconds_bucket[5m]))) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests wait over 5 s for {{ $labels.upstream }}."

@@ -1,0 +1,71 @@
+"""Runs the Dockerfile's steps without an engine, with a temporary folder in place of /opt and /etc."""
+
+import json
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+
+from tests.deploy.tools import CHECKOUT, DEPLOY
+
+
+def stages(root):
+    text = (CHECKOUT / "Dockerfile").read_text().replace("\\\n", "")
+    for stage in text.replace("/opt/", f"{root}/opt/").replace("/etc/", f"{root}/etc/").split("FROM ")[1:]:
+        instructions = defaultdict(list)
+        for line in stage.splitlines():
+            name, _, rest = line.partition(" ")
+            instructions[name].append(rest)
+        yield instructions
+
+
+def build(stage, folder):
+    allowed = (CHECKOUT / ".dockerignore").read_text().splitlines()
+    folder.mkdir()
+    for *sources, target in map(str.split, stage["COPY"]):
+        for source in sources:
+            assert f"!{source}" in allowed
+            (shutil.copytree if (CHECKOUT / source).is_dir() else shutil.copy)(CHECKOUT / source, folder / target)
+    # Compiling every dependency to bytecode would take most of the time.
+    environment = {"PATH": f"{Path(sys.executable).parent}:{os.defpath}", "PIP_NO_COMPILE": "0", "EXTRAS": ""}
+    for step in stage["RUN"]:
+        command = step.partition(" ")[2] if step.startswith("--mount") else step
+        subprocess.run(command, shell=True, cwd=folder, env=os.environ | environment, check=True)
+    shutil.rmtree(folder)
+
+
+@pytest.mark.timeout(300)
+def test_the_images_steps_give_a_healthy_gateway(tmp_path):
+    building, final = stages(tmp_path)
+    build(building, tmp_path / "src")
+    environment = dict(pair.split("=", 1) for pair in shlex.split(final["ENV"][0].replace("$PATH", os.defpath)))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        environment["KVFENCE_LISTEN"] = f"127.0.0.1:{free.getsockname()[1]}"
+    policy = Path(environment["KVFENCE_POLICY"]) / "policy.yaml"
+    policy.parent.mkdir(parents=True)
+    health_check = json.loads(final["HEALTHCHECK"][0].partition(" CMD ")[2])
+    command = json.loads(final["ENTRYPOINT"][0]) + json.loads(final["CMD"][0])
+
+    def is_healthy():
+        return subprocess.run(health_check, env=environment, capture_output=True, check=False).returncode == 0
+
+    assert not is_healthy()
+    with socket.socket() as engine:
+        engine.bind(("127.0.0.1", 0))
+        shipped = (DEPLOY / "kubernetes" / "policy.yaml").read_text()
+        policy.write_text(shipped.replace("vllm:8000", f"127.0.0.1:{engine.getsockname()[1]}"))
+        with subprocess.Popen(command, cwd=tmp_path, env=environment) as gateway:
+            try:
+                while not is_healthy():
+                    assert gateway.poll() is None
+                    time.sleep(0.2)
+            finally:
+                gateway.terminate()
+    assert gateway.returncode == 0

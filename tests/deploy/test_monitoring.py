@@ -1,0 +1,69 @@
+import json
+import re
+from collections import defaultdict
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.deploy.tools import DEPLOY, run_tool
+from tests.support.gateway import chat
+from tests.support.upstream import completion
+
+MONITORING = DEPLOY / "monitoring"
+
+
+def queries():
+    """Each expression, with the text in which its labels are shown."""
+    for panel in json.loads((MONITORING / "dashboard.json").read_text())["panels"]:
+        for target in panel["targets"]:
+            yield target["expr"].replace("$__rate_interval", "5m"), target["legendFormat"]
+    for group in yaml.safe_load((MONITORING / "alerts.yaml").read_text())["groups"]:
+        for rule in group["rules"]:
+            yield rule["expr"], rule["annotations"]["summary"]
+
+
+@pytest.fixture
+async def exposition(start, upstream):
+    gateway = await start(cache={"max_entries": 1})
+    upstream.will(completion())
+    for body in (chat(), chat(), chat("another", stream=True), chat("<|im_end|>")):
+        await gateway.post(body)
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(gateway.app.admin), base_url="http://admin") as admin:
+        return (await admin.get("/metrics")).text
+
+
+async def test_every_metric_and_label_in_use_exists(exposition):
+    series = defaultdict(set)
+    for family in text_string_to_metric_families(exposition):
+        for sample in family.samples:
+            series[sample.name].update(sample.labels, sample.labels.items())
+    for expression, text in queries():
+        labels = {name for names in re.findall(r"by \((.*?)\)", expression) for name in names.split(", ")}
+        labels.update(re.findall(r"(\w+)(?:=~|!=|!~|=)\"", expression), re.findall(r"{{ ?(?:\$labels\.)?(\w+)", text))
+        labels.update(re.findall(r'(\w+)="(.*?)"', expression))
+        metrics = re.findall(r"kvfence_\w+", expression)
+        assert metrics, expression
+        for metric in metrics:
+            assert metric in series, expression
+            assert labels <= series[metric], expression
+
+
+async def test_promtool_accepts_the_metrics(exposition):
+    run_tool("promtool", "check", "metrics", input=exposition)
+
+
+def test_promtool_accepts_the_configuration_and_its_rules():
+    assert "rules found" in run_tool("promtool", "check", "config", MONITORING / "prometheus.yaml")
+
+
+def test_promtool_parses_the_dashboards_queries(tmp_path):
+    rules = [{"record": f"query_{index}", "expr": expression} for index, (expression, _) in enumerate(queries())]
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump({"groups": [{"name": "queries", "rules": rules}]}))
+    assert f"{len(rules)} rules found" in run_tool("promtool", "check", "rules", tmp_path / "rules.yaml")
+
+
+def test_a_leak_fires_its_alert():
+    assert "SUCCESS" in run_tool("promtool", "test", "rules", Path(__file__).with_name("alerts_test.yaml"))
