@@ -2,24 +2,25 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import httpx
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
+from kvfence.cache.erase import erase
 from kvfence.cache.responses import ResponseCache
 from kvfence.cache.retention import Retention
 from kvfence.cache.semantic.finder import SemanticFinder
-from kvfence.http.admin import admin_routes
+from kvfence.http.admin import admin_api, admin_app
 from kvfence.http.drain import Drain
 from kvfence.http.inference import InferenceRoutes
 from kvfence.http.middleware import TenantMiddleware
 from kvfence.http.routes import public_routes
 from kvfence.limits.queue import Queues
 from kvfence.pipeline.forwarding import Forwarder
+from kvfence.pipeline.overview import Overview
 from kvfence.pipeline.snapshot import Snapshot, SnapshotBuilder
 from kvfence.pipeline.steps import Pipeline
 from kvfence.pipeline.vitals import Vitals
@@ -27,8 +28,7 @@ from kvfence.policy.live import LivePolicy
 from kvfence.settings import Settings
 from kvfence.store.contract import Clock
 from kvfence.store.opening import open_store
-from kvfence.telemetry.audit import AuditLog
-from kvfence.telemetry.logs import Log, open_log
+from kvfence.telemetry.logs import open_log
 from kvfence.telemetry.reporter import Reporter
 from kvfence.tenancy.assertions import Signer
 from kvfence.upstream.client import UpstreamClient
@@ -36,72 +36,76 @@ from kvfence.upstream.fleet import Fleet
 from kvfence.upstream.transport import PooledTransport
 
 
-@dataclass(frozen=True)
 class Gateway:
-    """The ASGI app of the public port."""
+    """The ASGI app of the public port, and all that stands behind it. `stack` takes it down again."""
 
-    app: TenantMiddleware
-    policy: LivePolicy[Snapshot]
-    semantic: SemanticFinder
-    queues: Queues
-    admin: ASGIApp
-    drain: Drain
-    log: Log
+    def __init__(
+        self, settings: Settings, transport: httpx.AsyncBaseTransport | None, clock: Clock, stack: AsyncExitStack
+    ) -> None:
+        self.log, self.drain, self.queues = open_log(), Drain(), Queues()
+        builder = SnapshotBuilder(settings)
+        self.policy = LivePolicy(settings.policy, builder, self.log)
+        self._signer = Signer(builder.keyring)
+        self._connect(settings, transport, clock, stack)
+        self._open_doors(settings, clock)
+        self._start(stack)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.app(scope, receive, send)
+        await self._public(scope, receive, send)
+
+    def _current(self) -> Snapshot:
+        return self.policy.current
+
+    def _connect(
+        self, settings: Settings, transport: httpx.AsyncBaseTransport | None, clock: Clock, stack: AsyncExitStack
+    ) -> None:
+        self._reporter = Reporter(self.log, settings.audit_log, lambda: self._current().policy.alerts.webhook_url)
+        stack.callback(self._reporter.close)
+        self._store = open_store(settings.redis_url, self.log, clock)
+        stack.push_async_callback(self._store.close)
+        self._client = UpstreamClient(transport or PooledTransport())
+        stack.push_async_callback(self._client.close)
+        self._fleet = Fleet(self._client, self._reporter)
+        stack.callback(self._fleet.stop)
+
+    def _open_doors(self, settings: Settings, clock: Clock) -> None:
+        store, fleet, reporter = self._store, self._fleet, self._reporter
+        cache, erase_tenant = ResponseCache(store, clock), partial(erase, store, reporter.audit)
+        self.semantic = SemanticFinder(cache, store, fleet, clock, self.log)
+        pipeline = Pipeline(store, cache, self.semantic, Forwarder(fleet, self.queues, self._signer, clock), reporter)
+        routes = public_routes(store, self._client, erase_tenant, self._signer, self.drain)
+        inference = InferenceRoutes(routes, pipeline, settings.max_body_bytes)
+        self._public = TenantMiddleware(inference, self._current, self.drain, reporter)
+
+        self._vitals = Vitals(store, self.queues, fleet, reporter)
+        self._overview = Overview(self._current, store, reporter.tally, self.queues, fleet)
+        api = admin_api(self._overview, lambda name: self._current().directory.tenant_named(name), erase_tenant)
+        admin_key = settings.admin_key.get_secret_value() if settings.admin_key else None
+        self.admin = admin_app(reporter.metrics, self._vitals, api, admin_key)
+
+    def _start(self, stack: AsyncExitStack) -> None:
+        loop, retention = asyncio.get_running_loop(), Retention(self._store)
+
+        def adopt(snapshot: Snapshot) -> None:
+            self._fleet.adopt(snapshot.router)
+            retention.apply(snapshot.directory.tenants.values())
+            self.semantic.apply(snapshot.directory.tenants.values())
+
+        def on_reload(snapshot: Snapshot) -> None:
+            loop.call_soon_threadsafe(adopt, snapshot)
+            self._reporter.audit.event("policy_reload", policy=snapshot.fingerprint)
+
+        adopt(self._current())
+        stack.push_async_callback(self._overview.publish)
+        for work in (retention, self.semantic, self._vitals, self._overview):
+            stack.callback(loop.create_task(work.run()).cancel)
+        self.policy.start(on_reload)
+        stack.callback(self.policy.stop)
 
 
 @asynccontextmanager
 async def gateway_app(
     settings: Settings, transport: httpx.AsyncBaseTransport | None = None, clock: Clock = time.time
 ) -> AsyncIterator[Gateway]:
-    log = open_log()
-    builder = SnapshotBuilder(settings)
-    policy, signer = LivePolicy(settings.policy, builder, log), Signer(builder.keyring)
     async with AsyncExitStack() as stack:
-        reporter = Reporter(log, settings.audit_log, lambda: policy.current.policy.alerts.webhook_url)
-        stack.callback(reporter.close)
-        store = open_store(settings.redis_url, log, clock)
-        stack.push_async_callback(store.close)
-        client = UpstreamClient(transport or PooledTransport())
-        stack.push_async_callback(client.close)
-        fleet = Fleet(client, reporter)
-        stack.callback(fleet.stop)
-        cache, retention, queues = ResponseCache(store, clock), Retention(store), Queues()
-        semantic = SemanticFinder(cache, store, fleet, clock, log)
-
-        def adopt(snapshot: Snapshot) -> None:
-            fleet.adopt(snapshot.router)
-            retention.apply(snapshot.directory.tenants.values())
-            semantic.apply(snapshot.directory.tenants.values())
-
-        _follow_policy(stack, policy, adopt, reporter.audit)
-        _in_background(stack, retention.run())
-        _in_background(stack, semantic.run())
-        pipeline = Pipeline(store, cache, semantic, Forwarder(fleet, queues, signer, clock), reporter)
-        drain, vitals = Drain(), Vitals(store, queues, fleet, reporter)
-        _in_background(stack, vitals.run())
-        routes = public_routes(store, client, reporter.audit, signer, drain)
-        app = TenantMiddleware(
-            InferenceRoutes(routes, pipeline, settings.max_body_bytes), lambda: policy.current, drain, reporter
-        )
-        yield Gateway(app, policy, semantic, queues, admin_routes(reporter.metrics, vitals), drain, log)
-
-
-def _follow_policy(
-    stack: AsyncExitStack, policy: LivePolicy[Snapshot], adopt: Callable[[Snapshot], None], audit: AuditLog
-) -> None:
-    loop = asyncio.get_running_loop()
-
-    def on_reload(snapshot: Snapshot) -> None:
-        audit.event("policy_reload", policy=snapshot.fingerprint)
-        loop.call_soon_threadsafe(adopt, snapshot)
-
-    adopt(policy.current)
-    policy.start(on_reload)
-    stack.callback(policy.stop)
-
-
-def _in_background(stack: AsyncExitStack, work: Coroutine[Any, Any, None]) -> None:
-    stack.callback(asyncio.create_task(work).cancel)
+        yield Gateway(settings, transport, clock, stack)

@@ -17,7 +17,7 @@ from multiprocessing.process import BaseProcess
 from prometheus_client.multiprocess import mark_process_dead
 
 from kvfence.errors import ConfigError
-from kvfence.http.listener import bind, listening, run_until_signal
+from kvfence.http.listener import bind, listening, run_until_signal, server_tls
 from kvfence.server import gateway_app
 from kvfence.settings import Settings
 from kvfence.telemetry.logs import open_log
@@ -37,14 +37,16 @@ def run(settings: Settings) -> None:
 
 
 def _serve(settings: Settings, sockets: Sequence[socket.socket]) -> None:
+    tls = server_tls(settings)
+
     async def main(stop: asyncio.Event) -> None:
         if parent := multiprocessing.parent_process():
             threading.Thread(target=_stop_with, args=[parent], daemon=True).start()
         async with gateway_app(settings) as gateway, AsyncExitStack() as stack:
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, gateway.policy.request_reload)
-            urls = {"url": await stack.enter_async_context(listening(gateway, sockets[0]))}
+            urls = {"url": await stack.enter_async_context(listening(gateway, sockets[0], tls=tls))}
             for listener in sockets[1:]:
-                urls["admin_url"] = await stack.enter_async_context(listening(gateway.admin, listener))
+                urls["admin_url"] = await stack.enter_async_context(listening(gateway.admin, listener, tls=tls))
             gateway.log.info("listening", **urls, store="redis" if settings.redis_url else "memory", pid=os.getpid())
             await stop.wait()
             gateway.log.info("draining", grace_seconds=settings.grace_seconds)

@@ -12,7 +12,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from kvfence.errors import ConfigError
 
-SECRET_SETTINGS = ("secret", "redis_url")
+SECRET_SETTINGS = ("secret", "redis_url", "admin_key")
 """These have no flag, since other users can read a command line. Each may be given as `NAME_FILE`."""
 
 _MIN_SECRET_CHARS = 32
@@ -60,6 +60,9 @@ class Settings(BaseSettings):
     redis_url: str | None = Field(default=None, repr=False)
     listen: Annotated[Address, NoDecode, BeforeValidator(_parse_address)] = Address("127.0.0.1", 8080)
     admin_listen: Annotated[Address | None, NoDecode, BeforeValidator(_parse_address)] = None
+    admin_key: SecretStr | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
     workers: Annotated[int, Field(ge=1, le=256)] = 1
     grace_seconds: Annotated[float, Field(ge=0, le=86_400)] = 25
     audit_log: Path | None = None
@@ -73,6 +76,13 @@ class Settings(BaseSettings):
         if len(trimmed) < _MIN_SECRET_CHARS:
             raise ValueError(f"must have at least {_MIN_SECRET_CHARS} characters; {_MAKE_A_SECRET}")
         return SecretStr(trimmed)
+
+    @field_validator("admin_key")
+    @classmethod
+    def _fit_for_a_header(cls, key: SecretStr | None) -> SecretStr | None:
+        if key and not re.fullmatch(r"[!-~]{16,}", key.get_secret_value().strip()):
+            raise ValueError(f"must have at least 16 ASCII characters, and no space; {_MAKE_A_SECRET}")
+        return key and SecretStr(key.get_secret_value().strip())
 
     @field_validator("redis_url")
     @classmethod
@@ -89,11 +99,13 @@ class Settings(BaseSettings):
         return url
 
     @model_validator(mode="after")
-    def _redis_has_a_secret(self) -> Self:
+    def _consistent(self) -> Self:
         if self.redis_url and "secret" not in self.model_fields_set:
             raise ValueError(
                 f"KVFENCE_SECRET is required with Redis, so that replicas and restarts share entries; {_MAKE_A_SECRET}"
             )
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise ValueError("KVFENCE_TLS_CERT and KVFENCE_TLS_KEY go together; set both, or neither")
         if self.workers > 1 and not self.redis_url:
             raise ValueError(
                 "KVFENCE_WORKERS above 1 needs KVFENCE_REDIS_URL, so that workers share a cache and limits"

@@ -103,7 +103,7 @@ async def test_replicas_catch_up_and_forget_together(start):
         assert b"password" not in b"".join(redis.get(key) for key in redis.keys("*:n:*"))
         await one.request("DELETE", "/v1/cache")
         await eventually(lambda: held(other) == 0)
-        assert all(key.endswith(b":generation") for key in redis.keys("*"))
+        assert all(key.endswith((b":generation", b":tally")) for key in redis.keys("*"))
         assert await other.status_of(chat(REWORDED)) == MISS
 
 

@@ -3,7 +3,7 @@ import openai
 import pytest
 
 from kvfence.pipeline import forwarding
-from tests.support.gateway import HIT, MISS, eventually
+from tests.support.gateway import HIT, MISS, chat, eventually
 
 
 async def test_two_tenants_share_the_engine_and_no_cache(gateway, vllm_url, model, long_text, monkeypatch):
@@ -58,3 +58,20 @@ async def test_the_canary_proves_the_salt(start, vllm_url):
     gateway = await start(main={"url": vllm_url, "canary": True})
     (event,) = await eventually(lambda: gateway.audit("canary"), 110)
     assert event["verdict"] == "isolated"
+
+
+async def test_after_an_erase_through_another_gateway_the_engine_reuses_nothing(
+    start, vllm_url, redis_url, model, long_text
+):
+    shared = {"main": {"url": vllm_url}, "cache": {"ttl_seconds": 10**8}, "redis_url": redis_url, "secret": long_text}
+    one, other = await start(**shared), await start(**shared)
+
+    async def ask(tenant, question):
+        reply = await other.post(chat(long_text[:2000] + question, model=model, max_tokens=1), tenant)
+        return reply.headers["cache-status"], reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    for tenant in "ab":
+        await ask(tenant, "First?")
+    assert (await ask("a", "Second?"))[1] > 0
+    await one.request("DELETE", "/v1/cache")
+    assert [await ask(tenant, "First?") for tenant in "ab"] == [(MISS, 0), (HIT, 0)]

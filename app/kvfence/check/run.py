@@ -7,6 +7,7 @@ from kvfence.check.redis import check_redis
 from kvfence.check.result import Result
 from kvfence.check.upstreams import check_upstreams
 from kvfence.errors import ConfigError
+from kvfence.http.listener import server_tls
 from kvfence.pipeline.snapshot import SnapshotBuilder
 from kvfence.policy.loader import load_policy
 from kvfence.settings import Settings, load_settings
@@ -17,6 +18,7 @@ async def results(policy_path: Path | None) -> AsyncIterator[Result]:
     subject = "settings"
     try:
         settings = load_settings(policy=policy_path)
+        server_tls(settings)
         yield _settings(settings)
         subject = "policy"
         snapshot = SnapshotBuilder(settings)(load_policy(settings.policy))

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from kvfence.cli import key
+from kvfence.cli.admin import erase, status
 from kvfence.cli.calibrate import calibrate
 from kvfence.cli.check import check
 from kvfence.cli.demo import demo
@@ -28,7 +29,7 @@ def _build_app() -> typer.Typer:
     # Typer's own tracebacks can show local variables, and those hold keys.
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_kvfence)
-    for command in (demo, serve, init, check, probe, scan, calibrate):
+    for command in (demo, serve, init, check, status, erase, probe, scan, calibrate):
         app.command()(command)
     app.add_typer(key.build_commands(), name="key")
     return app

@@ -23,6 +23,7 @@ def check(
 
     from kvfence.check.result import Result
     from kvfence.check.run import results
+    from kvfence.cli.tables import wide_console
 
     async def collect() -> list[Result]:
         return [result async for result in results(policy)]
@@ -33,6 +34,5 @@ def check(
     for result in found:
         finding = Text.assemble(result.finding, (f"\nFix: {result.fix}" if result.fix else "", "bold"))
         table.add_row(Text(result.subject), Text(result.level, _STYLES[result.level]), finding)
-    console = Console()
-    Console(width=console.width if console.is_terminal else 200).print(table)
+    wide_console().print(table)
     raise Exit(int(any(result.level == "fault" for result in found)))

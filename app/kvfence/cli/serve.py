@@ -23,6 +23,11 @@ def serve(
             show_default="KVFENCE_ADMIN_LISTEN, or off",
         ),
     ] = None,
+    tls_cert: Annotated[
+        Path | None,
+        Option(help="A PEM certificate chain, for both ports.", show_default="KVFENCE_TLS_CERT, or plain HTTP"),
+    ] = None,
+    tls_key: Annotated[Path | None, Option(help="Its private key.", show_default="KVFENCE_TLS_KEY")] = None,
     workers: Annotated[
         int | None, Option(help="Processes; more than one needs Redis.", show_default="KVFENCE_WORKERS, or 1")
     ] = None,
@@ -39,7 +44,7 @@ def serve(
 ) -> None:
     """Run the gateway.
 
-    Secrets have no flags: set KVFENCE_SECRET and KVFENCE_REDIS_URL, or the same names with _FILE.
+    Secrets have no flags: set KVFENCE_SECRET, KVFENCE_REDIS_URL and KVFENCE_ADMIN_KEY, or the same names with _FILE.
     """
     # Until the gateway is up to handle it, a request to reload must not end the process.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -49,6 +54,8 @@ def serve(
         policy=policy,
         listen=listen,
         admin_listen=admin_listen,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
         workers=workers,
         grace_seconds=grace_seconds,
         audit_log=audit_log,

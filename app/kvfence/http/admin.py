@@ -1,16 +1,26 @@
-"""The admin port."""
+"""The admin port: metrics for anyone who can reach it, and the rest for the admin key alone."""
 
 import asyncio
+import hmac
+from collections.abc import Awaitable, Callable
+from typing import Any
 
-from fastapi import FastAPI, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from kvfence.errors import RequestError
 from kvfence.http.framework import bare_app
+from kvfence.pipeline.overview import Overview
 from kvfence.pipeline.vitals import Vitals
 from kvfence.telemetry.metrics import Metrics
+from kvfence.tenancy.directory import credential_in
+from kvfence.tenancy.identity import unauthenticated
+from kvfence.tenancy.tenant import Tenant
+
+Json = dict[str, Any]
 
 
-def admin_routes(metrics: Metrics, vitals: Vitals) -> FastAPI:
+def admin_app(metrics: Metrics, vitals: Vitals, api: APIRouter, admin_key: str | None) -> FastAPI:
     app = bare_app("kvfence admin")
 
     @app.get("/metrics", summary="Prometheus metrics", response_class=Response)
@@ -18,4 +28,39 @@ def admin_routes(metrics: Metrics, vitals: Vitals) -> FastAPI:
         vitals.sample()
         return Response(await asyncio.to_thread(metrics.render), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
+    async def require_key(request: Request) -> None:
+        if admin_key is None:
+            raise RequestError(404, "not_found", "The admin API is off. Set KVFENCE_ADMIN_KEY on the gateway.")
+        if not hmac.compare_digest((credential_in(request.headers) or "").encode(), admin_key.encode()):
+            raise unauthenticated("This route needs the gateway's KVFENCE_ADMIN_KEY, as 'Authorization: Bearer KEY'.")
+
+    app.include_router(api, dependencies=[Depends(require_key)])
     return app
+
+
+def admin_api(
+    overview: Overview, tenant_named: Callable[[str], Tenant], erase: Callable[[Tenant, str], Awaitable[Json]]
+) -> APIRouter:
+    api = APIRouter()
+
+    @api.get("/tenants", summary="Every tenant's figures, summed over replicas")
+    async def tenants() -> Json:
+        return {"tenants": await overview.tenants()}
+
+    @api.delete("/tenants/{id:path}/cache", summary="Erase a tenant, even one that has left the policy")
+    async def erase_tenant(id: str) -> Json:
+        tenant = tenant_named(id)
+        return {**await erase(tenant, "admin"), "in_policy": tenant.in_policy}
+
+    @api.get("/tenants/{id:path}", summary="One tenant's figures")
+    async def one_tenant(id: str) -> Json:
+        tenant = tenant_named(id)
+        if not tenant.in_policy:
+            raise RequestError(404, "tenant_not_found", "The policy has no such tenant. GET /tenants lists them.")
+        return await overview.tenant(tenant)
+
+    @api.get("/upstreams", summary="Each upstream's health, queue and verdicts, as this process sees them")
+    async def upstreams() -> Json:
+        return {"upstreams": overview.upstreams()}
+
+    return api

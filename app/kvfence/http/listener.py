@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import socket
+import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 
@@ -12,7 +13,7 @@ from starlette.types import ASGIApp
 
 from kvfence.errors import ConfigError
 from kvfence.http.connection import BoundedProtocol
-from kvfence.settings import Address
+from kvfence.settings import Address, Settings
 
 # Longer than the 60 s for which load balancers commonly keep an idle connection.
 KEEP_ALIVE_SECONDS = 75
@@ -26,13 +27,18 @@ class _Server(uvicorn.Server):
 
 
 @asynccontextmanager
-async def listening(app: ASGIApp, where: Address | socket.socket, grace_seconds: int = 1) -> AsyncIterator[str]:
+async def listening(
+    app: ASGIApp, where: Address | socket.socket, grace_seconds: int = 1, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[str]:
     """Yields the base URL. On leaving, requests in flight get a grace period to finish."""
     listener = bind(where) if isinstance(where, Address) else where
-    server = _Server(_config(app, grace_seconds))
+    config = _config(app, grace_seconds)
+    config.load()
+    config.ssl = tls
+    server = _Server(config)
     serving = asyncio.create_task(server.serve([listener]))
     try:
-        yield f"http://{Address(*listener.getsockname()[:2])}"
+        yield f"{'https' if tls else 'http'}://{Address(*listener.getsockname()[:2])}"
     finally:
         server.should_exit = True
         await serving
@@ -57,6 +63,18 @@ def run_until_signal(main: Callable[[asyncio.Event], Awaitable[None]]) -> None:
         await main(stop)
 
     uvloop.run(run())
+
+
+def server_tls(settings: Settings) -> ssl.SSLContext | None:
+    if settings.tls_cert is None:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+    except OSError as error:
+        fix = "Give readable PEM files, with a key that fits the certificate and has no password."
+        raise ConfigError(f"KVFENCE_TLS_CERT and KVFENCE_TLS_KEY cannot be loaded ({error.strerror}). {fix}") from None
+    return context
 
 
 def bind(address: Address) -> socket.socket:

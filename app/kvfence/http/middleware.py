@@ -58,6 +58,7 @@ class TenantMiddleware:
         snapshot = self._current()
         record.policy = snapshot.fingerprint
         record.client_request_id = headers.get("x-request-id", "")[:MAX_CLIENT_ID_CHARS] or None
+        record.measures.traceparent = headers.get("traceparent", "")
         if record.route is None:
             raise RequestError(404, "not_found", "There is no such route. GET /openapi.json lists them, under /v1.")
         identity = await snapshot.directory.identify(credential_in(headers))

@@ -1,5 +1,6 @@
 """The public routes that are not inference: models, the tenant's own cache, and health."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -9,20 +10,22 @@ from kvfence.http.drain import Drain
 from kvfence.http.framework import bare_app
 from kvfence.http.openapi import describe_inference
 from kvfence.pipeline.exchange import Exchange
+from kvfence.pipeline.overview import holdings_of
 from kvfence.store.contract import Store
-from kvfence.telemetry.audit import AuditLog
 from kvfence.tenancy.assertions import Signer
-from kvfence.tenancy.scope import Scope
+from kvfence.tenancy.tenant import Tenant
 from kvfence.upstream.catalog import models_for
 from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.routing import model_not_found
 
+Erase = Callable[[Tenant, str], Awaitable[dict[str, Any]]]
 
-def public_routes(store: Store, client: UpstreamClient, audit: AuditLog, signer: Signer, drain: Drain) -> FastAPI:
+
+def public_routes(store: Store, client: UpstreamClient, erase: Erase, signer: Signer, drain: Drain) -> FastAPI:
     app = bare_app("kvfence")
     _add_health(app, drain)
     _add_models(app, client)
-    _add_cache(app, store, audit)
+    _add_cache(app, store, erase)
     app.get("/.well-known/jwks.json", summary="The key that signs assertions of the tenant")(signer.jwks)
     describe_inference(app)
     return app
@@ -69,18 +72,12 @@ def _add_models(app: FastAPI, client: UpstreamClient) -> None:
         raise model_not_found()
 
 
-def _add_cache(app: FastAPI, store: Store, audit: AuditLog) -> None:
+def _add_cache(app: FastAPI, store: Store, erase: Erase) -> None:
     @app.get("/v1/cache", summary="What this tenant has in the cache, and its quota")
     async def cache_figures(request: Request) -> dict[str, Any]:
-        tenant = _for_whole_tenant(request).tenant
-        held = await store.tidy(Scope(tenant))
-        terms = tenant.cache_policy.model_dump(include={"max_entries", "max_bytes", "ttl_seconds", "eviction"})
-        return {"tenant": tenant.id, "entries": held.entries, "bytes": held.bytes, **terms}
+        return await holdings_of(store, _for_whole_tenant(request).tenant)
 
     @app.delete("/v1/cache", summary="Erase this tenant's cached answers, and change its salt")
     async def erase_cache(request: Request) -> dict[str, Any]:
         exchange = _for_whole_tenant(request)
-        erased = await store.erase(Scope(exchange.tenant))
-        receipt = {"tenant": exchange.tenant.id, "entries": erased.entries, "bytes": erased.bytes}
-        audit.event("erase", request_id=exchange.record.request_id, **receipt)
-        return receipt
+        return await erase(exchange.tenant, exchange.record.request_id)

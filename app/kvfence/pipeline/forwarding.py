@@ -42,7 +42,10 @@ class Forwarder:
             if not began and error.status != 504:
                 ticket.spent = 0
             raise
-        exchange.record.measures.elsewhere += time.perf_counter() - left
+        finally:
+            measures = exchange.record.measures
+            measures.forwarded = left, time.perf_counter()
+            measures.elsewhere += measures.forwarded[1] - left
         return answer
 
     def _isolate(self, exchange: Exchange, request: Vetted, lookup: Lookup) -> Fenced:

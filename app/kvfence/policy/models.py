@@ -57,6 +57,12 @@ class CanaryPolicy(Frozen):
     require_verified: bool = False
 
 
+class TlsPolicy(Frozen):
+    ca_file: str | None = None
+    cert_file: str | None = None
+    key_file: str | None = None
+
+
 class UpstreamPolicy(Frozen):
     url: Many[BaseUrl]
     """The base URL of each replica, without `/v1` or a trailing slash."""
@@ -68,6 +74,7 @@ class UpstreamPolicy(Frozen):
     dedicated_to: TenantName | None = None
     max_concurrency: Limit = 256
     expand_addresses: bool = False
+    tls: TlsPolicy | None = None
     assert_tenant: bool = False
     timeouts: Timeouts = Timeouts()
     canary: Annotated[CanaryPolicy | None, Switch] = CanaryPolicy()

@@ -95,4 +95,10 @@ class Store(Protocol):
     async def erase(self, scope: Scope) -> Holdings:
         """Replaces the tenant's generation, and returns what it then deleted. Raises `StoreUnavailableError`."""
 
+    async def replicate(self, scope: Scope) -> tuple[int, int]:
+        """Waits briefly. Returns how many of the store's replicas have every write so far, and how many there are."""
+
+    async def tally(self, scope: Scope, amounts: Mapping[str, int]) -> dict[str, int]:
+        """Adds to the tenant's counts, and returns them. They go once it has been idle for a TTL."""
+
     async def close(self) -> None: ...

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import itertools
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -137,6 +137,7 @@ class MemoryStore:
     def __init__(self, clock: Clock = time.time) -> None:
         self._clock = clock
         self._generations: defaultdict[str, bytes] = defaultdict(new_generation)
+        self._tallies: dict[str, tuple[float, Counter[str]]] = {}
         self._meters = Meters()
         self._positions = itertools.count(1)
         self._shelves: dict[str, _Shelf] = {}
@@ -187,6 +188,18 @@ class MemoryStore:
         shelf = self._shelves.pop(scope.namespace, None) or _Shelf(scope.policy)
         shelf.expire(now_ms(self._clock))
         return shelf.holdings
+
+    async def replicate(self, scope: Scope) -> tuple[int, int]:
+        return 0, 0
+
+    async def tally(self, scope: Scope, amounts: Mapping[str, int]) -> dict[str, int]:
+        added_at, counts = self._tallies.get(scope.namespace, (0, Counter()))
+        if added_at < self._clock() - scope.policy.ttl_seconds:
+            counts = Counter()
+        if amounts:
+            counts.update(amounts)
+            self._tallies[scope.namespace] = self._clock(), counts
+        return dict(counts)
 
     async def close(self) -> None:
         for namespace in self._shelves:

@@ -24,14 +24,16 @@ CLIENT_LEFT = 499
 
 @dataclass(slots=True)
 class Measures:
-    """What the metrics want of a request beyond its record. Moments are `perf_counter`'s."""
+    """What metrics and traces want of a request beyond its record. Moments are `perf_counter`'s."""
 
     started: float = field(default_factory=time.perf_counter)
     first_event: float | None = None
     queue_wait: float | None = None
     elsewhere: float = 0
     """Seconds spent waiting for the client, an identical request, the queue and the engine."""
+    forwarded: tuple[float, float] | None = None
     evicted: int = 0
+    traceparent: str = ""
 
 
 @dataclass

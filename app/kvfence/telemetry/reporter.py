@@ -8,6 +8,8 @@ from kvfence.telemetry.alerts import Alert, Alerts
 from kvfence.telemetry.audit import AuditLog, AuditRecord
 from kvfence.telemetry.logs import Log
 from kvfence.telemetry.metrics import Metrics
+from kvfence.telemetry.tally import Tally
+from kvfence.telemetry.traces import Traces
 
 
 class Reporter:
@@ -15,11 +17,16 @@ class Reporter:
         self.log = log
         self.audit = AuditLog(audit_log, log)
         self.metrics = Metrics()
+        self.tally = Tally()
+        self._traces = Traces.if_configured(log)
         self.alerts = Alerts(webhook_url, log)
 
     def request(self, record: AuditRecord) -> None:
         self.audit.request(record)
         self.metrics.observe(record)
+        self.tally.add(record)
+        if self._traces:
+            self._traces.add(record)
         if record.findings and (rules := {found.rule for found in record.findings} - {EVERYDAY_TOKEN}):
             self.alerts.note(Alert.FINDINGS, str(record.tenant), rules, record.request_id)
 
@@ -37,5 +44,7 @@ class Reporter:
             self.alerts.note(Alert.LEAK, upstream, [" ".join(where.values())])
 
     def close(self) -> None:
+        if self._traces:
+            self._traces.close()
         self.alerts.close()
         self.audit.close()

@@ -24,12 +24,17 @@ class Directory:
 
     def __init__(self, policy: Policy, keyring: Keyring, key_sets: KeySets) -> None:
         self.tenants = {name: Tenant(name, policy, keyring) for name in policy.tenants}
+        self._policy, self._keyring = policy, keyring
         self._trusted = [Trusted(issuer, key_sets.of(issuer.jwks_url, issuer.jwks_file)) for issuer in policy.jwt]
         self._by_digest = {
             key.digest: Identity(self.tenants[name], key.id, key.expires.timestamp() if key.expires else None)
             for name, account in policy.tenants.items()
             for key in account.keys
         }
+
+    def tenant_named(self, name: str) -> Tenant:
+        """For the operator. It need not be in the policy."""
+        return self.tenants.get(name) or Tenant(name, self._policy, self._keyring)
 
     async def identify(self, credential: str | None) -> Identity:
         """It waits only for a token's issuer, when its keys are not cached. Call `require_active` on the result."""

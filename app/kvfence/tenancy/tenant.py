@@ -14,6 +14,7 @@ class Tenant:
         # A tenant that has left the policy has no rights, but still has keys, so that it can be erased.
         account = policy.tenants.get(name) or TenantPolicy(disabled=True, models=())
         self.id = name
+        self.in_policy = name in policy.tenants
         self.disabled = account.disabled
         self.models = account.models
         self.cache_policy = policy.cache_policy_of(name)

@@ -45,6 +45,8 @@ def _failures_translated() -> Iterator[None]:
         raise UpstreamError(504, "upstream_timeout", "The upstream did not answer in time. Try again.") from None
     except (httpx.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
         message = "The upstream cannot be reached, or broke the connection. Try again shortly."
+        if isinstance(error.__cause__, aiohttp.ClientSSLError):
+            message = "TLS with the upstream failed. The operator should check its certificate, and its `tls` policy."
         raise UpstreamError(
             502, "upstream_unreachable", message, is_outage=True, never_sent=never_connected(error)
         ) from None
@@ -131,5 +133,5 @@ def _request(upstream: Upstream, url: str, payload: bytes | None, extra: Mapping
     headers = {**extra, "content-type": "application/json", "accept-encoding": "identity", "user-agent": "kvfence"}
     if upstream.api_key:
         headers["authorization"] = f"Bearer {upstream.api_key}"
-    extensions = {"timeout": {"connect": upstream.policy.timeouts.connect_seconds}}
+    extensions = {"timeout": {"connect": upstream.policy.timeouts.connect_seconds}, "tls": upstream.tls}
     return httpx.Request("POST" if payload else "GET", url, headers=headers, content=payload, extensions=extensions)

@@ -9,6 +9,7 @@ from kvfence.policy.patterns import matches_any
 from kvfence.protocol.engines import ENGINES, Engine
 from kvfence.sanitize.vocabulary import Vocabulary
 from kvfence.tenancy.tenant import Tenant
+from kvfence.upstream.tls import Tls, load_tls
 from kvfence.upstream.vocabularies import Vocabularies
 
 
@@ -17,6 +18,7 @@ class Upstream:
     name: str
     policy: UpstreamPolicy
     vocabulary: Vocabulary
+    tls: Tls | None
     api_key: str | None = field(default=None, repr=False)
 
     @property
@@ -50,7 +52,7 @@ class Router:
         if not policy.upstreams:
             raise ConfigError("The policy has no upstreams. Add 'upstreams: {main: {url: http://HOST:8000}}'.")
         self.upstreams = [
-            Upstream(name, spec, vocabularies.of(name, spec.tokenizer), _api_key(name, spec))
+            Upstream(name, spec, vocabularies.of(name, spec.tokenizer), load_tls(name, spec.tls), _api_key(name, spec))
             for name, spec in policy.upstreams.items()
         ]
         self._dedicated: dict[str | None, list[Upstream]] = {}

@@ -32,7 +32,7 @@ class RedisStore:
         self._clock = clock
         self._last_seen: defaultdict[str, bytes] = defaultdict(new_generation)
         self._begin, self._finish, self._tidy, self._erase = map(Script.load, ("begin", "finish", "tidy", "erase"))
-        self._notes, self._renew = map(Script.load, ("notes", "renew"))
+        self._notes, self._renew, self._tally = map(Script.load, ("notes", "renew", "tally"))
         self._local = Meters()
 
     @property
@@ -105,6 +105,17 @@ class RedisStore:
             successor = []
         raise StoreUnavailableError
 
+    async def replicate(self, scope: Scope) -> tuple[int, int]:
+        return await self._link.wait_for_replicas(_generation_key(scope))
+
+    async def tally(self, scope: Scope, amounts: Mapping[str, int]) -> dict[str, int]:
+        pairs: list[tuple[Argument, Argument]] = list(amounts.items())
+        _, flat = await self._run(self._tally, scope, *chain.from_iterable(pairs))
+        totals = zip(flat[::2], flat[1::2], strict=True)
+        return {
+            name.decode(errors="replace"): int(total) for name, total in totals if total.isdigit() and len(total) < 20
+        }
+
     async def close(self) -> None:
         await self._link.close()
 
@@ -129,9 +140,13 @@ class RedisStore:
         policy, namespace = scope.policy, scope.namespace
         terms = (ttl_ms(policy), policy.eviction, policy.max_entries, int(policy.max_bytes))
         common = (self._last_seen[namespace].hex(), now_ms(self._clock), *terms)
-        stored, reply = await self._link.run(script, f"kvf:1:{{{namespace}}}:generation", (*common, *arguments))
+        stored, reply = await self._link.run(script, _generation_key(scope), (*common, *arguments))
         generation = self._last_seen[namespace] = bytes.fromhex(stored.decode())
         return generation, reply
+
+
+def _generation_key(scope: Scope) -> str:
+    return f"kvf:1:{{{scope.namespace}}}:generation"
 
 
 def _rounds(seconds: float) -> Iterator[None]:

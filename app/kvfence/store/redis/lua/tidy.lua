@@ -1,5 +1,6 @@
 -- Replies {done, entries, bytes}: what the tenant holds, once no upkeep is left.
 
+if call('PTTL', root .. 'tally') > ttl then call('PEXPIRE', root .. 'tally', ttl) end
 local swept = sweep_retired()
 local settled = open()
 close()

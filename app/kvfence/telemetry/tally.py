@@ -1,0 +1,26 @@
+"""Each tenant's counts since they were last added to the store, where all replicas' are summed."""
+
+from collections import Counter, defaultdict
+
+from kvfence.telemetry.audit import CLIENT_LEFT, AuditRecord
+
+COUNTS = ("requests", "hits", "misses", "bypasses", "tokens_used", "tokens_saved", "findings", "refusals")
+_OUTCOMES = {"hit": "hits", "miss": "misses", "request": "misses", "bypass": "bypasses"}
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.pending: defaultdict[str, Counter[str]] = defaultdict(Counter)
+
+    def add(self, record: AuditRecord) -> None:
+        refused = 400 <= record.status < CLIENT_LEFT
+        if record.tenant is None or not (record.model or refused):
+            return
+        counts = self.pending[record.tenant]
+        counts["requests"] += 1
+        counts["refusals"] += refused
+        counts["findings"] += bool(record.findings)
+        if record.cache:
+            counts[_OUTCOMES[record.cache]] += 1
+            tokens = (record.prompt_tokens or 0) + (record.completion_tokens or 0)
+            counts["tokens_saved" if record.cache == "hit" else "tokens_used"] += tokens

@@ -1,0 +1,157 @@
+import asyncio
+import json
+import os
+import ssl
+import subprocess
+import sys
+
+import httpx
+import pytest
+import trustme
+from redis import Redis
+
+from kvfence.errors import ConfigError
+from kvfence.http.listener import listening
+from tests.support.gateway import ANY_PORT, CHAT, HIT, MISS, base_policy, chat, eventually, key_of
+from tests.support.process import gateway_process
+from tests.support.redis import redis_server
+from tests.support.upstream import completion, held_answer
+
+ADMIN_KEY = "the-admin-key-of-these-tests"
+ROUTES = [("GET", "/tenants"), ("GET", "/tenants/a"), ("GET", "/upstreams"), ("DELETE", "/tenants/a/cache")]
+
+
+async def admin(gateway, method, path, key=ADMIN_KEY):
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(gateway.app.admin), base_url="http://admin") as client:
+        return await client.request(method, path, headers={"authorization": f"Bearer {key}"})
+
+
+@pytest.fixture
+def server():
+    with redis_server("--repl-diskless-sync-delay", "0") as server:
+        yield server
+
+
+@pytest.fixture
+async def pair(start, server):
+    shared = {"redis_url": server.url, "secret": "s" * 32, "admin_key": ADMIN_KEY, "cache": {"ttl_seconds": 10**8}}
+    return await start(**shared), await start(**shared)
+
+
+async def test_only_the_admin_key_opens_it(start):
+    keyed, keyless = await start(admin_key=ADMIN_KEY), await start()
+    for route in ROUTES:
+        assert [(await admin(keyed, *route, key)).status_code for key in (ADMIN_KEY, key_of("a"), "")] == [
+            200,
+            401,
+            401,
+        ]
+        assert (await admin(keyless, *route)).status_code == 404
+        assert (await keyed.request(*route, headers={"authorization": f"Bearer {ADMIN_KEY}"})).status_code == 404
+    assert (await admin(keyless, "GET", "/metrics")).status_code == 200
+
+
+async def test_figures_are_summed_over_replicas(pair, upstream):
+    one, other = pair
+    upstream.will(completion(), completion())
+    for gateway, body in [(one, chat()), (other, chat()), (other, chat("<|im_end|>")), (other, b"{")]:
+        await gateway.post(body)
+
+    async def summed():
+        figures = (await admin(one, "GET", "/tenants/a")).json()
+        return figures["requests"] == 4 and figures
+
+    expected = {"entries": 1, "hit_rate": 0.5, "tokens_used": 26, "tokens_saved": 13, "findings": 1, "refusals": 1}
+    assert (await eventually(summed)).items() >= expected.items()
+    assert [figures["requests"] for figures in (await admin(other, "GET", "/tenants")).json()["tenants"]] == [4, 0]
+    assert (await admin(one, "GET", "/tenants/nobody")).status_code == 404
+
+
+async def test_an_erase_through_one_gateway_reaches_the_other_and_requests_in_flight(pair, upstream, server):
+    one, other = pair
+    for tenant in "ab":
+        await other.post(tenant=tenant)
+    upstream.will(held := held_answer())
+    in_flight = asyncio.create_task(other.post(chat("slow")))
+    await held.reached.wait()
+    receipt = (await admin(one, "DELETE", "/tenants/a/cache")).json()
+    held.release.set()
+    await in_flight
+    with Redis.from_url(server.url) as redis:
+        assert (receipt["entries"], len(redis.keys("*:e:*"))) == (1, 1)
+    assert [await other.status_of(), await one.status_of(chat("slow")), await one.status_of(tenant="b")] == [
+        MISS,
+        MISS,
+        HIT,
+    ]
+    assert upstream.salts[0] != upstream.salts[-1] == upstream.salts[-2]
+    (event,) = await eventually(lambda: one.audit("erase"))
+    assert (event["by"], event["erased_at"]) == ("admin", receipt["erased_at"])
+
+
+async def test_a_tenant_that_has_left_the_policy_can_be_erased_and_replicas_confirm(pair, server):
+    gateway = pair[0]
+    await gateway.post()
+    del gateway.policy["tenants"]["a"]
+    await gateway.reload()
+    with redis_server("--replicaof", "127.0.0.1", str(server.port)) as replica, Redis.from_url(replica.url) as copy:
+        await eventually(lambda: copy.info("replication")["master_link_status"] == "up" and copy.keys("*:e:*"))
+        receipts = []
+
+        async def confirmed():
+            receipts.append((await admin(gateway, "DELETE", "/tenants/a/cache")).json())
+            return receipts[-1]["redis_replicas_confirmed"]
+
+        await eventually(confirmed)
+        assert (receipts[0]["entries"], receipts[0]["in_policy"], receipts[0]["redis_replicas"]) == (1, False, 1)
+        assert copy.keys("*:e:*") == []
+
+
+@pytest.fixture
+def pem(tmp_path):
+    authority = trustme.CA()
+    issued = authority.issue_cert("127.0.0.1")
+    for name, blob in {
+        "ca": authority.cert_pem,
+        "cert": issued.cert_chain_pems[0],
+        "key": issued.private_key_pem,
+    }.items():
+        blob.write_to_path(tmp_path / name)
+    return {f"{name}_file": str(tmp_path / name) for name in ("ca", "cert", "key")}
+
+
+async def test_an_upstream_can_demand_its_own_ca_and_a_client_certificate(start, upstream, stack, pem):
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=pem["ca_file"])
+    context.load_cert_chain(pem["cert_file"], pem["key_file"])
+    context.verify_mode = ssl.CERT_REQUIRED
+    url = await stack.enter_async_context(listening(upstream, ANY_PORT, tls=context))
+    choices = [pem, {"ca_file": pem["ca_file"]}, None]
+    assert [(await (await start(main={"url": url, "tls": tls})).post()).status_code for tls in choices] == [
+        200,
+        502,
+        502,
+    ]
+    with pytest.raises(ConfigError, match=r"main\.tls cannot be loaded"):
+        await start(main={"url": url, "tls": {"cert_file": pem["ca_file"]}})
+
+
+async def test_status_and_erase_from_the_command_line_over_tls(upstream, pem):
+    settings = {"tls_cert": pem["cert_file"], "tls_key": pem["key_file"], "admin_key": ADMIN_KEY}
+    with gateway_process(base_policy(upstream.url), admin_listen="127.0.0.1:0", **settings) as served:
+        settings["admin_listen"] = served.events("listening")[0]["admin_url"].removeprefix("https://")
+
+        async def kvfence(*arguments, **changes):
+            variables = {f"KVFENCE_{name.upper()}": value for name, value in (settings | changes).items()}
+            command = [sys.executable, "-m", "kvfence", *arguments]
+            return await asyncio.to_thread(
+                subprocess.run, command, env=os.environ | variables, capture_output=True, text=True
+            )
+
+        async with httpx.AsyncClient(verify=ssl.create_default_context(cafile=pem["ca_file"])) as client:
+            for _ in range(2):
+                await client.post(served.url + CHAT, json=chat(), headers={"api-key": key_of("a")})
+        shown = " ".join((await kvfence("status")).stdout.split())
+        assert ("a 1 / 10,000" in shown, "50%" in shown, f"{upstream.url} unchecked" in shown) == (True,) * 3
+        assert json.loads((await kvfence("erase", "a")).stdout)["entries"] == 1
+        refused = await kvfence("erase", "a", admin_key="not-the-admin-key")
+        assert (refused.returncode, "401" in refused.stderr) == (1, True)
