@@ -8,10 +8,10 @@ import statistics
 import time
 
 import numpy
-from kvfence.meaning.local import LocalEmbedder
 
 from kvfence.cache.semantic.index import Row
 from kvfence.cache.semantic.shelf import Shelf
+from kvfence.meaning.local import LocalEmbedder
 from kvfence.policy.models import CachePolicy, EmbedderPolicy, Policy
 from kvfence.store.memory import MemoryStore
 from kvfence.tenancy.keys import Keyring
