@@ -17,6 +17,7 @@ from multiprocessing.process import BaseProcess
 from prometheus_client.multiprocess import mark_process_dead
 
 from kvfence.errors import ConfigError
+from kvfence.heap import settle_heap
 from kvfence.http.listener import bind, listening, run_until_signal, server_tls
 from kvfence.server import gateway_app
 from kvfence.settings import Settings
@@ -44,6 +45,7 @@ def _serve(settings: Settings, sockets: Sequence[socket.socket]) -> None:
             threading.Thread(target=_stop_with, args=[parent], daemon=True).start()
         async with gateway_app(settings) as gateway, AsyncExitStack() as stack:
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, gateway.policy.request_reload)
+            settle_heap()
             urls = {"url": await stack.enter_async_context(listening(gateway, sockets[0], tls=tls))}
             for listener in sockets[1:]:
                 urls["admin_url"] = await stack.enter_async_context(listening(gateway.admin, listener, tls=tls))

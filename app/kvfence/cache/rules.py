@@ -1,6 +1,6 @@
 """Whether a request may use the cache: what the policy says, and what the client's `Cache-Control` says."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvfence.cache.outcome import Reason
 from kvfence.errors import BadRequestError
@@ -11,8 +11,7 @@ _RANDOM_SEED = -1
 """To vLLM and llama.cpp, this seed means no seed."""
 
 
-@dataclass(frozen=True, slots=True)
-class CacheControl:
+class CacheControl(NamedTuple):
     no_cache: bool = False
     no_store: bool = False
     only_if_cached: bool = False

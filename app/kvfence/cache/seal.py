@@ -5,7 +5,7 @@ writing request's id, a line feed and the payload. The first 9 bytes are the ass
 """
 
 import os
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -15,8 +15,7 @@ _HEADER_END = 9
 _NONCE_END = 21
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
+class Entry(NamedTuple):
     payload: bytes
     written: float
     stored_by: str

@@ -1,9 +1,12 @@
 """The limits on a connection that uvicorn does not set: the size and time of a request's head, and a stalled reader."""
 
 import asyncio
+from itertools import chain
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from kvfence.http.line import Line
 
 MAX_HEAD_BYTES = 64 * 2**10
 HEAD_SECONDS = 30
@@ -20,6 +23,7 @@ class BoundedProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._line = Line(transport)
         self._await_head()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -27,6 +31,7 @@ class BoundedProtocol(HttpToolsProtocol):
             if timer:
                 timer.cancel()
         super().connection_lost(exc)
+        self._line.hang_up()
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
@@ -49,10 +54,18 @@ class BoundedProtocol(HttpToolsProtocol):
         if self._head_timer:
             self._head_timer.cancel()
         self._head_bytes = self._head_timer = None
-        if len(self.url) + sum([len(name) + len(value) for name, value in self.headers]) > MAX_HEAD_BYTES:
+        if len(self.url) + sum(map(len, chain.from_iterable(self.headers))) > MAX_HEAD_BYTES:
             self.send_400_response(_HEAD_TOO_LARGE)
             raise ValueError(_HEAD_TOO_LARGE)  # stops the parser
         super().on_headers_complete()
+        if self.cycle:
+            self.scope["line"] = self.cycle.transport = self._line  # type: ignore[assignment, typeddict-unknown-key]
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        # A large body pauses the socket, and a hang-up shows only on one that is being read.
+        if not self.pipeline:
+            self.flow.resume_reading()
 
     def _should_upgrade(self) -> bool:
         """Makes uvicorn leave such a request alone, for `_parse` to read again."""

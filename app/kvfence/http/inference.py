@@ -5,7 +5,7 @@ import time
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvfence.errors import RequestError
-from kvfence.http.body import WhileConnected, read_body
+from kvfence.http.body import read_body
 from kvfence.pipeline.exchange import Exchange
 from kvfence.pipeline.steps import Pipeline
 from kvfence.protocol.apis import APIS
@@ -29,5 +29,5 @@ class InferenceRoutes:
         raw = await read_body(receive, exchange.headers, self._max_body_bytes)
         measures = exchange.record.measures
         measures.elsewhere += time.perf_counter() - measures.started
-        with WhileConnected(receive):
+        with scope["line"]:
             await self._pipeline.serve(exchange, api, raw)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvfence.errors import RequestError
-from kvfence.http.body import ClientLeftError
 from kvfence.http.drain import Drain, shutting_down
+from kvfence.http.line import ClientLeftError
 from kvfence.http.responder import AsgiResponder
 from kvfence.pipeline.exchange import Exchange
 from kvfence.pipeline.snapshot import Snapshot
@@ -35,7 +35,7 @@ class TenantMiddleware:
         if scope["path"] in OPEN_ROUTES:
             return await self._app(scope, receive, send)
         record = AuditRecord(route=_route_of(scope["path"]), client_address=(scope.get("client") or [None])[0])
-        responder = AsgiResponder(send, record)
+        responder = AsgiResponder(send, record, scope["line"] if scope["method"] != "HEAD" else None)
         api = APIS.get(scope["path"])
         try:
             with self._drain:
@@ -52,6 +52,8 @@ class TenantMiddleware:
             message = "The gateway failed. Give the operator this reply's X-Request-Id."
             await responder.send_error(RequestError(500, "internal_error", message), api)
         finally:
+            # It leads back to the scope, and a cycle would keep the request in memory until the next collection.
+            scope.pop("exchange", None)
             self._reporter.request(record)
 
     async def _admit(self, headers: Mapping[str, str], record: AuditRecord, responder: AsgiResponder) -> Exchange:
@@ -64,7 +66,7 @@ class TenantMiddleware:
         identity = await snapshot.directory.identify(credential_in(headers))
         record.tenant, record.key_id = identity.tenant.id, identity.key_id
         identity.require_active(time.time())
-        return Exchange(snapshot, identity, headers, record, responder)
+        return Exchange(snapshot, identity, identity.tenant, headers, record, responder)
 
 
 def _route_of(path: str) -> str | None:

@@ -79,11 +79,13 @@ class Ticket:
 
     def headers(self) -> Mapping[str, str]:
         limits, admission, headers = self._scope.limits, self.admission, {}
+        if admission is None:
+            return {}
         for kind, limit, used in (
-            ("requests", limits.requests_per_minute, admission.requests_used if admission else 0),
-            ("tokens", limits.tokens_per_minute, admission.tokens_used if admission else 0),
+            ("requests", limits.requests_per_minute, admission.requests_used),
+            ("tokens", limits.tokens_per_minute, admission.tokens_used),
         ):
-            if limit and admission:
+            if limit:
                 reset = admission.retry_seconds if admission.ruling == kind else WINDOW_SECONDS * (used > 0)
                 headers[f"x-ratelimit-limit-{kind}"] = str(limit)
                 headers[f"x-ratelimit-remaining-{kind}"] = str(max(limit - used, 0))

@@ -1,8 +1,7 @@
 """One authenticated request, as the door hands it to the pipeline."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from kvfence.pipeline.snapshot import Snapshot
 from kvfence.telemetry.audit import AuditRecord
@@ -20,14 +19,10 @@ class Responder(Protocol):
         """Waits while the client is behind."""
 
 
-@dataclass(frozen=True, slots=True)
-class Exchange:
+class Exchange(NamedTuple):
     snapshot: Snapshot
     identity: Identity
+    tenant: Tenant
     headers: Mapping[str, str]
     record: AuditRecord
     responder: Responder
-
-    @property
-    def tenant(self) -> Tenant:
-        return self.identity.tenant

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 from urllib.parse import quote
 
 from kvfence.pipeline.exchange import Exchange
@@ -19,8 +19,7 @@ MAX_DROPPED_NAMES = 16
 _MAX_NAME_BYTES = 128
 
 
-@dataclass(frozen=True, slots=True)
-class Vetted:
+class Vetted(NamedTuple):
     """A request that may go on, and where."""
 
     call: Call

@@ -15,6 +15,8 @@ from kvfence.upstream.fleet import Fleet
 from kvfence.upstream.replicas import Replica
 
 PUBLISH_SECONDS = 1
+MOST_PUBLISHED = 128
+"""Tenants at a time. With thousands active, publishing all would cost as many store calls as their requests do."""
 _AT_ONCE = 64
 
 
@@ -31,12 +33,12 @@ class Overview:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(PUBLISH_SECONDS)
-            await self.publish()
+            await self.publish(MOST_PUBLISHED)
 
-    async def publish(self) -> None:
+    async def publish(self, most: int | None = None) -> None:
         """Adds this process's counts to those in the store."""
         tenants = self._current().directory.tenants
-        for names in _batches([name for name in self._tally.pending if name in tenants]):
+        for names in _batches([name for name in self._tally.pending if name in tenants][:most]):
             await asyncio.gather(*[self._counts(tenants[name]) for name in names], return_exceptions=True)
 
     async def tenants(self) -> list[dict[str, Any]]:
@@ -75,7 +77,8 @@ class Overview:
         try:
             return await self._store.tally(Scope(tenant), pending)
         except StoreUnavailableError:
-            self._tally.pending[tenant.id].update(pending)
+            for name, amount in pending.items():
+                self._tally.pending[tenant.id][name] += amount
             raise
 
 

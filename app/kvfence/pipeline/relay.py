@@ -1,7 +1,7 @@
 """Reads an upstream's reply, plain or streamed, into an answer."""
 
 import time
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import orjson
 
@@ -12,12 +12,11 @@ from kvfence.protocol.api import Transcript, Usage
 from kvfence.protocol.call import Call
 from kvfence.protocol.reading import Json
 from kvfence.protocol.sse import Event, EventDecoder
-from kvfence.upstream.client import Reply, shape_checked
+from kvfence.upstream.client import Reply, ShapeChecked
 from kvfence.upstream.refusals import fault_in_reply
 
 
-@dataclass(frozen=True, slots=True)
-class Answer:
+class Answer(NamedTuple):
     units: list[bytes]
     """The answer to each unit that was asked for."""
     usage: Usage
@@ -32,14 +31,14 @@ async def read_answer(reply: Reply, call: Call, sent: Json, exchange: Exchange, 
     if reply.is_stream and call.streamed:
         transcript = call.api.transcript(call.body)
         last_events = await _relay(reply, transcript, exchange, ticket)
-        with shape_checked():
+        with ShapeChecked():
             return _answer(transcript.answer(), call, sent, transcript.too_large, last_events)
     raw = await reply.read()
     return await exchange.tenant.offloader.run(len(raw), lambda: _plain_answer(reply.decoded(raw), call, sent))
 
 
 def _plain_answer(whole: Json, call: Call, sent: Json) -> Answer:
-    with shape_checked():
+    with ShapeChecked():
         call.api.scrubber(call.body)(whole)
         return _answer(whole, call, sent)
 
@@ -62,7 +61,7 @@ async def _relay(reply: Reply, transcript: Transcript, exchange: Exchange, ticke
         # An event holds at least one token, so a client that leaves before the usage comes pays for no fewer.
         seen += len(events)
         ticket.spent = max(ticket.spent, ticket.prompt_tokens + seen)
-        with shape_checked():
+        with ShapeChecked():
             ready = _take(transcript, events)
         if transcript.ended:
             await reply.drain()

@@ -67,7 +67,7 @@ def parse_call(
     headers: Mapping[str, str] | None = None,
 ) -> Call:
     given = decode_body(raw)
-    extras = _take_extras(api, given, extra_fields)
+    extras = _take_extras(api, given, extra_fields) if extra_fields else {}
     root, reading = Spot([given], 0), Reading()
     api.body.visit(root, reading)
     if reject_unknown and reading.unknown:
@@ -83,7 +83,8 @@ def parse_call(
         body[name] = value
         # Nothing says what a template does with it, so it is trusted no more than a tool's result.
         FreeForm(Voice.TOOL).visit(Spot(body, name, root), reading)
-    return Call(api, body, reading, tuple(body.pop(name, "") for name in CLIENT_SALTS), _forwarded(api, headers or {}))
+    salts = tuple([body.pop(name, "") for name in CLIENT_SALTS])
+    return Call(api, body, reading, salts, _forwarded(api, headers or {}) if api.headers else {})
 
 
 def _forwarded(api: Api, given: Mapping[str, str]) -> dict[str, str]:

@@ -213,12 +213,10 @@ class Record(Shape):
         spot.holder[spot.key] = kept
         if not self.known.issuperset(given):
             self._leave_out(given, spot, reading)
-        for name, shape in self.fields.items():
-            if name not in given:
-                continue
+        for name in filter(given.__contains__, self.fields):
             if given[name] is not None:
                 kept[name] = given[name]
-                shape.visit(Spot(kept, name, spot), reading)
+                self.fields[name].visit(Spot(kept, name, spot), reading)
             elif name in self.nullable:
                 kept[name] = None
         for name in self.required:

@@ -35,7 +35,7 @@ class TokenFinder:
 
     def find(self, text: str) -> Iterator[Token]:
         """Overlapping ones too."""
-        if not any(opener in text for opener in self._openers):
+        if not any(map(text.__contains__, self._openers)):
             return
         data, at_byte, at_character = text.encode(), 0, 0
         while match := self._pattern.search(data, at_byte):

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import filterfalse
 from typing import Self
 
 from kvfence.sanitize.boundaries import TokenFinder, breaker_for
@@ -14,7 +15,7 @@ Counter = Callable[[Sequence[str]], int]
 def estimate_tokens(texts: Sequence[str]) -> int:
     """A quarter of a token for an ASCII character, rising with the UTF-8 length to a whole one for CJK."""
     characters = sum(map(len, texts))
-    extra_bytes = sum(len(text.encode()) - len(text) for text in texts if not text.isascii())
+    extra_bytes = sum([len(text.encode()) - len(text) for text in filterfalse(str.isascii, texts)])
     return math.ceil((characters + 1.5 * extra_bytes) / 4)
 
 

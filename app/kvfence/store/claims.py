@@ -1,8 +1,7 @@
 """What a request asks of its tenant's limits, and what it is told. Both travel with the store's two calls."""
 
-from dataclasses import dataclass
 from enum import StrEnum
-from typing import Literal
+from typing import Literal, NamedTuple
 
 WINDOW_SECONDS = 60
 LEASE_SECONDS = 15
@@ -10,8 +9,7 @@ LEASE_SECONDS = 15
 ANYONE = "*"
 
 
-@dataclass(frozen=True, slots=True)
-class Claim:
+class Claim(NamedTuple):
     id: str
     counts: bool
     """It is the request's first claim, so it counts as a request."""
@@ -33,8 +31,7 @@ class Ruling(StrEnum):
     OVER_CONCURRENCY = "concurrency"
 
 
-@dataclass(frozen=True, slots=True)
-class Admission:
+class Admission(NamedTuple):
     ruling: Ruling
     second: int = 0
     """When it was counted, so that it can be settled against that second."""
@@ -46,8 +43,7 @@ class Admission:
     """Redis was away, so this process kept the count by itself."""
 
 
-@dataclass(frozen=True, slots=True)
-class Settlement:
+class Settlement(NamedTuple):
     """Frees a claim's slot and lease, and corrects what it was counted for."""
 
     id: str

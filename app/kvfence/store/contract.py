@@ -10,7 +10,7 @@ A tenant's quota, TTL and eviction order come with each call, as `scope.policy`,
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from kvfence.store.claims import Admission, Claim, Settlement
 from kvfence.tenancy.scope import Scope
@@ -19,8 +19,7 @@ Clock = Callable[[], float]
 """Seconds since the epoch."""
 
 
-@dataclass(frozen=True, slots=True)
-class Found:
+class Found(NamedTuple):
     generation: bytes
     values: Sequence[bytes | None]
     """One for each id that was asked for."""
@@ -29,8 +28,7 @@ class Found:
     """The answer to the claim, if there was one."""
 
 
-@dataclass(frozen=True, slots=True)
-class Written:
+class Written(NamedTuple):
     stored: int = 0
     evicted: int = 0
 

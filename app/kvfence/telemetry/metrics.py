@@ -2,7 +2,9 @@
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
 
@@ -15,20 +17,40 @@ _WAITS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _OVERHEADS = (0.00025, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5)
 
 
+_Metric = TypeVar("_Metric", Counter, Histogram)
+
+
+def _by_labels(metric: _Metric) -> Callable[..., _Metric]:
+    """Finding a series costs several times as much as adding to it."""
+    return cache(metric.labels)
+
+
 class Metrics:
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
-        self._requests = self._counter("requests", "Requests, by final status", "tenant", "route", "status")
-        self._cache = self._counter("cache_outcomes", "What the cache did, and why", "tenant", "outcome", "reason")
-        self._evictions = self._counter("evictions", "Entries that a tenant's own writes pushed out", "tenant")
-        self._tokens = self._counter("tokens", "Tokens that the engine processed, or a hit saved", "tenant", "kind")
-        self._findings = self._counter("findings", "Requests that a sanitizer rule matched", "tenant", "rule")
+        self._requests = _by_labels(self._counter("requests", "Requests, by final status", "tenant", "route", "status"))
+        self._cache = _by_labels(
+            self._counter("cache_outcomes", "What the cache did, and why", "tenant", "outcome", "reason")
+        )
+        self._evictions = _by_labels(
+            self._counter("evictions", "Entries that a tenant's own writes pushed out", "tenant")
+        )
+        self._tokens = _by_labels(
+            self._counter("tokens", "Tokens that the engine processed, or a hit saved", "tenant", "kind")
+        )
+        self._findings = _by_labels(
+            self._counter("findings", "Requests that a sanitizer rule matched", "tenant", "rule")
+        )
         self.broken_seals = self._counter("broken_seals", "Entries that had been tampered with")
         self.store_errors = self._counter("store_errors", "Store calls that failed")
         self.audit_dropped = self._counter("audit_dropped", "Audit records that could not be written")
-        self._queue_wait = self._histogram("queue_wait", "Time in the fair queue", _WAITS, "upstream")
-        self._first_token = self._histogram("first_token", "Time to a streamed miss's first event", _WAITS, "upstream")
-        self._overhead = self._histogram("overhead", "Time in the gateway and its store", _OVERHEADS, "outcome")
+        self._queue_wait = _by_labels(self._histogram("queue_wait", "Time in the fair queue", _WAITS, "upstream"))
+        self._first_token = _by_labels(
+            self._histogram("first_token", "Time to a streamed miss's first event", _WAITS, "upstream")
+        )
+        self._overhead = _by_labels(
+            self._histogram("overhead", "Time in the gateway and its store", _OVERHEADS, "outcome")
+        )
         self.store_up = self._gauge("store_up", "1 while the store answers", "livemin")
         self.queued = self._gauge("queued_requests", "Requests in the fair queue", "livesum", "upstream")
         self.running = self._gauge("upstream_requests", "Calls to the engine in flight", "livesum", "upstream")
@@ -36,11 +58,11 @@ class Metrics:
 
     def observe(self, record: AuditRecord) -> None:
         tenant = record.tenant or ""
-        self._requests.labels(tenant, record.route or "", record.status).inc()
+        self._requests(tenant, record.route or "", record.status).inc()
         for rule in {found.rule for found in record.findings}:
-            self._findings.labels(tenant, rule).inc()
+            self._findings(tenant, rule).inc()
         if record.cache:
-            self._cache.labels(tenant, record.cache, record.cache_reason or "").inc()
+            self._cache(tenant, record.cache, record.cache_reason or "").inc()
             self._count_tokens(tenant, record)
             self._time(record)
 
@@ -54,21 +76,21 @@ class Metrics:
     def _count_tokens(self, tenant: str, record: AuditRecord) -> None:
         prompt, completion = record.prompt_tokens or 0, record.completion_tokens or 0
         if record.cache == "hit":
-            self._tokens.labels(tenant, "saved").inc(prompt + completion)
+            self._tokens(tenant, "saved").inc(prompt + completion)
         else:
-            self._tokens.labels(tenant, "prompt").inc(prompt)
-            self._tokens.labels(tenant, "completion").inc(completion)
+            self._tokens(tenant, "prompt").inc(prompt)
+            self._tokens(tenant, "completion").inc(completion)
         if record.measures.evicted:
-            self._evictions.labels(tenant).inc(record.measures.evicted)
+            self._evictions(tenant).inc(record.measures.evicted)
 
     def _time(self, record: AuditRecord) -> None:
         measures = record.measures
         if measures.queue_wait is not None:
-            self._queue_wait.labels(record.upstream).observe(measures.queue_wait)
+            self._queue_wait(record.upstream).observe(measures.queue_wait)
         if measures.first_event is not None:
-            self._first_token.labels(record.upstream).observe(measures.first_event - measures.started)
+            self._first_token(record.upstream).observe(measures.first_event - measures.started)
         if record.status == 200:
-            self._overhead.labels(record.cache).observe(time.perf_counter() - measures.started - measures.elsewhere)
+            self._overhead(record.cache).observe(time.perf_counter() - measures.started - measures.elsewhere)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"kvfence_{name}", meaning, labels, registry=self._registry)

@@ -1,6 +1,6 @@
 """Each tenant's counts since they were last added to the store, where all replicas' are summed."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 from kvfence.telemetry.audit import CLIENT_LEFT, AuditRecord
 
@@ -10,7 +10,8 @@ _OUTCOMES = {"hit": "hits", "miss": "misses", "request": "misses", "bypass": "by
 
 class Tally:
     def __init__(self) -> None:
-        self.pending: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.pending: defaultdict[str, defaultdict[str, int]] = defaultdict(lambda: defaultdict(int))
+        """The tenant that has waited longest comes first."""
 
     def add(self, record: AuditRecord) -> None:
         refused = 400 <= record.status < CLIENT_LEFT
@@ -18,8 +19,10 @@ class Tally:
             return
         counts = self.pending[record.tenant]
         counts["requests"] += 1
-        counts["refusals"] += refused
-        counts["findings"] += bool(record.findings)
+        if refused:
+            counts["refusals"] += 1
+        if record.findings:
+            counts["findings"] += 1
         if record.cache:
             counts[_OUTCOMES[record.cache]] += 1
             tokens = (record.prompt_tokens or 0) + (record.completion_tokens or 0)

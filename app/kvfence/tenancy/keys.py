@@ -9,7 +9,10 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 def framed(*parts: bytes) -> bytes:
     """Prefixes each part with its length, so that no two lists of parts give the same bytes."""
-    return b"".join([len(part).to_bytes(8) + part for part in parts])
+    pieces: list[bytes] = []
+    for part in parts:
+        pieces += len(part).to_bytes(8), part
+    return b"".join(pieces)
 
 
 def mac(key: bytes, *parts: bytes) -> bytes:

@@ -11,7 +11,7 @@ from kvfence.errors import UpstreamError
 from kvfence.protocol.api import Api
 from kvfence.protocol.call import parse_call
 from kvfence.protocol.engines import Fence
-from kvfence.upstream.client import UpstreamClient, shape_checked
+from kvfence.upstream.client import ShapeChecked, UpstreamClient
 from kvfence.upstream.fence import fence
 from kvfence.upstream.routing import Upstream
 
@@ -109,7 +109,7 @@ class Canary:
             self._upstream, self._url + fenced.route, payload, fenced.secrets, fenced.headers
         ) as reply:
             answer = await reply.json()
-        with shape_checked():
+        with ShapeChecked():
             usage = self._api.usage(answer)
         if not (usage.prompt_tokens and usage.cached_tokens):
             return False

@@ -36,7 +36,7 @@ class Fleet:
     @asynccontextmanager
     async def open(self, upstream: Upstream, call: Call, fenced: Fenced) -> AsyncIterator[Reply]:
         """Goes on to another replica only while the request cannot have begun."""
-        failure: RequestError = UpstreamError(502, "upstream_unreachable", "The upstream's name has no address.")
+        failure: RequestError | None = None
         for replica in await self._candidates(upstream, call, fenced):
             if refusal := await _refusal_by(replica, call):
                 failure = refusal
@@ -57,7 +57,7 @@ class Fleet:
                 failure = error
             finally:
                 replica.in_flight -= 1
-        raise failure
+        raise failure or UpstreamError(502, "upstream_unreachable", "The upstream's name has no address.")
 
     async def _candidates(self, upstream: Upstream, call: Call, fenced: Fenced) -> list[Replica]:
         replicas = self.by_upstream.get(_key(upstream))

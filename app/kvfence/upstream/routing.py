@@ -1,6 +1,7 @@
 """Which upstream serves a model."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from kvfence.errors import ConfigError, RequestError
@@ -42,7 +43,7 @@ class Upstream:
         patterns = self.policy.models
         if model in patterns:
             return 3
-        if matches_any(model, (pattern for pattern in patterns if pattern != "*")):
+        if patterns != ("*",) and matches_any(model, [pattern for pattern in patterns if pattern != "*"]):
             return 2
         return int("*" in patterns)
 
@@ -63,12 +64,10 @@ class Router:
         return [*self._dedicated.get(tenant.id, ()), *self._dedicated.get(None, ())]
 
     def find(self, tenant: Tenant, model: str) -> Upstream | None:
-        claims = [
-            (upstream.policy.dedicated_to is not None, claim, upstream)
-            for upstream in self.open_to(tenant)
-            if (claim := upstream.claim_on(model))
-        ]
-        return max(claims, key=lambda claim: claim[:2])[2] if claims else None
+        """One that is dedicated to the tenant beats any that is shared."""
+        return _best_claim(self._dedicated.get(tenant.id, ()), model) or _best_claim(
+            self._dedicated.get(None, ()), model
+        )
 
     def route(self, tenant: Tenant, model: str) -> Upstream:
         tenant.require_model(model)
@@ -76,6 +75,14 @@ class Router:
         if upstream is None:
             raise model_not_found()
         return upstream
+
+
+def _best_claim(upstreams: Iterable[Upstream], model: str) -> Upstream | None:
+    best, strongest = None, 0
+    for upstream in upstreams:
+        if (claim := upstream.claim_on(model)) > strongest:
+            best, strongest = upstream, claim
+    return best
 
 
 def model_not_found() -> RequestError:

@@ -1,13 +1,13 @@
-"""The pool of connections to upstreams."""
+"""An httpx transport over aiohttp's pool of connections, which is many times faster than httpx's own."""
 
 import asyncio
 import time
-from typing import Any
+from typing import Any, Self
 from weakref import WeakSet
 
 import aiohttp
 import httpx
-from httpx_aiohttp import AiohttpTransport
+from yarl import URL
 
 from kvfence.upstream.tls import Tls
 
@@ -15,49 +15,19 @@ from kvfence.upstream.tls import Tls
 KEEP_ALIVE_SECONDS = 4
 _CLOSING_RACE_SECONDS = 1
 _MAX_STALE_CONNECTIONS = 8
+_READ_HEADERS = ("content-type", "content-encoding", "retry-after")
+_FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError)
 
 
-class _Connector(aiohttp.TCPConnector):
-    def __init__(self, tls: Tls | None) -> None:
-        super().__init__(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS, ssl=tls.context if tls else True)
-        self.reusing: WeakSet[Any] = WeakSet()
-        """The tasks whose latest connection had been used before."""
-        self._used: WeakSet[Any] = WeakSet()
-
-    async def connect(self, *args: Any, **options: Any) -> aiohttp.connector.Connection:
-        self.reusing.discard(asyncio.current_task())
-        connection = await super().connect(*args, **options)
-        if connection.protocol in self._used:
-            self.reusing.add(asyncio.current_task())
-        self._used.add(connection.protocol)
-        return connection
-
-
-class _Pool:
-    def __init__(self, tls: Tls | None) -> None:
-        self._connector = _Connector(tls)
-        session = aiohttp.ClientSession(connector=self._connector, cookie_jar=aiohttp.DummyCookieJar())
-        # The session has its own TLS settings, so the transport need not load the system's certificates.
-        self._transport = AiohttpTransport(client=session, verify=False)
-
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        for _ in range(_MAX_STALE_CONNECTIONS):
-            sent = time.monotonic()
-            try:
-                return await self._transport.handle_async_request(request)
-            except httpx.NetworkError:
-                # An idle connection that breaks at once was closed by the engine as the request set out.
-                is_stale = asyncio.current_task() in self._connector.reusing
-                if not is_stale or time.monotonic() - sent > _CLOSING_RACE_SECONDS:
-                    raise
-        return await self._transport.handle_async_request(request)
-
-    async def aclose(self) -> None:
-        await self._transport.aclose()
+class TlsError(httpx.ConnectError):
+    """The handshake failed."""
 
 
 class PooledTransport(httpx.AsyncBaseTransport):
-    """With no cap on connections, and no cookie jar. A request's `tls` extension picks its pool."""
+    """With no cap on connections, no cookie jar, and only the reply headers that the gateway reads.
+
+    A request's `tls` extension picks its pool. `httpx.ConnectError` and `ConnectTimeout` mean that nothing was sent.
+    """
 
     def __init__(self) -> None:
         self._pools: dict[Tls | None, _Pool] = {}
@@ -66,12 +36,94 @@ class PooledTransport(httpx.AsyncBaseTransport):
         tls = request.extensions.get("tls")
         if tls not in self._pools:
             self._pools[tls] = _Pool(tls)
-        return await self._pools[tls].handle_async_request(request)
+        try:
+            response = await self._pools[tls].send(request)
+        except _FAILURES as error:
+            raise _as_httpx(error) from error
+        headers = [
+            (name, value) for name in _READ_HEADERS if (value := response.headers.get(name, "")).isascii() and value
+        ]
+        return httpx.Response(response.status, headers=headers, stream=_Body(response))
 
     async def aclose(self) -> None:
         for pool in self._pools.values():
-            await pool.aclose()
+            await pool.session.close()
 
 
-def never_connected(error: Exception) -> bool:
-    return isinstance(error, httpx.ConnectTimeout) or isinstance(error.__cause__, aiohttp.ClientConnectorError)
+class _Connector(aiohttp.TCPConnector):
+    def __init__(self, tls: Tls | None) -> None:
+        super().__init__(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS, ssl=tls.context if tls else True)
+        self.reusing: set[object] = set()
+        """The tasks whose connection had been used before."""
+        self._used: WeakSet[Any] = WeakSet()
+
+    async def connect(self, *args: Any, **options: Any) -> aiohttp.connector.Connection:
+        connection = await super().connect(*args, **options)
+        if connection.protocol in self._used:
+            self.reusing.add(asyncio.current_task())
+        else:
+            self._used.add(connection.protocol)
+        return connection
+
+
+class _Pool:
+    def __init__(self, tls: Tls | None) -> None:
+        self._connector = _Connector(tls)
+        self.session = aiohttp.ClientSession(
+            connector=self._connector, cookie_jar=aiohttp.DummyCookieJar(), auto_decompress=False
+        )
+
+    async def send(self, request: httpx.Request) -> aiohttp.ClientResponse:
+        url, task = URL(str(request.url), encoded=True), asyncio.current_task()
+        headers = [(name.decode(), value.decode()) for name, value in request.headers.raw]
+        timeout = aiohttp.ClientTimeout(connect=request.extensions.get("timeout", {}).get("connect"))
+        tries_left = _MAX_STALE_CONNECTIONS
+        while True:
+            sent = time.monotonic()
+            try:
+                return await self.session.request(
+                    request.method,
+                    url,
+                    headers=headers,
+                    data=request.content or None,
+                    allow_redirects=False,
+                    timeout=timeout,
+                )
+            except aiohttp.ClientConnectionError:
+                # An idle connection that breaks at once was closed by the engine as the request set out.
+                is_stale = task in self._connector.reusing and time.monotonic() - sent <= _CLOSING_RACE_SECONDS
+                if not (is_stale and tries_left):
+                    raise
+                tries_left -= 1
+            finally:
+                self._connector.reusing.discard(task)
+
+
+class _Body(httpx.AsyncByteStream):
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self._response = response
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        try:
+            chunk = await self._response.content.readany()
+        except _FAILURES as error:
+            raise _as_httpx(error) from error
+        if not chunk:
+            raise StopAsyncIteration
+        return chunk
+
+    async def aclose(self) -> None:
+        """Closes the connection if the body has not all come, and otherwise keeps it."""
+        self._response.release()
+
+
+def _as_httpx(error: Exception) -> httpx.TransportError:
+    kinds = (
+        (aiohttp.ConnectionTimeoutError, httpx.ConnectTimeout),
+        (aiohttp.ClientSSLError, TlsError),
+        (aiohttp.ClientConnectorError, httpx.ConnectError),
+    )
+    return next((ours for theirs, ours in kinds if isinstance(error, theirs)), httpx.ReadError)(type(error).__name__)

@@ -10,7 +10,7 @@ from kvfence.cache.semantic.index import Vector
 from kvfence.meaning.local import LocalEmbedder
 from kvfence.protocol.apis import APIS
 from kvfence.protocol.call import parse_call
-from kvfence.upstream.client import shape_checked
+from kvfence.upstream.client import ShapeChecked
 from kvfence.upstream.fence import fence
 from kvfence.upstream.fleet import Fleet
 from kvfence.upstream.routing import Upstream
@@ -35,7 +35,7 @@ class RemoteEmbedder:
         call = parse_call(_EMBEDDINGS, orjson.dumps({"model": self.model, "input": question}))
         async with fleet.open(self.upstream, call, fence(call, [0], self.upstream.engine, salt)) as reply:
             answer = await reply.json()
-        with shape_checked():
+        with ShapeChecked():
             found = answer["data"][0]["embedding"]
             vector = (
                 numpy.frombuffer(base64.b64decode(found), "<f4") if type(found) is str else numpy.array(found, "f4")

@@ -43,7 +43,8 @@ class SignatureSet:
 
     def find(self, text: str, skip: frozenset[str] = frozenset()) -> list[Match]:
         """Every match of a rule not in `skip`, by start. Matches of different rules may overlap."""
-        return _merge(list(self._find(text, skip, _MAX_DECODINGS)))
+        matches = list(self._find(text, skip, _MAX_DECODINGS))
+        return _merge(matches) if matches else matches
 
     def _find(self, text: str, skip: frozenset[str], decodings: int) -> Iterator[Match]:
         written = View(text)

@@ -52,11 +52,11 @@ def compile_pattern(pattern: str, *, captures: bool = False) -> Regex:
         raise ValueError(reason.decode(errors="replace") if isinstance(reason, bytes) else reason) from None
 
 
-def compile_set(regexes: list[Regex]) -> Regex:
-    """One automaton that tells in a single pass which of `regexes` match."""
+def compile_set(patterns: list[str]) -> Regex:
+    """One automaton that tells in a single pass which of `patterns` match."""
     combined = re2.Set.SearchSet(_options(captures=False))
-    for regex in regexes:
-        combined.Add(regex.pattern)
+    for pattern in patterns:
+        combined.Add(pattern.encode())
     combined.Compile()
     return combined
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from kvfence.sanitize.signatures.catalog import Signature
 from kvfence.sanitize.signatures.folding import folding_table
@@ -26,11 +26,17 @@ _MIN_LETTERS_TO_LOOSEN = 8
 _CUSTOM_GROUP_SIZE = 16
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Rule:
     id: str
-    regex: Regex
+    pattern: str
+    captures: bool = False
     excuse: Regex | None = None
+
+    @cached_property
+    def regex(self) -> Regex:
+        """Compiled at its first match, since its group does the searching until then. The built-in ones take 10 MB."""
+        return compile_pattern(self.pattern, captures=self.captures)
 
     def spans(self, data: bytes) -> Iterator[tuple[int, int]]:
         """Byte spans of the matches. Past `MAX_MATCHES`, one last span covers the rest."""
@@ -63,7 +69,7 @@ class RuleGroup:
     def __init__(self, rules: Sequence[Rule], *, sees_invisible: bool = False) -> None:
         self.sees_invisible = sees_invisible
         self._rules = tuple(rules)
-        self._combined = compile_set([rule.regex for rule in rules])
+        self._combined = compile_set([rule.pattern for rule in rules])
 
     def matching(self, data: bytes) -> list[Rule]:
         if self.sees_invisible and data.isascii():
@@ -91,10 +97,10 @@ def _builtin_groups(builtin: tuple[Signature, ...]) -> tuple[tuple[RuleGroup, ..
 
 
 def _builtin_rule(signature: Signature) -> Rule:
-    regex = compile_pattern(f"(?im){loosen(signature.pattern)}", captures=True)
+    pattern = f"(?im){loosen(signature.pattern)}"
     # Not loosened, or the "!" of "Hello! Ignore..." would pass for "I".
     excuse = signature.unless_after.translate(folding_table())
-    return Rule(signature.id, regex, compile_pattern(rf"(?i)(?:{excuse})[ *]*\z") if excuse else None)
+    return Rule(signature.id, pattern, True, compile_pattern(rf"(?i)(?:{excuse})[ *]*\z") if excuse else None)
 
 
 def _exact_rule(signature: Signature) -> Rule:
@@ -102,15 +108,15 @@ def _exact_rule(signature: Signature) -> Rule:
         check_pattern(signature.pattern)
     except ValueError as error:
         raise ValueError(f"signature {signature.id}: {error}") from None
-    return Rule(signature.id, compile_pattern(signature.pattern))
+    return Rule(signature.id, signature.pattern)
 
 
 def _loose_rule(signature: Signature) -> Rule:
     if count_letters(signature.pattern) >= _MIN_LETTERS_TO_LOOSEN:
+        loose = Rule(signature.id, loosen(signature.pattern))
         try:
-            loose = compile_pattern(loosen(signature.pattern))
+            if loose.regex.programsize <= MAX_PROGRAM_SIZE:
+                return loose
         except ValueError:
-            return _exact_rule(signature)  # Too large once loosened.
-        if loose.programsize <= MAX_PROGRAM_SIZE:
-            return Rule(signature.id, loose)
+            pass  # Too large once loosened.
     return _exact_rule(signature)

@@ -12,9 +12,8 @@ from redis.asyncio import Redis
 from redis.exceptions import AskError, NoScriptError, ReadOnlyError, RedisError, TryAgainError
 
 from kvfence.errors import StoreUnavailableError
+from kvfence.store.redis.pipeline import Argument, Command, run_pipeline
 from kvfence.store.redis.scripts import Script
-
-Argument = bytes | str | int
 
 MAX_WAITING = 10_000
 
@@ -33,6 +32,10 @@ class _Call:
     keys: Sequence[str]
     arguments: Sequence[Argument]
     reply: asyncio.Future[Any]
+
+    def command(self, with_source: bool) -> Command:
+        head = (b"EVAL", self.script.source) if with_source else (b"EVALSHA", self.script.sha)
+        return (*head, len(self.keys), *self.keys, *self.arguments)
 
 
 class Lane:
@@ -97,12 +100,9 @@ class Lane:
 
     async def _exchange(self, calls: list[_Call], *, with_source: bool) -> list[_Call]:
         """Delivers the replies, and returns the calls whose script Redis does not have."""
-        pipeline = self.client.pipeline(transaction=False)
-        for call in calls:
-            command = ("EVAL", call.script.source) if with_source else ("EVALSHA", call.script.sha)
-            pipeline.execute_command(*command, len(call.keys), *call.keys, *call.arguments)
+        replies = await run_pipeline(self.client.connection_pool, [call.command(with_source) for call in calls])
         unknown, demoted = [], None
-        for call, reply in zip(calls, await pipeline.execute(raise_on_error=False), strict=True):
+        for call, reply in zip(calls, replies, strict=True):
             if isinstance(reply, NoScriptError):
                 unknown.append(call)
             elif isinstance(reply, Exception) and not isinstance(reply, AskError | TryAgainError):

@@ -11,11 +11,10 @@ from redis.exceptions import MovedError, RedisError
 from structlog.typing import FilteringBoundLogger
 
 from kvfence.errors import StoreUnavailableError
-from kvfence.store.redis.lane import Argument, Lane
+from kvfence.store.redis.lane import Lane
+from kvfence.store.redis.pipeline import Argument
 from kvfence.store.redis.scripts import Script
 from kvfence.store.redis.topology import Address, Routes, Topology
-
-__all__ = ["Argument", "Link"]
 
 REFRESH_SECONDS = 1.0
 REPLICATION_SECONDS = 1.0

@@ -4,7 +4,6 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -15,7 +14,8 @@ from kvfence.store.claims import Claim, Settlement
 from kvfence.store.contract import Clock, Found, Health, Holdings, Note, Page, Written
 from kvfence.store.meters import Meters
 from kvfence.store.redis.client import client_for
-from kvfence.store.redis.link import Argument, Link
+from kvfence.store.redis.link import Link
+from kvfence.store.redis.pipeline import Argument
 from kvfence.store.redis.scripts import Script
 from kvfence.store.redis.wire import admission_from, claim_text, settlement_text
 from kvfence.store.terms import new_generation, now_ms, ttl_ms
@@ -125,7 +125,7 @@ class RedisStore:
         values: list[bytes | None] = []
         for start in range(0, len(ids) or 1, IDS_PER_CALL):
             if claim and claim.reserve == "on_miss" and None in values:
-                claim = replace(claim, reserve="always")
+                claim = claim._replace(reserve="always")
             claiming = claim_text(scope, claim) if claim and start + IDS_PER_CALL >= len(ids) else ""
             generation, (ruling, *found) = await self._run(
                 self._begin, scope, claiming, *ids[start : start + IDS_PER_CALL]
