@@ -1,6 +1,6 @@
-"""How often the semantic cache hits on public labelled pairs, beside a plain threshold on the same model.
+"""How often the semantic cache hits on labelled pairs, beside a plain threshold on the same model.
 
-Run as `python -m benchmarks.semantic_rates`. docs/semantic-accuracy.md says which lines are held out.
+Run as `python -m benchmarks.semantic_rates`. Choose rules on DEVELOPMENT alone, or the public figures mean nothing.
 """
 
 from dataclasses import replace
@@ -14,15 +14,16 @@ from kvfence.meaning.judge import same_question
 from kvfence.meaning.local import LocalEmbedder
 
 PAIRS = Path(__file__).parents[2] / "shared" / "data" / "pairs"
+DEVELOPMENT = Path(__file__).parent / "data" / "question_pairs.csv"
 
 
 def main() -> None:
-    paths = sorted(PAIRS.glob("*.jsonl"))
-    if not paths:
-        raise SystemExit(f"There are no pairs in {PAIRS}.")
+    public = sorted(PAIRS.glob("*.jsonl"))
+    if not public:
+        print(f"There are no public pairs in {PAIRS}.")
     embedder = LocalEmbedder(DEFAULT_MODEL)
     print("Recall / wrong hits")
-    for path in paths:
+    for path in (DEVELOPMENT, *public):
         pairs = read_pairs(path)
         scores = [score(pair, embedder) for pair in pairs]
         rules_only = [

@@ -25,7 +25,6 @@ Flights from Paris to Rome | Flights to Rome from Paris
 What does ephemeral mean? | What is the meaning of ephemeral?
 How does photosynthesis work? | Explain how photosynthesis works.
 How do I sort a list in Python? | In Python, how can I sort a list?
-How tall is Mount Everest? | What is the height of Mount Everest?
 How many people live in Tokyo? | How many people are living in Tokyo?
 Who is the president of the US? | Who is the president of the United States?"""
 

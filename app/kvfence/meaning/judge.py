@@ -1,24 +1,19 @@
 """The second stage: whether the answer to one question answers another. In doubt, it does not."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from difflib import SequenceMatcher
 from itertools import pairwise
 
-from kvfence.meaning import english
+from kvfence.meaning import contrast, english
+from kvfence.meaning.alignment import Terms, align
 from kvfence.meaning.language import MAX_CHARACTERS
 from kvfence.meaning.local import LocalEmbedder
 from kvfence.meaning.question import Question, Term, parse
 
 _MAX_TERMS = 80
-_SYNONYM_SIMILARITY = 0.8
 _INTERCHANGEABLE = tuple(map(english.words, ("in on at of for", "about on of for", "to for", "with in on")))
-
-_Terms = Sequence[Term]
 
 
 def same_question(asked: str, stored: str, embedder: LocalEmbedder | None) -> bool:
-    """Blocking: it embeds at most two words. Without an embedder, only listed synonyms match."""
+    """Blocking: it runs the model at most twice. Without an embedder, only listed synonyms match."""
     if max(len(asked), len(stored)) > MAX_CHARACTERS:
         return False
     one, other = parse(asked), parse(stored)
@@ -26,12 +21,10 @@ def same_question(asked: str, stored: str, embedder: LocalEmbedder | None) -> bo
         return False
     if not one.terms and not one.literals:
         return asked.lower().strip("?!. ") == stored.lower().strip("?!. ")
-    left, right = _joined(one.terms, other.terms), _joined(other.terms, one.terms)
-    left, right = _without_idle(left, right), _without_idle(right, left)
-    if len(left) != len(right) or _numbers(left) != _numbers(right):
+    found = align(one, other, embedder)
+    if not found or _numbers(found.left) != _numbers(found.right):
         return False
-    places = _align(left, right, embedder)
-    return places is not None and _same_roles(left, right, places) and _same_order(left, right, places)
+    return all(check(found.left, found.right, found.places) for check in (_same_roles, _same_neighbors, _same_order))
 
 
 def _same_frame(one: Question, other: Question) -> bool:
@@ -53,64 +46,11 @@ def _mood_is_idle(one: Question, other: Question) -> bool:
     return asks <= {"how", "where"} or (asks == {"what"} and not (one.moods and other.moods))
 
 
-def _without_idle(terms: _Terms, others: _Terms) -> list[Term]:
-    idle = english.IDLE - {other.key for other in others} if len(others) > 1 else frozenset()
-    return [term for term in terms if term.key not in idle]
-
-
-def _numbers(terms: _Terms) -> list[str]:
+def _numbers(terms: Terms) -> list[str]:
     return [term.key for term in terms if term.key[-1].isdigit()]
 
 
-def _joined(terms: _Terms, others: _Terms) -> list[Term]:
-    """Makes one term of "set up" or "United States" where the other question has "setup" or "US"."""
-    wanted = {other.text.lower(): other for other in others if other.key not in {term.key for term in terms}}
-    joined, place = [], 0
-    while place < len(terms):
-        term, length = terms[place], 1
-        for size in (2, 3, 4):
-            run = [part.text.lower() for part in terms[place : place + size]]
-            short = wanted.get("".join(part[0] for part in run))
-            whole = wanted.get("".join(run)) or (short if short and short.text.isupper() else None)
-            if whole and len(run) == size and "".join(run).isalpha():
-                term, length = replace(term, key=whole.key), size
-        joined.append(term)
-        place += length
-    return joined
-
-
-def _align(left: _Terms, right: _Terms, embedder: LocalEmbedder | None) -> list[int] | None:
-    """For each term on the left, the place of its match on the right. None if either side has content of its own."""
-    runs = SequenceMatcher(None, [term.key for term in left], [term.key for term in right], autojunk=False)
-    places = {start + step: to + step for start, to, size in runs.get_matching_blocks() for step in range(size)}
-    free = sorted(set(range(len(right))) - set(places.values()))
-    unmatched = []
-    for place in sorted(set(range(len(left))) - set(places)):
-        if same := [to for to in free if right[to].key == left[place].key]:
-            places[place] = same[0]
-            free.remove(same[0])
-        else:
-            unmatched.append(place)
-    if unmatched:
-        if len(unmatched) > 1 or not embedder or not _are_synonyms(left[unmatched[0]], right[free[0]], embedder):
-            return None
-        places[unmatched[0]] = free[0]
-    return [places[place] for place in range(len(left))]
-
-
-def _are_synonyms(one: Term, other: Term, embedder: LocalEmbedder) -> bool:
-    """A model rates opposites and siblings as close as synonyms, so it only confirms two forms of one word."""
-    short, long = sorted((one.text.lower(), other.text.lower()), key=len)
-    if not (short + long).isalpha():
-        return False
-    cuts = [cut for cut in range(4, len(short) + 1) if short[:cut] == long[:cut]]
-    if not any({short[cut:], long[cut:]} <= english.ENDINGS for cut in cuts):
-        return False
-    first, second = embedder.embed(short), embedder.embed(long)
-    return first is not None and second is not None and float(first @ second) >= _SYNONYM_SIMILARITY
-
-
-def _same_roles(left: _Terms, right: _Terms, places: list[int]) -> bool:
+def _same_roles(left: Terms, right: Terms, places: list[int]) -> bool:
     """Each term has a like preposition and the same owner: "to Rome" is not "from Rome"."""
     pairs = [(term, right[to]) for term, to in zip(left, places, strict=True)]
     for one, other in pairs:
@@ -126,12 +66,12 @@ def _same_roles(left: _Terms, right: _Terms, places: list[int]) -> bool:
     return len(gains) < 2 and len(moves) < 2
 
 
-def _is_mobile(term: Term) -> bool:
-    """An action, a search operator such as "tag:x", or the "not" of "doesn't" may stand on either side of a word."""
-    return term.key in english.ACTIONS or term.key == "not" or ":" in term.key
+def _may_swap(one: Term, other: Term) -> bool:
+    """A verb goes behind its object when it becomes a noun ("key generation"), and "not" moves in "doesn't"."""
+    return one.key == "not" or (one.key != other.key and contrast.are_forms(one.text.lower(), other.text.lower()))
 
 
-def _unpacks(compound: _Terms, phrase: _Terms) -> bool:
+def _unpacks(compound: Terms, phrase: Terms) -> bool:
     """Prepositions turn a compound around: "car engine repair cost" is "cost of repair for a car engine"."""
     links = {term.link for term in phrase} - {""}
     return (
@@ -139,14 +79,28 @@ def _unpacks(compound: _Terms, phrase: _Terms) -> bool:
     )
 
 
-def _same_order(left: _Terms, right: _Terms, places: list[int]) -> bool:
-    """A phrase may move. Two may not change places around a third, nor two words within a phrase."""
+def _same_neighbors(left: Terms, right: Terms, places: list[int]) -> bool:
+    """Two words do not change places within a phrase, and a negation stays with its word."""
     for (previous, before), (term, after) in pairwise(zip(left, places, strict=True)):
         is_swap = after == before - 1 and term.is_adjacent and right[before].is_adjacent
-        if is_swap and not any(map(_is_mobile, (previous, term, right[before], right[after]))):
+        if is_swap and not (_may_swap(previous, right[before]) or _may_swap(term, right[after])):
             return False  # "milk chocolate"
         if term.key in english.NEGATIONS and after not in (0, before + 1):
             return False
+    return not any(_changes_head(left, right, places, at) for at in range(len(left) - 1))
+
+
+def _changes_head(left: Terms, right: Terms, places: list[int], at: int) -> bool:
+    """A word leaves one phrase to open another: "an old map of the town", "a map of the old town"."""
+    to = places[at]
+    if to + 1 == len(right) or left[at].is_adjacent or right[to].is_adjacent:
+        return False
+    has_moved = abs(to - at) > 1 and places[at + 1] != to + 1
+    return has_moved and left[at + 1].is_adjacent and right[to + 1].is_adjacent
+
+
+def _same_order(left: Terms, right: Terms, places: list[int]) -> bool:
+    """A phrase may move. Two may not change places around a third."""
     if _unpacks(left, right) or _unpacks(right, left):
         return True
     if sum(before > after for before, after in pairwise(places)) > 1:

@@ -1,6 +1,9 @@
 """A sentence model in ONNX form, run in this process."""
 
 import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +19,19 @@ if TYPE_CHECKING:
 _WEIGHTS = ("onnx/model_quantized.onnx", "model_quantized.onnx", "onnx/model.onnx", "model.onnx")
 # Sentence models are trained on short texts, and blur longer ones well before their positions run out.
 _MAX_TOKENS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """Unit vectors for a text, and for each of its words in that context."""
+
+    vector: "NDArray[np.float32]"
+    words: "Sequence[NDArray[np.float32]]"
+    is_whole: Sequence[bool]
+    """The word is one token in the model's vocabulary."""
+
+    def likeness(self, place: int, other: "Reading", other_place: int) -> float:
+        return float(self.words[place] @ other.words[other_place])
 
 
 class LocalEmbedder:
@@ -38,6 +54,8 @@ class LocalEmbedder:
             self._inputs = [given.name for given in self._session.get_inputs()]
             outputs = [output.name for output in self._session.get_outputs()]
             self._output = "sentence_embedding" if "sentence_embedding" in outputs else outputs[0]
+            self._token_output = next((out.name for out in self._session.get_outputs() if len(out.shape) == 3), None)
+            self._opening = self._ids("a").index(self._ids("a", special=False)[0])  # tokens such as [CLS]
             self._max_tokens = min(_MAX_TOKENS, _config(model, "tokenizer_config.json").get("model_max_length", 512))
             self._pools_first = bool(_config(model, "1_Pooling/config.json").get("pooling_mode_cls_token"))
             self.identity = hashlib.sha256(_digest(weights) + _digest(tokenizer) + bytes([self._pools_first])).digest()
@@ -49,17 +67,43 @@ class LocalEmbedder:
 
     def embed(self, text: str) -> "NDArray[np.float32] | None":
         """A unit vector. None for more than the model reads: cut short, texts with one opening would match."""
+        ids = self._ids(text)
+        if len(ids) > self._max_tokens:
+            return None
+        output = self._run(ids, self._output)
+        return self._pooled(output) if output.ndim == 2 else _unit(output)
+
+    def read(self, words: Sequence[str]) -> Reading | None:
+        """One run of the model. None for more than it reads, or if it gives no vector for each token."""
+        ids = self._ids(" ".join(words))
+        if len(ids) > self._max_tokens or not self._token_output:
+            return None
+        # The tokenizer gives no offsets, so a word ends where the text up to it does.
+        ends = [len(self._ids(" ".join(words[:count]), special=False)) for count in range(len(words) + 1)]
+        tokens = self._run(ids, self._token_output)
+        inner = tokens[self._opening :]
+        spans = [inner[start:end] for start, end in pairwise(ends)]
+        vectors = [_unit(span.sum(axis=0)) for span in spans]
+        return Reading(self._pooled(tokens), vectors, [len(span) == 1 for span in spans])
+
+    def _ids(self, text: str, *, special: bool = True) -> list[int]:
+        text = text.encode(errors="replace").decode()
+        return list(self._tokenizer.encode(text, add_special_tokens=special, padding=None, truncation=None).ids)
+
+    def _run(self, tokens: list[int], output: str) -> "NDArray[np.float32]":
         import numpy as np
 
-        encoding = self._tokenizer.encode(text.encode(errors="replace").decode(), padding=None, truncation=None)
-        if len(encoding) > self._max_tokens:
-            return None
-        ids = np.array([encoding.ids], dtype=np.int64)
+        ids = np.array([tokens], dtype=np.int64)
         known = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-        vector = self._session.run([self._output], {name: known[name] for name in self._inputs})[0][0]
-        if vector.ndim == 2:
-            vector = vector[0] if self._pools_first else vector.mean(axis=0)
-        return np.asarray(vector / np.linalg.norm(vector), dtype=np.float32)
+        return np.asarray(self._session.run([output], {name: known[name] for name in self._inputs})[0][0], np.float32)
+
+    def _pooled(self, tokens: "NDArray[np.float32]") -> "NDArray[np.float32]":
+        return _unit(tokens[0] if self._pools_first else tokens.mean(axis=0))
+
+
+def _unit(vector: "NDArray[np.float32]") -> "NDArray[np.float32]":
+    """A word that the tokenizer drops has a zero vector, which is like nothing."""
+    return vector / (float(vector @ vector) ** 0.5 or 1.0)
 
 
 def _first_file(model: str, *names: str) -> Path:

@@ -5,6 +5,7 @@ import unicodedata
 from dataclasses import dataclass
 
 from kvfence.meaning import english
+from kvfence.meaning.phrasing import plain
 
 _QUOTED = re.compile(r"""```.*?```|`[^`]+`|"[^"]+"|(?<!\w)'[^']+'(?!\w)|(?<=\n).+""", re.DOTALL)
 _CODE = re.compile(r"[={}\[\]<>|&^*\\]|\w\(|^[-+/]$|^--?[A-Za-z]|\d!|^[a-z][-+/]\w$|\d\)?[-+/]\(|\d\)[-+/]")
@@ -37,12 +38,22 @@ class Term:
     is_adjacent: bool
     """It directly follows the term before it."""
     is_owner: bool
+    place: int
+    """Among the question's words."""
+
+    @property
+    def is_name(self) -> bool:
+        """By its capitals, apart from the one that starts a question."""
+        letters = self.text if self.place else self.text[1:]
+        return letters != letters.lower()
 
 
 @dataclass(frozen=True, slots=True)
 class Question:
     literals: tuple[str, ...]
     """What must recur exactly: quoted text, code, and the "vs" of a comparison."""
+    words: tuple[str, ...]
+    sentences: int
     terms: tuple[Term, ...]
     asks: tuple[str, ...]
     """Its question words, or "whether"."""
@@ -53,8 +64,7 @@ class Question:
 
 def parse(text: str) -> Question:
     literals, prose = _split_literals(unicodedata.normalize("NFC", text).translate(_STRAIGHT_QUOTES).strip())
-    for pattern, replacement in english.REWRITES:
-        prose = pattern.sub(replacement, prose)
+    prose = plain(prose)
     tokens = _TOKEN.findall(prose.lower() if prose.isupper() else prose)
     grammar = [token.lower() for place, token in enumerate(tokens) if _is_grammar(token, place)]
     asks = tuple({"which": "what", "whom": "who"}.get(w, w) for w in grammar if w in english.QUESTION_WORDS)
@@ -66,6 +76,8 @@ def parse(text: str) -> Question:
         grammar.append("did")
     return Question(
         literals,
+        tuple(tokens),
+        len(re.findall(r"[.?!;:]\s+\w", prose)) + 1,
         _terms(tokens),
         tuple(dict.fromkeys(asks)),
         frozenset(_TENSES[word] for word in grammar if word in _TENSES),
@@ -110,6 +122,6 @@ def _terms(tokens: list[str]) -> tuple[Term, ...]:
         is_unit = is_adjacent and terms[-1].key[-1].isdigit() and len(token) == 2 and word[1] in "bw"  # Mb, MB
         key = token if is_unit or "_" in token else english.NUMBERS.get(word) or english.stem(word)
         is_owner = link == "of" or tokens[place + 1 : place + 2] == ["'s"]
-        terms.append(Term(token, english.SYNONYMS.get(key, key), link, is_adjacent, is_owner))
+        terms.append(Term(token, english.SYNONYMS.get(key, key), link, is_adjacent, is_owner, place))
         link, is_adjacent = "", True
     return tuple(terms)

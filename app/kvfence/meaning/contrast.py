@@ -1,0 +1,68 @@
+"""Differences between words that a sentence model is not trusted to see: it reads opposites as near synonyms."""
+
+import re
+
+from kvfence.meaning.english import ENDINGS, NEGATIONS, stem, words
+
+_SHARED_LETTERS = 4
+# Small closed classes, whose members all fit the same place in a sentence.
+_EXACT = NEGATIONS | words("""
+    before after during since until till ago again already still yet early late soon now then today tomorrow yesterday
+    over under above below up down off out inside outside behind back forward left right near far by per against
+    north south east west northern southern eastern western
+    all every each both either only also too very more less most least few fewer many much enough other another same
+    always often usually sometimes rarely seldom once twice half double single
+    first second third fourth fifth sixth seventh eighth ninth tenth last next previous
+    thirteen fourteen fifteen sixteen seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety
+    dozen hundred thousand million billion trillion
+    or but if unless because than may might must
+    non anti un de dis re pre post ex semi sub
+""")
+_OPPOSITES = """
+    good/bad better/worse best/worst big/small large/little huge/tiny high/low tall/short long/brief wide/narrow
+    thick/thin heavy/light deep/shallow fast/slow quick/slow hot/cold warm/cool wet/dry hard/soft difficult/easy
+    complex/simple strong/weak rich/poor expensive/cheap new/old young/old bright/dark loud/quiet full/empty
+    tight/loose clean/dirty safe/dangerous healthy/sick true/false correct/wrong real/fake positive/negative
+    public/private happy/sad polite/rude alive/dead present/absent maximum/minimum max/min major/minor upper/lower
+    top/bottom inner/outer front/rear odd/even horizontal/vertical senior/junior male/female
+    increase/decrease raise/reduce rise/fall grow/shrink gain/lose win/loss add/remove plus/minus open/close
+    start/stop begin/end enter/exit arrive/leave push/pull show/hide allow/forbid permit/ban accept/reject
+    approve/deny enable/disable include/exclude import/export support/oppose succeed/fail success/failure pass/fail
+    love/hate remember/forget buy/sell lend/borrow give/take send/receive teach/learn ask/answer cause/effect
+    seek/avoid cause/prevent contain/lack
+"""
+
+
+def _root(word: str) -> str:
+    """Coarser than a stem, since too wide a match costs only a miss: "bigger" is "big", and "seller" is "sell"."""
+    bare = re.sub(r"(?<=...)(?:ers?|est|ly)$", "", word)
+    return re.sub(r"(.)\1$", r"\1", stem(bare).removesuffix("e"))
+
+
+_POLES = tuple(frozenset(_root(pair.split("/")[side]) for pair in _OPPOSITES.split()) for side in (0, 1))
+
+
+def is_exact(word: str) -> bool:
+    """Nothing stands in for it, and it is never redundant: a number, a symbol, or a word of a closed class."""
+    return not word.isalpha() or word in _EXACT or stem(word) in _EXACT
+
+
+def has_opposite(word: str) -> bool:
+    return any(_root(word) in pole for pole in _POLES)
+
+
+def are_forms(one: str, other: str) -> bool:
+    """As "investing" and "investment" are, and "harmful" and "harmless" are not."""
+    cuts = range(_SHARED_LETTERS, min(len(one), len(other)) + 1)
+    return any(one[:cut] == other[:cut] and {one[cut:], other[cut:]} <= ENDINGS for cut in cuts)
+
+
+def may_contrast(one: str, other: str) -> bool:
+    """For two words that are not forms of one."""
+    short, long = sorted((stem(one), stem(other)), key=len)
+    # Words that differ in one part differ on purpose: "unlock", "ascend" and "descend", "employer" and "employee".
+    shares_part = long.startswith(short[:_SHARED_LETTERS]) or long.endswith(short[-_SHARED_LETTERS:])
+    if shares_part or one.endswith("est") != other.endswith("est"):
+        return True
+    roots = {_root(one), _root(other)}
+    return len(roots) == 1 or all(roots & pole for pole in _POLES)

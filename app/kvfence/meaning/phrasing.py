@@ -1,0 +1,58 @@
+"""Rewrites the usual English ways of asking one thing, so that they read alike."""
+
+import re
+
+
+def _impersonal(found: re.Match[str]) -> str:
+    """The "you" of "How do you reset your password?" is anyone."""
+    return "how can i " + re.sub(r"\byour", "my", found[1])
+
+
+# Grammar and ways of asking only: nothing here may name a subject.
+_REWRITES = tuple(
+    (re.compile(pattern, re.IGNORECASE), replacement)
+    for pattern, replacement in (
+        (r"\bcan(?:'t|not)\b", "can not"),
+        (r"\bwon't\b", "will not"),
+        (r"n't\b", " not"),
+        (r"\b(what|who|where|when|why|how|it|that|there|he|she)'s\b|\b(what)s\b", r"\1\2 is"),
+        (r"'(?:re|m)\b", " are"),
+        (r"'ve\b", " have"),
+        (r"'ll\b", " will"),
+        (r"(?<=s)'(?= )", "'s"),
+        (r"^(?:please,? )?(?:can|could|would) (?:you|someone|anyone) (?:please )?(?=tell|explain|give|show|list)", ""),
+        (r"^(?:please,? )?(?:tell me|show me|explain|do you know|i (?:want|would like) to know) (?=wh|how)", ""),
+        (r"^(?:please,? )?(?:tell me about|tell me|give me|show me|explain|describe|define) ", "what "),
+        (r"^how (?:do|can|would|should) you (?!feel|know|like|think|work|see)(\w+ \w.*)", _impersonal),
+        (r"\b(how|where|what|when) (?:do|does|can|could|should|would) (?:one|a person|someone)\b", r"\1 can i"),
+        (
+            r"^(?:(?:what|which) (?:is|are|would be) )?(?:(?:the|a|some|of|best|good|most|effective) ){0,5}"
+            r"(?:ways?|steps|methods?) (?:to|of|for)\b",
+            "how to",
+        ),
+        (r"^(?:what (?:can|should|do) i do to|how (?:can|do|should) i go about)\b", "how to"),
+        (r"^(?:i(?: want| would like|'d like) to|(?:please )?help me(?: to)?)\b", "how to"),
+        (r"^is (?:it possible|there (?:a|any) way) to\b", "can i"),
+        (r"^what (?:is|are) the reasons? (?:why|that|for|behind)\b", "why"),
+        (r"^what (?:is meant by|is the meaning of) (.{1,80}?)\W*$", r"what does \1 mean"),
+        (r"^what (?:do you think|(?:is|are) your (?:opinion|view|thought)s?) (?:about|of|on)\b", "your opinion on"),
+        (r"^what (?:will|would) happen\b", "what happens"),
+        (r"^how (?:is|are|do|does) (.{1,80}) differ(?:ent)? (?:from|than|to) ", r"what \1 vs "),
+        (r"^(.{0,30}?)differences? between (.{1,80}?) and ", r"\1\2 vs "),
+        (r"^how much (?:does|do) (.{1,80}) cost$", r"what is the cost of \1"),
+        (r"(?<=\w) (?:via|by using)\b", " with"),
+        (r"\bwhether\b", "if"),
+        (r"\bget rid of\b", "remove"),
+        (r"\b(?:deal|cope) with\b", "handle"),
+        (r"\bget better at\b", "improve"),
+        (r"\b(?:some|few) of the\b", "some"),
+        (r"\bin order to\b", "to"),
+        (r"\b(?:have|has|need|needs) to\b", "must"),
+    )
+)
+
+
+def plain(prose: str) -> str:
+    for pattern, replacement in _REWRITES:
+        prose = pattern.sub(replacement, prose)
+    return prose
