@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -78,13 +78,13 @@ class LocalEmbedder:
         ids = self._ids(" ".join(words))
         if len(ids) > self._max_tokens or not self._token_output:
             return None
-        # The tokenizer gives no offsets, so a word ends where the text up to it does.
-        ends = [len(self._ids(" ".join(words[:count]), special=False)) for count in range(len(words) + 1)]
+        # The tokenizer gives no offsets, so each word's tokens are counted, with the space that some models include.
+        sizes = [len(self._ids(f" {word}" if place else word, special=False)) for place, word in enumerate(words)]
         tokens = self._run(ids, self._token_output)
         inner = tokens[self._opening :]
-        spans = [inner[start:end] for start, end in pairwise(ends)]
+        spans = [inner[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
         vectors = [_unit(span.sum(axis=0)) for span in spans]
-        return Reading(self._pooled(tokens), vectors, [len(span) == 1 for span in spans])
+        return Reading(self._pooled(tokens), vectors, [size == 1 for size in sizes])
 
     def _ids(self, text: str, *, special: bool = True) -> list[int]:
         text = text.encode(errors="replace").decode()
