@@ -1,0 +1,1 @@
+"""kvfence beside its peers, in one run. docs/performance.md has the method."""

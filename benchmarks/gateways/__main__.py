@@ -1,0 +1,43 @@
+"""Run from the checkout: python -m benchmarks.gateways [TRIAL ...]. It exits with 1 if a target is missed."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from benchmarks.gateways.chart import chart
+from benchmarks.gateways.machine import split_cores
+from benchmarks.gateways.report import judge, show
+from benchmarks.gateways.trials import Trials
+
+TRIALS = ("throughput", "latency", "streams", "tenants", "fullness", "prompt_size", "steps")
+
+
+def main():
+    options = _options()
+    trials, figures = Trials(split_cores(), options.rounds, options.seconds), {}
+    for name in options.trials or TRIALS:
+        found = getattr(trials, name)()
+        show(found)
+        figures |= found
+    if options.chart:
+        options.chart.write_text(chart(figures))
+    return 0 if judge(figures) else 1
+
+
+def _options():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gateways")
+    parser.add_argument("trials", nargs="*", metavar="TRIAL", help=f"any of {', '.join(TRIALS)}; by default all")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=int, default=5, help="of load in each round, for each contender")
+    parser.add_argument("--chart", type=Path, help="an SVG file to write")
+    options = parser.parse_args()
+    if not set(options.trials) <= set(TRIALS):
+        parser.error(f"the trials are {', '.join(TRIALS)}")
+    if options.rounds < 1 or options.seconds < 3:
+        parser.error("it takes at least 1 round of 3 seconds")
+    if options.chart and not {"throughput", "latency"} <= set(options.trials or TRIALS):
+        parser.error("--chart needs the throughput and latency trials")
+    return options
+
+
+sys.exit(main())

@@ -1,0 +1,135 @@
+"""Each trial starts its contenders, measures them in alternating rounds, and returns medians by name."""
+
+import statistics
+import time
+from collections import defaultdict
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+
+import uvloop
+
+from benchmarks.gateways import contenders, load
+from benchmarks.gateways.canned import nginx
+from benchmarks.gateways.contenders import Contender
+from benchmarks.gateways.machine import forget_peak, peak_mb, resident_mb
+from benchmarks.gateways.steps import step_times
+from benchmarks.gateways.streams import events_per_second
+from tests.support.redis import free_port
+
+STARTERS = {
+    "kvfence": contenders.kvfence,
+    "Portkey": contenders.portkey,
+    "LiteLLM": contenders.litellm,
+    "bare relay": contenders.bare_relay,
+}
+MANY = 10_000
+REST_SECONDS = 5
+_TIMED_REQUESTS = 400
+
+
+@dataclass(frozen=True)
+class Trials:
+    pinned: tuple
+    rounds: int
+    seconds: int
+
+    def throughput(self):
+        with nginx() as upstream, self._started(STARTERS, upstream) as running:
+            fresh = _at_rest(running)
+            misses = self._medians(running, partial(load.misses_per_second, seconds=self.seconds))
+            caches = {name: one for name, one in running.items() if one.on_hit}
+            for one in caches.values():
+                load.store_entries(one)
+            hits = self._medians(caches, partial(load.hits_per_second, seconds=self.seconds))
+            return {"misses": misses, "hits": hits, "fresh_mb": fresh, "idle_mb": _at_rest(running)}
+
+    def latency(self):
+        """What each adds to the upstream's own time."""
+        figures = {}
+        for kind, streams in (("miss", False), ("first_token", True)):
+            with nginx(streams) as upstream, self._started(STARTERS, upstream) as running:
+                measure = partial(load.times_of, count=_TIMED_REQUESTS, stream=streams)
+                rounds = self._alternate({**running, "direct": Contender(upstream)}, measure)
+            for percentile in (50, 99):
+                found = {name: _percentile(chain(*times), percentile) for name, times in rounds.items()}
+                figures[f"{kind}_p{percentile}"] = {name: found[name] - found["direct"] for name in running}
+        return figures
+
+    def streams(self):
+        port, starters = free_port(), {name: STARTERS[name] for name in ("kvfence", "bare relay")}
+        with self._started(starters, f"http://127.0.0.1:{port}") as running:
+            events = self._medians(running, lambda one: uvloop.run(events_per_second(one, port, self.seconds)))
+            return {"events": events, "streams_mb": {name: peak_mb(one.pid) for name, one in running.items()}}
+
+    def tenants(self):
+        """Requests go round all the tenants, and both gateways serve the same number of entries."""
+        starters = {"few": contenders.kvfence, "many": partial(contenders.kvfence, tenants=MANY)}
+        with nginx() as upstream, self._started(starters, upstream) as running:
+            for one in running.values():
+                load.store_entries(one, MANY)
+            hits = self._medians(running, partial(load.hits_per_second, seconds=self.seconds, entries=MANY))
+            misses = self._medians(running, partial(load.misses_per_second, seconds=self.seconds))
+            return {"tenant_hits": hits, "tenant_misses": misses}
+
+    def fullness(self):
+        """In the full cache every miss evicts an entry. The other is erased before each round, and never fills."""
+        starters = {
+            name: partial(contenders.kvfence, tenants=1, max_entries=most)
+            for name, most in (("empty", 100 * MANY), ("full", MANY))
+        }
+        with nginx() as upstream, self._started(starters, upstream) as running:
+            load.store_entries(running["full"], MANY)
+
+            def misses(one):
+                if one is running["empty"]:
+                    load.erase(one)
+                return load.misses_per_second(one, self.seconds)
+
+            figures = {"fullness_misses": self._medians(running, misses)}
+            load.erase(running["empty"])
+            for one in running.values():
+                load.store_entries(one)
+            return {
+                **figures,
+                "fullness_hits": self._medians(running, partial(load.hits_per_second, seconds=self.seconds)),
+            }
+
+    def prompt_size(self):
+        with nginx() as upstream, contenders.kvfence(self.pinned, upstream) as gateway:
+            load.times_of(gateway, 10, prompt_bytes=10**5)
+            before = forget_peak(gateway.pid)
+            load.times_of(gateway, 1, prompt_bytes=10**6)
+            growth = peak_mb(gateway.pid) - before
+            sizes = {"100 KB": 10**5, "1 MB": 10**6}
+            times = self._medians(sizes, lambda size: statistics.median(load.times_of(gateway, 20, prompt_bytes=size)))
+            return {"prompt_ms": times, "prompt_mb": {"1 MB": growth}}
+
+    def steps(self):
+        return {"steps_p99": {"kvfence": _percentile(step_times(2000 * self.rounds, prompt_bytes=4000), 99)}}
+
+    @contextmanager
+    def _started(self, starters, upstream):
+        with ExitStack() as stack:
+            yield {name: stack.enter_context(start(self.pinned, upstream)) for name, start in starters.items()}
+
+    def _alternate(self, subjects, measure):
+        """The first round only warms them up."""
+        rounds = defaultdict(list)
+        for _ in range(1 + self.rounds):
+            for name, subject in subjects.items():
+                rounds[name].append(measure(subject))
+        return {name: results[1:] for name, results in rounds.items()}
+
+    def _medians(self, subjects, measure):
+        return {name: statistics.median(results) for name, results in self._alternate(subjects, measure).items()}
+
+
+def _at_rest(running):
+    time.sleep(REST_SECONDS)
+    return {name: resident_mb(one.pid) for name, one in running.items()}
+
+
+def _percentile(values, which):
+    return statistics.quantiles(values, n=100)[which - 1]
