@@ -93,6 +93,8 @@ def litellm(pinned, upstream):
 def _installed_litellm():
     folder, uv = PEERS / "litellm", [sys.executable, "-m", "uv"]
     if not (folder / "bin/litellm").exists():
-        subprocess.run([*uv, "venv", "--clear", folder], check=True)
-        subprocess.run([*uv, "pip", "install", "--python", folder / "bin/python", LITELLM], check=True)
+        subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, folder], check=True)
+        subprocess.run(
+            [*uv, "pip", "install", "--compile-bytecode", "--python", folder / "bin/python", LITELLM], check=True
+        )
     return folder / "bin/litellm"

@@ -19,7 +19,7 @@ class Relay:
         self._transport = PooledTransport()
 
     async def __call__(self, scope, receive, send):
-        request = httpx.Request("POST", self._url, content=await _body(receive))
+        request = httpx.Request("POST", self._url, stream=httpx.ByteStream(await _body(receive)))
         response = await self._transport.handle_async_request(request)
         kind = response.headers["content-type"]
         start = {

@@ -146,8 +146,8 @@ class UpstreamClient:
 
 
 def _request(upstream: Upstream, url: httpx.URL, payload: bytes | None, extra: Mapping[str, str]) -> httpx.Request:
-    headers = {**extra, "content-type": "application/json", "accept-encoding": "identity", "user-agent": "kvfence"}
-    if upstream.api_key:
-        headers["authorization"] = f"Bearer {upstream.api_key}"
+    headers = {**extra, "authorization": f"Bearer {upstream.api_key}"} if upstream.api_key else extra
     extensions = {"timeout": {"connect": upstream.policy.timeouts.connect_seconds}, "tls": upstream.tls}
-    return httpx.Request("POST" if payload else "GET", url, headers=headers, content=payload, extensions=extensions)
+    # Given a stream, httpx leaves the host and length to the transport, which would work them out again anyway.
+    stream = httpx.ByteStream(payload or b"")
+    return httpx.Request("POST" if payload else "GET", url, headers=headers, stream=stream, extensions=extensions)

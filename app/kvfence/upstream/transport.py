@@ -15,16 +15,17 @@ from kvfence.upstream.tls import Tls
 KEEP_ALIVE_SECONDS = 4
 _CLOSING_RACE_SECONDS = 1
 _MAX_STALE_CONNECTIONS = 8
+_SENT_HEADERS = (("content-type", "application/json"), ("accept-encoding", "identity"), ("user-agent", "kvfence"))
 _READ_HEADERS = ("content-type", "content-encoding", "retry-after")
 _FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError)
 
 
 class TlsError(httpx.ConnectError):
-    """The handshake failed."""
+    """The TLS handshake failed."""
 
 
 class PooledTransport(httpx.AsyncBaseTransport):
-    """With no cap on connections, no cookie jar, and only the reply headers that the gateway reads.
+    """Sends JSON, with no cap on connections and no cookie jar, and keeps only the reply headers that are read.
 
     A request's `tls` extension picks its pool. `httpx.ConnectError` and `ConnectTimeout` mean that nothing was sent.
     """
@@ -70,11 +71,11 @@ class _Pool:
     def __init__(self, tls: Tls | None) -> None:
         self._connector = _Connector(tls)
         self.session = aiohttp.ClientSession(
-            connector=self._connector, cookie_jar=aiohttp.DummyCookieJar(), auto_decompress=False
+            connector=self._connector, headers=_SENT_HEADERS, cookie_jar=aiohttp.DummyCookieJar(), auto_decompress=False
         )
 
     async def send(self, request: httpx.Request) -> aiohttp.ClientResponse:
-        url, task = URL(str(request.url), encoded=True), asyncio.current_task()
+        url, body, task = URL(str(request.url), encoded=True), request.read(), asyncio.current_task()
         headers = [(name.decode(), value.decode()) for name, value in request.headers.raw]
         timeout = aiohttp.ClientTimeout(connect=request.extensions.get("timeout", {}).get("connect"))
         tries_left = _MAX_STALE_CONNECTIONS
@@ -85,7 +86,7 @@ class _Pool:
                     request.method,
                     url,
                     headers=headers,
-                    data=request.content or None,
+                    data=body or None,
                     allow_redirects=False,
                     timeout=timeout,
                 )
