@@ -12,6 +12,7 @@ from redis import Redis
 
 from kvfence.errors import ConfigError
 from kvfence.http.listener import listening
+from kvfence.pipeline import overview
 from tests.support.gateway import ANY_PORT, CHAT, HIT, MISS, base_policy, chat, eventually, key_of
 from tests.support.process import gateway_process
 from tests.support.redis import redis_server
@@ -155,3 +156,15 @@ async def test_status_and_erase_from_the_command_line_over_tls(upstream, pem):
         assert json.loads((await kvfence("erase", "a")).stdout)["entries"] == 1
         refused = await kvfence("erase", "a", admin_key="not-the-admin-key")
         assert (refused.returncode, "401" in refused.stderr) == (1, True)
+
+
+async def test_counts_reach_the_store_though_few_tenants_are_published_at_a_time(pair, monkeypatch):
+    monkeypatch.setattr(overview, "MOST_PUBLISHED", 1)
+    one, other = pair
+    for tenant in "ab":
+        await one.post(tenant=tenant)
+
+    async def both_counted():
+        return [figures["requests"] for figures in (await admin(other, "GET", "/tenants")).json()["tenants"]] == [1, 1]
+
+    await eventually(both_counted)

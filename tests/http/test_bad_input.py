@@ -1,6 +1,7 @@
 import asyncio
 import codecs
 import json
+import re
 from urllib.parse import urlsplit
 
 import pytest
@@ -116,3 +117,22 @@ async def test_an_offer_of_http2_is_declined_and_the_body_is_read(gateway, conne
         writer.write(HEAD + b"connection: Upgrade\r\nupgrade: h2c\r\ncontent-length: %d\r\n\r\n%b" % (len(sent), sent))
         await reader.readuntil(b"HTTP/1.1 ")
         assert await reader.readline() == b"200 OK\r\n"
+
+
+async def test_pipelined_requests_are_answered_in_order_with_or_without_a_body(gateway, connect):
+    reader, writer = await connect(gateway)
+    content = json.dumps(chat()).encode()
+    post = HEAD + b"content-length: %d\r\n\r\n%b" % (len(content), content)
+    writer.write(post + HEAD.replace(b"POST", b"HEAD") + b"\r\n" + post.replace(b"host: x", b"connection: close"))
+    replies = await reader.read()
+    assert re.findall(rb"HTTP/1.1 (\d+)", replies) == [b"200", b"405", b"200"]
+    assert re.findall(rb"cache-status: kvfence; (\S+)", replies) == [b"fwd=miss", b"hit"]
+
+
+async def test_a_client_that_expects_a_100_gets_it_before_it_sends_the_body(gateway, connect):
+    reader, writer = await connect(gateway)
+    content = json.dumps(chat()).encode()
+    writer.write(HEAD + b"expect: 100-continue\r\ncontent-length: %d\r\n\r\n" % len(content))
+    assert await reader.readuntil(b"\r\n\r\n") == b"HTTP/1.1 100 Continue\r\n\r\n"
+    writer.write(content)
+    assert await reader.readline() == b"HTTP/1.1 200 OK\r\n"

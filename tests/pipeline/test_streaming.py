@@ -1,10 +1,12 @@
 import asyncio
+import gc
 import gzip
 import json
 
 import openai
 import pytest
 
+from kvfence.telemetry.audit import AuditRecord
 from tests.support.gateway import CHAT, HIT, chat, eventually, key_of
 from tests.support.upstream import DONE, USAGE, Held, chunk, completion, event, held_answer, stream
 
@@ -145,12 +147,30 @@ async def test_hanging_up_mid_stream_closes_the_upstream_call(gateway, upstream)
     assert (await eventually(gateway.audit))[0]["status"] == 499
 
 
-async def test_hanging_up_while_waiting_closes_the_upstream_call(gateway, upstream):
+@pytest.mark.parametrize("words", [1, 20_000, 200_000])
+async def test_hanging_up_while_waiting_closes_the_upstream_call(gateway, upstream, words):
     upstream.will(held := held_answer())
-    waiting = asyncio.create_task(gateway.post())
+    waiting = asyncio.create_task(gateway.post(chat("word " * words)))
     await held.reached.wait()
     waiting.cancel()
     await eventually(held.hung_up.is_set)
+
+
+async def test_a_finished_request_leaves_nothing_for_the_garbage_collector(gateway):
+    gc.collect()
+    gc.disable()
+    try:
+        for body in (chat(), chat(), chat("Streamed?", stream=True), b"{"):
+            last = await gateway.post(body)
+        await gateway.record_of(last)
+        left = [
+            found
+            for found in gc.get_objects()
+            if type(found) is AuditRecord and found.policy == gateway.app.policy.current.fingerprint
+        ]
+    finally:
+        gc.enable()
+    assert left == []
 
 
 async def test_a_reader_that_stops_holds_the_upstream_back(gateway, upstream):

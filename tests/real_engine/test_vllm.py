@@ -30,6 +30,19 @@ async def test_two_tenants_share_the_engine_and_no_cache(gateway, vllm_url, mode
     assert usage["prompt_tokens_details"]["cached_tokens"] > 0
 
 
+async def test_a_tenant_reuses_as_much_of_its_prefix_as_a_direct_caller(gateway, vllm_url, model, long_text):
+    async def reused(client):
+        for question in ("First?", "Second?"):
+            messages = [{"role": "system", "content": long_text}, {"role": "user", "content": question}]
+            reply = await client.chat.completions.create(model=model, messages=messages, max_tokens=1)
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    async with openai.AsyncOpenAI(base_url=vllm_url + "/v1", api_key="none") as direct:
+        counts = await reused(direct), await reused(gateway.sdk())
+    print("direct, and through the gateway:", counts)
+    assert counts[0] == counts[1] > 0
+
+
 async def test_a_real_stream_and_a_real_plain_reply_are_one_entry(gateway, model):
     request = {"model": model, "messages": [{"role": "user", "content": "Name a colour."}], "max_tokens": 8}
     request |= {"temperature": 0, "logprobs": True, "top_logprobs": 2}

@@ -1,5 +1,6 @@
 """Erases a tenant, and says what was done."""
 
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from typing import Any
 
@@ -8,6 +9,9 @@ from kvfence.store.contract import Store
 from kvfence.telemetry.audit import AuditLog
 from kvfence.tenancy.scope import Scope
 from kvfence.tenancy.tenant import Tenant
+
+Erase = Callable[[Tenant, str], Awaitable[dict[str, Any]]]
+"""`erase`, with its store and audit log given."""
 
 
 async def erase(store: Store, audit: AuditLog, tenant: Tenant, by: str) -> dict[str, Any]:

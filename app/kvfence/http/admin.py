@@ -2,22 +2,21 @@
 
 import asyncio
 import hmac
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Callable
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from kvfence.cache.erase import Erase
 from kvfence.errors import RequestError
 from kvfence.http.framework import bare_app
 from kvfence.pipeline.overview import Overview
 from kvfence.pipeline.vitals import Vitals
+from kvfence.protocol.reading import Json
 from kvfence.telemetry.metrics import Metrics
 from kvfence.tenancy.directory import credential_in
 from kvfence.tenancy.identity import unauthenticated
 from kvfence.tenancy.tenant import Tenant
-
-Json = dict[str, Any]
 
 
 def admin_app(metrics: Metrics, vitals: Vitals, api: APIRouter, admin_key: str | None) -> FastAPI:
@@ -38,9 +37,7 @@ def admin_app(metrics: Metrics, vitals: Vitals, api: APIRouter, admin_key: str |
     return app
 
 
-def admin_api(
-    overview: Overview, tenant_named: Callable[[str], Tenant], erase: Callable[[Tenant, str], Awaitable[Json]]
-) -> APIRouter:
+def admin_api(overview: Overview, tenant_named: Callable[[str], Tenant], erase: Erase) -> APIRouter:
     api = APIRouter()
 
     @api.get("/tenants", summary="Every tenant's figures, summed over replicas")

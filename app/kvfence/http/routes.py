@@ -1,10 +1,10 @@
 """The public routes that are not inference: models, the tenant's own cache, and health."""
 
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi import FastAPI, Request
 
+from kvfence.cache.erase import Erase
 from kvfence.errors import RequestError
 from kvfence.http.drain import Drain
 from kvfence.http.framework import bare_app
@@ -13,12 +13,9 @@ from kvfence.pipeline.exchange import Exchange
 from kvfence.pipeline.overview import holdings_of
 from kvfence.store.contract import Store
 from kvfence.tenancy.assertions import Signer
-from kvfence.tenancy.tenant import Tenant
 from kvfence.upstream.catalog import models_for
 from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.routing import model_not_found
-
-Erase = Callable[[Tenant, str], Awaitable[dict[str, Any]]]
 
 
 def public_routes(store: Store, client: UpstreamClient, erase: Erase, signer: Signer, drain: Drain) -> FastAPI:

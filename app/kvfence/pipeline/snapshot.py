@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kvfence.cache.semantic.finder import Embedders
+from kvfence.cache.semantic.loading import Embedders
 from kvfence.policy.models import Policy
 from kvfence.policy.rulebook import Rulebook
 from kvfence.settings import Settings

@@ -39,11 +39,10 @@ class Pipeline:
             answer = None if lookup.outcome is Outcome.HIT else await self._fetch(exchange, request, lookup, ticket)
         finally:
             await self._cache.settle(lookup, ticket.settlement())
-        await (
-            self._deliver(exchange, request.call, lookup, answer)
-            if answer
-            else self._deliver_hit(exchange, request.call, lookup)
-        )
+        if answer is None:
+            await self._deliver_hit(exchange, request.call, lookup)
+        else:
+            await self._deliver(exchange, request.call, lookup, answer)
 
     def _open(self, exchange: Exchange, request: Vetted) -> tuple[Lookup, Ticket]:
         call, scope = request.call, request.scope

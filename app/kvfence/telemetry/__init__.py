@@ -1,1 +1,1 @@
-"""Logs and the audit record."""
+"""What the operator is told: logs, the audit record, metrics, traces and alerts."""

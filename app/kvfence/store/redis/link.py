@@ -8,13 +8,13 @@ from typing import Any
 
 from redis.crc import key_slot
 from redis.exceptions import MovedError, RedisError
-from structlog.typing import FilteringBoundLogger
 
 from kvfence.errors import StoreUnavailableError
 from kvfence.store.redis.lane import Lane
 from kvfence.store.redis.pipeline import Argument
 from kvfence.store.redis.scripts import Script
 from kvfence.store.redis.topology import Address, Routes, Topology
+from kvfence.telemetry.logs import Log
 
 REFRESH_SECONDS = 1.0
 REPLICATION_SECONDS = 1.0
@@ -26,7 +26,7 @@ REWRITE = "return redis.call('PEXPIRE', KEYS[1], 60000) + redis.call('PERSIST', 
 class Link:
     """Each primary has a lane of its own, so a dead or slow shard holds up no other."""
 
-    def __init__(self, topology: Topology, log: FilteringBoundLogger) -> None:
+    def __init__(self, topology: Topology, log: Log) -> None:
         self.errors = 0
         """Calls that failed, or that a breaker refused."""
         self.is_down = False

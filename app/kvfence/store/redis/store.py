@@ -7,8 +7,6 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from structlog.typing import FilteringBoundLogger
-
 from kvfence.errors import StoreUnavailableError
 from kvfence.store.claims import Claim, Settlement
 from kvfence.store.contract import Clock, Found, Health, Holdings, Note, Page, Written
@@ -19,6 +17,7 @@ from kvfence.store.redis.pipeline import Argument
 from kvfence.store.redis.scripts import Script
 from kvfence.store.redis.wire import admission_from, claim_text, settlement_text
 from kvfence.store.terms import new_generation, now_ms, ttl_ms
+from kvfence.telemetry.logs import Log
 from kvfence.tenancy.scope import Scope
 
 IDS_PER_CALL = 128
@@ -27,7 +26,7 @@ UPKEEP_SECONDS = 60
 
 
 class RedisStore:
-    def __init__(self, url: str, log: FilteringBoundLogger, clock: Clock = time.time) -> None:
+    def __init__(self, url: str, log: Log, clock: Clock = time.time) -> None:
         self._link = Link(client_for(url), log)
         self._clock = clock
         self._last_seen: defaultdict[str, bytes] = defaultdict(new_generation)
