@@ -24,17 +24,24 @@ class Served:
     interceptor: object
     folder: Path
 
-    def start(self, shape="UnaryUnary", *asks, tenant="a", **options):
+    def start(self, shape="UnaryUnary", *asks, tenant="a", channel=None, **options):
         options.setdefault("metadata", [("authorization", f"Bearer {key_of(tenant)}")])
         asks = [messages.Ask(**{"model": "m", **ask}) for ask in asks or [{"prompt": "Hello"}]]
-        return start_call(stubs.EchoStub(self.channel), shape, asks, **options)
+        return start_call(stubs.EchoStub(channel or self.channel), shape, asks, **options)
 
     async def call(self, shape="UnaryUnary", *asks, **options):
         return await last_reply(self.start(shape, *asks, **options), shape)
 
-    async def code(self, *args, **options):
+    async def code(self, shape="UnaryUnary", *asks, **options):
+        """By the blocking client: grpc.aio's says INTERNAL if a refusal overtakes a message that it is writing."""
+
+        def call():
+            with grpc.insecure_channel(self.address) as channel:
+                reply = self.start(shape, *asks, channel=channel, **options)
+                return list(reply) if shape.endswith("Stream") else reply
+
         try:
-            await self.call(*args, **options)
+            await asyncio.to_thread(call)
         except grpc.RpcError as error:
             return error.code().name
         return "OK"
