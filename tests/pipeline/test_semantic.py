@@ -94,6 +94,15 @@ async def test_each_user_has_an_index_and_it_is_off_unless_asked_for(start):
     ]
 
 
+async def test_no_index_holds_the_questions_of_two_scopes(start):
+    """A shared index would serve nothing, since entries are sealed, but its size would show in others' timing."""
+    gateway = await start(cache={**ON, "scope": "user"})
+    for tenant, user in ("au", "av", "bu"):
+        assert await gateway.status_of(chat(ASKED, user=user), tenant) == MISS
+        assert await gateway.status_of(chat(REWORDED, user=user), tenant) == SEMANTIC
+    assert [len(one.index) for one in gateway.app.semantic.engine.shelf.held.values()] == [1, 1, 1]
+
+
 async def test_replicas_catch_up_and_forget_together(start):
     with redis_server() as server, Redis.from_url(server.url) as redis:
         one, other = [await start(cache=ON, redis_url=server.url, **SHARED) for _ in range(2)]

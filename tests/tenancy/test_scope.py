@@ -23,6 +23,17 @@ def test_shifting_a_boundary_between_inputs_gives_another_scope():
         assert len(set(map(derive, scopes))) == len(scopes)
 
 
+def test_two_tenants_share_no_key_even_in_one_generation_and_period():
+    """Whoever writes to Redis can give two tenants the same generation."""
+    pair = [scope(tenant, ttl_seconds=10**8) for tenant in "ab"]
+    assert len({one.namespace for one in pair}) == 2
+    assert len({one.entry_id(b"x") for one in pair}) == 2
+    assert len({one.sealing_key(b"g", "x") for one in pair}) == 2
+    # A phase shifts the periods by up to 2**32 seconds, so these are spans that overlap.
+    ours, theirs = ({one.engine_salt(b"g", period * 10**8) for period in range(100)} for one in pair)
+    assert ours.isdisjoint(theirs)
+
+
 def test_each_tenants_salt_turns_over_once_per_ttl_at_its_own_moment():
     def turnovers(tenant):
         salts = [scope(tenant, ttl_seconds=100).engine_salt(b"g", second) for second in range(301)]

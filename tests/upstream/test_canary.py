@@ -156,6 +156,16 @@ async def test_a_leak_on_one_route_puts_the_others_to_proof_again(start, upstrea
     assert (await gateway.post(TENANTS_OWN)).status_code == 503
 
 
+async def test_an_engine_that_leaks_on_one_route_is_not_served_unproven_on_another(start, upstream):
+    upstream.engine.honours_salt = False
+    gateway = await start(main={"canary": True})
+    await eventually(lambda: verdicts(gateway) == ["leaking"])
+    upstream.engine.reports_cached_tokens = False
+    reply = await gateway.post({"model": MODEL, "prompt": "from a tenant"}, path="/v1/completions")
+    assert await eventually(lambda: verdicts(gateway)[1:]) == ["unverified"]
+    assert (reply.status_code, tenant_requests(upstream)) == (503, [])
+
+
 async def test_a_leaking_model_that_has_been_replaced_blocks_nothing_else(start, upstream):
     upstream.engine.honours_salt = False
     gateway = await start(main=OFTEN)
