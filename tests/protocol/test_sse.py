@@ -30,3 +30,15 @@ def test_names_and_comments():
 def test_an_endless_event_is_refused():
     with pytest.raises(UpstreamError):
         decode(b"data: ", b"x" * MAX_EVENT_BYTES)
+
+
+FRAGMENTS = [b"data", b"event", b":", b" ", b"data: ", b"\n", b"\n\n", b"\r", b"\r\n", b"\xe2\x80\xa8", b"\xff", b"\0"]
+NOISE = st.lists(st.sampled_from(FRAGMENTS) | st.binary(max_size=3), max_size=12).map(b"".join)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=200)
+@given(st.lists(NOISE, max_size=6))
+def test_any_bytes_decode_alike_however_they_are_split_and_again_once_passed_on(chunks):
+    events = decode(*chunks, b"\n\n")
+    assert events == decode(b"".join(chunks) + b"\n\n")
+    assert events == decode(*[event.raw for event in events])
