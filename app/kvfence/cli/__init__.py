@@ -19,13 +19,13 @@ from kvfence.errors import KvfenceError
 
 def main() -> None:
     try:
-        _build_app()(prog_name="kvfence")
+        build_app()(prog_name="kvfence")
     except KvfenceError as error:
         typer.echo(str(error), err=True)
         sys.exit(1)
 
 
-def _build_app() -> typer.Typer:
+def build_app() -> typer.Typer:
     # Typer's own tracebacks can show local variables, and those hold keys.
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_kvfence)
