@@ -187,7 +187,7 @@ class Chat(ChoicesApi):
         rest = {name: value for name, value in choice.items() if name not in ("message", *ENDINGS)}
         blank = {"index": choice.get("index", 0), "finish_reason": None}
         said = {name: value for name, value in choice["message"].items() if value not in (None, [])}
-        calls = said.pop("tool_calls", ())
+        calls = said.pop("tool_calls", None) or ()
         yield {**blank, "delta": {name: said.pop(name) for name in ("role", *_REASONING) if name in said}}
         yield {**blank, **rest, "delta": said}
         for index, call in enumerate(calls):

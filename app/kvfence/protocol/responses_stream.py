@@ -63,9 +63,9 @@ def _item_steps(item: Json) -> Iterator[Step]:
             "reasoning_summary_part", "reasoning_summary_text", "text", part, {**where, "summary_index": index}
         )
     for index, part in enumerate(item.get("content") or ()):
-        if field := _PART_TEXTS.get(part.get("type")):
+        if field := _PART_TEXTS.get(str(part.get("type"))):
             yield from _part_steps("content_part", part["type"], field, part, {**where, "content_index": index})
-    if item.get("type") in _CALL_TEXTS:
+    if str(item.get("type")) in _CALL_TEXTS:
         kind, field = _CALL_TEXTS[item["type"]]
         yield from _text_steps(kind, field, item.get(field, ""), {**where, "name": item.get("name")})
     yield "output_item.done", {"item": item}
