@@ -1,3 +1,4 @@
+import jsonschema
 import openai
 import pytest
 
@@ -61,3 +62,14 @@ async def test_a_tenant_sees_and_uses_only_its_models(start, upstream):
         await gateway.sdk().models.retrieve("org/unrouted")
     assert (await gateway.post(chat(model="secret"))).status_code == 403
     assert (await gateway.post(chat(model="org/unrouted"))).status_code == 404
+
+
+@pytest.mark.xfail(strict=True, reason="The schema of a tagged object does not require its tag")
+@pytest.mark.parametrize("message", [{"content": "Hi"}, {"role": "user", "content": [{"text": "Hi"}]}])
+async def test_the_published_schema_requires_the_tags_that_the_gateway_requires(gateway, message):
+    operation = (await gateway.http.get("/openapi.json")).json()["paths"]["/v1/chat/completions"]["post"]
+    schema = jsonschema.Draft202012Validator(operation["requestBody"]["content"]["application/json"]["schema"])
+    body = {"model": "m", "messages": [message]}
+    assert (await gateway.post(body)).status_code == 400
+    assert not schema.is_valid(body)
+    assert schema.is_valid(chat(tools=[{"function": {"name": "f"}}]))
