@@ -180,6 +180,14 @@ def test_every_command_and_flag_that_is_shown_exists():
     assert {line.split()[0] for _, line in shown} >= root.commands.keys()
 
 
+def test_every_help_ends_with_a_command_that_exists():
+    root = typer.main.get_command(build_app())
+    for command in (root, *root.commands.values(), *root.commands["key"].commands.values()):
+        shown = commands_in(command.epilog)
+        assert shown, command.name
+        assert [line for line in shown if unknown_in(line, root)] == []
+
+
 @pytest.mark.parametrize(("page", "name"), [("docs/cli.md", "serve"), ("docs/probe.md", "probe")])
 def test_a_table_of_flags_has_those_of_its_command(page, name):
     command = typer.main.get_command(build_app()).commands[name]

@@ -98,3 +98,7 @@ def test_a_mistake_is_one_plain_line_and_changes_nothing(kvfence, example, tmp_p
     assert output.err.startswith(message)
     assert (output.out, output.err.count("\n"), "hunter2" in output.err) == ("", 1, False)
     assert ((example / "policy.yaml").read_bytes(), list(tmp_path.iterdir())) == (before, [example])
+
+
+def test_an_admin_url_without_a_scheme_is_explained(kvfence):
+    assert kvfence("status", "--url", "127.0.0.1:8081", status=1).err.startswith("--url must be a URL such as")

@@ -76,6 +76,7 @@ def test_a_taken_port_is_named():
         result = subprocess.run([*KVFENCE, "demo", "--port", port], capture_output=True, text=True, timeout=60)
     assert result.returncode != 0
     assert port in result.stderr
+    assert "--port 0" in result.stderr
     assert "Traceback" not in result.stderr
 
 

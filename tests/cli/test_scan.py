@@ -42,4 +42,5 @@ def test_json_lines_get_counts_by_rule_with_the_policys_own(tmp_path, encoding, 
 
 
 def test_a_missing_file_is_one_clear_line():
-    assert scan("nowhere.txt") == (1, "nowhere.txt cannot be read: No such file or directory.\n")
+    advice = "nowhere.txt cannot be read: No such file or directory. Name a file, or pipe the text in.\n"
+    assert scan("nowhere.txt") == (1, advice)

@@ -168,3 +168,5 @@ async def test_counts_reach_the_store_though_few_tenants_are_published_at_a_time
         return [figures["requests"] for figures in (await admin(other, "GET", "/tenants")).json()["tenants"]] == [1, 1]
 
     await eventually(both_counted)
+        misdirected = await kvfence("status", admin_listen=served.url.removeprefix("https://"))
+        assert "is not kvfence's admin port" in misdirected.stderr

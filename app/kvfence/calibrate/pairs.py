@@ -53,7 +53,7 @@ def _text_of(path: Path) -> str:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise ConfigError(f"{error.strerror}.") from None
+        raise ConfigError(f"{error.strerror}. Name a file of labelled pairs, such as a CSV of a,b,same.") from None
     if len(raw) > MAX_BYTES:
         raise ConfigError("it is over 256 MiB. Calibrate on a sample.")
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):

@@ -10,6 +10,7 @@ from kvfence.cli.admin import erase, status
 from kvfence.cli.calibrate import calibrate
 from kvfence.cli.check import check
 from kvfence.cli.demo import demo
+from kvfence.cli.examples import EXAMPLES
 from kvfence.cli.init import init
 from kvfence.cli.probe import probe
 from kvfence.cli.scan import scan
@@ -28,9 +29,9 @@ def main() -> None:
 def build_app() -> typer.Typer:
     # Typer's own tracebacks can show local variables, and those hold keys.
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-    app.callback()(_kvfence)
+    app.callback(epilog=EXAMPLES[""])(_kvfence)
     for command in (demo, serve, init, check, status, erase, probe, scan, calibrate):
-        app.command()(command)
+        app.command(epilog=EXAMPLES[command.__name__])(command)
     app.add_typer(key.build_commands(), name="key")
     return app
 

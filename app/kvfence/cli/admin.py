@@ -7,10 +7,13 @@ from urllib.parse import quote
 
 from typer import Argument, Exit, Option, echo
 
+from kvfence.cli.arguments import checked
 from kvfence.errors import ConfigError
 
 _SECONDS = 90
-Url = Annotated[str | None, Option(help="The admin port.", show_default="from KVFENCE_ADMIN_LISTEN")]
+Url = Annotated[
+    str | None, Option(help="The admin port, such as http://127.0.0.1:8081.", show_default="from KVFENCE_ADMIN_LISTEN")
+]
 CaFile = Annotated[Path | None, Option(help="Verify the admin port's certificate against this bundle.")]
 
 
@@ -47,8 +50,10 @@ def _call(method: str, path: str, url: str | None, ca_file: Path | None) -> dict
 
     import httpx
 
+    from kvfence.policy.values import BaseUrl
     from kvfence.settings import load_settings
 
+    checked("--url", BaseUrl, url)
     settings = load_settings()
     if settings.admin_key is None:
         raise ConfigError("KVFENCE_ADMIN_KEY is not set. Set it, or KVFENCE_ADMIN_KEY_FILE, as on the gateway.")
@@ -68,7 +73,7 @@ def _call(method: str, path: str, url: str | None, ca_file: Path | None) -> dict
         )
         body: dict[str, Any] = reply.json()
         if not reply.is_success:
-            raise ConfigError(f"The admin API answered {reply.status_code}: {body['error']['message']}")
+            raise ConfigError(_refusal(base, reply.status_code, body["error"]["message"]))
     except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
         raise ConfigError(
             f"Cannot reach the admin API at {base} ({error}). Check that the gateway is running."
@@ -76,3 +81,11 @@ def _call(method: str, path: str, url: str | None, ca_file: Path | None) -> dict
     except (ValueError, LookupError, TypeError):
         raise ConfigError(f"{base} is not kvfence's admin port. Check --url.") from None
     return body
+
+
+def _refusal(base: str, code: int, message: str) -> str:
+    if code == 401:
+        return "The admin API answered 401. Set KVFENCE_ADMIN_KEY to the same value as on the gateway."
+    if code == 404 and "KVFENCE_ADMIN_KEY" not in message:
+        return f"{base} is not kvfence's admin port. Give --url the address in the gateway's KVFENCE_ADMIN_LISTEN."
+    return f"The admin API answered {code}: {message}"

@@ -7,16 +7,16 @@ from typing import Annotated
 import typer
 
 from kvfence.cli.arguments import DEFAULT_POLICY, checked
+from kvfence.cli.examples import EXAMPLES
 from kvfence.errors import ConfigError
 
 PolicyPath = Annotated[Path, typer.Option(envvar="KVFENCE_POLICY", help="A YAML file, or a folder of them.")]
 
 
 def build_commands() -> typer.Typer:
-    commands = typer.Typer(no_args_is_help=True, help="Make, list and revoke API keys.")
-    commands.command("new")(new)
-    commands.command("list")(list_keys)
-    commands.command("revoke")(revoke)
+    commands = typer.Typer(no_args_is_help=True, help="Make, list and revoke API keys.", epilog=EXAMPLES["key"])
+    for name, command in {"new": new, "list": list_keys, "revoke": revoke}.items():
+        commands.command(name, epilog=EXAMPLES[f"key {name}"])(command)
     return commands
 
 

@@ -51,4 +51,4 @@ def _read(file: Path | None, limit: int) -> bytes:
         with file.open("rb") as opened:
             return opened.read(limit)
     except OSError as error:
-        raise ConfigError(f"{file} cannot be read: {error.strerror}.") from None
+        raise ConfigError(f"{file} cannot be read: {error.strerror}. Name a file, or pipe the text in.") from None

@@ -17,7 +17,7 @@ from kvfence.demo.engine import MODEL, SimulatedEngine
 from kvfence.demo.opening import compare
 from kvfence.demo.tour import tour
 from kvfence.errors import ConfigError
-from kvfence.http.listener import listening
+from kvfence.http.listener import bind, listening
 from kvfence.policy.models import UpstreamPolicy
 from kvfence.probe.endpoint import Target
 from kvfence.server import gateway_app
@@ -40,6 +40,7 @@ class _DemoSettings(Settings):
 @asynccontextmanager
 async def demo_gateway(upstream: str | None, engine: str, port: int, *, probe: bool = False) -> AsyncIterator[str]:
     """Serves until the block ends, and yields the text that tells a visitor what to try."""
+    _require_free(port)
     key_a, key_b = new_api_key(), new_api_key()
     async with AsyncExitStack() as stack:
         if upstream is None:
@@ -64,12 +65,19 @@ async def _open_with_probe(settings: Settings, bare: Target, key_a: str, key_b: 
     """Probes a gateway of its own, so that the visitor's starts with an empty cache and a quiet audit log."""
     quiet = _DemoSettings(policy=settings.policy, audit_log=settings.policy.with_name("audit.jsonl"))
     async with (
-        # Holds the port meanwhile, and reports at once if it is taken.
+        # Holds the port meanwhile.
         listening(PlainTextResponse("The demo is still probing.\n", 503), settings.listen),
         gateway_app(quiet) as app,
         listening(app, Address(_LOOPBACK, 0), grace_seconds=1) as url,
     ):
         await compare(bare, Target(url, key_a, key_b, bare.model))
+
+
+def _require_free(port: int) -> None:
+    try:
+        bind(Address(_LOOPBACK, port)).close()
+    except ConfigError as error:
+        raise ConfigError(f"{error} With --port 0, the demo picks a free one.") from None
 
 
 def _check_flags(url: str, engine: str) -> str:
