@@ -107,7 +107,7 @@ async def test_the_deployment_guide_for_one_host(shell, engine_url, tmp_path, st
     def step(holding):
         return example("docs/deployment.md", holding)
 
-    await shell.paste(step("openssl rand"))
+    await shell.paste(step("mkdir"))
     redis = Path(stack.enter_context(TemporaryDirectory())) / "redis"  # A socket's path has to be short.
     start = (
         step("redis-server")
@@ -125,7 +125,8 @@ async def test_the_deployment_guide_for_one_host(shell, engine_url, tmp_path, st
     assert "tenant_b" in asked
 
     (old,) = load_policy(tmp_path / "policies").tenants["tenant_b"].keys
-    assert old.id in await shell.paste(f"OLD_ID={old.id}\n" + step("key revoke"))
+    assert old.id in await shell.paste(step("NEW_KEY"))
+    await shell.paste(f"OLD_ID={old.id}\n" + step("key revoke"))
     assert [key.name for key in load_policy(tmp_path / "policies").tenants["tenant_b"].keys] == ["rotated"]
 
 
