@@ -15,8 +15,9 @@ PolicyPath = Annotated[Path, typer.Option(envvar="KVFENCE_POLICY", help="A YAML 
 
 def build_commands() -> typer.Typer:
     commands = typer.Typer(no_args_is_help=True, help="Make, list and revoke API keys.", epilog=EXAMPLES["key"])
-    for name, command in {"new": new, "list": list_keys, "revoke": revoke}.items():
-        commands.command(name, epilog=EXAMPLES[f"key {name}"])(command)
+    commands.command("new", epilog=EXAMPLES["key new"])(new)
+    commands.command("list", epilog=EXAMPLES["key list"])(list_keys)
+    commands.command("revoke", epilog=EXAMPLES["key revoke"])(revoke)
     return commands
 
 
