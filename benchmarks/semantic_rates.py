@@ -9,9 +9,10 @@ from pathlib import Path
 from kvfence.calibrate.display import percent
 from kvfence.calibrate.pairs import read_pairs
 from kvfence.calibrate.rates import Rates, rates, score
-from kvfence.meaning import DEFAULT_MODEL, DEFAULT_THRESHOLD
+from kvfence.meaning import DEFAULT_THRESHOLD
 from kvfence.meaning.judge import same_question
 from kvfence.meaning.local import LocalEmbedder
+from kvfence.policy import DEFAULT_MODEL
 
 PAIRS = Path(__file__).parents[2] / "shared" / "data" / "pairs"
 DEVELOPMENT = Path(__file__).parent / "data" / "question_pairs.csv"

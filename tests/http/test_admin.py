@@ -156,6 +156,8 @@ async def test_status_and_erase_from_the_command_line_over_tls(upstream, pem):
         assert json.loads((await kvfence("erase", "a")).stdout)["entries"] == 1
         refused = await kvfence("erase", "a", admin_key="not-the-admin-key")
         assert (refused.returncode, "401" in refused.stderr) == (1, True)
+        misdirected = await kvfence("status", admin_listen=served.url.removeprefix("https://"))
+        assert "is not kvfence's admin port" in misdirected.stderr
 
 
 async def test_counts_reach_the_store_though_few_tenants_are_published_at_a_time(pair, monkeypatch):
@@ -168,5 +170,3 @@ async def test_counts_reach_the_store_though_few_tenants_are_published_at_a_time
         return [figures["requests"] for figures in (await admin(other, "GET", "/tenants")).json()["tenants"]] == [1, 1]
 
     await eventually(both_counted)
-        misdirected = await kvfence("status", admin_listen=served.url.removeprefix("https://"))
-        assert "is not kvfence's admin port" in misdirected.stderr

@@ -64,7 +64,6 @@ async def test_a_tenant_sees_and_uses_only_its_models(start, upstream):
     assert (await gateway.post(chat(model="org/unrouted"))).status_code == 404
 
 
-@pytest.mark.xfail(strict=True, reason="The schema of a tagged object does not require its tag")
 @pytest.mark.parametrize("message", [{"content": "Hi"}, {"role": "user", "content": [{"text": "Hi"}]}])
 async def test_the_published_schema_requires_the_tags_that_the_gateway_requires(gateway, message):
     operation = (await gateway.http.get("/openapi.json")).json()["paths"]["/v1/chat/completions"]["post"]

@@ -1,7 +1,7 @@
 import pytest
 
-from kvfence.meaning import DEFAULT_MODEL
 from kvfence.meaning.local import LocalEmbedder
+from kvfence.policy import DEFAULT_MODEL
 
 
 @pytest.fixture(scope="package")

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from kvfence.errors import ConfigError
-from kvfence.meaning import DEFAULT_MODEL
 from kvfence.meaning.local import LocalEmbedder
+from kvfence.policy import DEFAULT_MODEL
 from kvfence.upstream.hub import model_file
 
 

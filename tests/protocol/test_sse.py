@@ -52,7 +52,6 @@ def test_a_byte_order_mark_alone_says_nothing():
     assert said_in(decode(b"\xef\xbb", b"\xbf\n\ndata: 1\n\n")) == [(None, b"1")]
 
 
-@pytest.mark.xfail(strict=True, reason="Only the first mark is removed, so the client reads what passed as a comment")
 def test_two_byte_order_marks_hide_no_data():
     events = decode(b"\xef\xbb\xbf" * 2 + b"data: 1\n\n")
     assert said_in(events) == said_in(decode(*[event.raw for event in events]))

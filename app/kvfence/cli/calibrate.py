@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from kvfence.errors import ConfigError
-from kvfence.meaning import DEFAULT_MODEL
+from kvfence.policy import DEFAULT_MODEL
 
 
 def calibrate(

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, field_validator, model_validator
 
+from kvfence.policy import DEFAULT_MODEL
 from kvfence.policy.values import (
     AnyCase,
     BaseUrl,
@@ -121,7 +122,7 @@ class SemanticPolicy(Frozen):
 
 
 class EmbedderPolicy(Frozen):
-    model: str = "Xenova/all-MiniLM-L6-v2"
+    model: str = DEFAULT_MODEL
     upstream: Name | None = None
 
 

@@ -260,7 +260,9 @@ class Tagged(Shape):
         self.kinds[kind].visit(spot, reading)
 
     def schema(self) -> Json:
-        return {"anyOf": [shape.schema() for shape in self.kinds.values()]}
+        default, needs_tag = self.kinds.get(self.default or ""), {"allOf": [{"required": [self.tag]}]}
+        kinds = dict.fromkeys(self.kinds.values())
+        return {"anyOf": [kind.schema() if kind is default else kind.schema() | needs_tag for kind in kinds]}
 
 
 class MediaPart(Shape):

@@ -1,6 +1,6 @@
 """Server-sent events, as bytes: only CR and LF end a line, so U+2028 and split characters need no care."""
 
-import codecs
+import re
 from dataclasses import dataclass
 
 import orjson
@@ -8,6 +8,8 @@ import orjson
 from kvfence.errors import UpstreamError
 
 MAX_EVENT_BYTES = 16 * 2**20
+# All of them, or a client that strips one more would read as data what passed here as a comment.
+_LEADING_MARKS = re.compile(rb"^(?:\xef\xbb\xbf|\n)+")
 
 
 @dataclass(slots=True)
@@ -52,7 +54,7 @@ class EventDecoder:
 def _event(block: bytes) -> Event:
     if block.startswith(b"data: ") and b"\n" not in block:
         return Event(block + b"\n\n", block[6:])
-    block = block.removeprefix(codecs.BOM_UTF8)
+    block = _LEADING_MARKS.sub(b"", block)
     data, name = [], None
     for line in block.split(b"\n"):
         field, _, value = line.partition(b":")
