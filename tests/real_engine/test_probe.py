@@ -18,4 +18,4 @@ async def test_the_bare_engine_leaks_by_tokens_and_by_timing_alone(vllm_url):
 async def test_through_kvfence_only_a_tenants_own_prompts_are_reused(gateway):
     report = await run_probe(Target(gateway.url, key_of("a"), key_of("b")), PLAN)
     assert report.checks[0].figures == {"trials": 40, "same_key_hits": 40, "other_key_hits": 0}
-    assert report.verdict == "isolated"
+    assert report.verdict == "isolated", report.checks
