@@ -36,6 +36,6 @@ def test_the_gateways_own_steps_run_outside_a_server():
 
 
 def test_a_missed_target_fails_the_run(capsys):
-    assert report.judge({"hits": {"kvfence": 4000, "LiteLLM": 100}})
-    assert not report.judge({"hits": {"kvfence": 3900, "LiteLLM": 100}})
+    assert report.judge({"hits": {"kvfence": [4000, 10, 8000], "LiteLLM": [100, 100, 200]}})
+    assert not report.judge({"hits": {"kvfence": [3900], "LiteLLM": [100]}})
     assert "MISSED" in capsys.readouterr().out

@@ -1,8 +1,10 @@
 """The chart in docs/performance.md."""
 
-from benchmarks.gateways.report import UNITS
+from statistics import median
 
-PANELS = ("misses", "hits", "miss_p50", "idle_mb")
+from benchmarks.gateways.report import UNITS, rounded
+
+PANELS = ("misses", "hits", "miss_p50", "loaded_mb")
 _WIDTH, _HEIGHT, _ROW, _LABELS, _LONGEST_BAR = 400, 140, 24, 90, 240
 
 
@@ -16,14 +18,15 @@ def chart(figures):
     return "\n".join([*lines, *panels, "</svg>\n"])
 
 
-def _panel(name, values):
+def _panel(name, rounds):
+    values = {who: median(results) for who, results in rounds.items()}
     lines = [f'<text x="12" y="22" font-weight="bold">{UNITS[name]}</text>']
     for row, (who, value) in enumerate(values.items()):
         top, length = 34 + row * _ROW, round(_LONGEST_BAR * value / max(values.values()))
-        colour, label = "#1769aa" if who == "kvfence" else "#a8b0b8", f"{value:,.0f}" if value >= 50 else f"{value:.1f}"
+        colour = "#1769aa" if who == "kvfence" else "#a8b0b8"
         lines += [
             f'<text x="{_LABELS - 8}" y="{top + 13}" text-anchor="end">{who}</text>',
             f'<rect x="{_LABELS}" y="{top}" width="{length}" height="17" fill="{colour}"/>',
-            f'<text x="{_LABELS + length + 6}" y="{top + 13}">{label}</text>',
+            f'<text x="{_LABELS + length + 6}" y="{top + 13}">{rounded(value)}</text>',
         ]
     return "\n".join(lines)

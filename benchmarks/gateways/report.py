@@ -1,11 +1,13 @@
 """Shows the figures, and holds them to the targets."""
 
 import operator
+from statistics import median
 
 UNITS = {
     "misses": "Misses a second",
     "hits": "Hits a second",
     "fresh_mb": "MB resident before any request",
+    "loaded_mb": "MB resident at most under load",
     "idle_mb": "MB resident at rest after the load",
     "miss_p50": "ms added to a miss, p50",
     "miss_p99": "ms added to a miss, p99",
@@ -40,7 +42,7 @@ _COMPARISONS = {">=": operator.ge, "<": operator.lt}
 
 def show(figures):
     for name, values in figures.items():
-        print(f"{UNITS[name]}: " + ", ".join(f"{who} {_rounded(value)}" for who, value in values.items()), flush=True)
+        print(f"{UNITS[name]}: " + "; ".join(f"{who} {_summary(rounds)}" for who, rounds in values.items()), flush=True)
 
 
 def judge(figures):
@@ -48,7 +50,9 @@ def judge(figures):
     verdicts = []
     for name, who, against, comparison, bound in TARGETS:
         if name in figures:
-            value = figures[name][who] / (figures[name][against] if against else 1)
+            ours = figures[name][who]
+            # Round by round, since a shared machine's speed drifts.
+            value = median(map(operator.truediv, ours, figures[name][against]) if against else ours)
             verdicts.append(_COMPARISONS[comparison](value, bound))
             ratio = f"{who} / {against}" if against else who
             verdict = "met" if verdicts[-1] else "MISSED"
@@ -56,5 +60,10 @@ def judge(figures):
     return all(verdicts)
 
 
-def _rounded(value):
+def _summary(rounds):
+    spread = f" ({rounded(min(rounds))} to {rounded(max(rounds))})" if len(rounds) > 1 else ""
+    return rounded(median(rounds)) + spread
+
+
+def rounded(value):
     return f"{value:,.0f}" if value >= 50 else f"{value:.2f}"

@@ -1,4 +1,4 @@
-"""Each trial starts its contenders, measures them in alternating rounds, and returns medians by name."""
+"""Each trial starts its contenders, measures them in alternating rounds, and returns the results of each round."""
 
 import statistics
 import time
@@ -38,12 +38,15 @@ class Trials:
     def throughput(self):
         with nginx() as upstream, self._started(STARTERS, upstream) as running:
             fresh = _at_rest(running)
-            misses = self._medians(running, partial(load.misses_per_second, seconds=self.seconds))
+            for one in running.values():
+                forget_peak(one.pid)
+            misses = self._alternate(running, partial(load.misses_per_second, seconds=self.seconds))
             caches = {name: one for name, one in running.items() if one.on_hit}
             for one in caches.values():
                 load.store_entries(one)
-            hits = self._medians(caches, partial(load.hits_per_second, seconds=self.seconds))
-            return {"misses": misses, "hits": hits, "fresh_mb": fresh, "idle_mb": _at_rest(running)}
+            hits = self._alternate(caches, partial(load.hits_per_second, seconds=self.seconds))
+            memory = {"fresh_mb": fresh, "loaded_mb": _peaks(running), "idle_mb": _at_rest(running)}
+            return {"misses": misses, "hits": hits, **memory}
 
     def latency(self):
         """What each adds to the upstream's own time."""
@@ -54,14 +57,14 @@ class Trials:
                 rounds = self._alternate({**running, "direct": Contender(upstream)}, measure)
             for percentile in (50, 99):
                 found = {name: _percentile(chain(*times), percentile) for name, times in rounds.items()}
-                figures[f"{kind}_p{percentile}"] = {name: found[name] - found["direct"] for name in running}
+                figures[f"{kind}_p{percentile}"] = {name: [found[name] - found["direct"]] for name in running}
         return figures
 
     def streams(self):
         port, starters = free_port(), {name: STARTERS[name] for name in ("kvfence", "bare relay")}
         with self._started(starters, f"http://127.0.0.1:{port}") as running:
-            events = self._medians(running, lambda one: uvloop.run(events_per_second(one, port, self.seconds)))
-            return {"events": events, "streams_mb": {name: peak_mb(one.pid) for name, one in running.items()}}
+            events = self._alternate(running, lambda one: uvloop.run(events_per_second(one, port, self.seconds)))
+            return {"events": events, "streams_mb": _peaks(running)}
 
     def tenants(self):
         """Requests go round all the tenants, and both gateways serve the same number of entries."""
@@ -69,8 +72,8 @@ class Trials:
         with nginx() as upstream, self._started(starters, upstream) as running:
             for one in running.values():
                 load.store_entries(one, MANY)
-            hits = self._medians(running, partial(load.hits_per_second, seconds=self.seconds, entries=MANY))
-            misses = self._medians(running, partial(load.misses_per_second, seconds=self.seconds))
+            hits = self._alternate(running, partial(load.hits_per_second, seconds=self.seconds, entries=MANY))
+            misses = self._alternate(running, partial(load.misses_per_second, seconds=self.seconds))
             return {"tenant_hits": hits, "tenant_misses": misses}
 
     def fullness(self):
@@ -87,13 +90,13 @@ class Trials:
                     load.erase(one)
                 return load.misses_per_second(one, self.seconds)
 
-            figures = {"fullness_misses": self._medians(running, misses)}
+            figures = {"fullness_misses": self._alternate(running, misses)}
             load.erase(running["empty"])
             for one in running.values():
                 load.store_entries(one)
             return {
                 **figures,
-                "fullness_hits": self._medians(running, partial(load.hits_per_second, seconds=self.seconds)),
+                "fullness_hits": self._alternate(running, partial(load.hits_per_second, seconds=self.seconds)),
             }
 
     def prompt_size(self):
@@ -103,11 +106,13 @@ class Trials:
             load.times_of(gateway, 1, prompt_bytes=10**6)
             growth = peak_mb(gateway.pid) - before
             sizes = {"100 KB": 10**5, "1 MB": 10**6}
-            times = self._medians(sizes, lambda size: statistics.median(load.times_of(gateway, 20, prompt_bytes=size)))
-            return {"prompt_ms": times, "prompt_mb": {"1 MB": growth}}
+            times = self._alternate(
+                sizes, lambda size: statistics.median(load.times_of(gateway, 20, prompt_bytes=size))
+            )
+            return {"prompt_ms": times, "prompt_mb": {"1 MB": [growth]}}
 
     def steps(self):
-        return {"steps_p99": {"kvfence": _percentile(step_times(2000 * self.rounds, prompt_bytes=4000), 99)}}
+        return {"steps_p99": {"kvfence": [_percentile(step_times(2000 * self.rounds, prompt_bytes=4000), 99)]}}
 
     @contextmanager
     def _started(self, starters, upstream):
@@ -122,13 +127,14 @@ class Trials:
                 rounds[name].append(measure(subject))
         return {name: results[1:] for name, results in rounds.items()}
 
-    def _medians(self, subjects, measure):
-        return {name: statistics.median(results) for name, results in self._alternate(subjects, measure).items()}
+
+def _peaks(running):
+    return {name: [peak_mb(one.pid)] for name, one in running.items()}
 
 
 def _at_rest(running):
     time.sleep(REST_SECONDS)
-    return {name: resident_mb(one.pid) for name, one in running.items()}
+    return {name: [resident_mb(one.pid)] for name, one in running.items()}
 
 
 def _percentile(values, which):
