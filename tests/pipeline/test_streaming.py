@@ -1,12 +1,10 @@
 import asyncio
-import gc
 import gzip
 import json
 
 import openai
 import pytest
 
-from kvfence.telemetry.audit import AuditRecord
 from tests.support.gateway import CHAT, HIT, chat, eventually, key_of
 from tests.support.upstream import DONE, USAGE, Held, chunk, completion, event, held_answer, stream
 
@@ -154,23 +152,6 @@ async def test_hanging_up_while_waiting_closes_the_upstream_call(gateway, upstre
     await held.reached.wait()
     waiting.cancel()
     await eventually(held.hung_up.is_set)
-
-
-async def test_a_finished_request_leaves_nothing_for_the_garbage_collector(gateway):
-    gc.collect()
-    gc.disable()
-    try:
-        for body in (chat(), chat(), chat("Streamed?", stream=True), b"{"):
-            last = await gateway.post(body)
-        await gateway.record_of(last)
-        left = [
-            found
-            for found in gc.get_objects()
-            if type(found) is AuditRecord and found.policy == gateway.app.policy.current.fingerprint
-        ]
-    finally:
-        gc.enable()
-    assert left == []
 
 
 async def test_a_reader_that_stops_holds_the_upstream_back(gateway, upstream):

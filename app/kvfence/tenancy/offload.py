@@ -25,4 +25,7 @@ class Offloader:
         job = asyncio.get_running_loop().run_in_executor(self._threads, work)
         # A thread cannot be cancelled, so the turn lasts until it ends, even if the client has gone.
         job.add_done_callback(lambda _: self._turn.release())
-        return await asyncio.shield(job)
+        try:
+            return await asyncio.shield(job)
+        finally:
+            del job  # Its exception leads back to this frame, and the cycle would keep a large body in memory.

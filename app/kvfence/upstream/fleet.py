@@ -36,10 +36,13 @@ class Fleet:
     @asynccontextmanager
     async def open(self, upstream: Upstream, call: Call, fenced: Fenced) -> AsyncIterator[Reply]:
         """Goes on to another replica only while the request cannot have begun."""
-        failure: RequestError | None = None
-        for replica in await self._candidates(upstream, call, fenced):
-            if refusal := await _refusal_by(replica, call):
-                failure = refusal
+        replicas = await self._candidates(upstream, call, fenced)
+        for replica in replicas:
+            try:
+                await _require_verdict(replica, call)
+            except RequestError:
+                if replica is replicas[-1]:
+                    raise
                 continue
             answering = False
             replica.in_flight += 1
@@ -52,12 +55,11 @@ class Fleet:
             except UpstreamError as error:
                 if error.is_outage:
                     replica.note_down()
-                if answering or not error.never_sent:
+                if answering or not error.never_sent or replica is replicas[-1]:
                     raise
-                failure = error
             finally:
                 replica.in_flight -= 1
-        raise failure or UpstreamError(502, "upstream_unreachable", "The upstream's name has no address.")
+        raise UpstreamError(502, "upstream_unreachable", "The upstream's name has no address.")
 
     async def _candidates(self, upstream: Upstream, call: Call, fenced: Fenced) -> list[Replica]:
         replicas = self.by_upstream.get(_key(upstream))
@@ -78,12 +80,13 @@ def _key(upstream: Upstream) -> tuple[str, str]:
     return upstream.name, upstream.policy.engine
 
 
-async def _refusal_by(replica: Replica, call: Call) -> RequestError | None:
+async def _require_verdict(replica: Replica, call: Call) -> None:
+    """Raises unless the replica's canary allows the call."""
     if (watch := replica.watch) is None:
-        return None
+        return
     try:
         await watch.first_verdict(call.model, call.api)
-    except UpstreamError as outage:
+    except UpstreamError:
         replica.note_down()
-        return outage
-    return watch.refusal(call.model, call.api)
+        raise
+    watch.require_allowed(call.model, call.api)

@@ -90,16 +90,15 @@ class Watch:
             if done and (outage := done.pop().result()):
                 raise UpstreamError(outage.status, outage.code, outage.message, is_outage=True)
 
-    def refusal(self, model: str, api: Api) -> RequestError | None:
+    def require_allowed(self, model: str, api: Api) -> None:
         subject = self.subjects.get((model, api.fenced_as))
         verdict = (subject and subject.verdict) or _UNCHECKED
         if verdict.state is State.ISOLATED:
-            return None
+            return
         if leak := verdict if verdict.state is State.LEAKING else self._any_leak():
-            return _refusal("upstream_leaking", f"failed its isolation canary: {leak.reason}")
+            raise _refusal("upstream_leaking", f"failed its isolation canary: {leak.reason}")
         if self._upstream.canary and self._upstream.canary.require_verified:
-            return _refusal("upstream_unverified", f"is not proven to isolate tenants: {verdict.reason}")
-        return None
+            raise _refusal("upstream_unverified", f"is not proven to isolate tenants: {verdict.reason}")
 
     def _any_leak(self) -> Verdict | None:
         """An engine that leaks anywhere gets no benefit of the doubt elsewhere."""
