@@ -8,7 +8,7 @@ _ALLOCATIONS_PER_COLLECTION = 50_000
 
 def settle_heap() -> None:
     # What was built at the start lives to the end, and a request's objects go without the collector's help.
-    # At Python's default pace it would walk both again and again, for a third of the time under load.
+    # At Python's default pace it would walk both again and again under load.
     gc.collect()
     gc.freeze()
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)

@@ -10,6 +10,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+from tests.support.process import resident_bytes
+
 START_SECONDS = 120
 PROGRAMS = ("wrk", "nginx", "redis-server", "taskset")
 
@@ -51,7 +53,7 @@ def _listens(port):
 
 
 def resident_mb(pid, field="VmRSS"):
-    return int(Path(f"/proc/{pid}/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024 / 10**6
+    return resident_bytes(pid, field) / 10**6
 
 
 def peak_mb(pid):

@@ -39,6 +39,6 @@ def _steps(snapshot, reporter, raw):
     identity = snapshot.directory.identify_blocking(key_of("a"))
     identity.require_active(time.time())
     record.tenant, record.key_id = identity.tenant.id, identity.key_id
-    exchange = Exchange(snapshot, identity, identity.tenant, {}, record, AsgiResponder(None, record, None))
+    exchange = Exchange(snapshot, identity, {}, record, AsgiResponder(None, record, None))
     take_in(exchange, APIS[CHAT], raw)
     reporter.request(record)

@@ -8,7 +8,6 @@ import time
 from collections import Counter
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import aiohttp
 
@@ -16,7 +15,7 @@ from benchmarks.soak.engine import Engine
 from benchmarks.soak.faults import FaultyRedis
 from benchmarks.soak.traffic import TENANTS, THROTTLED, Request, WrongReplyError, any_request, outcome_of
 from tests.support.gateway import CHAT, base_policy, chat, eventually, merged
-from tests.support.process import gateway_process
+from tests.support.process import gateway_process, resident_bytes
 
 MIN_REQUESTS, MAX_REQUESTS = 1000, 1_000_000
 ROUND_REQUESTS, ROUND_SECONDS, REQUEST_SECONDS, RECOVERY_SECONDS = 2500, 300, 60, 30
@@ -71,7 +70,7 @@ async def soak(requests, seed):
                 report.problems.append(f"Redis {fault.__name__}: traffic stalled, or hits did not return")
             if report.problems:
                 break
-            report.resident_mib.append([_resident_mib(gateway.process.pid) for gateway in gateways])
+            report.resident_mib.append([resident_bytes(gateway.process.pid) / 2**20 for gateway in gateways])
     if engine.shared_salts:
         report.problems.append(f"{engine.shared_salts} calls carried another tenant's salt")
     report.problems += growth(report.resident_mib)
@@ -120,7 +119,3 @@ def growth(resident_mib):
         for warm, last in zip(resident_mib[WARM_UP_ROUNDS - 1], resident_mib[-1], strict=True)
         if last > warm * (1 + MAX_GROWTH)
     ]
-
-
-def _resident_mib(pid):
-    return int(Path(f"/proc/{pid}/status").read_text().partition("VmRSS:")[2].split()[0]) / 1024

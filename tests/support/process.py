@@ -67,3 +67,8 @@ def _started(served):
             raise RuntimeError(f"kvfence did not start:\n{served.log}")
         time.sleep(0.02)
     return served
+
+
+def resident_bytes(pid, field="VmRSS"):
+    """On Linux. `VmHWM` is the peak."""
+    return int(Path(f"/proc/{pid}/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import closing
 
 from starlette.types import Receive
 
@@ -18,13 +19,11 @@ async def read_body(receive: Receive, headers: Mapping[str, str], limit: int) ->
         raise RequestError(415, "unsupported_encoding", "A compressed body is not accepted. Send it uncompressed.")
     if float(headers.get("content-length", 0)) > limit:
         raise _too_large(limit)
-    patience = Patience()
     try:
-        return await _read_chunks(receive, limit, patience)
+        with closing(Patience()) as patience:
+            return await _read_chunks(receive, limit, patience)
     except TimeoutError:
         raise _too_slow() from None
-    finally:
-        patience.close()
 
 
 async def _read_chunks(receive: Receive, limit: int, patience: Patience) -> bytes:

@@ -66,7 +66,7 @@ class TenantMiddleware:
         identity = await snapshot.directory.identify(credential_in(headers))
         record.tenant, record.key_id = identity.tenant.id, identity.key_id
         identity.require_active(time.time())
-        return Exchange(snapshot, identity, identity.tenant, headers, record, responder)
+        return Exchange(snapshot, identity, headers, record, responder)
 
 
 def _route_of(path: str) -> str | None:

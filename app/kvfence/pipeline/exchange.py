@@ -22,7 +22,10 @@ class Responder(Protocol):
 class Exchange(NamedTuple):
     snapshot: Snapshot
     identity: Identity
-    tenant: Tenant
     headers: Mapping[str, str]
     record: AuditRecord
     responder: Responder
+
+    @property
+    def tenant(self) -> Tenant:
+        return self.identity.tenant

@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Callable, Iterable
 from functools import cache
-from typing import TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
 
@@ -17,40 +16,20 @@ _WAITS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _OVERHEADS = (0.00025, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5)
 
 
-_Metric = TypeVar("_Metric", Counter, Histogram)
-
-
-def _by_labels(metric: _Metric) -> Callable[..., _Metric]:
-    """Finding a series costs several times as much as adding to it."""
-    return cache(metric.labels)
-
-
 class Metrics:
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
-        self._requests = _by_labels(self._counter("requests", "Requests, by final status", "tenant", "route", "status"))
-        self._cache = _by_labels(
-            self._counter("cache_outcomes", "What the cache did, and why", "tenant", "outcome", "reason")
-        )
-        self._evictions = _by_labels(
-            self._counter("evictions", "Entries that a tenant's own writes pushed out", "tenant")
-        )
-        self._tokens = _by_labels(
-            self._counter("tokens", "Tokens that the engine processed, or a hit saved", "tenant", "kind")
-        )
-        self._findings = _by_labels(
-            self._counter("findings", "Requests that a sanitizer rule matched", "tenant", "rule")
-        )
+        self._requests = self._counters("requests", "Requests, by final status", "tenant", "route", "status")
+        self._cache = self._counters("cache_outcomes", "What the cache did, and why", "tenant", "outcome", "reason")
+        self._evictions = self._counters("evictions", "Entries that a tenant's own writes pushed out", "tenant")
+        self._tokens = self._counters("tokens", "Tokens that the engine processed, or a hit saved", "tenant", "kind")
+        self._findings = self._counters("findings", "Requests that a sanitizer rule matched", "tenant", "rule")
         self.broken_seals = self._counter("broken_seals", "Entries that had been tampered with")
         self.store_errors = self._counter("store_errors", "Store calls that failed")
         self.audit_dropped = self._counter("audit_dropped", "Audit records that could not be written")
-        self._queue_wait = _by_labels(self._histogram("queue_wait", "Time in the fair queue", _WAITS, "upstream"))
-        self._first_token = _by_labels(
-            self._histogram("first_token", "Time to a streamed miss's first event", _WAITS, "upstream")
-        )
-        self._overhead = _by_labels(
-            self._histogram("overhead", "Time in the gateway and its store", _OVERHEADS, "outcome")
-        )
+        self._queue_wait = self._histograms("queue_wait", "Time in the fair queue", _WAITS, "upstream")
+        self._first_token = self._histograms("first_token", "Time to a streamed miss's first event", _WAITS, "upstream")
+        self._overhead = self._histograms("overhead", "Time in the gateway and its store", _OVERHEADS, "outcome")
         self.store_up = self._gauge("store_up", "1 while the store answers", "livemin")
         self.queued = self._gauge("queued_requests", "Requests in the fair queue", "livesum", "upstream")
         self.running = self._gauge("upstream_requests", "Calls to the engine in flight", "livesum", "upstream")
@@ -95,8 +74,13 @@ class Metrics:
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"kvfence_{name}", meaning, labels, registry=self._registry)
 
-    def _histogram(self, name: str, meaning: str, buckets: Iterable[float], *labels: str) -> Histogram:
-        return Histogram(f"kvfence_{name}_seconds", meaning, labels, registry=self._registry, buckets=list(buckets))
+    def _counters(self, name: str, meaning: str, *labels: str) -> Callable[..., Counter]:
+        """Gives the series for the labels' values, and remembers it: finding one costs more than adding to it."""
+        return cache(self._counter(name, meaning, *labels).labels)
+
+    def _histograms(self, name: str, meaning: str, buckets: Iterable[float], *labels: str) -> Callable[..., Histogram]:
+        family = Histogram(f"kvfence_{name}_seconds", meaning, labels, registry=self._registry, buckets=list(buckets))
+        return cache(family.labels)
 
     def _gauge(self, name: str, meaning: str, across_workers: str, *labels: str) -> Gauge:
         return Gauge(f"kvfence_{name}", meaning, labels, registry=self._registry, multiprocess_mode=across_workers)  # type: ignore[arg-type]

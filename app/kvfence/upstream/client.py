@@ -64,8 +64,8 @@ class Reply:
         self.is_stream = response.headers.get("content-type", "").lower().startswith("text/event-stream")
         self.secrets = secrets
         # Nothing compressed was asked for, so the decoders, at two generators a chunk, are seldom needed.
-        is_plain = isinstance(response.stream, httpx.AsyncByteStream) and "content-encoding" not in response.headers
-        self._chunks = aiter(response.stream) if is_plain else response.aiter_bytes()  # type: ignore[arg-type]
+        assert isinstance(response.stream, httpx.AsyncByteStream)
+        self._chunks = response.aiter_bytes() if "content-encoding" in response.headers else aiter(response.stream)
         self._patience = patience
         self._next_seconds, self._idle_seconds = first_seconds, idle_seconds
 

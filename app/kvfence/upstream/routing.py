@@ -65,9 +65,8 @@ class Router:
 
     def find(self, tenant: Tenant, model: str) -> Upstream | None:
         """One that is dedicated to the tenant beats any that is shared."""
-        return _best_claim(self._dedicated.get(tenant.id, ()), model) or _best_claim(
-            self._dedicated.get(None, ()), model
-        )
+        own, shared = self._dedicated.get(tenant.id, ()), self._dedicated.get(None, ())
+        return _best_claim(own, model) or _best_claim(shared, model)
 
     def route(self, tenant: Tenant, model: str) -> Upstream:
         tenant.require_model(model)

@@ -33,7 +33,6 @@ class Link:
         """Whether any primary is out of reach or refusing calls."""
         self._topology = topology
         self._log = log
-        self._erase = Script.load("erase")
         self._routes: Routes = []
         self._lanes: dict[Address, Lane] = {}
         self._fault: Exception | None = None
@@ -41,13 +40,13 @@ class Link:
         self._looked = asyncio.Event()
         self._closed = False
 
-    async def run(self, script: Script, key: str, arguments: Sequence[Argument]) -> Any:
+    async def run(self, script: Script, key: str, arguments: Sequence[Argument], *, insist: bool) -> Any:
         """Raises `StoreUnavailableError`, in which case the script may or may not have run.
 
-        An erase is tried even while the breaker is open, as it has no fallback.
+        With `insist`, it is tried even while the breaker is open.
         """
         try:
-            return await self._route(script, key, arguments, insist=script.sha == self._erase.sha)
+            return await self._route(script, key, arguments, insist=insist)
         except StoreUnavailableError:
             self.errors += 1
             raise

@@ -97,7 +97,8 @@ class RedisStore:
         successor = [new_generation().hex()]
         deleted = Holdings()
         for _ in _rounds(UPKEEP_SECONDS):
-            _, (done, entries, size) = await self._run(self._erase, scope, *successor)
+            # It insists, since an erase has no fallback.
+            _, (done, entries, size) = await self._run(self._erase, scope, *successor, insist=True)
             deleted = Holdings(deleted.entries + entries, deleted.bytes + size)
             if done:
                 return deleted
@@ -134,12 +135,14 @@ class RedisStore:
         admission = admission_from(ruling) if claim else None
         return Found(generation, values if len(generations) == 1 else [None] * len(ids), True, admission)
 
-    async def _run(self, script: Script, scope: Scope, *arguments: Argument) -> tuple[bytes, list[Any]]:
+    async def _run(
+        self, script: Script, scope: Scope, *arguments: Argument, insist: bool = False
+    ) -> tuple[bytes, list[Any]]:
         """Returns the tenant's generation, and the script's own reply."""
         policy, namespace = scope.policy, scope.namespace
         terms = (ttl_ms(policy), policy.eviction, policy.max_entries, int(policy.max_bytes))
         common = (self._last_seen[namespace].hex(), now_ms(self._clock), *terms)
-        stored, reply = await self._link.run(script, _generation_key(scope), (*common, *arguments))
+        stored, reply = await self._link.run(script, _generation_key(scope), (*common, *arguments), insist=insist)
         generation = self._last_seen[namespace] = bytes.fromhex(stored.decode())
         return generation, reply
 
