@@ -90,6 +90,8 @@ class Gateway:
             self._fleet.adopt(snapshot.router)
             retention.apply(snapshot.directory.tenants.values())
             self.semantic.apply(snapshot.directory.tenants.values())
+            if snapshot.semantic and snapshot.semantic.warning:
+                self.log.warning("entailment_off", reason=snapshot.semantic.warning)
 
         def on_reload(snapshot: Snapshot) -> None:
             loop.call_soon_threadsafe(adopt, snapshot)

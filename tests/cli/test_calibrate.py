@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from kvfence.calibrate.pairs import Pair, read_pairs
@@ -60,3 +63,23 @@ def test_the_command_shows_rates_with_and_without_the_second_stage(tmp_path, cap
     shown = " ".join(capsys.readouterr().out.split())
     assert "(default) 100.0% 0.0% 100.0% 100.0%" in shown
     assert f"Recommended: semantic: {{threshold: {DEFAULT_THRESHOLD}}}" in shown
+
+
+def test_the_command_judges_with_the_entailment_model_that_it_is_given(tmp_path, capsys):
+    pairs = tmp_path / "pairs.csv"
+    pairs.write_text("a,b,same\nHow do I persuade my manager?,How do I convince my manager?,1\n")
+    for name, recall in ((None, "100.0%"), ("null", "0.0%")):
+        calibrate(pairs, entailment_model=name)
+        assert f"(default) {recall}" in " ".join(capsys.readouterr().out.split())
+    with pytest.raises(ConfigError, match="--entailment-model names a folder that does not exist"):
+        calibrate(pairs, entailment_model="/no/such/model")
+
+
+@pytest.mark.parametrize("package", ["numpy", "onnx", "onnxruntime", "safetensors", "tokenizers"])
+def test_a_missing_extra_says_what_to_install(tmp_path, package):
+    (tmp_path / "pairs.csv").write_text("a,b,same\nx,y,1\n")
+    program = f"import sys; sys.modules[{package!r}] = None; from kvfence.cli import main; main()"
+    ran = subprocess.run([sys.executable, "-c", program, "calibrate", "pairs.csv"], cwd=tmp_path, capture_output=True)
+    assert ran.returncode != 0
+    assert b"pip install '.[semantic]'" in ran.stderr
+    assert b"Traceback" not in ran.stderr

@@ -8,7 +8,6 @@ from kvfence.calibrate.rates import rates, score
 from kvfence.meaning import DEFAULT_THRESHOLD
 from kvfence.meaning.judge import same_question
 from kvfence.meaning.language import is_comparable
-from kvfence.meaning.local import LocalEmbedder
 
 REWORDINGS = """\
 How do I reset the password for account 4821? | How can I reset the password for account 4821?
@@ -100,36 +99,36 @@ def pairs(text):
 
 
 @pytest.mark.parametrize(("one", "other"), pairs(REWORDINGS))
-def test_a_rewording_matches(embedder, one, other):
+def test_a_rewording_matches(embedder, model, one, other):
     assert is_comparable(one)
     assert is_comparable(other)
     assert embedder.embed(one) @ embedder.embed(other) >= DEFAULT_THRESHOLD
-    assert same_question(one, other, embedder)
+    assert same_question(one, other, model)
     assert same_question(other, one, None)
 
 
 @pytest.mark.parametrize(("one", "other"), pairs(NEAR_MISSES))
-def test_a_near_miss_is_refused_whatever_its_similarity(embedder, one, other):
-    for model in (embedder, None):
-        assert not same_question(one, other, model)
-        assert not same_question(other, one, model)
+def test_a_near_miss_is_refused_whatever_its_similarity(model, one, other):
+    for judge in (model, None):
+        assert not same_question(one, other, judge)
+        assert not same_question(other, one, judge)
 
 
 @pytest.mark.parametrize(("one", "other"), pairs(READ_BY_THE_MODEL))
-def test_the_model_matches_words_that_no_list_has(embedder, one, other):
-    assert same_question(one, other, embedder)
-    assert same_question(other, one, embedder)
+def test_the_model_matches_words_that_no_list_has(model, one, other):
+    assert same_question(one, other, model)
+    assert same_question(other, one, model)
     assert not same_question(one, other, None)
 
 
 @pytest.mark.parametrize(
     ("other", "runs"),
-    [("How can I persuade my boss?", 0), ("How do I convince my boss?", 2), ("How do I persuade Maria?", 0)],
+    [("How can I persuade my boss?", 0), ("How do I convince my boss?", 4), ("How do I persuade Maria?", 0)],
 )
-def test_the_model_runs_only_where_it_can_decide(embedder, monkeypatch, other, runs):
-    texts, read = [], LocalEmbedder.read
-    monkeypatch.setattr(LocalEmbedder, "read", lambda self, words: texts.append(words) or read(self, words))
-    same_question("How do I persuade my boss?", other, embedder)
+def test_the_model_runs_only_where_it_can_decide(model, monkeypatch, other, runs):
+    texts, read = [], model.read
+    monkeypatch.setattr(model, "read", lambda *pair: texts.append(pair) or read(*pair))
+    same_question("How do I persuade my boss?", other, model)
     assert len(texts) == runs
 
 
@@ -140,17 +139,19 @@ def test_added_content_never_matches(text):
     assert not same_question(text, f"Zebras {text}", None)
 
 
-def test_rates_on_the_development_pairs(embedder):
-    found = rates([score(pair, embedder) for pair in read_pairs(DEVELOPMENT)], DEFAULT_THRESHOLD)
-    assert found.recall >= 0.48
-    assert found.wrong <= 0.015
+def test_rates_on_the_development_pairs(embedder, model):
+    found = rates([score(pair, embedder, model) for pair in read_pairs(DEVELOPMENT)], DEFAULT_THRESHOLD)
+    assert found.recall >= 0.43
+    assert found.wrong <= 0.01
 
 
 @pytest.mark.skipif(not PAIRS.is_dir(), reason="the public pairs are absent")
-def test_rates_on_public_pairs(embedder):
-    langcache = rates([score(pair, embedder) for pair in read_pairs(PAIRS / "langcache_even.jsonl")], DEFAULT_THRESHOLD)
-    assert langcache.recall >= 0.3  # guards the measured figure, which is short of the 40% aimed for
+def test_rates_on_public_pairs(embedder, model):
+    langcache = rates(
+        [score(pair, embedder, model) for pair in read_pairs(PAIRS / "langcache_even.jsonl")], DEFAULT_THRESHOLD
+    )
+    assert langcache.recall >= 0.36  # guards the measured figure, which is short of the 40% aimed for
     assert langcache.wrong <= 0.02
     # The second stage alone: a threshold could only lower this.
     different = [pair for pair in read_pairs(PAIRS / "paws_wiki_dev.jsonl") if not pair.same]
-    assert sum(same_question(pair.a, pair.b, embedder) for pair in different) <= 0.03 * len(different)
+    assert sum(same_question(pair.a, pair.b, model) for pair in different) <= 0.03 * len(different)

@@ -1,4 +1,3 @@
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -31,14 +30,6 @@ def test_text_is_read_to_its_end_or_not_at_all(embedder):
     assert embedder.embed("word " * 300) is None
 
 
-def test_each_word_is_read_in_its_context(embedder):
-    river = embedder.read(["hydroxyzine", "\u200b", "on", "the", "river", "bank"])
-    shore, money = embedder.read(["a", "muddy", "river", "bank"]), embedder.read(["a", "savings", "bank"])
-    assert river.is_whole == [False, False, True, True, True, True]
-    assert river.likeness(5, shore, 3) > river.likeness(5, money, 2) > river.likeness(1, money, 2) == 0
-    assert embedder.read(["word"] * 300) is None
-
-
 def test_identity_follows_the_files_and_not_the_name(embedder, folder):
     assert LocalEmbedder(str(folder)).identity == embedder.identity
     (folder / "1_Pooling").mkdir()
@@ -55,9 +46,3 @@ def test_a_broken_model_says_what_is_wrong(folder):
     (folder / "model.onnx").write_text("not a model")
     with pytest.raises(ConfigError, match="cannot be run"):
         LocalEmbedder(str(folder))
-
-
-def test_a_missing_extra_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(ConfigError, match=r"pip install '\.\[semantic\]'"):
-        LocalEmbedder(DEFAULT_MODEL)

@@ -7,7 +7,9 @@ from redis import Redis
 
 from kvfence.cache.semantic import engine, finder, shelf
 from kvfence.errors import ConfigError
+from kvfence.meaning import runtime
 from kvfence.meaning.local import LocalEmbedder
+from kvfence.policy import DEFAULT_ENTAILMENT_MODEL
 from kvfence.probe.endpoint import Target
 from kvfence.probe.run import Plan, run_probe
 from tests.support.gateway import HIT, MISS, chat, eventually, key_of
@@ -172,6 +174,42 @@ async def test_a_missing_model_or_extra_stops_the_start_and_says_what_to_do(star
     monkeypatch.setitem(sys.modules, "kvfence.meaning.local", None)
     with pytest.raises(ConfigError, match=r"pip install '\.\[semantic\]'"):
         await start(cache=ON)
+
+
+async def test_the_entailment_model_widens_what_hits_and_can_be_turned_off(start):
+    gateway = await start(cache=ON)
+    await gateway.post(chat("How do I persuade my manager?"))
+    reworded, unstored = chat("How do I convince my manager?"), {"cache-control": "no-store"}
+    assert await gateway.status_of(reworded) == SEMANTIC
+    await gateway.reload(embedder={"entailment_model": None})
+    assert await gateway.status_of(reworded, headers=unstored) == MISS
+    assert await gateway.status_of(chat("How can I persuade my manager?")) == SEMANTIC
+
+
+async def test_an_entailment_model_that_fails_makes_a_plain_miss(start, monkeypatch):
+    gateway = await start(cache=ON)
+    monkeypatch.setattr(gateway.app.policy.current.semantic.entailment, "read", lambda *_: 1 / 0)
+    await gateway.post(chat("How do I persuade my manager?"))
+    assert await gateway.status_of(chat("How do I convince my manager?")) == MISS
+
+
+async def test_only_the_default_entailment_model_may_be_missing_and_no_reload_waits_for_it(start, monkeypatch, capfd):
+    asked, model_file = [], runtime.model_file
+
+    def without_it(model, name):
+        if model != DEFAULT_ENTAILMENT_MODEL:
+            return model_file(model, name)
+        asked.append(name)
+        raise ConfigError("cannot be fetched")
+
+    monkeypatch.setattr(runtime, "model_file", without_it)
+    gateway = await start(cache=ON)
+    assert [await gateway.status_of(chat(question)) for question in (ASKED, REWORDED)] == [MISS, SEMANTIC]
+    assert "the default embedder.entailment_model cannot be fetched" in "".join(capfd.readouterr())
+    await gateway.reload(tenants={"b": {"disabled": True}})
+    assert len(asked) == 1
+    with pytest.raises(ConfigError, match=r"embedder\.entailment_model cannot be fetched"):
+        await start({"embedder": {"entailment_model": DEFAULT_ENTAILMENT_MODEL}}, cache=ON)
 
 
 async def test_the_probe_finds_semantic_hits_for_the_same_key_and_none_across_keys(start):

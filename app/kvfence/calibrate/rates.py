@@ -6,6 +6,7 @@ from math import nan
 
 from kvfence.calibrate.pairs import Pair
 from kvfence.meaning import DEFAULT_THRESHOLD
+from kvfence.meaning.entailment import EntailmentModel
 from kvfence.meaning.judge import same_question
 from kvfence.meaning.language import is_comparable
 from kvfence.meaning.local import LocalEmbedder
@@ -33,12 +34,12 @@ class Rates:
     """The share of different pairs that hit."""
 
 
-def score(pair: Pair, embedder: LocalEmbedder) -> Score:
+def score(pair: Pair, embedder: LocalEmbedder, model: EntailmentModel | None) -> Score:
     a, b = embedder.embed(pair.a), embedder.embed(pair.b)
     if a is None or b is None:
         return Score(pair.same, -1, is_comparable=False, passes=False)
     comparable = is_comparable(pair.a) and is_comparable(pair.b)
-    return Score(pair.same, float(a @ b), comparable, comparable and same_question(pair.a, pair.b, embedder))
+    return Score(pair.same, float(a @ b), comparable, comparable and same_question(pair.a, pair.b, model))
 
 
 def rates(scores: Sequence[Score], threshold: float, *, second_stage: bool = True) -> Rates:

@@ -27,6 +27,8 @@ async def results(policy_path: Path | None) -> AsyncIterator[Result]:
         return
     policy = snapshot.policy
     yield Result("policy", "ok", f"Tenants: {len(policy.tenants)}. Upstreams: {len(policy.upstreams)}.")
+    if snapshot.semantic and snapshot.semantic.warning:
+        yield Result("semantic", "warning", snapshot.semantic.warning, "Or set it to null, to do without.")
     for result in await check_redis(settings.redis_url, map(policy.cache_policy_of, policy.tenants)):
         yield result
     for result in await check_upstreams(snapshot.router):

@@ -5,28 +5,33 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from kvfence.errors import ConfigError
-from kvfence.policy import DEFAULT_MODEL
+from kvfence.meaning.loading import load_embedder, load_entailment, semantic_extra
+from kvfence.policy import DEFAULT_ENTAILMENT_MODEL, DEFAULT_MODEL
 
 
 def calibrate(
     pairs: Annotated[Path, Argument(help="JSON Lines, CSV or TSV: two questions and a label (a, b, same).")],
     model: Annotated[str, Option(help="An ONNX sentence model: a Hugging Face name or a folder.")] = DEFAULT_MODEL,
+    entailment_model: Annotated[
+        str | None,
+        Option(help="A DeBERTa-v3 NLI model: a name, a folder, or null.", show_default=DEFAULT_ENTAILMENT_MODEL),
+    ] = None,
 ) -> None:
     """Show the semantic cache's right and wrong hits on labelled pairs, by threshold."""
     from rich.console import Console
     from rich.progress import track
 
-    from kvfence.calibrate.display import show
     from kvfence.calibrate.pairs import read_pairs
-    from kvfence.calibrate.rates import score
-    from kvfence.meaning.local import LocalEmbedder
 
-    labelled = read_pairs(pairs)
-    try:
-        embedder = LocalEmbedder(model)
-    except ConfigError as error:
-        raise ConfigError(f"The model {model} {error}.") from None
-    stderr = Console(stderr=True)
+    labelled, stderr = read_pairs(pairs), Console(stderr=True, markup=False, highlight=False)
+    name = {None: DEFAULT_ENTAILMENT_MODEL, "null": None}.get(entailment_model, entailment_model)
+    with semantic_extra():
+        from kvfence.calibrate.display import show
+        from kvfence.calibrate.rates import score
+
+        embedder = load_embedder(model, "--model")
+        entailment, warning = load_entailment(name, "--entailment-model", is_named=entailment_model is not None)
+    if warning:
+        stderr.print(warning)
     progress = track(labelled, "Comparing", console=stderr, transient=True, disable=not stderr.is_terminal)
-    show(Console(markup=False, highlight=False), [score(pair, embedder) for pair in progress])
+    show(Console(markup=False, highlight=False), [score(pair, embedder, entailment) for pair in progress])

@@ -1,22 +1,34 @@
-"""Differences between words that a sentence model is not trusted to see: it reads opposites as near synonyms."""
+"""Differences between words that a model is not trusted to see: it reads some opposites as synonyms."""
 
 import re
 
 from kvfence.meaning.english import ENDINGS, NEGATIONS, stem, words
 
 _SHARED_LETTERS = 4
-# Small closed classes, whose members all fit the same place in a sentence.
+# Words that say whether, when, where and how many.
 _EXACT = NEGATIONS | words("""
-    before after during since until till ago again already still yet early late soon now then today tomorrow yesterday
-    over under above below up down off out inside outside behind back forward left right near far by per against
+    before after during since until till ago again already yet early late soon then today tomorrow yesterday
+    january february march april may june july august september october november december
+    monday tuesday wednesday thursday friday saturday sunday
     north south east west northern southern eastern western
-    all every each both either only also too very more less most least few fewer many much enough other another same
-    always often usually sometimes rarely seldom once twice half double single
+    all both either always usually sometimes rarely seldom twice half double single
     first second third fourth fifth sixth seventh eighth ninth tenth last next previous
     thirteen fourteen fifteen sixteen seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety
     dozen hundred thousand million billion trillion
-    or but if unless because than may might must
+    or unless might
     non anti un de dis re pre post ex semi sub
+""")
+# Small closed classes, whose members all fit the same place in a sentence. One may be part of a phrase that says an
+# ordinary word ("get over" for "overcome", "per day" for "daily"), but never stands for another.
+_CLOSED = words("""
+    over under above below up down off out inside outside behind back forward left right near far by per against
+    every each only also too very more less most least few fewer many much enough other another same
+    still now often once but if because than need require must
+    minute hour day night week weekend month year decade century spring summer autumn winter morning afternoon evening
+    inch foot feet yard mile meter metre centimeter kilometer km cm mm gram kilogram milligram kg mg ounce oz pound lb
+    liter litre ml gallon pint quart cup teaspoon tablespoon celsius fahrenheit kelvin dollar euro cent percent
+    mother father mom dad parent son daughter child baby toddler teenager brother sister husband wife uncle aunt
+    nephew niece cousin grandmother grandfather boyfriend girlfriend
 """)
 _OPPOSITES = """
     good/bad better/worse best/worst big/small large/little huge/tiny high/low tall/short long/brief wide/narrow
@@ -43,16 +55,22 @@ _POLES = tuple(frozenset(_root(pair.split("/")[side]) for pair in _OPPOSITES.spl
 
 
 def is_exact(word: str) -> bool:
-    """Nothing stands in for it, and it is never redundant: a number, a symbol, or a word of a closed class."""
+    """Nothing stands in for it, and it is never redundant: a number, a symbol, a negation, a date."""
     return not word.isalpha() or word in _EXACT or stem(word) in _EXACT
 
 
-def has_opposite(word: str) -> bool:
-    return any(_root(word) in pole for pole in _POLES)
+def is_closed(word: str) -> bool:
+    return not _CLOSED.isdisjoint((word, stem(word), word.removesuffix("s")))
+
+
+def is_superlative(word: str) -> bool:
+    return word.endswith("est") or word in ("most", "least", "worst")
 
 
 def are_forms(one: str, other: str) -> bool:
     """As "investing" and "investment" are, and "harmful" and "harmless" are not."""
+    if one.endswith("eer") or other.endswith("eer"):  # a person, unlike "engineering"
+        return False
     cuts = range(_SHARED_LETTERS, min(len(one), len(other)) + 1)
     return any(one[:cut] == other[:cut] and {one[cut:], other[cut:]} <= ENDINGS for cut in cuts)
 
@@ -62,7 +80,7 @@ def may_contrast(one: str, other: str) -> bool:
     short, long = sorted((stem(one), stem(other)), key=len)
     # Words that differ in one part differ on purpose: "unlock", "ascend" and "descend", "employer" and "employee".
     shares_part = long.startswith(short[:_SHARED_LETTERS]) or long.endswith(short[-_SHARED_LETTERS:])
-    if shares_part or one.endswith("est") != other.endswith("est"):
+    if shares_part or (is_closed(one) and is_closed(other)):
         return True
     roots = {_root(one), _root(other)}
     return len(roots) == 1 or all(roots & pole for pole in _POLES)

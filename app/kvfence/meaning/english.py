@@ -17,7 +17,7 @@ def stem(word: str) -> str:
         word = root + "e" if _SHORT.fullmatch(root) else re.sub(r"(?<=..)([bgmnprt])\1$", r"\1", root)
     if len(word) > 3 and not _SHORT.fullmatch(word[:-1]):
         word = word.removesuffix("e")
-    return re.sub(r"(?<=..)y$", "i", word).replace("isation", "ization")
+    return re.sub(r"(?<=..)y$", "i", re.sub(r"(?<=....)is(?=$|ation)", "iz", word))
 
 
 def _groups(text: str) -> dict[str, str]:
@@ -51,7 +51,8 @@ SYNONYMS = _groups("""
     best good top, big large, biggest largest, quick quickly fast, quickest fastest, easy easily simple,
     easiest simplest, hard difficult, nearest closest, latest newest, buy purchase, start begin, get obtain,
     make create, improve enhance, reduce decrease, fix repair resolve, delete remove, choose pick, stop quit,
-    avoid prevent, need require, change modify, price cost, movie film, photo picture image, website site,
+    avoid prevent, need require must, change modify, price cost, movie film, photo picture image, website site,
     app application, child children kid, person people, man men, woman women, tip advice suggestion,
+    suggest recommend, write compose,
     advantage benefit pro, disadvantage drawback con, happen occur, kind type, favorite favourite, color colour
 """)

@@ -1,19 +1,21 @@
-"""The second stage: whether the answer to one question answers another. In doubt, it does not."""
+"""The second stage: whether the answer to one question answers another. In doubt, it does not.
 
-from itertools import pairwise
+Rules refuse what must never differ. The model is asked only about what they leave open, and cannot overrule them.
+"""
 
-from kvfence.meaning import contrast, english
-from kvfence.meaning.alignment import Terms, align
+from kvfence.meaning.alignment import Alignment, Terms, align
+from kvfence.meaning.arrangement import same_arrangement
+from kvfence.meaning.entailment import EntailmentModel
 from kvfence.meaning.language import MAX_CHARACTERS
-from kvfence.meaning.local import LocalEmbedder
-from kvfence.meaning.question import Question, Term, parse
+from kvfence.meaning.question import Question, parse
+from kvfence.meaning.rewording import may_be_rewording
 
 _MAX_TERMS = 80
-_INTERCHANGEABLE = tuple(map(english.words, ("in on at of for", "about on of for", "to for", "with in on")))
+_ADVERBS = (("how",), ("why",), ("when",), ("where",))
 
 
-def same_question(asked: str, stored: str, embedder: LocalEmbedder | None) -> bool:
-    """Blocking: it runs the model at most twice. Without an embedder, only listed synonyms match."""
+def same_question(asked: str, stored: str, model: EntailmentModel | None) -> bool:
+    """Blocking: it runs the model at most four times. Without one, only listed synonyms match."""
     if max(len(asked), len(stored)) > MAX_CHARACTERS:
         return False
     one, other = parse(asked), parse(stored)
@@ -21,17 +23,18 @@ def same_question(asked: str, stored: str, embedder: LocalEmbedder | None) -> bo
         return False
     if not one.terms and not one.literals:
         return asked.lower().strip("?!. ") == stored.lower().strip("?!. ")
-    found = align(one, other, embedder)
-    if not found or _numbers(found.left) != _numbers(found.right):
+    found = align(one, other)
+    if not _ask_alike(one, other, found) or _numbers(found.left) != _numbers(found.right):
         return False
-    return all(check(found.left, found.right, found.places) for check in (_same_roles, _same_neighbors, _same_order))
+    if not same_arrangement(found):
+        return False
+    if found.is_reworded:
+        return model is not None and may_be_rewording(one, other, found) and _model_agrees(model, one, other, found)
+    return not (found.has_moved and model and model.conflict(one.text, other.text))
 
 
 def _same_frame(one: Question, other: Question) -> bool:
-    """What is asked, of when and of whom."""
-    asks = {one.asks, other.asks}
-    if len(asks) > 1 and asks not in ({(), ("what",)}, {(), ("how",)}):  # keywords ask "what" or "how"
-        return False
+    """Of when and of whom it is asked, and about which exact text."""
     if one.moods != other.moods and not _mood_is_idle(one, other):
         return False
     persons = {one.persons, other.persons}
@@ -46,72 +49,24 @@ def _mood_is_idle(one: Question, other: Question) -> bool:
     return asks <= {"how", "where"} or (asks == {"what"} and not (one.moods and other.moods))
 
 
+def _ask_alike(one: Question, other: Question, found: Alignment) -> bool:
+    asks = {one.asks, other.asks}
+    if len(asks) == 1 or asks in ({(), ("what",)}, {(), ("how",)}):  # keywords ask "what" or "how"
+        return True
+    # A word of its own lets "what", or a keyword query, ask otherwise: "what causes" is "why".
+    sides = ((one, found.only_left, other), (other, found.only_right, one))
+    return any(own and plain.asks in ((), ("what",)) and asking.asks in _ADVERBS for plain, own, asking in sides)
+
+
 def _numbers(terms: Terms) -> list[str]:
     return [term.key for term in terms if term.key[-1].isdigit()]
 
 
-def _same_roles(left: Terms, right: Terms, places: list[int]) -> bool:
-    """Each term has a like preposition and the same owner: "to Rome" is not "from Rome"."""
-    pairs = [(term, right[to]) for term, to in zip(left, places, strict=True)]
-    for one, other in pairs:
-        if {one.text[-2:], other.text[-2:]} == {"ed", "ng"}:
-            return False  # "bored", "boring"
-        links = {one.link, other.link} - {"", "and"}
-        if len(links) == 2 and not any(links <= group for group in _INTERCHANGEABLE):
-            return False
-        if links == {"from"} and one.link != other.link and not any(a.link == b.link == "to" for a, b in pairs):
-            return False
-    gains = {one.is_owner for one, other in pairs if one.is_owner != other.is_owner}
-    moves = {one.link == "to" for one, other in pairs if (one.link == "to") != (other.link == "to")}
-    return len(gains) < 2 and len(moves) < 2
-
-
-def _may_swap(one: Term, other: Term) -> bool:
-    """A verb goes behind its object when it becomes a noun ("key generation"), and "not" moves in "doesn't"."""
-    return one.key == "not" or (one.key != other.key and contrast.are_forms(one.text.lower(), other.text.lower()))
-
-
-def _unpacks(compound: Terms, phrase: Terms) -> bool:
-    """Prepositions turn a compound around: "car engine repair cost" is "cost of repair for a car engine"."""
-    links = {term.link for term in phrase} - {""}
-    return (
-        all(term.is_adjacent for term in compound[1:]) and bool(links) and links <= {"of", "for", "on", "in", "about"}
-    )
-
-
-def _same_neighbors(left: Terms, right: Terms, places: list[int]) -> bool:
-    """Two words do not change places within a phrase, and a negation stays with its word."""
-    for (previous, before), (term, after) in pairwise(zip(left, places, strict=True)):
-        is_swap = after == before - 1 and term.is_adjacent and right[before].is_adjacent
-        if is_swap and not (_may_swap(previous, right[before]) or _may_swap(term, right[after])):
-            return False  # "milk chocolate"
-        if term.key in english.NEGATIONS and after not in (0, before + 1):
-            return False
-    return not any(_changes_head(left, right, places, at) for at in range(len(left) - 1))
-
-
-def _changes_head(left: Terms, right: Terms, places: list[int], at: int) -> bool:
-    """A word leaves one phrase to open another: "an old map of the town", "a map of the old town"."""
-    to = places[at]
-    if to + 1 == len(right) or left[at].is_adjacent or right[to].is_adjacent:
+def _model_agrees(model: EntailmentModel, one: Question, other: Question, found: Alignment) -> bool:
+    ours, theirs = ([term.word for term in terms] for terms in (found.only_left, found.only_right))
+    if not all(map(model.knows, ours + theirs)):
         return False
-    has_moved = abs(to - at) > 1 and places[at + 1] != to + 1
-    return has_moved and left[at + 1].is_adjacent and right[to + 1].is_adjacent
-
-
-def _same_order(left: Terms, right: Terms, places: list[int]) -> bool:
-    """A phrase may move. Two may not change places around a third."""
-    if _unpacks(left, right) or _unpacks(right, left):
-        return True
-    if sum(before > after for before, after in pairwise(places)) > 1:
+    # Among many equal words the model overlooks one that differs, such as "tenant" for "landlord". Alone, it sees it.
+    if len(ours) == len(theirs) == 1 and model.conflict(ours[0], theirs[0]):
         return False
-    order: list[float] = []
-    for term, to in zip(left, places, strict=True):
-        if term.key == "or":
-            continue
-        # A preposition that stays while its object changes is the third thing: "Paris to Rome", "Rome to Paris".
-        if term.link not in ("", "and"):
-            same = [place for place, other in enumerate(right) if other.link == term.link]
-            order += [min(same, key=lambda place: abs(place - to)) - 0.5] if same else []
-        order.append(to)
-    return not any(max(order[:at]) > order[at] > min(order[at:]) for at in range(1, len(order)))
+    return model.are_equivalent(one.text, other.text)

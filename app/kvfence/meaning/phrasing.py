@@ -13,16 +13,20 @@ _REWRITES = tuple(
     (re.compile(pattern, re.IGNORECASE), replacement)
     for pattern, replacement in (
         (r"\bcan(?:'t|not)\b", "can not"),
-        (r"\bwon't\b", "will not"),
+        (r"\bwon't\b", "does not"),
         (r"n't\b", " not"),
         (r"\b(what|who|where|when|why|how|it|that|there|he|she)'s\b|\b(what)s\b", r"\1\2 is"),
         (r"'(?:re|m)\b", " are"),
         (r"'ve\b", " have"),
         (r"'ll\b", " will"),
         (r"(?<=s)'(?= )", "'s"),
-        (r"^(?:please,? )?(?:can|could|would) (?:you|someone|anyone) (?:please )?(?=tell|explain|give|show|list)", ""),
+        (
+            r"^(?:please,? )?(?:can|could|would) (?:you|someone|anyone) (?:please )?"
+            r"(?=(?:tell|explain|describe|define|give|show|list|help|write|check|suggest|recommend|provide)\b)",
+            "",
+        ),
         (r"^(?:please,? )?(?:tell me|show me|explain|do you know|i (?:want|would like) to know) (?=wh|how)", ""),
-        (r"^(?:please,? )?(?:tell me about|tell me|give me|show me|explain|describe|define) ", "what "),
+        (r"^(?:please,? )?(?:tell me about|tell me|give me|show me|explain|describe|define) ", "what is "),
         (r"^how (?:do|can|would|should) you (?!feel|know|like|think|work|see)(\w+ \w.*)", _impersonal),
         (r"\b(how|where|what|when) (?:do|does|can|could|should|would) (?:one|a person|someone)\b", r"\1 can i"),
         (
@@ -34,12 +38,16 @@ _REWRITES = tuple(
         (r"^(?:i(?: want| would like|'d like) to|(?:please )?help me(?: to)?)\b", "how to"),
         (r"^is (?:it possible|there (?:a|any) way) to\b", "can i"),
         (r"^what (?:is|are) the reasons? (?:why|that|for|behind)\b", "why"),
-        (r"^what (?:is meant by|is the meaning of) (.{1,80}?)\W*$", r"what does \1 mean"),
+        (r"^(?:what is meant by|(?:what is the )?meaning of) (.{1,80}?)\W*$", r"what does \1 mean"),
+        (r"^(?:what is the )?(?:definition|explanation) of\b", "what is"),
+        (r"^(?!wh|how)((?:[\w-]+ ){0,3}[\w-]+) (?:definition|explained)\W*$", r"what is \1"),
         (r"^what (?:do you think|(?:is|are) your (?:opinion|view|thought)s?) (?:about|of|on)\b", "your opinion on"),
         (r"^what (?:will|would) happen\b", "what happens"),
-        (r"^how (?:is|are|do|does) (.{1,80}) differ(?:ent)? (?:from|than|to) ", r"what \1 vs "),
-        (r"^(.{0,30}?)differences? between (.{1,80}?) and ", r"\1\2 vs "),
-        (r"^how much (?:does|do) (.{1,80}) cost$", r"what is the cost of \1"),
+        (r"^how (?:is|are|do|does) (.{1,80}) differ(?:ent)? (?:from|than|to) ", r"what is \1 vs "),
+        (r"^how (?:are|do) (.{1,80}?) and (.{1,80}) differ(?:ent)?\W*$", r"what is \1 vs \2"),
+        (r"^(?:compare|comparison (?:of|between)) (.{1,80}?) (?:and|with|to) ", r"what is \1 vs "),
+        (r"^(.{0,30}?)(?:the )?differences? between (.{1,80}?) and ", r"\1\2 vs "),
+        (r"^how much (?:does|do) (.{1,80}) cost\W*$", r"what is the cost of \1"),
         (r"(?<=\w) (?:via|by using)\b", " with"),
         (r"\bwhether\b", "if"),
         (r"\bget rid of\b", "remove"),
@@ -47,7 +55,8 @@ _REWRITES = tuple(
         (r"\bget better at\b", "improve"),
         (r"\b(?:some|few) of the\b", "some"),
         (r"\bin order to\b", "to"),
-        (r"\b(?:have|has|need|needs) to\b", "must"),
+        (r"\b(?:have|has) to\b", "need to"),
+        (r"(?<=\w) when (?=\w+ing\b|(?:i|you|we|it|they|my|an?|the)\b)", " while "),
     )
 )
 

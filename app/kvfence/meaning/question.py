@@ -17,6 +17,8 @@ _ABOUT_WORDING = re.compile(
     re.IGNORECASE,
 )
 _TOKEN = re.compile(r"'s\b|(?<!\w)[-.]?\d+(?:[.,:/-]\d+)*|(?<!\w)\.?\w+(?:[.:@]\w+)*[+#]*|[^\w\s.,;:?!()'\"/–—-]")
+_SENTENCE_END = re.compile(r"(?:[?!;:]|(?<!\bvs)(?<!\.\w)\.)\s+\w")  # not in "vs." or "U.S."
+_CLAUSE_OPENING = re.compile(r"(?:^\W*|[,.:;?!] )(\w+)")
 _STRAIGHT_QUOTES = str.maketrans("‘’“”−", "''\"\"-")
 _PERSONS = {
     word: group[0]
@@ -38,8 +40,14 @@ class Term:
     is_adjacent: bool
     """It directly follows the term before it."""
     is_owner: bool
+    is_unit: bool
+    """It directly follows a number."""
     place: int
     """Among the question's words."""
+
+    @property
+    def word(self) -> str:
+        return self.text.lower()
 
     @property
     def is_name(self) -> bool:
@@ -50,9 +58,10 @@ class Term:
 
 @dataclass(frozen=True, slots=True)
 class Question:
+    text: str
+    """With its way of asking made plain."""
     literals: tuple[str, ...]
     """What must recur exactly: quoted text, code, and the "vs" of a comparison."""
-    words: tuple[str, ...]
     sentences: int
     terms: tuple[Term, ...]
     asks: tuple[str, ...]
@@ -61,29 +70,42 @@ class Question:
     moods: frozenset[str]
     persons: tuple[str, ...]
 
+    @property
+    def is_command(self) -> bool:
+        """A content word opens it, and an article or the like follows: "Critique the plan"."""
+        first, second = (*self.terms, None, None)[:2]
+        return bool(first and second and first.place == 0 and not second.is_adjacent and not second.link)
+
 
 def parse(text: str) -> Question:
-    literals, prose = _split_literals(unicodedata.normalize("NFC", text).translate(_STRAIGHT_QUOTES).strip())
+    text = unicodedata.normalize("NFC", text).translate(_STRAIGHT_QUOTES).strip()
+    literals, prose = _split_literals(text)
     prose = plain(prose)
     tokens = _TOKEN.findall(prose.lower() if prose.isupper() else prose)
     grammar = [token.lower() for place, token in enumerate(tokens) if _is_grammar(token, place)]
     asks = tuple({"which": "what", "whom": "who"}.get(w, w) for w in grammar if w in english.QUESTION_WORDS)
-    if tokens and tokens[0].lower() in english.AUXILIARIES:
+    if _is_yes_or_no(prose, asks):
         asks = ("whether best" if "best" in tokens else "whether", *asks)  # "Is it good?" asks less
     if re.search(r"(?i)\b(?:vs|versus)\b", prose):
         literals += ("vs",)
     if re.match(r"(?i)(?:who|what) \w+[^e]ed\b", prose):
         grammar.append("did")
     return Question(
+        plain(text),
         literals,
-        tuple(tokens),
-        len(re.findall(r"[.?!;:]\s+\w", prose)) + 1,
+        len(_SENTENCE_END.findall(prose)) + 1,
         _terms(tokens),
         tuple(dict.fromkeys(asks)),
         frozenset(_TENSES[word] for word in grammar if word in _TENSES),
         frozenset(_MOODS[word] for word in grammar if word in _MOODS),
         tuple(dict.fromkeys(_PERSONS[word] for word in grammar if word in _PERSONS)),
     )
+
+
+def _is_yes_or_no(prose: str, asks: tuple[str, ...]) -> bool:
+    """An auxiliary opens it, or opens a later clause where there is no question word: "In Python, can I"."""
+    first, *later = _CLAUSE_OPENING.findall(prose.lower()) or [""]
+    return first in english.AUXILIARIES or not (asks or english.AUXILIARIES.isdisjoint(later))
 
 
 def _split_literals(text: str) -> tuple[tuple[str, ...], str]:
@@ -119,9 +141,10 @@ def _terms(tokens: list[str]) -> tuple[Term, ...]:
         if word in ("vs", "versus"):
             link, is_adjacent = "and", False
             continue
-        is_unit = is_adjacent and terms[-1].key[-1].isdigit() and len(token) == 2 and word[1] in "bw"  # Mb, MB
-        key = token if is_unit or "_" in token else english.NUMBERS.get(word) or english.stem(word)
+        is_unit = is_adjacent and terms[-1].key[-1].isdigit()
+        keeps_case = "_" in token or (is_unit and len(token) == 2 and word[1] in "bw")  # Mb, MB
+        key = token if keeps_case else english.NUMBERS.get(word) or english.stem(word)
         is_owner = link == "of" or tokens[place + 1 : place + 2] == ["'s"]
-        terms.append(Term(token, english.SYNONYMS.get(key, key), link, is_adjacent, is_owner, place))
+        terms.append(Term(token, english.SYNONYMS.get(key, key), link, is_adjacent, is_owner, is_unit, place))
         link, is_adjacent = "", True
     return tuple(terms)

@@ -1,9 +1,8 @@
 """Everything that is built from one version of the policy. A request keeps the snapshot that it began with."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from kvfence.cache.semantic.loading import Embedders
+from kvfence.cache.semantic.models import ModelLoader, Models
 from kvfence.policy.models import Policy
 from kvfence.policy.rulebook import Rulebook
 from kvfence.settings import Settings
@@ -13,9 +12,6 @@ from kvfence.tenancy.keys import Keyring
 from kvfence.upstream.routing import Router
 from kvfence.upstream.vocabularies import Vocabularies
 
-if TYPE_CHECKING:
-    from kvfence.cache.semantic.embedders import Embedder
-
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
@@ -24,7 +20,7 @@ class Snapshot:
     directory: Directory
     router: Router
     rulebook: Rulebook
-    embedder: "Embedder | None"
+    semantic: Models | None
 
 
 class SnapshotBuilder:
@@ -34,7 +30,7 @@ class SnapshotBuilder:
         self.keyring = Keyring(settings.secret.get_secret_value())
         self._vocabularies = Vocabularies()
         self._key_sets = KeySets()
-        self._embedders = Embedders()
+        self._models = ModelLoader()
 
     def __call__(self, policy: Policy) -> Snapshot:
         router = Router(policy, self._vocabularies)
@@ -44,5 +40,5 @@ class SnapshotBuilder:
             directory=Directory(policy, self.keyring, self._key_sets),
             router=router,
             rulebook=Rulebook(policy),
-            embedder=self._embedders.of(policy, router),
+            semantic=self._models.of(policy, router),
         )

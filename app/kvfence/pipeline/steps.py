@@ -56,7 +56,7 @@ class Pipeline:
     async def _look_up(self, exchange: Exchange, request: Vetted, lookup: Lookup, ticket: Ticket) -> None:
         record, headers = exchange.record, exchange.responder.headers
         await self._admitter.admit(lookup, ticket, request.call.streamed)
-        await self._semantic.look_up(lookup, request.call, request.id_of, exchange.snapshot.embedder)
+        await self._semantic.look_up(lookup, request.call, request.id_of, exchange.snapshot.semantic)
         record.cache, record.cache_reason = lookup.outcome, lookup.reason
         record.measures.elsewhere += ticket.waited
         headers.update(ticket.headers())

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, field_validator, model_validator
 
-from kvfence.policy import DEFAULT_MODEL
+from kvfence.policy import DEFAULT_ENTAILMENT_MODEL, DEFAULT_MODEL
 from kvfence.policy.values import (
     AnyCase,
     BaseUrl,
@@ -124,6 +124,7 @@ class SemanticPolicy(Frozen):
 class EmbedderPolicy(Frozen):
     model: str = DEFAULT_MODEL
     upstream: Name | None = None
+    entailment_model: str | None = DEFAULT_ENTAILMENT_MODEL
 
 
 class CachePolicy(Frozen):

@@ -5,12 +5,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from kvfence.cache.outcome import Outcome
 from kvfence.cache.responses import Lookup, ResponseCache
 from kvfence.cache.semantic.embedders import Embedder, RemoteEmbedder
 from kvfence.cache.semantic.index import Row, Vector
+from kvfence.cache.semantic.models import Models
 from kvfence.cache.semantic.notes import sealed_note
 from kvfence.cache.semantic.shelf import Shelf
 from kvfence.errors import KvfenceError
@@ -53,7 +55,7 @@ class SemanticEngine:
         self._in_flight: Counter[str] = Counter()
         self._quiet_until = 0.0
 
-    async def look_up(self, lookup: Lookup, question: Question, embedder: Embedder) -> None:
+    async def look_up(self, lookup: Lookup, question: Question, models: Models) -> None:
         """Turns the miss into a hit, or leaves it with the note to store. Any failure leaves it a plain miss."""
         namespace = lookup.scope.namespace
         if self._in_flight[namespace] >= MAX_LOOKUPS_PER_TENANT or not is_comparable(question.text):
@@ -61,7 +63,7 @@ class SemanticEngine:
         self._in_flight[namespace] += 1
         try:
             async with asyncio.timeout(LOOKUP_SECONDS):
-                await self._look_up(lookup, question, embedder)
+                await self._look_up(lookup, question, models)
         except Exception as error:
             if self._clock() >= self._quiet_until:
                 self._quiet_until = self._clock() + _COMPLAIN_EVERY_SECONDS
@@ -74,26 +76,25 @@ class SemanticEngine:
         self.shelf.keep_only({})
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    async def _look_up(self, lookup: Lookup, question: Question, embedder: Embedder) -> None:
+    async def _look_up(self, lookup: Lookup, question: Question, models: Models) -> None:
         scope, generation = lookup.scope, lookup.generation
-        vector = await self._embed(lookup, question.text, embedder)
+        vector = await self._embed(lookup, question.text, models.embedder)
         if vector is None:
             return
-        feed = scope.entry_id(b"feed", embedder.identity)
+        feed = scope.entry_id(b"feed", models.embedder.identity)
         lookup.note = lambda written: sealed_note(
             scope, generation, feed, Row(lookup.ids[0], question.text, written), question.context, vector
         )
         if lookup.outcome is not Outcome.MISS:
             return
         index = await self.shelf.index_for(scope, generation, feed)
-        view, local = index.view(), None if isinstance(embedder, RemoteEmbedder) else embedder
         threshold = (scope.policy.semantic and scope.policy.semantic.threshold) or DEFAULT_THRESHOLD
-
-        def agreeing() -> list[Row]:
-            nearest = view.nearest(vector, question.context, threshold)
-            return [row for row in nearest if same_question(question.text, row.question, local)]
-
-        for row in await self._in_thread(lookup, agreeing) if index else ():
+        search = partial(index.view().nearest, vector, question.context, threshold)
+        for row in await self._in_thread(lookup, search) if index else ():
+            if not await self._in_thread(
+                lookup, partial(same_question, question.text, row.question, models.entailment)
+            ):
+                continue
             if await self._cache.adopt(lookup, row.entry_id):
                 return
             if lookup.outcome is Outcome.MISS and not lookup.reason:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from kvfence.cache.outcome import Outcome, Reason
 from kvfence.cache.responses import Lookup, ResponseCache
+from kvfence.cache.semantic.models import Models
 from kvfence.protocol.call import Call
 from kvfence.store.contract import Clock, Store
 from kvfence.telemetry.logs import Log
@@ -14,7 +15,6 @@ from kvfence.tenancy.tenant import Tenant
 from kvfence.upstream.fleet import Fleet
 
 if TYPE_CHECKING:
-    from kvfence.cache.semantic.embedders import Embedder
     from kvfence.cache.semantic.engine import SemanticEngine
 
 SWEEP_SECONDS = 2
@@ -25,18 +25,16 @@ class SemanticFinder:
         self._parts = (cache, store, fleet, clock, log)
         self.engine: SemanticEngine | None = None
 
-    async def look_up(
-        self, lookup: Lookup, call: Call, id_of: Callable[[bytes], str], embedder: "Embedder | None"
-    ) -> None:
+    async def look_up(self, lookup: Lookup, call: Call, id_of: Callable[[bytes], str], models: Models | None) -> None:
         """For a request that the exact cache did not answer."""
-        wanted = embedder and lookup.scope.policy.semantic and lookup.outcome in (Outcome.MISS, Outcome.REQUEST)
-        if not (embedder and wanted) or lookup.reason is Reason.STORE_UNAVAILABLE or not (asked := call.question()):
+        wanted = models and lookup.scope.policy.semantic and lookup.outcome in (Outcome.MISS, Outcome.REQUEST)
+        if not (models and wanted) or lookup.reason is Reason.STORE_UNAVAILABLE or not (asked := call.question()):
             return
         from kvfence.cache.semantic.engine import Question, SemanticEngine
 
         self.engine = self.engine or SemanticEngine(*self._parts)
         text, rest = asked
-        await self.engine.look_up(lookup, Question(text, id_of(b"context " + rest)), embedder)
+        await self.engine.look_up(lookup, Question(text, id_of(b"context " + rest)), models)
 
     def apply(self, tenants: Iterable[Tenant]) -> None:
         if self.engine:

@@ -1,0 +1,80 @@
+"""Whether the words that two questions share play the same parts in both."""
+
+from itertools import pairwise
+
+from kvfence.meaning import contrast, english
+from kvfence.meaning.alignment import Alignment, Terms
+from kvfence.meaning.question import Term
+
+_INTERCHANGEABLE = tuple(map(english.words, ("in on at of for", "about on of for", "to for", "with in on")))
+
+
+def same_arrangement(found: Alignment) -> bool:
+    return all(check(found.left, found.right, found.places) for check in (_same_roles, _same_neighbors, _same_order))
+
+
+def _same_roles(left: Terms, right: Terms, places: list[int]) -> bool:
+    """Each term has a like preposition and the same owner: "to Rome" is not "from Rome"."""
+    pairs = [(term, right[to]) for term, to in zip(left, places, strict=True)]
+    for one, other in pairs:
+        if {one.text[-2:], other.text[-2:]} == {"ed", "ng"}:
+            return False  # "bored", "boring"
+        links = {one.link, other.link} - {"", "and"}
+        if len(links) == 2 and not any(links <= group for group in _INTERCHANGEABLE):
+            return False
+        if links == {"from"} and one.link != other.link and not any(a.link == b.link == "to" for a, b in pairs):
+            return False
+    gains = {one.is_owner for one, other in pairs if one.is_owner != other.is_owner}
+    moves = {one.link == "to" for one, other in pairs if (one.link == "to") != (other.link == "to")}
+    return len(gains) < 2 and len(moves) < 2
+
+
+def _may_swap(one: Term, other: Term) -> bool:
+    """A verb goes behind its object when it becomes a noun ("key generation"), and "not" moves in "doesn't"."""
+    return one.key == "not" or (one.key != other.key and contrast.are_forms(one.word, other.word))
+
+
+def _unpacks(compound: Terms, phrase: Terms) -> bool:
+    """Prepositions turn a compound around: "car engine repair cost" is "cost of repair for a car engine"."""
+    links = {term.link for term in phrase} - {""}
+    return (
+        all(term.is_adjacent for term in compound[1:]) and bool(links) and links <= {"of", "for", "on", "in", "about"}
+    )
+
+
+def _same_neighbors(left: Terms, right: Terms, places: list[int]) -> bool:
+    """Two words do not change places within a phrase, and a negation stays with its word."""
+    for (previous, before), (term, after) in pairwise(zip(left, places, strict=True)):
+        is_swap = after == before - 1 and term.is_adjacent and right[before].is_adjacent
+        if is_swap and not (_may_swap(previous, right[before]) or _may_swap(term, right[after])):
+            return False  # "milk chocolate"
+        if term.key in english.NEGATIONS and after not in (0, before + 1):
+            return False
+    return not any(_changes_head(left, right, places, at) for at in range(len(left) - 1))
+
+
+def _changes_head(left: Terms, right: Terms, places: list[int], at: int) -> bool:
+    """A word leaves one phrase to open another: "an old map of the town", "a map of the old town"."""
+    to = places[at]
+    if to + 1 == len(right) or left[at].is_adjacent or right[to].is_adjacent:
+        return False
+    has_moved = abs(to - at) > 1 and places[at + 1] != to + 1
+    return has_moved and left[at + 1].is_adjacent and right[to + 1].is_adjacent
+
+
+def _same_order(left: Terms, right: Terms, places: list[int]) -> bool:
+    """A phrase may move. Two may not change places around a third."""
+    if _unpacks(left, right) or _unpacks(right, left):
+        return True
+    if sum(before > after for before, after in pairwise(places)) > 1:
+        return False
+    order: list[float] = []
+    for term, to in zip(left, places, strict=True):
+        if term.key == "or":
+            continue
+        # A preposition that stays while its object changes is the third thing: "Paris to Rome", "Rome to Paris".
+        if term.link not in ("", "and"):
+            same = [place for place, other in enumerate(right) if other.link == term.link]
+            order += [min(same, key=lambda place: abs(place - to)) - 0.5] if same else []
+        order.append(to)
+    return not any(max(order[:at]) > order[at] > min(order[at:]) for at in range(1, len(order)))

@@ -1,0 +1,62 @@
+"""What the local models share: their files, tokenizers and sessions.
+
+A ConfigError continues the name of the setting that gave the model.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import tokenizers
+from numpy.typing import NDArray
+
+from kvfence.errors import ConfigError
+from kvfence.upstream.hub import model_file
+
+
+class Tokenizer:
+    def __init__(self, path: Path) -> None:
+        self._compiled = tokenizers.Tokenizer.from_file(str(path)).compile()
+
+    def ids(self, text: str, *, special: bool = True) -> list[int]:
+        text = text.encode(errors="replace").decode()
+        return list(self._compiled.encode(text, add_special_tokens=special, padding=None, truncation=None).ids)
+
+
+def first_file(model: str, *names: str, kind: str) -> Path:
+    # Some mirrors of the hub refuse a file that does not exist, so a refusal counts only if every name fails.
+    refusal = None
+    for name in names:
+        try:
+            if path := model_file(model, name):
+                return path
+        except ConfigError as error:
+            refusal = error
+    raise refusal or ConfigError(f"has no {' or '.join(names)}; name {kind}")
+
+
+def new_session(
+    graph: Path | bytes, weights: Mapping[str, NDArray[np.float32]] | None = None
+) -> onnxruntime.InferenceSession:
+    """On one thread: the caller's. `weights` are those that the graph marks as external."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.log_severity_level = 4
+    values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in (weights or {}).items()}
+    if values:
+        options.add_external_initializers(list(values), list(values.values()))
+    return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+
+
+@contextmanager
+def loading(kind: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:  # the errors of onnxruntime, tokenizers and safetensors share no other base
+        raise ConfigError(
+            f"has files that cannot be run as {kind} ({type(error).__name__}); fetch them again"
+        ) from None
