@@ -2,7 +2,7 @@
 
 import re
 
-from kvfence.meaning.english import ENDINGS, NEGATIONS, stem, words
+from kvfence.meaning.english import ENDINGS, NEGATIONS, stem, stems, words
 
 _SHARED_LETTERS = 4
 # Words that say whether, when, where and how many.
@@ -18,9 +18,9 @@ _EXACT = NEGATIONS | words("""
     or unless might
     non anti un de dis re pre post ex semi sub
 """)
-# Small closed classes, whose members all fit the same place in a sentence. One may be part of a phrase that says an
-# ordinary word ("get over" for "overcome", "per day" for "daily"), but never stands for another.
-_CLOSED = words("""
+# Classes whose members all fit the same place in a sentence: particles, amounts, units, relatives, and what is done to
+# an account or a system. One may help to say an ordinary word ("give up" for "quit"), but never stands for another.
+_CLOSED = stems("""
     over under above below up down off out inside outside behind back forward left right near far by per against
     every each only also too very more less most least few fewer many much enough other another same
     still now often once but if because than need require must
@@ -29,6 +29,8 @@ _CLOSED = words("""
     liter litre ml gallon pint quart cup teaspoon tablespoon celsius fahrenheit kelvin dollar euro cent percent
     mother father mom dad parent son daughter child baby toddler teenager brother sister husband wife uncle aunt
     nephew niece cousin grandmother grandfather boyfriend girlfriend
+    install configure upgrade downgrade delete deactivate disable suspend pause cancel archive reset restart restore
+    refund exchange renew block mute
 """)
 _OPPOSITES = """
     good/bad better/worse best/worst big/small large/little huge/tiny high/low tall/short long/brief wide/narrow
@@ -60,7 +62,7 @@ def is_exact(word: str) -> bool:
 
 
 def is_closed(word: str) -> bool:
-    return not _CLOSED.isdisjoint((word, stem(word), word.removesuffix("s")))
+    return stem(word) in _CLOSED
 
 
 def is_superlative(word: str) -> bool:

@@ -20,6 +20,10 @@ def stem(word: str) -> str:
     return re.sub(r"(?<=..)y$", "i", re.sub(r"(?<=....)is(?=$|ation)", "iz", word))
 
 
+def stems(text: str) -> frozenset[str]:
+    return frozenset(map(stem, text.split()))
+
+
 def _groups(text: str) -> dict[str, str]:
     return {stem(word): stem(group.split()[0]) for group in text.split(",") for word in group.split()}
 
@@ -36,11 +40,12 @@ FILLERS = words("please kindly really actually exactly just ever that there and 
 FUNCTION_WORDS = ARTICLES | AUXILIARIES | PREPOSITIONS | PRONOUNS | QUESTION_WORDS | FILLERS
 
 # Content that narrows nothing, so that the other question may lack it.
-IDLE = frozenset(map(stem, words("thing possible own truly basically properly effectively successfully main major")))
+IDLE = stems("thing possible own truly basically properly effectively successfully main major")
 NEGATIONS = words("not no never without none nor neither except")
 # Endings that change a word's part of speech and not its subject, unlike -less, -er, -ee or -est.
 ENDINGS = {""} | words("""
     e y ed ing s es al ly ally ion ions ation ations ment ments ance ence ness ity ic ical ful t ce n
+    als en ication ications ison iance ying ling led
 """)
 NUMBERS = {
     word: str(number)
@@ -53,6 +58,6 @@ SYNONYMS = _groups("""
     make create, improve enhance, reduce decrease, fix repair resolve, delete remove, choose pick, stop quit,
     avoid prevent, need require must, change modify, price cost, movie film, photo picture image, website site,
     app application, child children kid, person people, man men, woman women, tip advice suggestion,
-    suggest recommend, write compose,
+    suggest recommend, write compose, restart reboot,
     advantage benefit pro, disadvantage drawback con, happen occur, kind type, favorite favourite, color colour
 """)

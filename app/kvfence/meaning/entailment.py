@@ -10,9 +10,8 @@ from kvfence.meaning.runtime import Tokenizer, first_file, loading
 
 _KIND = "a DeBERTa-v3 model for natural language inference"
 _LABELS = ("entailment", "contradiction")
-# Probabilities, chosen on benchmarks/data/development_pairs.csv with the default model.
+# A probability, chosen on benchmarks/data/development_pairs.csv with the default model.
 _SURE = 0.7
-_LIKELY = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +45,7 @@ class EntailmentModel:
     def conflict(self, one: str, other: str) -> bool:
         """Either rules the other out. Texts too long to be read together may."""
         return any(
-            not (odds := self.read(*pair)) or odds.contradiction >= _LIKELY for pair in ((one, other), (other, one))
+            not (odds := self.read(*pair)) or odds.contradiction >= _SURE for pair in ((one, other), (other, one))
         )
 
     def read(self, premise: str, hypothesis: str) -> Odds | None:

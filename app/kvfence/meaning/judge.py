@@ -24,13 +24,18 @@ def same_question(asked: str, stored: str, model: EntailmentModel | None) -> boo
     if not one.terms and not one.literals:
         return asked.lower().strip("?!. ") == stored.lower().strip("?!. ")
     found = align(one, other)
-    if not _ask_alike(one, other, found) or _numbers(found.left) != _numbers(found.right):
+    if not (
+        _ask_alike(one, other, found) and _numbers(found.left) == _numbers(found.right) and same_arrangement(found)
+    ):
         return False
-    if not same_arrangement(found):
-        return False
-    if found.is_reworded:
-        return model is not None and may_be_rewording(one, other, found) and _model_agrees(model, one, other, found)
-    return not (found.has_moved and model and model.conflict(one.text, other.text))
+    if not found.is_reworded:
+        return not (found.has_moved and model and model.conflict(one.text, other.text))
+    return (
+        model is not None
+        and may_be_rewording(one, other, found)
+        and _model_accepts_words(model, found.only_left, found.only_right)
+        and model.are_equivalent(one.text, other.text)
+    )
 
 
 def _same_frame(one: Question, other: Question) -> bool:
@@ -62,11 +67,10 @@ def _numbers(terms: Terms) -> list[str]:
     return [term.key for term in terms if term.key[-1].isdigit()]
 
 
-def _model_agrees(model: EntailmentModel, one: Question, other: Question, found: Alignment) -> bool:
-    ours, theirs = ([term.word for term in terms] for terms in (found.only_left, found.only_right))
-    if not all(map(model.knows, ours + theirs)):
+def _model_accepts_words(model: EntailmentModel, ours: Terms, theirs: Terms) -> bool:
+    """In a sentence the model overlooks one word that differs, such as "tenant" for "landlord". Alone, it sees it."""
+    if not all(model.knows(term.word) for term in (*ours, *theirs)):
         return False
-    # Among many equal words the model overlooks one that differs, such as "tenant" for "landlord". Alone, it sees it.
-    if len(ours) == len(theirs) == 1 and model.conflict(ours[0], theirs[0]):
-        return False
-    return model.are_equivalent(one.text, other.text)
+    if ours and theirs and ours[0].place == theirs[0].place == 0:  # an opening word may be the task
+        return model.are_equivalent(ours[0].word, theirs[0].word)
+    return not (len(ours) == len(theirs) == 1 and model.conflict(ours[0].word, theirs[0].word))

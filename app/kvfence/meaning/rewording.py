@@ -31,8 +31,7 @@ def _is_fixed(term: Term) -> bool:
 def _changes_task(one: Question, other: Question, found: Alignment) -> bool:
     """The model weighs what is said, not what is to be done with it: "Draft a policy", "Summarize the policy"."""
     sides = ((one, found.only_left), (other, found.only_right))
-    opened_otherwise = [question for question, own in sides if own and own[0].place == 0]
-    return len(opened_otherwise) == 2 or any(question.is_command for question in opened_otherwise)
+    return any(question.is_command and own[0].place == 0 for question, own in sides if own)
 
 
 def _may_replace(ours: Terms, theirs: Terms) -> bool:
