@@ -13,6 +13,7 @@ from kvfence.cache.erase import erase
 from kvfence.cache.responses import ResponseCache
 from kvfence.cache.retention import Retention
 from kvfence.cache.semantic.finder import SemanticFinder
+from kvfence.cache.semantic.models import WARNING_FIX
 from kvfence.http.admin import admin_api, admin_app
 from kvfence.http.drain import Drain
 from kvfence.http.inference import InferenceRoutes
@@ -91,7 +92,7 @@ class Gateway:
             retention.apply(snapshot.directory.tenants.values())
             self.semantic.apply(snapshot.directory.tenants.values())
             if snapshot.semantic and snapshot.semantic.warning:
-                self.log.warning("entailment_off", reason=snapshot.semantic.warning)
+                self.log.warning("entailment_off", reason=snapshot.semantic.warning, fix=WARNING_FIX)
 
         def on_reload(snapshot: Snapshot) -> None:
             loop.call_soon_threadsafe(adopt, snapshot)

@@ -8,6 +8,7 @@ from kvfence.calibrate.rates import Score, recommend
 from kvfence.cli.calibrate import calibrate
 from kvfence.errors import ConfigError
 from kvfence.meaning import DEFAULT_THRESHOLD
+from kvfence.policy import DEFAULT_ENTAILMENT_MODEL
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -68,7 +69,7 @@ def test_the_command_shows_rates_with_and_without_the_second_stage(tmp_path, cap
 def test_the_command_judges_with_the_entailment_model_that_it_is_given(tmp_path, capsys):
     pairs = tmp_path / "pairs.csv"
     pairs.write_text("a,b,same\nHow do I persuade my manager?,How do I convince my manager?,1\n")
-    for name, recall in ((None, "100.0%"), ("null", "0.0%")):
+    for name, recall in ((DEFAULT_ENTAILMENT_MODEL, "100.0%"), ("null", "0.0%")):
         calibrate(pairs, entailment_model=name)
         assert f"(default) {recall}" in " ".join(capsys.readouterr().out.split())
     with pytest.raises(ConfigError, match="--entailment-model names a folder that does not exist"):

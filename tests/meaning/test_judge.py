@@ -101,7 +101,38 @@ Is Python good? | Is Python the best?
 What is 5!? | What is 5?
 Differentiate x/2 | Differentiate x-2
 What is it? | What is that?
-In Python, can I sort a tuple? | In Python, how can I sort a tuple?"""
+In Python, can I sort a tuple? | In Python, how can I sort a tuple?
+How much is 5kg of rice? | How much is 5lb of rice?
+What happened in the 1990s? | What happened in 1990?
+Is 100 Gbps fast? | Is 100 GBps fast?
+What is 5' in cm? | What is 5" in cm?
+Should I take the pill at 8 am? | Should I take the pill at 8?
+Can I take ibuprofen in 4 hours? | Can I take ibuprofen for 4 hours?
+How much ibuprofen can I take? | How much ibuprofen should I take?
+What does cd .. do? | What does cd . do?
+What does :q! do in vim? | What does :q do in vim?
+How do I write a do while loop? | How do I write a while loop?
+How do I rename the main branch? | How do I rename a branch?
+When did World War I end? | When did the World War end?
+What are the symptoms of hepatitis a? | What are the symptoms of hepatitis?
+Who is John Adams? | Who is John Adam?
+What rhymes with buy? | What rhymes with purchase?
+Do I owe the bank money? | Does the bank owe me money?
+Do you owe the bank money? | Does the bank owe you money?
+How do I know if someone blocked me? | How do I know if I blocked someone?
+Who does the CFO report to? | Who reports to the CFO?
+What does a hawk hunt? | What hunts a hawk?
+How do I track my phone? | How do I track their phone?
+How do you use my personal data? | How can I use my personal data?
+What is my credit score? | What is a credit score?
+What is the best credit score? | What is a good credit score?
+Who holds the world record? | Who held the world record?
+Write a letter to my teacher | Write a letter for my teacher
+Write a haiku about rain | How do I write a haiku about rain?
+Tell me a bedtime story | What is a bedtime story?
+Please draft a privacy policy | Please summarize a privacy policy
+Can you prove the Pythagorean theorem? | Can you state the Pythagorean theorem?
+How do I stop my subscription? | How do I pause my subscription?"""
 
 # The model alone accepts each of these, so each shows a rule at work.
 OVERLOOKED_BY_THE_MODEL = """\
@@ -191,6 +222,12 @@ def test_the_model_runs_only_where_it_can_decide(model, monkeypatch, other, runs
 def test_added_content_never_matches(text):
     assert same_question(text, text, None)
     assert not same_question(text, f"Zebras {text}", None)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.from_regex(r"[0-9][0-9a-z]{0,5}([.:/-][0-9a-z]{1,3})?", fullmatch=True), st.sampled_from("7kqz"))
+def test_no_letter_or_digit_beside_a_number_goes_unread(amount, more):
+    assert not same_question(f"Is {amount} enough?", f"Is {amount}{more} enough?", None)
 
 
 def test_rates_on_the_development_pairs(embedder, model):

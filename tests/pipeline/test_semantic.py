@@ -84,6 +84,16 @@ async def test_what_only_looks_alike_misses(start):
         assert [await gateway.status_of(stored), await gateway.status_of(asked)] == [MISS, MISS]
 
 
+async def test_near_misses_do_not_crowd_out_the_right_entry(start):
+    gateway = await start(cache=ON)
+    for question in [
+        *(f"How do I convince my {n} managers?" for n in range(5, 11)),
+        "How do I persuade my 11 managers?",
+    ]:
+        assert await gateway.status_of(chat(question)) == MISS
+    assert await gateway.status_of(chat("How do I convince my 11 managers?")) == SEMANTIC
+
+
 async def test_each_user_has_an_index_and_it_is_off_unless_asked_for(start):
     gateway = await start({"cache_policy": {"a": {**ON, "scope": "user"}}})
     for tenant in "ab":
@@ -205,7 +215,7 @@ async def test_only_the_default_entailment_model_may_be_missing_and_no_reload_wa
     monkeypatch.setattr(runtime, "model_file", without_it)
     gateway = await start(cache=ON)
     assert [await gateway.status_of(chat(question)) for question in (ASKED, REWORDED)] == [MISS, SEMANTIC]
-    assert "the default embedder.entailment_model cannot be fetched" in "".join(capfd.readouterr())
+    assert "entailment_off" in "".join(capfd.readouterr())
     await gateway.reload(tenants={"b": {"disabled": True}})
     assert len(asked) == 1
     with pytest.raises(ConfigError, match=r"embedder\.entailment_model cannot be fetched"):

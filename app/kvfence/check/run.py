@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from kvfence.cache.semantic.models import WARNING_FIX
 from kvfence.check.redis import check_redis
 from kvfence.check.result import Result
 from kvfence.check.upstreams import check_upstreams
@@ -28,7 +29,7 @@ async def results(policy_path: Path | None) -> AsyncIterator[Result]:
     policy = snapshot.policy
     yield Result("policy", "ok", f"Tenants: {len(policy.tenants)}. Upstreams: {len(policy.upstreams)}.")
     if snapshot.semantic and snapshot.semantic.warning:
-        yield Result("semantic", "warning", snapshot.semantic.warning, "Or set it to null, to do without.")
+        yield Result("semantic", "warning", snapshot.semantic.warning, WARNING_FIX)
     for result in await check_redis(settings.redis_url, map(policy.cache_policy_of, policy.tenants)):
         yield result
     for result in await check_upstreams(snapshot.router):

@@ -13,9 +13,8 @@ def calibrate(
     pairs: Annotated[Path, Argument(help="JSON Lines, CSV or TSV: two questions and a label (a, b, same).")],
     model: Annotated[str, Option(help="An ONNX sentence model: a Hugging Face name or a folder.")] = DEFAULT_MODEL,
     entailment_model: Annotated[
-        str | None,
-        Option(help="A DeBERTa-v3 NLI model: a name, a folder, or null.", show_default=DEFAULT_ENTAILMENT_MODEL),
-    ] = None,
+        str, Option(help="A DeBERTa-v3 NLI model: a Hugging Face name, a folder, or null.")
+    ] = DEFAULT_ENTAILMENT_MODEL,
 ) -> None:
     """Show the semantic cache's right and wrong hits on labelled pairs, by threshold."""
     from rich.console import Console
@@ -23,15 +22,12 @@ def calibrate(
 
     from kvfence.calibrate.pairs import read_pairs
 
-    labelled, stderr = read_pairs(pairs), Console(stderr=True, markup=False, highlight=False)
-    name = {None: DEFAULT_ENTAILMENT_MODEL, "null": None}.get(entailment_model, entailment_model)
+    labelled, stderr = read_pairs(pairs), Console(stderr=True)
     with semantic_extra():
         from kvfence.calibrate.display import show
         from kvfence.calibrate.rates import score
 
         embedder = load_embedder(model, "--model")
-        entailment, warning = load_entailment(name, "--entailment-model", is_named=entailment_model is not None)
-    if warning:
-        stderr.print(warning)
+        entailment = None if entailment_model == "null" else load_entailment(entailment_model, "--entailment-model")
     progress = track(labelled, "Comparing", console=stderr, transient=True, disable=not stderr.is_terminal)
     show(Console(markup=False, highlight=False), [score(pair, embedder, entailment) for pair in progress])

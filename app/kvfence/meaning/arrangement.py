@@ -6,24 +6,40 @@ from kvfence.meaning import contrast, english
 from kvfence.meaning.alignment import Alignment, Terms
 from kvfence.meaning.question import Term
 
-_INTERCHANGEABLE = tuple(map(english.words, ("in on at of for", "about on of for", "to for", "with in on")))
+_YEAR_DIGITS = 4
+_INTERCHANGEABLE = tuple(map(english.words, ("in on at of for", "about on of for", "with in on")))
 
 
 def same_arrangement(found: Alignment) -> bool:
     return all(check(found.left, found.right, found.places) for check in (_same_roles, _same_neighbors, _same_order))
 
 
+def _same_sense(one: Term, other: Term) -> bool:
+    """Forms that share a stem and little else: "bored" and "boring", "Adams" and "Adam"."""
+    short, long = sorted((one, other), key=lambda term: len(term.text))
+    is_plural_name = long.word == f"{short.word}s" and (short.is_name or long.is_name) and not short.text.isupper()
+    return not is_plural_name and {one.word[-2:], other.word[-2:]} != {"ed", "ng"}
+
+
+def _like_links(one: Term, other: Term) -> bool:
+    links = {one.link, other.link} - {"", "and"}
+    if len(links) < 2:
+        return True
+    if one.key.isdigit() and len(one.key) != _YEAR_DIGITS:  # "in 4 hours", "for 4 hours"
+        return False
+    if links == {"to", "for"}:  # "to learn" is "for learning", and "to her" is not "for her"
+        return one.word.endswith("ing") != other.word.endswith("ing")
+    return any(links <= group for group in _INTERCHANGEABLE)
+
+
 def _same_roles(left: Terms, right: Terms, places: list[int]) -> bool:
     """Each term has a like preposition and the same owner: "to Rome" is not "from Rome"."""
     pairs = [(term, right[to]) for term, to in zip(left, places, strict=True)]
-    for one, other in pairs:
-        if {one.text[-2:], other.text[-2:]} == {"ed", "ng"}:
-            return False  # "bored", "boring"
-        links = {one.link, other.link} - {"", "and"}
-        if len(links) == 2 and not any(links <= group for group in _INTERCHANGEABLE):
-            return False
-        if links == {"from"} and one.link != other.link and not any(a.link == b.link == "to" for a, b in pairs):
-            return False
+    if not all(_same_sense(*pair) and _like_links(*pair) for pair in pairs):
+        return False
+    loses_from = any({one.link, other.link} in ({"from", ""}, {"from", "and"}) for one, other in pairs)
+    if loses_from and not any(one.link == other.link == "to" for one, other in pairs):
+        return False
     gains = {one.is_owner for one, other in pairs if one.is_owner != other.is_owner}
     moves = {one.link == "to" for one, other in pairs if (one.link == "to") != (other.link == "to")}
     return len(gains) < 2 and len(moves) < 2

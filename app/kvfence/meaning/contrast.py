@@ -2,7 +2,7 @@
 
 import re
 
-from kvfence.meaning.english import ENDINGS, NEGATIONS, stem, stems, words
+from kvfence.meaning.english import ENDINGS, FUNCTION_WORDS, NEGATIONS, stem, stems, words
 
 _SHARED_LETTERS = 4
 # Words that say whether, when, where and how many.
@@ -28,7 +28,7 @@ _CLOSED = stems("""
     inch foot feet yard mile meter metre centimeter kilometer km cm mm gram kilogram milligram kg mg ounce oz pound lb
     liter litre ml gallon pint quart cup teaspoon tablespoon celsius fahrenheit kelvin dollar euro cent percent
     mother father mom dad parent son daughter child baby toddler teenager brother sister husband wife uncle aunt
-    nephew niece cousin grandmother grandfather boyfriend girlfriend
+    nephew niece cousin grandmother grandfather boyfriend girlfriend man woman boy girl
     install configure upgrade downgrade delete deactivate disable suspend pause cancel archive reset restart restore
     refund exchange renew block mute
 """)
@@ -58,7 +58,7 @@ _POLES = tuple(frozenset(_root(pair.split("/")[side]) for pair in _OPPOSITES.spl
 
 def is_exact(word: str) -> bool:
     """Nothing stands in for it, and it is never redundant: a number, a symbol, a negation, a date."""
-    return not word.isalpha() or word in _EXACT or stem(word) in _EXACT
+    return not word.isalpha() or word in _EXACT or word in FUNCTION_WORDS or stem(word) in _EXACT
 
 
 def is_closed(word: str) -> bool:

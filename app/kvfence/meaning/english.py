@@ -1,4 +1,4 @@
-"""What the second stage knows of English. Any word that is not listed here is content, and must be matched."""
+"""What the second stage knows of English. Any word that is not listed here is content."""
 
 import re
 
@@ -40,12 +40,16 @@ FILLERS = words("please kindly really actually exactly just ever that there and 
 FUNCTION_WORDS = ARTICLES | AUXILIARIES | PREPOSITIONS | PRONOUNS | QUESTION_WORDS | FILLERS
 
 # Content that narrows nothing, so that the other question may lack it.
-IDLE = stems("thing possible own truly basically properly effectively successfully main major")
+IDLE = stems("thing possible own truly basically properly effectively successfully")
 NEGATIONS = words("not no never without none nor neither except")
 # Endings that change a word's part of speech and not its subject, unlike -less, -er, -ee or -est.
 ENDINGS = {""} | words("""
     e y ed ing s es al ly ally ion ions ation ations ment ments ance ence ness ity ic ical ful t ce n
     als en ication ications ison iance ying ling led
+""")
+IRREGULAR_PASTS = words("""
+    became began bought broke brought built came chose drew fought found gave got held kept led left lost made paid ran
+    said sang sent sold took taught went won wrote
 """)
 NUMBERS = {
     word: str(number)
@@ -53,10 +57,10 @@ NUMBERS = {
 }
 # Everyday words only. The model finds the rest, and reads several of these as no closer than opposites.
 SYNONYMS = _groups("""
-    best good top, big large, biggest largest, quick quickly fast, quickest fastest, easy easily simple,
+    best top, big large, biggest largest, quick quickly fast, quickest fastest, easy easily simple,
     easiest simplest, hard difficult, nearest closest, latest newest, buy purchase, start begin, get obtain,
     make create, improve enhance, reduce decrease, fix repair resolve, delete remove, choose pick, stop quit,
-    avoid prevent, need require must, change modify, price cost, movie film, photo picture image, website site,
+    avoid prevent, need require, change modify, price cost, movie film, photo picture image, website site,
     app application, child children kid, person people, man men, woman women, tip advice suggestion,
     suggest recommend, write compose, restart reboot,
     advantage benefit pro, disadvantage drawback con, happen occur, kind type, favorite favourite, color colour

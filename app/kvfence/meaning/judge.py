@@ -3,6 +3,8 @@
 Rules refuse what must never differ. The model is asked only about what they leave open, and cannot overrule them.
 """
 
+import re
+
 from kvfence.meaning.alignment import Alignment, Terms, align
 from kvfence.meaning.arrangement import same_arrangement
 from kvfence.meaning.entailment import EntailmentModel
@@ -11,6 +13,8 @@ from kvfence.meaning.question import Question, parse
 from kvfence.meaning.rewording import may_be_rewording
 
 _MAX_TERMS = 80
+_ASKS_AMOUNT = re.compile(r"\bhow (?:much|many|long|often|far|fast)\b", re.IGNORECASE)
+_UNSAID_PERSONS = (("i",), ("me",), ("they",))
 _ADVERBS = (("how",), ("why",), ("when",), ("where",))
 
 
@@ -24,9 +28,9 @@ def same_question(asked: str, stored: str, model: EntailmentModel | None) -> boo
     if not one.terms and not one.literals:
         return asked.lower().strip("?!. ") == stored.lower().strip("?!. ")
     found = align(one, other)
-    if not (
-        _ask_alike(one, other, found) and _numbers(found.left) == _numbers(found.right) and same_arrangement(found)
-    ):
+    if not _ask_alike(one, other, found) or _numbers(found.left) != _numbers(found.right):
+        return False
+    if not same_arrangement(found) or (found.has_moved and _turns_around(one, other)):
         return False
     if not found.is_reworded:
         return not (found.has_moved and model and model.conflict(one.text, other.text))
@@ -42,25 +46,35 @@ def _same_frame(one: Question, other: Question) -> bool:
     """Of when and of whom it is asked, and about which exact text."""
     if one.moods != other.moods and not _mood_is_idle(one, other):
         return False
-    persons = {one.persons, other.persons}
-    return (
-        one.literals == other.literals and one.tenses == other.tenses and (len(persons) == 1 or persons == {(), ("i",)})
-    )
+    fewer, more = sorted((one.persons, other.persons), key=len)
+    same_persons = fewer == more or (not fewer and more in _UNSAID_PERSONS)
+    return same_persons and one.literals == other.literals and one.tenses == other.tenses
 
 
 def _mood_is_idle(one: Question, other: Question) -> bool:
-    """It is in "How can I" and "How should I", and is not in "Can I" and "Should I"."""
+    """It is in "How can I" and "How should I", and is not in "Can I" and "Should I", nor in "How much can I"."""
     asks = {*one.asks, *other.asks}
-    return asks <= {"how", "where"} or (asks == {"what"} and not (one.moods and other.moods))
+    if one.moods and other.moods:
+        return asks <= {"how", "where"} and not any(_ASKS_AMOUNT.search(side.text) for side in (one, other))
+    return asks <= {"how", "where"} or asks == {"what"}
 
 
 def _ask_alike(one: Question, other: Question, found: Alignment) -> bool:
     asks = {one.asks, other.asks}
-    if len(asks) == 1 or asks in ({(), ("what",)}, {(), ("how",)}):  # keywords ask "what" or "how"
+    if len(asks) == 1:
+        return True
+    if any(side.is_command and not side.asks for side in (one, other)):  # "Write a haiku" does not ask how to
+        return False
+    if asks in ({(), ("what",)}, {(), ("how",)}):  # keywords ask either
         return True
     # A word of its own lets "what", or a keyword query, ask otherwise: "what causes" is "why".
     sides = ((one, found.only_left, other), (other, found.only_right, one))
     return any(own and plain.asks in ((), ("what",)) and asking.asks in _ADVERBS for plain, own, asking in sides)
+
+
+def _turns_around(one: Question, other: Question) -> bool:
+    """As "What does a hawk hunt?" does "What hunts a hawk?". After "how", the subject changes harmlessly."""
+    return len({one.subject, other.subject} - {None}) == 2 and "how" not in one.asks + other.asks
 
 
 def _numbers(terms: Terms) -> list[str]:
@@ -71,6 +85,6 @@ def _model_accepts_words(model: EntailmentModel, ours: Terms, theirs: Terms) -> 
     """In a sentence the model overlooks one word that differs, such as "tenant" for "landlord". Alone, it sees it."""
     if not all(model.knows(term.word) for term in (*ours, *theirs)):
         return False
-    if ours and theirs and ours[0].place == theirs[0].place == 0:  # an opening word may be the task
+    if ours and theirs and ours[0].opens and theirs[0].opens:  # an opening word may be the task
         return model.are_equivalent(ours[0].word, theirs[0].word)
     return not (len(ours) == len(theirs) == 1 and model.conflict(ours[0].word, theirs[0].word))

@@ -29,13 +29,10 @@ def load_embedder(name: str, setting: str) -> "LocalEmbedder":
         raise ConfigError(f"{setting} {error}.") from None
 
 
-def load_entailment(name: str | None, setting: str, is_named: bool) -> "tuple[EntailmentModel | None, str | None]":
-    """The model, or a warning. Who names only a folder or an upstream needs no hub, so the default may be missing."""
+def load_entailment(name: str, setting: str) -> "EntailmentModel":
     from kvfence.meaning.entailment import EntailmentModel
 
     try:
-        return None if name is None else EntailmentModel(name), None
+        return EntailmentModel(name)
     except ConfigError as error:
-        if is_named:
-            raise ConfigError(f"{setting} {error}.") from None
-        return None, f"Fewer rewordings will hit, since the default {setting} {error}."
+        raise ConfigError(f"{setting} {error}. Set it to null to do without.") from None

@@ -26,8 +26,8 @@ _REWRITES = tuple(
             "",
         ),
         (r"^(?:please,? )?(?:tell me|show me|explain|do you know|i (?:want|would like) to know) (?=wh|how)", ""),
-        (r"^(?:please,? )?(?:tell me about|tell me|give me|show me|explain|describe|define) ", "what is "),
-        (r"^how (?:do|can|would|should) you (?!feel|know|like|think|work|see)(\w+ \w.*)", _impersonal),
+        (r"^(?:please,? )?(?:tell me about|(?:tell|give|show) me(?! an? )|explain|describe|define) ", "what is "),
+        (r"^how (?:do|can|would|should) you (?!feel|know|like|think|work|see|.*\b(?:me|my)\b)(\w+ \w.*)", _impersonal),
         (r"\b(how|where|what|when) (?:do|does|can|could|should|would) (?:one|a person|someone)\b", r"\1 can i"),
         (
             r"^(?:(?:what|which) (?:is|are|would be) )?(?:(?:the|a|some|of|best|good|most|effective) ){0,5}"
@@ -35,9 +35,14 @@ _REWRITES = tuple(
             "how to",
         ),
         (r"^(?:what (?:can|should|do) i do to|how (?:can|do|should) i go about)\b", "how to"),
-        (r"^(?:i(?: want| would like|'d like) to|(?:please )?help me(?: to)?)\b", "how to"),
-        (r"^is (?:it possible|there (?:a|any) way) to\b|^am i (?:allowed|permitted|able) to\b", "can i"),
-        (r"^(what are (?:the|some) )(?:common|basic|typical|various|different) (?=\w+s (?:of|for|to) )", r"\1"),
+        (r"^i(?: want| would like|'d like) to\b", "how to"),
+        (r"^is (?:it possible|there (?:a|any) way) to\b", "can i"),
+        (
+            r"^(what (?:is|are) (?:the|some) )(?:main|major|common|basic|typical|various|different) "
+            r"(?=\w+ (?:of|for|to) )",
+            r"\1",
+        ),
+        (r"^what are (?:some )?good\b", "what are the best"),
         (r"^what (?:is|are) the reasons? (?:why|that|for|behind)\b", "why"),
         (r"^(?:what is meant by|(?:what is the )?meaning of) (.{1,80}?)\W*$", r"what does \1 mean"),
         (r"^(?:what is the )?(?:definition|explanation) of\b", "what is"),

@@ -5,26 +5,19 @@ import unicodedata
 from dataclasses import dataclass
 
 from kvfence.meaning import english
+from kvfence.meaning.literals import split_literals
 from kvfence.meaning.phrasing import plain
 
-_QUOTED = re.compile(r"""```.*?```|`[^`]+`|"[^"]+"|(?<!\w)'[^']+'(?!\w)|(?<=\n).+""", re.DOTALL)
-_CODE = re.compile(r"[={}\[\]<>|&^*\\]|\w\(|^[-+/]$|^--?[A-Za-z]|\d!|^[a-z][-+/]\w$|\d\)?[-+/]\(|\d\)[-+/]")
-# In these tasks the wording is the subject, down to the last article.
-_ABOUT_WORDING = re.compile(
-    r"\b(?:translate|proofread|rewrite|rephrase|paraphrase|spell|repeat|echo|say|grammatical\w*|"
-    r"(?:this|the|following) sentence|"
-    r"(?:fix|check|correct) (?:\w+ )?(?:grammar|spelling)|(?:many|count the) (?:words|letters|characters))\b",
-    re.IGNORECASE,
-)
-_TOKEN = re.compile(r"'s\b|(?<!\w)[-.]?\d+(?:[.,:/-]\d+)*|(?<!\w)\.?\w+(?:[.:@]\w+)*[+#]*|[^\w\s.,;:?!()'\"/–—-]")
+_TOKEN = re.compile(r"'s\b|(?<!\w)[-.]?\d+(?:[.,:/-]\d+)*|(?:(?<!\w)\.)?\w+(?:[.:@]\w+)*[+#]*|[^\w\s.,;:?!()'\"/–—-]")
 _SENTENCE_END = re.compile(r"(?:[?!;:]|(?<!\bvs)(?<!\.\w)\.)\s+\w")  # not in "vs." or "U.S."
 _CLAUSE_OPENING = re.compile(r"(?:^\W*|[,.:;?!] )(\w+)")
 _STRAIGHT_QUOTES = str.maketrans("‘’“”−", "''\"\"-")
-_PERSONS = {
-    word: group[0]
-    for group in map(str.split, ("i me my myself we our", "you your yourself", "he him his", "she her"))
-    for word in group
-}
+# An object is not its subject: "Do I owe the bank?", "Does the bank owe me?"
+_PRONOUNS = "i my myself we our, me, you your yourself, he his, him, she her, they their, them, someone anyone"
+_PERSONS = {word: group[0] for group in map(str.split, _PRONOUNS.split(",")) for word in group}
+_HELPERS = english.words("do does did can could will would should")
+_POLITE = english.FILLERS | english.words("can could would will you")
+_PAST_OF_SUBJECT = re.compile(rf"(?:who|what) (?:\w+[^e]ed|{'|'.join(english.IRREGULAR_PASTS)})\b", re.IGNORECASE)
 _TENSES = {"was": "past", "were": "past", "did": "past", "had": "past", "will": "future", "has": "have", "have": "have"}
 _MOODS = {"can": "can", "could": "can", "should": "should", "shall": "should", "would": "would"}
 
@@ -42,6 +35,8 @@ class Term:
     is_owner: bool
     is_unit: bool
     """It directly follows a number."""
+    opens: bool
+    """At most "please" or "can you" comes before it."""
     place: int
     """Among the question's words."""
 
@@ -66,6 +61,8 @@ class Question:
     terms: tuple[Term, ...]
     asks: tuple[str, ...]
     """Its question words, or "whether"."""
+    subject: str | None
+    """What kind of word acts, where its opening shows that."""
     tenses: frozenset[str]
     moods: frozenset[str]
     persons: tuple[str, ...]
@@ -74,31 +71,35 @@ class Question:
     def is_command(self) -> bool:
         """A content word opens it, and an article or the like follows: "Critique the plan"."""
         first, second = (*self.terms, None, None)[:2]
-        return bool(first and second and first.place == 0 and not second.is_adjacent and not second.link)
+        return bool(first and second and first.opens and not second.is_adjacent and not second.link)
 
 
 def parse(text: str) -> Question:
     text = unicodedata.normalize("NFC", text).translate(_STRAIGHT_QUOTES).strip()
-    literals, prose = _split_literals(text)
+    literals, prose = split_literals(text)
     prose = plain(prose)
     tokens = _TOKEN.findall(prose.lower() if prose.isupper() else prose)
-    grammar = [token.lower() for place, token in enumerate(tokens) if _is_grammar(token, place)]
+    grammar = [token.lower() for place, token in enumerate(tokens) if _is_grammar(tokens, place)]
     asks = tuple({"which": "what", "whom": "who"}.get(w, w) for w in grammar if w in english.QUESTION_WORDS)
     if _is_yes_or_no(prose, asks):
         asks = ("whether best" if "best" in tokens else "whether", *asks)  # "Is it good?" asks less
     if re.search(r"(?i)\b(?:vs|versus)\b", prose):
         literals += ("vs",)
-    if re.match(r"(?i)(?:who|what) \w+[^e]ed\b", prose):
+    if _PAST_OF_SUBJECT.match(prose):
         grammar.append("did")
+    persons = [_PERSONS[word] for word in grammar if word in _PERSONS]
+    if re.match(r"(?i)wh\w+ (?:is|are|was|were) my\b", prose):
+        persons.append("mine")  # "What is my credit score?" does not ask what one is
     return Question(
         plain(text),
         literals,
         len(_SENTENCE_END.findall(prose)) + 1,
         _terms(tokens),
         tuple(dict.fromkeys(asks)),
+        _subject([token.lower() for token in tokens[:3]]),
         frozenset(_TENSES[word] for word in grammar if word in _TENSES),
         frozenset(_MOODS[word] for word in grammar if word in _MOODS),
-        tuple(dict.fromkeys(_PERSONS[word] for word in grammar if word in _PERSONS)),
+        tuple(dict.fromkeys(persons)),
     )
 
 
@@ -108,24 +109,25 @@ def _is_yes_or_no(prose: str, asks: tuple[str, ...]) -> bool:
     return first in english.AUXILIARIES or not (asks or english.AUXILIARIES.isdisjoint(later))
 
 
-def _split_literals(text: str) -> tuple[tuple[str, ...], str]:
-    literals = [found.strip("\"'`") for found in _QUOTED.findall(text)]
-    if not literals and _ABOUT_WORDING.search(text):
-        task, _, subject = text.partition(":")
-        return ((subject.strip(),), task) if subject else ((text,), "")
-    chunks = _QUOTED.sub(" _quoted_ ", text).rstrip("?. ").split()
-    if code := [place for place, chunk in enumerate(chunks) if _CODE.search(chunk)]:
-        # An operator that stands alone takes its operands with it.
-        start = max(0, code[0] - (len(chunks[code[0]]) <= 2))
-        end = code[-1] + 1 + (len(chunks[code[-1]]) <= 2)
-        literals.append(" ".join(chunks[start:end]))
-        chunks[start:end] = ["_code_"]
-    return tuple(literals), " ".join(chunks)
+def _subject(opening: list[str]) -> str | None:
+    match opening:
+        case ["who" | "what", verb, *_] if verb not in english.FUNCTION_WORDS:
+            return "question word"
+        case ["who" | "what", verb, subject] | [verb, subject, *_] if verb in _HELPERS:
+            return "pronoun" if subject in ("i", "you", "we", "he", "she", "they") else "noun"
+    return None
 
 
-def _is_grammar(token: str, place: int) -> bool:
-    is_name = token.isupper() and token != "I" and (place > 0 or len(token) > 1)  # "vitamin A", "the WHO"
-    return token == "'s" or (token.lower() in english.FUNCTION_WORDS and not is_name)
+def _is_grammar(tokens: list[str], place: int) -> bool:
+    token = tokens[place]
+    before, after = tokens[place - 1] if place else "", "".join(tokens[place + 1 : place + 2])
+    if token.lower() not in english.FUNCTION_WORDS:
+        return token == "'s"
+    if token == "I":  # "Elizabeth I"
+        return not (place > 1 and before.istitle() and before.lower() not in english.FUNCTION_WORDS)
+    is_name = token.isupper() and (place > 0 or len(token) > 1)  # "vitamin A", "the WHO"
+    is_noun = before.lower() in ("a", "an", "the") or (token == "a" and not after)  # "a for loop", "hepatitis a"
+    return not (is_name or is_noun or (token == "am" and before[-1:].isdigit()))
 
 
 def _terms(tokens: list[str]) -> tuple[Term, ...]:
@@ -133,7 +135,7 @@ def _terms(tokens: list[str]) -> tuple[Term, ...]:
     link, is_adjacent = "", False
     for place, token in enumerate(tokens):
         word = token.lower()
-        if _is_grammar(token, place):
+        if _is_grammar(tokens, place):
             is_adjacent = False
             if word in english.PREPOSITIONS or word == "and":
                 link = "to" if word == "into" else word
@@ -142,9 +144,16 @@ def _terms(tokens: list[str]) -> tuple[Term, ...]:
             link, is_adjacent = "and", False
             continue
         is_unit = is_adjacent and terms[-1].key[-1].isdigit()
-        keeps_case = "_" in token or (is_unit and len(token) == 2 and word[1] in "bw")  # Mb, MB
-        key = token if keeps_case else english.NUMBERS.get(word) or english.stem(word)
         is_owner = link == "of" or tokens[place + 1 : place + 2] == ["'s"]
-        terms.append(Term(token, english.SYNONYMS.get(key, key), link, is_adjacent, is_owner, is_unit, place))
+        opens = not terms and _POLITE.issuperset(map(str.lower, tokens[:place]))
+        terms.append(Term(token, _key(token, is_unit), link, is_adjacent, is_owner, is_unit, opens, place))
         link, is_adjacent = "", True
     return tuple(terms)
+
+
+def _key(token: str, is_unit: bool) -> str:
+    word = token.lower()
+    if "_" in token or (is_unit and word[1:] in ("b", "bps", "w", "wh")):  # Mb is not MB
+        return token
+    key = english.NUMBERS.get(word) or english.stem(word)
+    return english.SYNONYMS.get(key, key)

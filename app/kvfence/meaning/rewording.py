@@ -31,10 +31,12 @@ def _is_fixed(term: Term) -> bool:
 def _changes_task(one: Question, other: Question, found: Alignment) -> bool:
     """The model weighs what is said, not what is to be done with it: "Draft a policy", "Summarize the policy"."""
     sides = ((one, found.only_left), (other, found.only_right))
-    return any(question.is_command and own[0].place == 0 for question, own in sides if own)
+    return any(question.is_command and own[0].opens for question, own in sides if own)
 
 
 def _may_replace(ours: Terms, theirs: Terms) -> bool:
+    if len(ours) == len(theirs) == 1 and any(contrast.is_closed(term.word) for term in (*ours, *theirs)):
+        return False
     if len({any(contrast.is_superlative(term.word) for term in terms) for terms in (ours, theirs)}) > 1:
         return False
     return not any(contrast.may_contrast(one.word, other.word) for one, other in product(ours, theirs))

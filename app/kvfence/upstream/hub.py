@@ -7,6 +7,8 @@ from kvfence.errors import ConfigError
 
 def model_file(model: str, name: str) -> Path | None:
     """None if the model has no such file."""
+    if not model:
+        raise ConfigError("is empty; give a Hugging Face name or a folder")
     if Path(model).is_dir():
         path = Path(model, name)
         return path if path.is_file() else None

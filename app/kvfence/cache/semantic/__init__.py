@@ -1,1 +1,1 @@
-"""Answers a reworded question from the cache. Only `finder` may be imported without the `semantic` extra."""
+"""Answers a reworded question from the cache. Only `finder` and `models` import without the `semantic` extra."""

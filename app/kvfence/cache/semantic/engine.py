@@ -33,7 +33,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, slots=True)
-class Question:
+class Query:
     text: str
     context_id: str
     """A MAC of everything else in the request, which has to be identical."""
@@ -55,7 +55,7 @@ class SemanticEngine:
         self._in_flight: Counter[str] = Counter()
         self._quiet_until = 0.0
 
-    async def look_up(self, lookup: Lookup, question: Question, models: Models) -> None:
+    async def look_up(self, lookup: Lookup, question: Query, models: Models) -> None:
         """Turns the miss into a hit, or leaves it with the note to store. Any failure leaves it a plain miss."""
         namespace = lookup.scope.namespace
         if self._in_flight[namespace] >= MAX_LOOKUPS_PER_TENANT or not is_comparable(question.text):
@@ -76,7 +76,7 @@ class SemanticEngine:
         self.shelf.keep_only({})
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    async def _look_up(self, lookup: Lookup, question: Question, models: Models) -> None:
+    async def _look_up(self, lookup: Lookup, question: Query, models: Models) -> None:
         scope, generation = lookup.scope, lookup.generation
         vector = await self._embed(lookup, question.text, models.embedder)
         if vector is None:

@@ -27,14 +27,14 @@ class SemanticFinder:
 
     async def look_up(self, lookup: Lookup, call: Call, id_of: Callable[[bytes], str], models: Models | None) -> None:
         """For a request that the exact cache did not answer."""
-        wanted = models and lookup.scope.policy.semantic and lookup.outcome in (Outcome.MISS, Outcome.REQUEST)
+        wanted = lookup.scope.policy.semantic and lookup.outcome in (Outcome.MISS, Outcome.REQUEST)
         if not (models and wanted) or lookup.reason is Reason.STORE_UNAVAILABLE or not (asked := call.question()):
             return
-        from kvfence.cache.semantic.engine import Question, SemanticEngine
+        from kvfence.cache.semantic.engine import Query, SemanticEngine
 
         self.engine = self.engine or SemanticEngine(*self._parts)
         text, rest = asked
-        await self.engine.look_up(lookup, Question(text, id_of(b"context " + rest)), models)
+        await self.engine.look_up(lookup, Query(text, id_of(b"context " + rest)), models)
 
     def apply(self, tenants: Iterable[Tenant]) -> None:
         if self.engine:

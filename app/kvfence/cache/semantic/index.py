@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 Vector = NDArray[numpy.float32]
 
-MAX_CANDIDATES = 3
+MAX_CANDIDATES = 8
 _ROW_OVERHEAD = 300
 _NO_CONTEXT = 0
 

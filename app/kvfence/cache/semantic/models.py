@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+from kvfence.errors import ConfigError
 from kvfence.meaning.loading import load_embedder, load_entailment, semantic_extra
 from kvfence.policy.models import EmbedderPolicy, Policy
 from kvfence.upstream.routing import Router
@@ -11,6 +12,8 @@ from kvfence.upstream.routing import Router
 if TYPE_CHECKING:
     from kvfence.cache.semantic.embedders import Embedder
     from kvfence.meaning.entailment import EntailmentModel
+
+WARNING_FIX = "Set embedder.entailment_model: to that name for the cause, to a folder with its files, or to null."
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,15 +30,26 @@ class ModelLoader:
     def __init__(self) -> None:
         self._load_embedder = lru_cache(1)(load_embedder)
         self._load_entailment = lru_cache(1)(load_entailment)
+        self._warning: str | None = None
 
     def of(self, policy: Policy, router: Router) -> Models | None:
         if not any(section.semantic for section in policy.cache_policy.values()):
             return None
-        section, is_named = policy.embedder, "entailment_model" in policy.embedder.model_fields_set
         with semantic_extra():
-            embedder = self._embedder(section, router)
-            entailment, warning = self._load_entailment(section.entailment_model, "embedder.entailment_model", is_named)
-        return Models(embedder, entailment, warning)
+            return Models(self._embedder(policy.embedder, router), *self._entailment(policy.embedder))
+
+    def _entailment(self, section: EmbedderPolicy) -> "tuple[EntailmentModel | None, str | None]":
+        """A policy that names only a folder or an upstream needs no hub, so the default may be missing."""
+        name, is_default = section.entailment_model, "entailment_model" not in section.model_fields_set
+        if name is None or (is_default and self._warning):
+            return None, name and self._warning
+        try:
+            return self._load_entailment(name, "embedder.entailment_model"), None
+        except ConfigError:
+            if not is_default:
+                raise
+        self._warning = f"The default entailment model, {name}, cannot be loaded. Fewer rewordings will hit."
+        return None, self._warning
 
     def _embedder(self, section: EmbedderPolicy, router: Router) -> "Embedder":
         import kvfence.cache.semantic.engine  # noqa: F401  (here, so that no request waits for the import)
