@@ -42,7 +42,10 @@ ssh key generation | generate ssh key
 Why is the sky blue? | What makes the sky blue?
 What's the hardest language to learn? | What's the most difficult language to learn?
 How do I calculate the area of a trapezoid? | How do I work out the area of a trapezoid?
-cheap flights to lisbon | inexpensive flights to lisbon"""
+cheap flights to lisbon | inexpensive flights to lisbon
+How do I remove a splinter from my finger? | How do I take a splinter out of my finger?
+Why do we have leap years? | Why do leap years exist?
+laptop battery replacement cost | cost to replace laptop battery"""
 
 NEAR_MISSES = """\
 How can I make the text on my phone's home screen bigger? | How can I make the text on my phone's home screen smaller?
@@ -132,7 +135,12 @@ Write a haiku about rain | How do I write a haiku about rain?
 Tell me a bedtime story | What is a bedtime story?
 Please draft a privacy policy | Please summarize a privacy policy
 Can you prove the Pythagorean theorem? | Can you state the Pythagorean theorem?
-How do I stop my subscription? | How do I pause my subscription?"""
+How do I stop my subscription? | How do I pause my subscription?
+Dog biting man | Man bites dog
+Ideas for a shop window | Ideas for window shopping
+Please outline an essay on climate change | Please write an essay on climate change
+Hotels In Paris | Hotels In Rome
+Who has owned Twitter? | Who owns Twitter?"""
 
 # The model alone accepts each of these, so each shows a rule at work.
 OVERLOOKED_BY_THE_MODEL = """\

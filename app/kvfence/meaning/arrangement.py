@@ -52,7 +52,9 @@ def _may_swap(one: Term, other: Term) -> bool:
 
 def _unpacks(compound: Terms, phrase: Terms) -> bool:
     """Prepositions turn a compound around: "car engine repair cost" is "cost of repair for a car engine"."""
-    links = {term.link for term in phrase} - {""}
+    # So does a verb with no subject: "to replace a car battery" is "car battery replacement".
+    verbs = [term for term in phrase if (term.opens or term.link == "to") and any(_may_swap(term, n) for n in compound)]
+    links = {"of" if term in verbs else term.link for term in phrase} - {""}
     return (
         all(term.is_adjacent for term in compound[1:]) and bool(links) and links <= {"of", "for", "on", "in", "about"}
     )

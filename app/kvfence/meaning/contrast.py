@@ -58,7 +58,8 @@ _POLES = tuple(frozenset(_root(pair.split("/")[side]) for pair in _OPPOSITES.spl
 
 def is_exact(word: str) -> bool:
     """Nothing stands in for it, and it is never redundant: a number, a symbol, a negation, a date."""
-    return not word.isalpha() or word in _EXACT or word in FUNCTION_WORDS or stem(word) in _EXACT
+    is_named = word in FUNCTION_WORDS and word not in ("has", "have")  # as content, it is a name: "a for loop"
+    return is_named or not word.isalpha() or word in _EXACT or stem(word) in _EXACT
 
 
 def is_closed(word: str) -> bool:

@@ -125,6 +125,8 @@ def _is_grammar(tokens: list[str], place: int) -> bool:
         return token == "'s"
     if token == "I":  # "Elizabeth I"
         return not (place > 1 and before.istitle() and before.lower() not in english.FUNCTION_WORDS)
+    if token in ("has", "have"):  # "Does it have a fan?" is not the perfect tense
+        return after not in english.ARTICLES and {"do", "does"}.isdisjoint(map(str.lower, tokens[:place]))
     is_name = token.isupper() and (place > 0 or len(token) > 1)  # "vitamin A", "the WHO"
     is_noun = before.lower() in ("a", "an", "the") or (token == "a" and not after)  # "a for loop", "hepatitis a"
     return not (is_name or is_noun or (token == "am" and before[-1:].isdigit()))
@@ -138,7 +140,7 @@ def _terms(tokens: list[str]) -> tuple[Term, ...]:
         if _is_grammar(tokens, place):
             is_adjacent = False
             if word in english.PREPOSITIONS or word == "and":
-                link = "to" if word == "into" else word
+                link = "from" if word == "of" and terms and terms[-1].word == "out" else word.replace("into", "to")
             continue
         if word in ("vs", "versus"):
             link, is_adjacent = "and", False

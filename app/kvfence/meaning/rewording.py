@@ -31,7 +31,8 @@ def _is_fixed(term: Term) -> bool:
 def _changes_task(one: Question, other: Question, found: Alignment) -> bool:
     """The model weighs what is said, not what is to be done with it: "Draft a policy", "Summarize the policy"."""
     sides = ((one, found.only_left), (other, found.only_right))
-    return any(question.is_command and own[0].opens for question, own in sides if own)
+    opened_otherwise = [question for question, own in sides if own and own[0].opens]
+    return len(opened_otherwise) == 1 and opened_otherwise[0].is_command
 
 
 def _may_replace(ours: Terms, theirs: Terms) -> bool:
