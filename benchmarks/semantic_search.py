@@ -11,6 +11,8 @@ import numpy
 
 from kvfence.cache.semantic.index import Row
 from kvfence.cache.semantic.shelf import Shelf
+from kvfence.meaning.entailment import EntailmentModel
+from kvfence.meaning.judge import same_question
 from kvfence.meaning.local import LocalEmbedder
 from kvfence.policy.models import CachePolicy, EmbedderPolicy, Policy
 from kvfence.store.memory import MemoryStore
@@ -39,15 +41,25 @@ async def tenant_with(shelf, name, entries, dimensions):
 
 async def main():
     embedder = LocalEmbedder(EmbedderPolicy().model)
+    entailment = EntailmentModel(EmbedderPolicy().entailment_model)
     dimensions = len(embedder.embed(QUESTION))
     alone, crowded = Shelf(MemoryStore(), time.time), Shelf(MemoryStore(), time.time)
 
     async def embed():
         embedder.embed(QUESTION)
 
+    def judging(word, replacement):
+        async def judge():
+            same_question(QUESTION, QUESTION.replace(word, replacement), entailment)
+
+        return judge
+
     cases = {
         "one embedding": embed,
+        "a candidate, by rules": judging("do I", "can I"),
+        "a candidate, by the model": judging("change", "update"),
         "lookup in 10,000": await tenant_with(Shelf(MemoryStore(), time.time), "a", 10_000, dimensions),
+        "lookup in 50,000": await tenant_with(Shelf(MemoryStore(), time.time), "a", 50_000, dimensions),
         "lookup in 100,000": await tenant_with(crowded, "a", 100_000, dimensions),
         "B's 1,000, A has none": await tenant_with(alone, "b", 1000, dimensions),
         "B's 1,000, A has 100,000": await tenant_with(crowded, "b", 1000, dimensions),

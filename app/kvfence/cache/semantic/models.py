@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from kvfence.cache.semantic.embedders import Embedder
     from kvfence.meaning.entailment import EntailmentModel
 
-WARNING_FIX = "Set embedder.entailment_model: to that name for the cause, to a folder with its files, or to null."
+WARNING_FIX = "Set embedder.entailment_model to a folder or to null; or to that name, to try again and see why."
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,8 +41,10 @@ class ModelLoader:
     def _entailment(self, section: EmbedderPolicy) -> "tuple[EntailmentModel | None, str | None]":
         """A policy that names only a folder or an upstream needs no hub, so the default may be missing."""
         name, is_default = section.entailment_model, "entailment_model" not in section.model_fields_set
-        if name is None or (is_default and self._warning):
-            return None, name and self._warning
+        if name is None:
+            return None, None
+        if is_default and self._warning:
+            return None, self._warning
         try:
             return self._load_entailment(name, "embedder.entailment_model"), None
         except ConfigError:
