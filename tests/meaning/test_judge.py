@@ -31,7 +31,10 @@ Who is the president of the US? | Who is the president of the United States?
 What is the difference between frogs and toads? | Compare frogs and toads
 Why won't my car start? | Why doesn't my car start?
 Do I have to register to vote? | Do I need to register to vote?
-How do I memorise a speech? | How can I memorize a speech?"""
+How do I memorise a speech? | How can I memorize a speech?
+How are volcanoes formed? | How do volcanoes form?
+Why won't my printer connect? | Why is my printer not connecting?
+How do I bleed a radiator? | What are the steps for bleeding a radiator?"""
 
 READ_BY_THE_MODEL = """\
 Tips on investing in gold | Tips on investment in gold
@@ -140,7 +143,24 @@ Dog biting man | Man bites dog
 Ideas for a shop window | Ideas for window shopping
 Please outline an essay on climate change | Please write an essay on climate change
 Hotels In Paris | Hotels In Rome
-Who has owned Twitter? | Who owns Twitter?"""
+Who has owned Twitter? | Who owns Twitter?
+Which country owns Greenland? | Which country owned Greenland?
+Why are wolves hunted? | Why do wolves hunt?
+In Alaska, why are wolves hunted? | In Alaska, why do wolves hunt?
+Which animals are hunted? | Which animals hunt?
+How are students taught? | How do students teach?
+Can dogs be infected with flu? | Can dogs infect with flu?
+Why was I blocked? | Why did I block?
+How do I get hired? | How do I hire?
+What is caused by smoking? | What causes smoking?
+What does diabetes cause? | What is diabetes caused by?
+Who was Caesar killed by? | Who did Caesar kill?
+What led to the French Revolution? | What did the French Revolution lead to?
+Who taught Plato? | Who did Plato teach?
+How do I pay a contractor? | How do I pay for a contractor?
+How do I cook wine? | How do I cook with wine?
+How to sell to banks | How to sell banks
+How do I back up to an external drive? | How can I back up an external drive?"""
 
 # The model alone accepts each of these, so each shows a rule at work.
 OVERLOOKED_BY_THE_MODEL = """\

@@ -4,21 +4,42 @@ from itertools import pairwise
 
 from kvfence.meaning import contrast, english
 from kvfence.meaning.alignment import Alignment, Terms
-from kvfence.meaning.question import Term
+from kvfence.meaning.question import Question, Term
 
 _YEAR_DIGITS = 4
+_PARTICLES = english.words("up down out off back")
 _INTERCHANGEABLE = tuple(map(english.words, ("in on at of for", "about on of for", "with in on")))
 
 
-def same_arrangement(found: Alignment) -> bool:
-    return all(check(found.left, found.right, found.places) for check in (_same_roles, _same_neighbors, _same_order))
+def same_arrangement(one: Question, other: Question, found: Alignment) -> bool:
+    checks = (_same_roles, _same_neighbors, _same_order)
+    are_alike = all(check(found.left, found.right, found.places) for check in checks)
+    return are_alike and not _drops_preposition(one, other, found)
+
+
+def _drops_preposition(one: Question, other: Question, found: Alignment) -> bool:
+    """A verb then has another object: "pay for a contractor", "pay a contractor"."""
+    for (our_verb, their_verb), (ours, theirs) in pairwise(found.pairs):
+        links = {ours.link, theirs.link}
+        is_dropped = "" in links and bool(links - {"", "and", "about", "of"})
+        is_same_noun = ours.word.endswith("ing") == theirs.word.endswith("ing")  # not "learn typing", "learn to type"
+        if is_dropped and is_same_noun and _governs(one, our_verb, ours) and _governs(other, their_verb, theirs):
+            return True
+    return False
+
+
+def _governs(question: Question, verb: Term, noun: Term) -> bool:
+    has_subject = verb.opens or verb.link == "to" or question.words[verb.place - 1] in english.SUBJECTS
+    is_verb = has_subject or verb.word in _PARTICLES
+    return is_verb and (verb.place, noun.place) in pairwise(term.place for term in question.terms)
 
 
 def _same_sense(one: Term, other: Term) -> bool:
     """Forms that share a stem and little else: "bored" and "boring", "Adams" and "Adam"."""
     short, long = sorted((one, other), key=lambda term: len(term.text))
     is_plural_name = long.word == f"{short.word}s" and (short.is_name or long.is_name) and not short.text.isupper()
-    return not is_plural_name and {one.word[-2:], other.word[-2:]} != {"ed", "ng"}
+    is_participle = english.is_participle(short.word)
+    return not is_plural_name and not (is_participle and long.word.endswith("ing"))
 
 
 def _like_links(one: Term, other: Term) -> bool:

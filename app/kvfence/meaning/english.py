@@ -24,6 +24,24 @@ def stems(text: str) -> frozenset[str]:
     return frozenset(map(stem, text.split()))
 
 
+def is_past(word: str) -> bool:
+    return word in _PASTS or bool(_REGULAR_PAST.fullmatch(word))
+
+
+def is_participle(word: str) -> bool:
+    return word in _PARTICIPLES or bool(_REGULAR_PAST.fullmatch(word))
+
+
+def key(word: str) -> str:
+    """Equal for the inflections of a word, and for its listed synonyms."""
+    root = _NUMBERS.get(word) or stem(word)
+    return _SYNONYMS.get(root, root)
+
+
+def verb_key(participle: str) -> str:
+    return key(_PARTICIPLES.get(participle, participle))
+
+
 def _groups(text: str) -> dict[str, str]:
     return {stem(word): stem(group.split()[0]) for group in text.split(",") for word in group.split()}
 
@@ -35,6 +53,7 @@ ARTICLES = words("a an the some any")
 AUXILIARIES = words("is are am was were be been being do does did has have had can could would will shall should")
 PREPOSITIONS = words("of in on at for about to into from with as")
 PRONOUNS = words("i me my myself we our you your yourself it its they them their he him his she her someone anyone")
+SUBJECTS = words("i you we he she they")
 QUESTION_WORDS = words("what which how why when where who whom")
 FILLERS = words("please kindly really actually exactly just ever that there and so hi hello hey thanks")
 FUNCTION_WORDS = ARTICLES | AUXILIARIES | PREPOSITIONS | PRONOUNS | QUESTION_WORDS | FILLERS
@@ -47,16 +66,27 @@ ENDINGS = {""} | words("""
     e y ed ing s es al ly ally ion ions ation ations ment ments ance ence ness ity ic ical ful t ce n
     als en ication ications ison iance ying ling led
 """)
-IRREGULAR_PASTS = words("""
-    became began bought broke brought built came chose drew fought found gave got held kept led left lost made paid ran
-    said sang sent sold took taught went won wrote
-""")
-NUMBERS = {
+_REGULAR_PAST = re.compile(r"\w*[aeiouy]\w*(?<!e)ed")
+_IRREGULAR_VERBS = tuple(
+    forms.split("/")
+    for forms in words("""
+        beat/beat/beaten become/became/become begin/began/begun bite/bit/bitten break/broke/broken bring/brought/brought
+        build/built/built buy/bought/bought catch/caught/caught choose/chose/chosen come/came/come draw/drew/drawn
+        drive/drove/driven eat/ate/eaten feed/fed/fed fight/fought/fought find/found/found get/got/gotten
+        give/gave/given go/went/gone grow/grew/grown hold/held/held keep/kept/kept know/knew/known lead/led/led
+        leave/left/left lose/lost/lost make/made/made pay/paid/paid run/ran/run say/said/said see/saw/seen
+        sell/sold/sold send/sent/sent sing/sang/sung speak/spoke/spoken steal/stole/stolen take/took/taken
+        teach/taught/taught tell/told/told win/won/won write/wrote/written
+    """)
+)
+_PASTS = frozenset(past for base, past, _ in _IRREGULAR_VERBS if past != base)
+_PARTICIPLES = {participle: base for base, _, participle in _IRREGULAR_VERBS if participle != base}
+_NUMBERS = {
     word: str(number)
     for number, word in enumerate(re.split(" ", "zero one two three four five six seven eight nine ten eleven twelve"))
 }
 # Everyday words only. The model finds the rest, and reads several of these as no closer than opposites.
-SYNONYMS = _groups("""
+_SYNONYMS = _groups("""
     best top, big large, biggest largest, quick quickly fast, quickest fastest, easy easily simple,
     easiest simplest, hard difficult, nearest closest, latest newest, buy purchase, start begin, get obtain,
     make create, improve enhance, reduce decrease, fix repair resolve, delete remove, choose pick, stop quit,

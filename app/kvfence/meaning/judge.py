@@ -11,6 +11,7 @@ from kvfence.meaning.entailment import EntailmentModel
 from kvfence.meaning.language import MAX_CHARACTERS
 from kvfence.meaning.question import Question, parse
 from kvfence.meaning.rewording import may_be_rewording
+from kvfence.meaning.voice import turns_around
 
 _MAX_TERMS = 80
 _ASKS_AMOUNT = re.compile(r"\bhow (?:much|many|long|often|far|fast)\b", re.IGNORECASE)
@@ -30,7 +31,7 @@ def same_question(asked: str, stored: str, model: EntailmentModel | None) -> boo
     found = align(one, other)
     if not _ask_alike(one, other, found) or _numbers(found.left) != _numbers(found.right):
         return False
-    if not same_arrangement(found) or (found.has_moved and _turns_around(one, other)):
+    if not same_arrangement(one, other, found) or turns_around(one, other, found):
         return False
     if not found.is_reworded:
         return not (found.has_moved and model and model.conflict(one.text, other.text))
@@ -70,11 +71,6 @@ def _ask_alike(one: Question, other: Question, found: Alignment) -> bool:
     # A word of its own lets "what", or a keyword query, ask otherwise: "what causes" is "why".
     sides = ((one, found.only_left, other), (other, found.only_right, one))
     return any(own and plain.asks in ((), ("what",)) and asking.asks in _ADVERBS for plain, own, asking in sides)
-
-
-def _turns_around(one: Question, other: Question) -> bool:
-    """As "What does a hawk hunt?" does "What hunts a hawk?". After "how", the subject changes harmlessly."""
-    return len({one.subject, other.subject} - {None}) == 2 and "how" not in one.asks + other.asks
 
 
 def _numbers(terms: Terms) -> list[str]:

@@ -59,7 +59,7 @@ _REWRITES = tuple(
         (r"\bwhether\b", "if"),
         (r"\bget rid of\b", "remove"),
         (r"\b(?:deal|cope) with\b", "handle"),
-        (r"\bget better at\b", "improve"),
+        (r"\b(?:get better|improve) at\b", "improve"),
         (r"\b(?:some|(?:a )?few) of the\b|\ba few\b", "some"),
         (r"\bin order to\b", "to"),
         (r"\b(?:have|has) to\b", "need to"),

@@ -15,9 +15,7 @@ _STRAIGHT_QUOTES = str.maketrans("‘’“”−", "''\"\"-")
 # An object is not its subject: "Do I owe the bank?", "Does the bank owe me?"
 _PRONOUNS = "i my myself we our, me, you your yourself, he his, him, she her, they their, them, someone anyone"
 _PERSONS = {word: group[0] for group in map(str.split, _PRONOUNS.split(",")) for word in group}
-_HELPERS = english.words("do does did can could will would should")
 _POLITE = english.FILLERS | english.words("can could would will you")
-_PAST_OF_SUBJECT = re.compile(rf"(?:who|what) (?:\w+[^e]ed|{'|'.join(english.IRREGULAR_PASTS)})\b", re.IGNORECASE)
 _TENSES = {"was": "past", "were": "past", "did": "past", "had": "past", "will": "future", "has": "have", "have": "have"}
 _MOODS = {"can": "can", "could": "can", "should": "should", "shall": "should", "would": "would"}
 
@@ -58,11 +56,10 @@ class Question:
     literals: tuple[str, ...]
     """What must recur exactly: quoted text, code, and the "vs" of a comparison."""
     sentences: int
+    words: tuple[str, ...]
     terms: tuple[Term, ...]
     asks: tuple[str, ...]
     """Its question words, or "whether"."""
-    subject: str | None
-    """What kind of word acts, where its opening shows that."""
     tenses: frozenset[str]
     moods: frozenset[str]
     persons: tuple[str, ...]
@@ -85,18 +82,18 @@ def parse(text: str) -> Question:
         asks = ("whether best" if "best" in tokens else "whether", *asks)  # "Is it good?" asks less
     if re.search(r"(?i)\b(?:vs|versus)\b", prose):
         literals += ("vs",)
-    if _PAST_OF_SUBJECT.match(prose):
+    if _is_past_without_auxiliary([token.lower() for token in tokens[:3]]):
         grammar.append("did")
     persons = [_PERSONS[word] for word in grammar if word in _PERSONS]
-    if re.match(r"(?i)wh\w+ (?:is|are|was|were) my\b", prose):
+    if re.match(r"(?i)wh(?!y)\w+ (?:is|are|was|were) my\b", prose):
         persons.append("mine")  # "What is my credit score?" does not ask what one is
     return Question(
         plain(text),
         literals,
         len(_SENTENCE_END.findall(prose)) + 1,
+        tuple(map(str.lower, tokens)),
         _terms(tokens),
         tuple(dict.fromkeys(asks)),
-        _subject([token.lower() for token in tokens[:3]]),
         frozenset(_TENSES[word] for word in grammar if word in _TENSES),
         frozenset(_MOODS[word] for word in grammar if word in _MOODS),
         tuple(dict.fromkeys(persons)),
@@ -109,13 +106,12 @@ def _is_yes_or_no(prose: str, asks: tuple[str, ...]) -> bool:
     return first in english.AUXILIARIES or not (asks or english.AUXILIARIES.isdisjoint(later))
 
 
-def _subject(opening: list[str]) -> str | None:
+def _is_past_without_auxiliary(opening: list[str]) -> bool:
+    """As "Who owned" and "Which country owned" are."""
     match opening:
-        case ["who" | "what", verb, *_] if verb not in english.FUNCTION_WORDS:
-            return "question word"
-        case ["who" | "what", verb, subject] | [verb, subject, *_] if verb in _HELPERS:
-            return "pronoun" if subject in ("i", "you", "we", "he", "she", "they") else "noun"
-    return None
+        case ["who" | "what" | "which", second, *third] if second not in english.FUNCTION_WORDS:
+            return any(map(english.is_past, (second, *third)))
+    return False
 
 
 def _is_grammar(tokens: list[str], place: int) -> bool:
@@ -157,5 +153,4 @@ def _key(token: str, is_unit: bool) -> str:
     word = token.lower()
     if "_" in token or (is_unit and word[1:] in ("b", "bps", "w", "wh")):  # Mb is not MB
         return token
-    key = english.NUMBERS.get(word) or english.stem(word)
-    return english.SYNONYMS.get(key, key)
+    return english.key(word)

@@ -1,0 +1,66 @@
+"""Who acts in a question, and who is acted on. The model reads "Why are wolves hunted?" as "Why do wolves hunt?"."""
+
+from kvfence.meaning import english
+from kvfence.meaning.alignment import Alignment
+from kvfence.meaning.question import Question, Term
+
+_OPENING_WORDS = 4
+_DO = english.words("do does did")
+_HELPERS = _DO | english.words("can could will would should")
+_BE = english.words("is are am was were be been being get gets got getting feel feels become becomes")
+# To form is to be formed.
+_EITHER_VOICE = english.stems("form spread develop")
+
+
+def turns_around(one: Question, other: Question, found: Alignment) -> bool:
+    if _undergoes_what_it_does(one, other) or _undergoes_what_it_does(other, one):
+        return True
+    kinds = {_kind_of_subject(one), _kind_of_subject(other)} - {None}
+    if len(kinds) < 2 or "how" in one.asks + other.asks:  # after "how", the subject changes harmlessly
+        return False
+    return "question word" in kinds or found.has_moved  # "Who taught Plato?", "Who did Plato teach?"
+
+
+def _kind_of_subject(question: Question) -> str | None:
+    opening = question.words[:_OPENING_WORDS]
+    if opening[:1] in (("who",), ("what",), ("which",)):
+        if english.AUXILIARIES.isdisjoint(opening) and english.FUNCTION_WORDS.isdisjoint(opening[1:2]):
+            return "question word"
+        helpers = [place for place, word in enumerate(opening) if word in (_HELPERS if place == 1 else _DO)]
+    else:
+        helpers = [0] if opening and opening[0] in _HELPERS else []
+    if not helpers:
+        return None
+    return "noun" if english.SUBJECTS.isdisjoint(question.words[helpers[0] + 1 :][:1]) else "pronoun"
+
+
+def _undergoes_what_it_does(passive: Question, active: Question) -> bool:
+    verb = _passive_verb(passive)
+    if not verb or _passive_verb(active):
+        return False
+    action = english.verb_key(verb.word)
+    if action in _EITHER_VOICE or all(term.key != action for term in active.terms):
+        return False
+    patients = {term.key for term in passive.terms if term.place < verb.place}
+    patients |= english.SUBJECTS.intersection(passive.words[: verb.place][-2:])
+    return _doer(active) in (patients or {action})
+
+
+def _passive_verb(question: Question) -> Term | None:
+    for term in question.terms:
+        *earlier, before = "", *question.words[: term.place]
+        is_adjective = before in english.ARTICLES | english.PREPOSITIONS  # "a used car"
+        if english.is_participle(term.word) and not is_adjective and not _BE.isdisjoint((*earlier, before)):
+            return term
+    return None
+
+
+def _doer(question: Question) -> str | None:
+    """A pronoun after an auxiliary, or else the first term, counting from "do" where there is one."""
+    words, start = question.words, 0
+    if auxiliaries := [place for place, word in enumerate(words[:-1]) if word in english.AUXILIARIES]:
+        first = auxiliaries[0]
+        if words[first + 1] in english.SUBJECTS:
+            return words[first + 1]
+        start = first if words[first] in _DO else 0
+    return next((term.key for term in question.terms if term.place >= start and term.key != "not"), None)
