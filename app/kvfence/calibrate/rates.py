@@ -21,7 +21,7 @@ class Score:
     similarity: float
     is_comparable: bool
     passes: bool
-    """The second stage accepts the pair."""
+    """It is a candidate at the lowest threshold, and the second stage accepts it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +39,9 @@ def score(pair: Pair, embedder: LocalEmbedder, model: EntailmentModel | None) ->
     if a is None or b is None:
         return Score(pair.same, -1, is_comparable=False, passes=False)
     comparable = is_comparable(pair.a) and is_comparable(pair.b)
-    return Score(pair.same, float(a @ b), comparable, comparable and same_question(pair.a, pair.b, model))
+    similarity = float(a @ b)
+    is_candidate = comparable and similarity >= THRESHOLDS[0]
+    return Score(pair.same, similarity, comparable, is_candidate and same_question(pair.a, pair.b, model))
 
 
 def rates(scores: Sequence[Score], threshold: float, *, second_stage: bool = True) -> Rates:
