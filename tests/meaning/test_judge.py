@@ -34,7 +34,16 @@ Do I have to register to vote? | Do I need to register to vote?
 How do I memorise a speech? | How can I memorize a speech?
 How are volcanoes formed? | How do volcanoes form?
 Why won't my printer connect? | Why is my printer not connecting?
-How do I bleed a radiator? | What are the steps for bleeding a radiator?"""
+How do I bleed a radiator? | What are the steps for bleeding a radiator?
+What is the capital of New Zealand? | What is New Zealand's capital?
+What causes the northern lights? | What are the northern lights caused by?
+Who built Machu Picchu? | Who was Machu Picchu built by?
+How does a hash table handle collisions? | How are collisions handled in a hash table?
+How does radar work? | Can you describe how radar works?
+When should I prune roses? | When is the best time to prune roses?
+Can fish feel pain? | Is it possible for fish to feel pain?
+How long does a cold usually last? | How long does a cold typically last?
+How do I convert a PDF to Word for free? | How can I convert a PDF into Word for free?"""
 
 READ_BY_THE_MODEL = """\
 Tips on investing in gold | Tips on investment in gold
@@ -48,7 +57,9 @@ How do I calculate the area of a trapezoid? | How do I work out the area of a tr
 cheap flights to lisbon | inexpensive flights to lisbon
 How do I remove a splinter from my finger? | How do I take a splinter out of my finger?
 Why do we have leap years? | Why do leap years exist?
-laptop battery replacement cost | cost to replace laptop battery"""
+laptop battery replacement cost | cost to replace laptop battery
+Why is Diwali celebrated? | Why do people celebrate Diwali?
+How do I dispute a credit card charge? | How do I contest a credit card charge?"""
 
 NEAR_MISSES = """\
 How can I make the text on my phone's home screen bigger? | How can I make the text on my phone's home screen smaller?
@@ -160,7 +171,11 @@ Who taught Plato? | Who did Plato teach?
 How do I pay a contractor? | How do I pay for a contractor?
 How do I cook wine? | How do I cook with wine?
 How to sell to banks | How to sell banks
-How do I back up to an external drive? | How can I back up an external drive?"""
+How do I back up to an external drive? | How can I back up an external drive?
+What is another word for buy? | What is another word for purchase?
+Is it possible for dogs to catch flu from humans? | Can humans catch flu from dogs?
+Is it possible to record a call? | Am I allowed to record a call?
+Which large country invaded Poland? | Which large country did Poland invade?"""
 
 # The model alone accepts each of these, so each shows a rule at work.
 OVERLOOKED_BY_THE_MODEL = """\

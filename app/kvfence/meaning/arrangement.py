@@ -67,7 +67,9 @@ def _same_roles(left: Terms, right: Terms, places: list[int]) -> bool:
 
 
 def _may_swap(one: Term, other: Term) -> bool:
-    """A verb goes behind its object when it becomes a noun ("key generation"), and "not" moves in "doesn't"."""
+    """A verb goes behind its object as a passive or a noun ("key generation"), and "not" moves in "doesn't"."""
+    if one.key == other.key and one.is_passive != other.is_passive:
+        return True
     return one.key == "not" or (one.key != other.key and contrast.are_forms(one.word, other.word))
 
 

@@ -32,6 +32,9 @@ _CLOSED = stems("""
     install configure upgrade downgrade delete deactivate disable suspend pause cancel archive reset restart restore
     refund exchange renew block mute
 """)
+_NOT_SUPERLATIVES = words(
+    "test rest chest guest pest nest forest harvest interest invest request suggest contest honest"
+)
 _OPPOSITES = """
     good/bad better/worse best/worst big/small large/little huge/tiny high/low tall/short long/brief wide/narrow
     thick/thin heavy/light deep/shallow fast/slow quick/slow hot/cold warm/cool wet/dry hard/soft difficult/easy
@@ -67,7 +70,7 @@ def is_closed(word: str) -> bool:
 
 
 def is_superlative(word: str) -> bool:
-    return word.endswith("est") or word in ("most", "least", "worst")
+    return word in ("most", "least", "worst") or (word.endswith("est") and word not in _NOT_SUPERLATIVES)
 
 
 def are_forms(one: str, other: str) -> bool:

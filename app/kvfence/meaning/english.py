@@ -91,7 +91,8 @@ _SYNONYMS = _groups("""
     easiest simplest, hard difficult, nearest closest, latest newest, buy purchase, start begin, get obtain,
     make create, improve enhance, reduce decrease, fix repair resolve, delete remove, choose pick, stop quit,
     avoid prevent, need require, change modify, price cost, movie film, photo picture image, website site,
-    app application, child children kid, person people, man men, woman women, tip advice suggestion,
+    app application, have has, child children kid, person people, man men, woman women, tip advice suggestion,
     suggest recommend, write compose, restart reboot,
-    advantage benefit pro, disadvantage drawback con, happen occur, kind type, favorite favourite, color colour
+    advantage benefit pro, disadvantage drawback con, happen occur, kind type, favorite favourite, color colour,
+    usually typically normally generally
 """)

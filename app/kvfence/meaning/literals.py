@@ -17,7 +17,7 @@ _ABOUT_WORDING = re.compile(
     r"""\b(?:
     translate | proofread | rewrite | rephrase | paraphrase | spell | repeat | echo | say | grammatical\w*
     | rhymes? | synonyms? | antonyms? | pronounce | pronunciation | etymology | (?:upper|lower)case
-    | (?:tense|plural)\ of | word\ for | is\ this\ (?:correct|right) | (?:this|the|following)\ sentence
+    | (?:tense|plural)\ of | (?<!to\ )word\ for | is\ this\ (?:correct|right) | (?:this|the|following)\ sentence
     | (?:fix|check|correct)\ (?:\w+\ )?(?:grammar|spelling) | (?:many|count\ the)\ (?:words|letters|characters)
     )\b""",
     re.IGNORECASE | re.VERBOSE,

@@ -22,10 +22,14 @@ _REWRITES = tuple(
         (r"(?<=s)'(?= )", "'s"),
         (
             r"^(?:please,? )?(?:can|could|would) (?:you|someone|anyone) (?:please )?"
-            r"(?=(?:tell|explain|describe|define|give|show|list|help|write|check|suggest|recommend|provide)\b)",
+            r"(?=(?:tell|teach|explain|describe|define|give|show|list|help|write|check|suggest|recommend|provide)\b)",
             "",
         ),
-        (r"^(?:please,? )?(?:tell me|show me|explain|do you know|i (?:want|would like) to know) (?=wh|how)", ""),
+        (
+            r"^(?:please,? )?(?:(?:tell|show|teach|explain to) me|explain|describe|do you know"
+            r"|i (?:want|would like) to know) (?=wh|how)",
+            "",
+        ),
         (r"^(?:please,? )?(?:tell me about|(?:tell|give|show) me(?! an? )|explain|describe|define) ", "what is "),
         (r"^how (?:do|can|would|should) you (?!feel|know|like|think|work|see|.*\b(?:me|my)\b)(\w+ \w.*)", _impersonal),
         (r"\b(how|where|what|when) (?:do|does|can|could|should|would) (?:one|a person|someone)\b", r"\1 can i"),
@@ -36,7 +40,12 @@ _REWRITES = tuple(
         ),
         (r"^(?:what (?:can|should|do) i do to|how (?:can|do|should) i go about)\b", "how to"),
         (r"^i(?: want| would like|'d like) to\b", "how to"),
-        (r"^is (?:it possible|there (?:a|any) way) to\b", "can i"),
+        (r"^(?:is it possible|is there (?:a|any) way|am i able) to\b", "can i"),
+        (r"^is it possible for ((?:\w+ ){1,3}?)to ", r"can \1"),
+        (r"^(?:when|what) is the (?:best|right|ideal) time to\b", "when should i"),
+        (r"^what (?:is|are) (.{1,80}) caused by\W*$", r"what causes \1"),
+        (r"^(who|what) (?:was|were) (.{1,80}) (\w+(?:ed|t)) by\W*$", r"\1 \3 \2"),
+        (r"^how come\b", "why"),
         (
             r"^(what (?:is|are) (?:the|some) )(?:main|major|common|basic|typical|various|different) "
             r"(?=\w+ (?:of|for|to) )",
@@ -61,6 +70,7 @@ _REWRITES = tuple(
         (r"\b(?:deal|cope) with\b", "handle"),
         (r"\b(?:get better|improve) at\b", "improve"),
         (r"\b(?:some|(?:a )?few) of the\b|\ba few\b", "some"),
+        (r"\bmost recent\b", "latest"),
         (r"\bin order to\b", "to"),
         (r"\b(?:have|has) to\b", "need to"),
         (r"(?<=\w) when (?=\w+ing\b|(?:i|you|we|it|they|my|an?|the)\b)", " while "),

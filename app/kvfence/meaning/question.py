@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from dataclasses import dataclass
+from itertools import dropwhile
 
 from kvfence.meaning import english
 from kvfence.meaning.literals import split_literals
@@ -15,7 +16,9 @@ _STRAIGHT_QUOTES = str.maketrans("‘’“”−", "''\"\"-")
 # An object is not its subject: "Do I owe the bank?", "Does the bank owe me?"
 _PRONOUNS = "i my myself we our, me, you your yourself, he his, him, she her, they their, them, someone anyone"
 _PERSONS = {word: group[0] for group in map(str.split, _PRONOUNS.split(",")) for word in group}
+_BE = english.words("is are am was were be been being get gets got getting feel feels become becomes")
 _POLITE = english.FILLERS | english.words("can could would will you")
+_REACH = 10  # words from "have" to its participle
 _TENSES = {"was": "past", "were": "past", "did": "past", "had": "past", "will": "future", "has": "have", "have": "have"}
 _MOODS = {"can": "can", "could": "can", "should": "should", "shall": "should", "would": "would"}
 
@@ -33,6 +36,7 @@ class Term:
     is_owner: bool
     is_unit: bool
     """It directly follows a number."""
+    is_passive: bool
     opens: bool
     """At most "please" or "can you" comes before it."""
     place: int
@@ -121,11 +125,17 @@ def _is_grammar(tokens: list[str], place: int) -> bool:
         return token == "'s"
     if token == "I":  # "Elizabeth I"
         return not (place > 1 and before.istitle() and before.lower() not in english.FUNCTION_WORDS)
-    if token in ("has", "have"):  # "Does it have a fan?" is not the perfect tense
-        return after not in english.ARTICLES and {"do", "does"}.isdisjoint(map(str.lower, tokens[:place]))
+    if token in ("has", "have"):
+        return after not in english.ARTICLES and _is_perfect(tokens, place)
     is_name = token.isupper() and (place > 0 or len(token) > 1)  # "vitamin A", "the WHO"
     is_noun = before.lower() in ("a", "an", "the") or (token == "a" and not after)  # "a for loop", "hepatitis a"
     return not (is_name or is_noun or (token == "am" and before[-1:].isdigit()))
+
+
+def _is_perfect(tokens: list[str], place: int) -> bool:
+    """In "Does it have heated seats?" and "Which cars have sunroofs?", "have" is the main verb."""
+    has_participle = any(word == "been" or english.is_participle(word) for word in tokens[place : place + _REACH])
+    return has_participle and {"do", "does"}.isdisjoint(map(str.lower, tokens[:place]))
 
 
 def _terms(tokens: list[str]) -> tuple[Term, ...]:
@@ -142,11 +152,24 @@ def _terms(tokens: list[str]) -> tuple[Term, ...]:
             link, is_adjacent = "and", False
             continue
         is_unit = is_adjacent and terms[-1].key[-1].isdigit()
-        is_owner = link == "of" or tokens[place + 1 : place + 2] == ["'s"]
+        is_owner = link == "of" or _opens_possessive(tokens, place, is_adjacent and terms[-1].is_name)
         opens = not terms and _POLITE.issuperset(map(str.lower, tokens[:place]))
-        terms.append(Term(token, _key(token, is_unit), link, is_adjacent, is_owner, is_unit, opens, place))
+        is_passive = english.is_participle(word) and _follows_be(tokens[:place])
+        terms.append(Term(token, _key(token, is_unit), link, is_adjacent, is_owner, is_unit, is_passive, opens, place))
         link, is_adjacent = "", True
     return tuple(terms)
+
+
+def _opens_possessive(tokens: list[str], place: int, follows_name: bool) -> bool:
+    """A name of several words is marked on its first, as it is after "of": "New Zealand's"."""
+    if not tokens[place].istitle():
+        return tokens[place + 1 : place + 2] == ["'s"]
+    return not follows_name and next(dropwhile(str.istitle, tokens[place:]), None) == "'s"
+
+
+def _follows_be(earlier: list[str]) -> bool:
+    """Not in "What is a used car worth?"."""
+    return not _BE.isdisjoint(map(str.lower, earlier)) and earlier[-1] not in english.ARTICLES | english.PREPOSITIONS
 
 
 def _key(token: str, is_unit: bool) -> str:

@@ -7,7 +7,6 @@ from kvfence.meaning.question import Question, Term
 _OPENING_WORDS = 4
 _DO = english.words("do does did")
 _HELPERS = _DO | english.words("can could will would should")
-_BE = english.words("is are am was were be been being get gets got getting feel feels become becomes")
 # To form is to be formed.
 _EITHER_VOICE = english.stems("form spread develop")
 
@@ -47,12 +46,7 @@ def _undergoes_what_it_does(passive: Question, active: Question) -> bool:
 
 
 def _passive_verb(question: Question) -> Term | None:
-    for term in question.terms:
-        *earlier, before = "", *question.words[: term.place]
-        is_adjective = before in english.ARTICLES | english.PREPOSITIONS  # "a used car"
-        if english.is_participle(term.word) and not is_adjective and not _BE.isdisjoint((*earlier, before)):
-            return term
-    return None
+    return next((term for term in question.terms if term.is_passive), None)
 
 
 def _doer(question: Question) -> str | None:
