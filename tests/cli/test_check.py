@@ -4,6 +4,9 @@ import sys
 import pytest
 
 from kvfence.check.redis import check_redis
+from kvfence.check.run import results
+from kvfence.meaning import runtime
+from kvfence.policy import DEFAULT_ENTAILMENT_MODEL
 from kvfence.policy.models import CachePolicy
 from tests.support.gateway import base_policy, merged, write_policy
 from tests.support.redis import redis_server
@@ -37,6 +40,15 @@ async def test_a_bad_policy_is_a_fault_with_its_place(check):
     status, shown = await check(dedicated_to="nobody")
     assert status == 1
     assert "upstreams.main.dedicated_to names a tenant that does not exist" in shown
+
+
+async def test_a_missing_default_entailment_model_is_a_warning_with_a_fix(tmp_path, upstream, monkeypatch):
+    found = runtime.model_file
+    monkeypatch.setattr(runtime, "model_file", lambda *at: None if DEFAULT_ENTAILMENT_MODEL in at else found(*at))
+    policy = merged(base_policy(upstream.url), {"cache_policy": {"default": {"semantic": True}}})
+    write_policy(tmp_path / "policy.yaml", policy)
+    (result,) = [result async for result in results(tmp_path) if result.subject == "semantic"]
+    assert (result.level, "embedder.entailment_model" in result.fix) == ("warning", True)
 
 
 @pytest.mark.parametrize(
