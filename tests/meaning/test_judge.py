@@ -58,6 +58,7 @@ cheap flights to lisbon | inexpensive flights to lisbon
 How do I remove a splinter from my finger? | How do I take a splinter out of my finger?
 Why do we have leap years? | Why do leap years exist?
 laptop battery replacement cost | cost to replace laptop battery
+Which goods were traded in Venice? | Which goods did people trade in Venice?
 Why is Diwali celebrated? | Why do people celebrate Diwali?
 How do I dispute a credit card charge? | How do I contest a credit card charge?"""
 
@@ -175,7 +176,28 @@ How do I back up to an external drive? | How can I back up an external drive?
 What is another word for buy? | What is another word for purchase?
 Is it possible for dogs to catch flu from humans? | Can humans catch flu from dogs?
 Is it possible to record a call? | Am I allowed to record a call?
-Which large country invaded Poland? | Which large country did Poland invade?"""
+Which large country invaded Poland? | Which large country did Poland invade?
+Who sold Louisiana? | Who was Louisiana sold to?
+Who was the Taj Mahal built by? | Who was the Taj Mahal built for?
+Where do swallows migrate from? | Where do swallows migrate to?
+What is glass made of? | What is made of glass?
+Should I have quit my job? | Should I quit my job?
+Why have prices risen? | Why do prices rise?
+How do I get a certified copy? | How do I get a copy certified?
+Can anyone teach yoga? | How to teach yoga
+What is the ideal time to steep tea? | When should I steep tea?
+Should a homeowner pay for a contractor? | Should a homeowner pay a contractor?
+Can police search for my car? | Can police search my car?
+How do I write about a poem? | How do I write a poem?
+What should I do if my dog is attacked? | What should I do if my dog attacks?
+How to get hired | How to hire
+Who can see my friends? | Who can my friends see?
+Who owns United Airlines? | Who owned United Airlines?
+Which canned foods are safe? | Which canned foods were safe?
+Which European country owned Greenland? | Which European country owns Greenland?
+Why is my water brown? | Why is water brown?
+What are the best movies about dogs? | What are the best movies for dogs?
+What can dogs eat? | What can eat dogs?"""
 
 # The model alone accepts each of these, so each shows a rule at work.
 OVERLOOKED_BY_THE_MODEL = """\

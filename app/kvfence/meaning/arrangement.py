@@ -8,30 +8,54 @@ from kvfence.meaning.question import Question, Term
 
 _YEAR_DIGITS = 4
 _PARTICLES = english.words("up down out off back")
-_INTERCHANGEABLE = tuple(map(english.words, ("in on at of for", "about on of for", "with in on")))
+_DETERMINERS = english.ARTICLES | english.words("my your our his her their")
+_STRANDED = frozenset((word,) for word in english.PREPOSITIONS | {"by"})
+_INTERCHANGEABLE = tuple(map(english.words, ("in on at of for", "about on of", "with in on")))
 
 
 def same_arrangement(one: Question, other: Question, found: Alignment) -> bool:
     checks = (_same_roles, _same_neighbors, _same_order)
     are_alike = all(check(found.left, found.right, found.places) for check in checks)
-    return are_alike and not _drops_preposition(one, other, found)
+    return are_alike and not _drops_preposition(one, other, found) and _end_alike(one, other, found)
+
+
+def _end_alike(one: Question, other: Question, found: Alignment) -> bool:
+    """A preposition after the last verb says what is asked for: "Who sold it?", "Who was it sold to?"."""
+    return one.words[-1:] == other.words[-1:] or not any(
+        question.words[term.place + 1 :] in _STRANDED and (term.is_passive or {"is", "are"}.isdisjoint(question.words))
+        for question, shared in ((one, found.left), (other, found.right))
+        for term in shared[-1:]
+    )
 
 
 def _drops_preposition(one: Question, other: Question, found: Alignment) -> bool:
     """A verb then has another object: "pay for a contractor", "pay a contractor"."""
     for (our_verb, their_verb), (ours, theirs) in pairwise(found.pairs):
-        links = {ours.link, theirs.link}
-        is_dropped = "" in links and bool(links - {"", "and", "about", "of"})
+        sides = ((one, our_verb, ours), (other, their_verb, theirs))
+        bare, linked = sides if theirs.link else sides[::-1]
+        link = linked[2].link
+        if bare[2].link or link in ("", "and", "of") or not all(_are_consecutive(*side) for side in sides):
+            continue
         is_same_noun = ours.word.endswith("ing") == theirs.word.endswith("ing")  # not "learn typing", "learn to type"
-        if is_dropped and is_same_noun and _governs(one, our_verb, ours) and _governs(other, their_verb, theirs):
+        are_verbs = _is_verb(one, our_verb) and _is_verb(other, their_verb)
+        if is_same_noun and (_is_object(bare[0], bare[2]) or (are_verbs and link != "about")):
             return True
     return False
 
 
-def _governs(question: Question, verb: Term, noun: Term) -> bool:
-    has_subject = verb.opens or verb.link == "to" or question.words[verb.place - 1] in english.SUBJECTS
-    is_verb = has_subject or verb.word in _PARTICLES
-    return is_verb and (verb.place, noun.place) in pairwise(term.place for term in question.terms)
+def _are_consecutive(question: Question, first: Term, second: Term) -> bool:
+    return (first.place, second.place) in pairwise(term.place for term in question.terms)
+
+
+def _is_verb(question: Question, term: Term) -> bool:
+    has_subject = term.opens or term.link == "to" or question.words[term.place - 1] in english.SUBJECTS
+    return has_subject or term.word in _PARTICLES
+
+
+def _is_object(question: Question, noun: Term) -> bool:
+    """Only an article or the like parts it from the term before."""
+    *_, verb, determiner = ("", *question.words[: noun.place])
+    return determiner in _DETERMINERS and verb not in english.FUNCTION_WORDS
 
 
 def _same_sense(one: Term, other: Term) -> bool:
@@ -69,7 +93,7 @@ def _same_roles(left: Terms, right: Terms, places: list[int]) -> bool:
 def _may_swap(one: Term, other: Term) -> bool:
     """A verb goes behind its object as a passive or a noun ("key generation"), and "not" moves in "doesn't"."""
     if one.key == other.key and one.is_passive != other.is_passive:
-        return True
+        return one.word != other.word  # not "get a certified copy", "get a copy certified"
     return one.key == "not" or (one.key != other.key and contrast.are_forms(one.word, other.word))
 
 

@@ -60,13 +60,15 @@ FUNCTION_WORDS = ARTICLES | AUXILIARIES | PREPOSITIONS | PRONOUNS | QUESTION_WOR
 
 # Content that narrows nothing, so that the other question may lack it.
 IDLE = stems("thing possible own truly basically properly effectively successfully")
+# Verbs whose participle is their plain form.
+UNCHANGING = words("become come cost cut hit hurt let put quit read run set shut split spread")
 NEGATIONS = words("not no never without none nor neither except")
 # Endings that change a word's part of speech and not its subject, unlike -less, -er, -ee or -est.
 ENDINGS = {""} | words("""
     e y ed ing s es al ly ally ion ions ation ations ment ments ance ence ness ity ic ical ful t ce n
     als en ication ications ison iance ying ling led
 """)
-_REGULAR_PAST = re.compile(r"\w*[aeiouy]\w*(?<!e)ed")
+_REGULAR_PAST = re.compile(r"[^\Waeiouy]*[aeiouy]\w*(?<!e)ed")
 _IRREGULAR_VERBS = tuple(
     forms.split("/")
     for forms in words("""
@@ -77,6 +79,8 @@ _IRREGULAR_VERBS = tuple(
         leave/left/left lose/lost/lost make/made/made pay/paid/paid run/ran/run say/said/said see/saw/seen
         sell/sold/sold send/sent/sent sing/sang/sung speak/spoke/spoken steal/stole/stolen take/took/taken
         teach/taught/taught tell/told/told win/won/won write/wrote/written
+        fall/fell/fallen fly/flew/flown forget/forgot/forgotten freeze/froze/frozen hide/hid/hidden meet/met/met
+        rise/rose/risen shrink/shrank/shrunk sink/sank/sunk spend/spent/spent throw/threw/thrown wear/wore/worn
     """)
 )
 _PASTS = frozenset(past for base, past, _ in _IRREGULAR_VERBS if past != base)

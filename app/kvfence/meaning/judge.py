@@ -5,6 +5,7 @@ Rules refuse what must never differ. The model is asked only about what they lea
 
 import re
 
+from kvfence.meaning import english
 from kvfence.meaning.alignment import Alignment, Terms, align
 from kvfence.meaning.arrangement import same_arrangement
 from kvfence.meaning.entailment import EntailmentModel
@@ -31,6 +32,8 @@ def same_question(asked: str, stored: str, model: EntailmentModel | None) -> boo
     found = align(one, other)
     if not _ask_alike(one, other, found) or _numbers(found.left) != _numbers(found.right):
         return False
+    if not _verbs_agree(one, other, found):
+        return False
     if not same_arrangement(one, other, found) or turns_around(one, other, found):
         return False
     if not found.is_reworded:
@@ -48,7 +51,8 @@ def _same_frame(one: Question, other: Question) -> bool:
     if one.moods != other.moods and not _mood_is_idle(one, other):
         return False
     fewer, more = sorted((one.persons, other.persons), key=len)
-    same_persons = fewer == more or (not fewer and more in _UNSAID_PERSONS)
+    is_own_trouble = one.asks == other.asks == ("why",) and "my" in one.words + other.words  # "Why is my water brown?"
+    same_persons = fewer == more or (not fewer and more in _UNSAID_PERSONS and not is_own_trouble)
     return same_persons and one.literals == other.literals and one.tenses == other.tenses
 
 
@@ -71,6 +75,14 @@ def _ask_alike(one: Question, other: Question, found: Alignment) -> bool:
     # A word of its own lets "what", or a keyword query, ask otherwise: "what causes" is "why".
     sides = ((one, found.only_left, other), (other, found.only_right, one))
     return any(own and plain.asks in ((), ("what",)) and asking.asks in _ADVERBS for plain, own, asking in sides)
+
+
+def _verbs_agree(one: Question, other: Question, found: Alignment) -> bool:
+    """With no auxiliary, the verb alone shows the tense: "Which European country owned Greenland?"."""
+    words = {*one.words, *other.words}
+    if not one.asks or not other.asks or "if" in words or words & english.AUXILIARIES:  # "if it vanished" is no past
+        return True
+    return all(english.is_past(ours.word) == english.is_past(theirs.word) for ours, theirs in found.pairs)
 
 
 def _numbers(terms: Terms) -> list[str]:

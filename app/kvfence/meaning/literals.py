@@ -12,7 +12,7 @@ _CODE = re.compile(
     re.VERBOSE,
 )
 _FINAL_STOP = re.compile(r"(?:(?<=[^\s.])\.+|\s?\?+)$")
-# In these tasks the wording is the subject, down to the last article.
+# In these tasks the wording is the subject, down to the last article. "PDF to Word for free" is no such task.
 _ABOUT_WORDING = re.compile(
     r"""\b(?:
     translate | proofread | rewrite | rephrase | paraphrase | spell | repeat | echo | say | grammatical\w*

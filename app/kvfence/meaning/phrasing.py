@@ -22,7 +22,8 @@ _REWRITES = tuple(
         (r"(?<=s)'(?= )", "'s"),
         (
             r"^(?:please,? )?(?:can|could|would) (?:you|someone|anyone) (?:please )?"
-            r"(?=(?:tell|teach|explain|describe|define|give|show|list|help|write|check|suggest|recommend|provide)\b)",
+            r"(?=(?:tell|teach me|explain|describe|define|give|show|list|help|write|check"
+            r"|suggest|recommend|provide)\b)",
             "",
         ),
         (
@@ -41,8 +42,8 @@ _REWRITES = tuple(
         (r"^(?:what (?:can|should|do) i do to|how (?:can|do|should) i go about)\b", "how to"),
         (r"^i(?: want| would like|'d like) to\b", "how to"),
         (r"^(?:is it possible|is there (?:a|any) way|am i able) to\b", "can i"),
-        (r"^is it possible for ((?:\w+ ){1,3}?)to ", r"can \1"),
-        (r"^(?:when|what) is the (?:best|right|ideal) time to\b", "when should i"),
+        (r"^is it possible for ((?:\w+ ){1,3}?)to (?!.* to )", r"can \1"),
+        (r"^when is the (?:best|right|ideal) time to\b", "when should i"),
         (r"^what (?:is|are) (.{1,80}) caused by\W*$", r"what causes \1"),
         (r"^(who|what) (?:was|were) (.{1,80}) (\w+(?:ed|t)) by\W*$", r"\1 \3 \2"),
         (r"^how come\b", "why"),

@@ -37,6 +37,7 @@ class Term:
     is_unit: bool
     """It directly follows a number."""
     is_passive: bool
+    """It is a participle, after a form of "be" or "get"."""
     opens: bool
     """At most "please" or "can you" comes before it."""
     place: int
@@ -86,7 +87,7 @@ def parse(text: str) -> Question:
         asks = ("whether best" if "best" in tokens else "whether", *asks)  # "Is it good?" asks less
     if re.search(r"(?i)\b(?:vs|versus)\b", prose):
         literals += ("vs",)
-    if _is_past_without_auxiliary([token.lower() for token in tokens[:3]]):
+    if english.AUXILIARIES.isdisjoint(grammar) and _opens_in_past(tokens[:3]):
         grammar.append("did")
     persons = [_PERSONS[word] for word in grammar if word in _PERSONS]
     if re.match(r"(?i)wh(?!y)\w+ (?:is|are|was|were) my\b", prose):
@@ -110,12 +111,11 @@ def _is_yes_or_no(prose: str, asks: tuple[str, ...]) -> bool:
     return first in english.AUXILIARIES or not (asks or english.AUXILIARIES.isdisjoint(later))
 
 
-def _is_past_without_auxiliary(opening: list[str]) -> bool:
-    """As "Who owned" and "Which country owned" are."""
-    match opening:
-        case ["who" | "what" | "which", second, *third] if second not in english.FUNCTION_WORDS:
-            return any(map(english.is_past, (second, *third)))
-    return False
+def _opens_in_past(opening: list[str]) -> bool:
+    """As "Who owned" and "Which country owned" do, and "Who owns United" does not."""
+    if len(opening) < 2 or opening[0].lower() not in ("who", "what", "which") or opening[1] in english.FUNCTION_WORDS:
+        return False
+    return any(word.islower() and english.is_past(word) for word in opening[1:])
 
 
 def _is_grammar(tokens: list[str], place: int) -> bool:
@@ -134,7 +134,10 @@ def _is_grammar(tokens: list[str], place: int) -> bool:
 
 def _is_perfect(tokens: list[str], place: int) -> bool:
     """In "Does it have heated seats?" and "Which cars have sunroofs?", "have" is the main verb."""
-    has_participle = any(word == "been" or english.is_participle(word) for word in tokens[place : place + _REACH])
+    later = [word for word in tokens[place + 1 : place + _REACH] if word not in english.FILLERS]
+    has_participle = (
+        "been" in later or any(map(english.is_participle, later)) or bool(english.UNCHANGING & {*later[:1]})
+    )
     return has_participle and {"do", "does"}.isdisjoint(map(str.lower, tokens[:place]))
 
 
@@ -168,7 +171,7 @@ def _opens_possessive(tokens: list[str], place: int, follows_name: bool) -> bool
 
 
 def _follows_be(earlier: list[str]) -> bool:
-    """Not in "What is a used car worth?"."""
+    """After an article or a preposition, a participle is an adjective: "What is a used car worth?"."""
     return not _BE.isdisjoint(map(str.lower, earlier)) and earlier[-1] not in english.ARTICLES | english.PREPOSITIONS
 
 

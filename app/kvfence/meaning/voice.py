@@ -6,7 +6,9 @@ from kvfence.meaning.question import Question, Term
 
 _OPENING_WORDS = 4
 _DO = english.words("do does did")
-_HELPERS = _DO | english.words("can could will would should")
+_MODALS = english.words("can could will would should")
+_HELPERS = _DO | _MODALS
+_ANYONE = english.SUBJECTS | {"people"}
 # To form is to be formed.
 _EITHER_VOICE = english.stems("form spread develop")
 
@@ -14,10 +16,21 @@ _EITHER_VOICE = english.stems("form spread develop")
 def turns_around(one: Question, other: Question, found: Alignment) -> bool:
     if _undergoes_what_it_does(one, other) or _undergoes_what_it_does(other, one):
         return True
+    if not found.has_moved and any(_is_turned(*pair, other) or _is_turned(*pair[::-1], one) for pair in found.pairs):
+        return True
     kinds = {_kind_of_subject(one), _kind_of_subject(other)} - {None}
+    if kinds == {"noun"} and one.words[1] in _MODALS and other.words[1] in _MODALS:
+        return any(found.places[:1])  # "What can dogs eat?", "What can eat dogs?"
     if len(kinds) < 2 or "how" in one.asks + other.asks:  # after "how", the subject changes harmlessly
         return False
     return "question word" in kinds or found.has_moved  # "Who taught Plato?", "Who did Plato teach?"
+
+
+def _is_turned(passive: Term, active: Term, question: Question) -> bool:
+    """As "if my dog is attacked" is in "if my dog attacks", and "is used" is not in "do people use"."""
+    if not passive.is_passive or english.verb_key(passive.word) != active.key or english.is_participle(active.word):
+        return False
+    return active.key not in _EITHER_VOICE and question.words[active.place - 1] not in _ANYONE
 
 
 def _kind_of_subject(question: Question) -> str | None:
