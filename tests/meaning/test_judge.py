@@ -32,6 +32,10 @@ What is the difference between frogs and toads? | Compare frogs and toads
 Why won't my car start? | Why doesn't my car start?
 Do I have to register to vote? | Do I need to register to vote?
 How do I memorise a speech? | How can I memorize a speech?
+How do I find out who owns a house? | How can I find out who owns a house?
+What are a few good books on chess? | What are some good books on chess?
+How do I tie a tie? | Can you teach me to tie a tie?
+On Linux, how do I list open ports? | On Linux, how do you list open ports?
 How are volcanoes formed? | How do volcanoes form?
 Why won't my printer connect? | Why is my printer not connecting?
 How do I bleed a radiator? | What are the steps for bleeding a radiator?
@@ -197,7 +201,12 @@ Which canned foods are safe? | Which canned foods were safe?
 Which European country owned Greenland? | Which European country owns Greenland?
 Why is my water brown? | Why is water brown?
 What are the best movies about dogs? | What are the best movies for dogs?
-What can dogs eat? | What can eat dogs?"""
+What can dogs eat? | What can eat dogs?
+How do I check if I can vote? | How do I check if I should vote?
+How do I know when I can drive? | How do I know when I should drive?
+How do I know if my dog can eat grapes? | How do I know if my dog eats grapes?
+What can I do if I can pay? | What can I do if I pay?
+Dogs can eat grapes | Dogs should eat grapes"""
 
 # The model alone accepts each of these, so each shows a rule at work.
 OVERLOOKED_BY_THE_MODEL = """\

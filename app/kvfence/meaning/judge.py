@@ -48,7 +48,7 @@ def same_question(asked: str, stored: str, model: EntailmentModel | None) -> boo
 
 def _same_frame(one: Question, other: Question) -> bool:
     """Of when and of whom it is asked, and about which exact text."""
-    if one.moods != other.moods and not _mood_is_idle(one, other):
+    if one.other_moods != other.other_moods or (one.mood != other.mood and not _mood_is_idle(one, other)):
         return False
     fewer, more = sorted((one.persons, other.persons), key=len)
     is_own_trouble = one.asks == other.asks == ("why",) and "my" in one.words + other.words  # "Why is my water brown?"
@@ -58,8 +58,8 @@ def _same_frame(one: Question, other: Question) -> bool:
 
 def _mood_is_idle(one: Question, other: Question) -> bool:
     """It is in "How can I" and "How should I", and is not in "Can I" and "Should I", nor in "How much can I"."""
-    asks = {*one.asks, *other.asks}
-    if one.moods and other.moods:
+    asks = {*one.asks[:1], *other.asks[:1]}
+    if one.mood and other.mood:
         return asks <= {"how", "where"} and not any(_ASKS_AMOUNT.search(side.text) for side in (one, other))
     return asks <= {"how", "where"} or asks == {"what"}
 

@@ -32,7 +32,10 @@ _REWRITES = tuple(
             "",
         ),
         (r"^(?:please,? )?(?:tell me about|(?:tell|give|show) me(?! an? )|explain|describe|define) ", "what is "),
-        (r"^how (?:do|can|would|should) you (?!feel|know|like|think|work|see|.*\b(?:me|my)\b)(\w+ \w.*)", _impersonal),
+        (
+            r"(?:^|(?<=, ))how (?:do|can|would|should) you (?!feel|know|like|think|work|see|.*\b(?:me|my)\b)(\w+ \w.*)",
+            _impersonal,
+        ),
         (r"\b(how|where|what|when) (?:do|does|can|could|should|would) (?:one|a person|someone)\b", r"\1 can i"),
         (
             r"^(?:(?:what|which) (?:is|are|would be) )?(?:(?:the|a|some|of|best|good|most|effective) ){0,5}"
@@ -40,7 +43,7 @@ _REWRITES = tuple(
             "how to",
         ),
         (r"^(?:what (?:can|should|do) i do to|how (?:can|do|should) i go about)\b", "how to"),
-        (r"^i(?: want| would like|'d like) to\b", "how to"),
+        (r"^(?:i(?: want| would like|'d like)|(?:please,? )?teach me) to\b", "how to"),
         (r"^(?:is it possible|is there (?:a|any) way|am i able) to\b", "can i"),
         (r"^is it possible for ((?:\w+ ){1,3}?)to (?!.* to )", r"can \1"),
         (r"^when is the (?:best|right|ideal) time to\b", "when should i"),
@@ -52,6 +55,7 @@ _REWRITES = tuple(
             r"(?=\w+ (?:of|for|to) )",
             r"\1",
         ),
+        (r"\b(?:some|(?:a )?few) of the\b|\ba few\b", "some"),
         (r"^what are (?:some )?good\b", "what are the best"),
         (r"^what (?:is|are) the reasons? (?:why|that|for|behind)\b", "why"),
         (r"^(?:what is meant by|(?:what is the )?meaning of) (.{1,80}?)\W*$", r"what does \1 mean"),
@@ -70,7 +74,6 @@ _REWRITES = tuple(
         (r"\bget rid of\b", "remove"),
         (r"\b(?:deal|cope) with\b", "handle"),
         (r"\b(?:get better|improve) at\b", "improve"),
-        (r"\b(?:some|(?:a )?few) of the\b|\ba few\b", "some"),
         (r"\bmost recent\b", "latest"),
         (r"\bin order to\b", "to"),
         (r"\b(?:have|has) to\b", "need to"),

@@ -18,6 +18,7 @@ _PRONOUNS = "i my myself we our, me, you your yourself, he his, him, she her, th
 _PERSONS = {word: group[0] for group in map(str.split, _PRONOUNS.split(",")) for word in group}
 _BE = english.words("is are am was were be been being get gets got getting feel feels become becomes")
 _POLITE = english.FILLERS | english.words("can could would will you")
+_ENDS_ASKING = english.AUXILIARIES | english.SUBJECTS | english.QUESTION_WORDS | english.words("to if that while")
 _REACH = 10  # words from "have" to its participle
 _TENSES = {"was": "past", "were": "past", "did": "past", "had": "past", "will": "future", "has": "have", "have": "have"}
 _MOODS = {"can": "can", "could": "can", "should": "should", "shall": "should", "would": "would"}
@@ -66,7 +67,9 @@ class Question:
     asks: tuple[str, ...]
     """Its question words, or "whether"."""
     tenses: frozenset[str]
-    moods: frozenset[str]
+    mood: str
+    """Of the modal that its first question word leads to, if any."""
+    other_moods: frozenset[str]
     persons: tuple[str, ...]
 
     @property
@@ -100,7 +103,7 @@ def parse(text: str) -> Question:
         _terms(tokens),
         tuple(dict.fromkeys(asks)),
         frozenset(_TENSES[word] for word in grammar if word in _TENSES),
-        frozenset(_MOODS[word] for word in grammar if word in _MOODS),
+        *_moods(tokens),
         tuple(dict.fromkeys(persons)),
     )
 
@@ -109,6 +112,15 @@ def _is_yes_or_no(prose: str, asks: tuple[str, ...]) -> bool:
     """An auxiliary opens it, or opens a later clause where there is no question word: "In Python, can I"."""
     first, *later = _CLAUSE_OPENING.findall(prose.lower()) or [""]
     return first in english.AUXILIARIES or not (asks or english.AUXILIARIES.isdisjoint(later))
+
+
+def _moods(tokens: list[str]) -> tuple[str, frozenset[str]]:
+    """In "Which form should I use if I can vote?", "should" is how it asks, and "can" is what it asks about."""
+    words = [token.lower() for token in tokens]
+    moods = {at: _MOODS[word] for at, word in enumerate(words) if word in _MOODS and _is_grammar(tokens, at)}
+    start = next((at for at, word in enumerate(words) if word in english.QUESTION_WORDS), len(words))
+    end = next((at for at in range(start + 1, len(words)) if words[at] in _ENDS_ASKING), len(words))
+    return moods.pop(end, ""), frozenset(moods.values())
 
 
 def _opens_in_past(opening: list[str]) -> bool:
