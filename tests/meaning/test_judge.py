@@ -36,6 +36,8 @@ How do I find out who owns a house? | How can I find out who owns a house?
 What are a few good books on chess? | What are some good books on chess?
 How do I tie a tie? | Can you teach me to tie a tie?
 On Linux, how do I list open ports? | On Linux, how do you list open ports?
+What is the difference between a moth and a butterfly? | How exactly does a moth differ from a butterfly?
+How does caffeine affect sleep? | What is the effect of caffeine on sleep?
 How are volcanoes formed? | How do volcanoes form?
 Why won't my printer connect? | Why is my printer not connecting?
 How do I bleed a radiator? | What are the steps for bleeding a radiator?
@@ -206,6 +208,7 @@ How do I check if I can vote? | How do I check if I should vote?
 How do I know when I can drive? | How do I know when I should drive?
 How do I know if my dog can eat grapes? | How do I know if my dog eats grapes?
 What can I do if I can pay? | What can I do if I pay?
+How does stress affect sleep? | What is the effect of sleep on stress?
 Dogs can eat grapes | Dogs should eat grapes"""
 
 # The model alone accepts each of these, so each shows a rule at work.

@@ -20,6 +20,7 @@ _REWRITES = tuple(
         (r"'ve\b", " have"),
         (r"'ll\b", " will"),
         (r"(?<=s)'(?= )", "'s"),
+        (r"^(how|wh\w+) exactly\b", r"\1"),
         (
             r"^(?:please,? )?(?:can|could|would) (?:you|someone|anyone) (?:please )?"
             r"(?=(?:tell|teach me|explain|describe|define|give|show|list|help|write|check"
@@ -67,6 +68,7 @@ _REWRITES = tuple(
         (r"^how (?:are|do) (.{1,80}?) and (.{1,80}) differ(?:ent)?\W*$", r"what is \1 vs \2"),
         (r"^(?:compare|comparison (?:of|between)) (.{1,80}?) (?:and|with|to) ", r"what is \1 vs "),
         (r"^(.{0,30}?)(?:the )?differences? between (.{1,80}?) and ", r"\1\2 vs "),
+        (r"^what (?:is|are) the (?:effect|impact)s? of (.{1,80}?) on (?!.* on )", r"how does \1 affect "),
         (r"^how much does it cost\b", "what is the cost"),
         (r"^how much (?:does|do) (.{1,80}) cost\W*$", r"what is the cost of \1"),
         (r"(?<=\w) (?:via|by using)\b", " with"),
