@@ -19,6 +19,7 @@ from kvfence.policy import DEFAULT_ENTAILMENT_MODEL
         '[{"a": "café, hot", "b": "x", "same": "yes"},\n{"a": "y", "b": "z", "same": "no"}]',
         'id,Question 1,Question 2,is_duplicate\n7,"café, hot",x,1.0\n8,y,z,0\n,,,\n',
         "sep=;\r\nOur pairs;;\r\n\r\nLabel;A;B\r\nTRUE;café, hot;x\r\nFALSE;y;z\r\n",
+        "a|b|same\ncafé, hot|x|1E+00\ny|z|0.00E+00\n",
         "café, hot\tx\tsame\ny\tz\tdifferent\n",
     ],
 )

@@ -25,6 +25,8 @@ def test_english_is_comparable(text):
         "Hoe kan ik mijn account blokkeren?",
         "Как заблокировать аккаунт?",
         "What does 锁定 mean?",
+        "météo demain",
+        "me\u0301te\u0301o demain",
     ],
 )
 def test_other_text_is_not(text):

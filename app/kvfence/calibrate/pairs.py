@@ -135,7 +135,7 @@ def _bare_columns(cells: Sequence[str]) -> list[int] | None:
 
 
 def _label(cell: str) -> bool | None:
-    return _LABELS.get(re.sub(r"[.,]0+(?:e\+?0+)?$", "", cell.lower()))
+    return _LABELS.get(re.sub(r"(?<=\d)(?:[.,]0+)?(?:e\+?0+)?$", "", cell.lower()))
 
 
 def _pair(where: str, cells: Sequence[str], columns: list[int]) -> Pair:

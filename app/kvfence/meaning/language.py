@@ -24,6 +24,7 @@ def is_comparable(text: str) -> bool:
     """A few keywords show no language, and count as English unless they have accents."""
     if len(text) > MAX_CHARACTERS:
         return False
+    text = unicodedata.normalize("NFC", text)  # an accent that is written apart is no letter
     accented = {letter for letter in text if letter.isalpha() and not letter.isascii()}
     if not all(unicodedata.name(letter, "").startswith("LATIN") for letter in accented):
         return False
