@@ -56,6 +56,7 @@ Tips on investing in gold | Tips on investment in gold
 How do I persuade my manager to let me work from home? | How do I convince my manager to let me work from home?
 Why are diamonds so expensive? | Why are diamonds so costly?
 What is the capital of Spain? | What is the capital city of Spain?
+Tesla stock price | Tesla share price
 ssh key generation | generate ssh key
 Why is the sky blue? | What makes the sky blue?
 What's the hardest language to learn? | What's the most difficult language to learn?
@@ -309,7 +310,7 @@ def test_no_letter_or_digit_beside_a_number_goes_unread(amount, more):
 
 def test_rates_on_the_development_pairs(embedder, model):
     found = rates([score(pair, embedder, model) for pair in read_pairs(DEVELOPMENT)], DEFAULT_THRESHOLD)
-    assert found.recall >= 0.44
+    assert found.recall >= 0.48
     assert found.wrong <= 0.01
 
 
@@ -318,7 +319,7 @@ def test_rates_on_public_pairs(embedder, model):
     langcache = rates(
         [score(pair, embedder, model) for pair in read_pairs(PAIRS / "langcache_even.jsonl")], DEFAULT_THRESHOLD
     )
-    assert langcache.recall >= 0.36  # guards the measured figure, which is short of the 40% aimed for
+    assert langcache.recall >= 0.38  # guards the measured figure, which is short of the 40% aimed for
     assert langcache.wrong <= 0.02
     # The second stage alone: a threshold could only lower this.
     different = [pair for pair in read_pairs(PAIRS / "paws_wiki_dev.jsonl") if not pair.same]

@@ -39,8 +39,9 @@ class EntailmentModel:
         return len(self._tokenizer.ids(word, special=False)) == 1
 
     def are_equivalent(self, one: str, other: str) -> bool:
-        """Each follows from the other. Texts too long to be read together are not."""
-        return all((odds := self.read(*pair)) and odds.entailment >= _SURE for pair in ((one, other), (other, one)))
+        """Each follows from the other, by the mean of both readings. Texts too long to be read together are not."""
+        forth, back = self.read(one, other), self.read(other, one)
+        return forth is not None and back is not None and (forth.entailment + back.entailment) / 2 >= _SURE
 
     def conflict(self, one: str, other: str) -> bool:
         """Either rules the other out. Texts too long to be read together may."""
