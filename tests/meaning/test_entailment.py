@@ -45,6 +45,13 @@ def test_equivalence_takes_both_directions(model):
     assert model.are_equivalent(wide, "A dog is asleep.")
 
 
+def test_a_hopeless_first_reading_spares_the_second(model, monkeypatch):
+    texts, read = [], model.read
+    monkeypatch.setattr(model, "read", lambda *pair: texts.append(pair) or read(*pair))
+    assert not model.are_equivalent("A dog is sleeping.", "A poodle is sleeping.")
+    assert len(texts) == 1
+
+
 def test_texts_are_read_to_their_end_or_count_as_different(model):
     text = "The shop is open. " * 13
     assert model.read(text, text) is None

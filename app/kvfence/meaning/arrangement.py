@@ -31,14 +31,15 @@ def _end_alike(one: Question, other: Question, found: Alignment) -> bool:
 def _drops_preposition(one: Question, other: Question, found: Alignment) -> bool:
     """A verb then has another object: "pay for a contractor", "pay a contractor"."""
     for (our_verb, their_verb), (ours, theirs) in pairwise(found.pairs):
-        sides = ((one, our_verb, ours), (other, their_verb, theirs))
-        bare, linked = sides if theirs.link else sides[::-1]
-        link = linked[2].link
-        if bare[2].link or link in ("", "and", "of") or not all(_are_consecutive(*side) for side in sides):
+        link = ours.link or theirs.link
+        if (ours.link and theirs.link) or link in ("", "and", "of"):
+            continue
+        if not (_are_consecutive(one, our_verb, ours) and _are_consecutive(other, their_verb, theirs)):
             continue
         is_same_noun = ours.word.endswith("ing") == theirs.word.endswith("ing")  # not "learn typing", "learn to type"
         are_verbs = _is_verb(one, our_verb) and _is_verb(other, their_verb)
-        if is_same_noun and (_is_object(bare[0], bare[2]) or (are_verbs and link != "about")):
+        has_bare_object = _is_object(one, ours) if theirs.link else _is_object(other, theirs)
+        if is_same_noun and (has_bare_object or (are_verbs and link != "about")):
             return True
     return False
 

@@ -40,8 +40,11 @@ class EntailmentModel:
 
     def are_equivalent(self, one: str, other: str) -> bool:
         """Each follows from the other, by the mean of both readings. Texts too long to be read together are not."""
-        forth, back = self.read(one, other), self.read(other, one)
-        return forth is not None and back is not None and (forth.entailment + back.entailment) / 2 >= _SURE
+        forth = self.read(one, other)
+        if forth is None or (forth.entailment + 1) / 2 < _SURE:  # no second reading could make up for it
+            return False
+        back = self.read(other, one)
+        return back is not None and (forth.entailment + back.entailment) / 2 >= _SURE
 
     def conflict(self, one: str, other: str) -> bool:
         """Either rules the other out. Texts too long to be read together may."""

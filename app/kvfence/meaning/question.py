@@ -84,7 +84,9 @@ def parse(text: str) -> Question:
     literals, prose = split_literals(text)
     prose = plain(prose)
     tokens = _TOKEN.findall(prose.lower() if prose.isupper() else prose)
-    grammar = [token.lower() for place, token in enumerate(tokens) if _is_grammar(tokens, place)]
+    words = tuple(map(str.lower, tokens))
+    grammar_at = {place: word for place, word in enumerate(words) if _is_grammar(tokens, place)}
+    grammar = list(grammar_at.values())
     asks = tuple({"which": "what", "whom": "who"}.get(w, w) for w in grammar if w in english.QUESTION_WORDS)
     if _is_yes_or_no(prose, asks):
         asks = ("whether best" if "best" in tokens else "whether", *asks)  # "Is it good?" asks less
@@ -99,11 +101,11 @@ def parse(text: str) -> Question:
         plain(text),
         literals,
         len(_SENTENCE_END.findall(prose)) + 1,
-        tuple(map(str.lower, tokens)),
-        _terms(tokens),
+        words,
+        _terms(tokens, grammar_at),
         tuple(dict.fromkeys(asks)),
         frozenset(_TENSES[word] for word in grammar if word in _TENSES),
-        *_moods(tokens),
+        *_moods(words, grammar_at),
         tuple(dict.fromkeys(persons)),
     )
 
@@ -114,10 +116,9 @@ def _is_yes_or_no(prose: str, asks: tuple[str, ...]) -> bool:
     return first in english.AUXILIARIES or not (asks or english.AUXILIARIES.isdisjoint(later))
 
 
-def _moods(tokens: list[str]) -> tuple[str, frozenset[str]]:
+def _moods(words: tuple[str, ...], grammar_at: dict[int, str]) -> tuple[str, frozenset[str]]:
     """In "Which form should I use if I can vote?", "should" is how it asks, and "can" is what it asks about."""
-    words = [token.lower() for token in tokens]
-    moods = {at: _MOODS[word] for at, word in enumerate(words) if word in _MOODS and _is_grammar(tokens, at)}
+    moods = {at: _MOODS[word] for at, word in grammar_at.items() if word in _MOODS}
     start = next((at for at, word in enumerate(words) if word in english.QUESTION_WORDS), len(words))
     end = next((at for at in range(start + 1, len(words)) if words[at] in _ENDS_ASKING), len(words))
     return moods.pop(end, ""), frozenset(moods.values())
@@ -153,12 +154,12 @@ def _is_perfect(tokens: list[str], place: int) -> bool:
     return has_participle and {"do", "does"}.isdisjoint(map(str.lower, tokens[:place]))
 
 
-def _terms(tokens: list[str]) -> tuple[Term, ...]:
+def _terms(tokens: list[str], grammar_at: dict[int, str]) -> tuple[Term, ...]:
     terms: list[Term] = []
     link, is_adjacent = "", False
     for place, token in enumerate(tokens):
         word = token.lower()
-        if _is_grammar(tokens, place):
+        if place in grammar_at:
             is_adjacent = False
             if word in english.PREPOSITIONS or word == "and":
                 link = "from" if word == "of" and terms and terms[-1].word == "out" else word.replace("into", "to")
