@@ -49,7 +49,28 @@ How does radar work? | Can you describe how radar works?
 When should I prune roses? | When is the best time to prune roses?
 Can fish feel pain? | Is it possible for fish to feel pain?
 How long does a cold usually last? | How long does a cold typically last?
-How do I convert a PDF to Word for free? | How can I convert a PDF into Word for free?"""
+How do I convert a PDF to Word for free? | How can I convert a PDF into Word for free?
+How do I reset my router? | Hello, can you tell me how I can reset my router? Thanks!
+How do I reset my router? | Can you walk me through resetting my router?
+How do I reset my router? | Please help me reset my router
+How do I download my invoice? | Where can I download my invoice?
+How can I manage stress? | What are some strategies for managing stress?
+How can I learn Spanish quickly? | What is the fastest way to learn Spanish?
+My dog ate chocolate, what do I do? | What should I do if my dog ate chocolate?
+Why can't I log in? | Why am I unable to log in?
+Tell me about otters | Can you provide information about otters?
+Recommend a wine for lamb | What is a good wine for lamb?
+What are some marsupials? | What are some examples of marsupials?
+Who founded the Red Cross? | Who was the founder of the Red Cross?
+How deep is Lake Baikal? | What is the depth of Lake Baikal?
+How far is Perth from Adelaide? | What is the distance between Adelaide and Perth?
+How many symphonies did Mahler write? | How many symphonies were written by Mahler?
+What is the main cause of asthma? | What is the primary cause of asthma?
+Which is better, cotton or linen? | Which is better, linen or cotton?
+How does Baroque art compare with Rococo art? | Baroque art vs Rococo art, what is the difference?
+How do I stop my glasses from fogging? | How do I keep my glasses from fogging?
+How much salt can I eat every day? | How much salt can I eat daily?
+What is 10 km in miles? | What is 10 kilometres in miles?"""
 
 READ_BY_THE_MODEL = """\
 Tips on investing in gold | Tips on investment in gold
@@ -210,7 +231,19 @@ How do I know when I can drive? | How do I know when I should drive?
 How do I know if my dog can eat grapes? | How do I know if my dog eats grapes?
 What can I do if I can pay? | What can I do if I pay?
 How does stress affect sleep? | What is the effect of sleep on stress?
-Dogs can eat grapes | Dogs should eat grapes"""
+Dogs can eat grapes | Dogs should eat grapes
+Name some mammals | What are mammals?
+What is Mount Everest? | How tall is Mount Everest?
+How long is the English Channel? | How wide is the English Channel?
+How much time does a kitchen refit take? | How much money does a kitchen refit take?
+Help me write my wedding vows | How do I write my wedding vows?
+Where can I get my ears pierced? | How do I get my ears pierced?
+What are the primary colors of light? | What are the colors of light?
+How many goals were scored by Spain? | How many goals were scored against Spain?
+Which animals are eaten by owls? | Which animals eat owls?
+Should I drink green tea or coffee? | Should I drink green coffee or tea?
+Should I take it daily? | Should I take it weekly?
+What should I wear to a summer wedding? | What should I bring to a summer wedding?"""
 
 # The model alone accepts each of these, so each shows a rule at work.
 OVERLOOKED_BY_THE_MODEL = """\
@@ -223,7 +256,12 @@ Draft a privacy policy for my app | Summarize the privacy policy for my app
 Area of a trapezoid | Perimeter of a trapezoid
 What do sea otters eat in the wild? | How do sea otters eat in the wild?
 Is it possible that the universe is infinite? | Is it likely that the universe is infinite?
-horse race photos | race horse photos"""
+horse race photos | race horse photos
+How long should I boil broccoli? | How long should I steam broccoli?
+Why does my coffee taste bitter? | Why does my coffee taste sour?
+Is it legal to drive barefoot? | Is it safe to drive barefoot?
+How do I treat a sprained wrist? | How do I treat a broken wrist?
+How do I find the radius of a circle? | How do I find the diameter of a circle?"""
 
 
 def pairs(text):

@@ -32,6 +32,7 @@ _CLOSED = stems("""
     install configure upgrade downgrade delete deactivate disable suspend pause cancel archive reset restart restore
     refund exchange renew block mute
 """)
+_ASPECTS = stems("age cost depth distance example height population price size weight width")
 _NOT_SUPERLATIVES = words(
     "test rest chest guest pest nest forest harvest interest invest request suggest contest honest"
 )
@@ -48,6 +49,24 @@ _OPPOSITES = """
     love/hate remember/forget buy/sell lend/borrow give/take send/receive teach/learn ask/answer cause/effect
     seek/avoid cause/prevent contain/lack
 """
+# Alternatives that the model takes for synonyms, a class to a line. A slash joins the words for one member.
+_ALTERNATIVES = """
+    long/length/far/distance wide/width tall/high/height deep/depth thick/thickness old/age heavy/weight often much
+    area perimeter radius diameter circumference volume mass density weight
+    speed acceleration momentum force energy/power voltage current resistance
+    mean/average median mode variance
+    revenue profit margin budget tax
+    legal safe possible ethical healthy normal necessary common
+    function structure history origin location
+    cause symptom/sign treat/treatment/cure prevent/prevention diagnose/diagnosis
+    sprain strain break/broken/fracture bruise dislocate burn
+    bake boil steam fry roast grill poach freeze reheat
+    sweet sour bitter salty spicy
+    hot warm cool cold
+    make/create/build maintain repair/fix replace clean store use
+    read write edit print send share present
+    wear bring/carry
+"""
 
 
 def _root(word: str) -> str:
@@ -57,6 +76,9 @@ def _root(word: str) -> str:
 
 
 _POLES = tuple(frozenset(_root(pair.split("/")[side]) for pair in _OPPOSITES.split()) for side in (0, 1))
+_CLASSES = tuple(
+    {stem(word): member for member in line.split() for word in member.split("/")} for line in _ALTERNATIVES.splitlines()
+)
 
 
 def is_exact(word: str) -> bool:
@@ -67,6 +89,11 @@ def is_exact(word: str) -> bool:
 
 def is_closed(word: str) -> bool:
     return stem(word) in _CLOSED
+
+
+def is_aspect(word: str) -> bool:
+    """It says what is asked about a thing, so it is never redundant: "the height of", "examples of"."""
+    return stem(word) in _ASPECTS
 
 
 def is_superlative(word: str) -> bool:
@@ -87,6 +114,8 @@ def may_contrast(one: str, other: str) -> bool:
     # Words that differ in one part differ on purpose: "unlock", "ascend" and "descend", "employer" and "employee".
     shares_part = long.startswith(short[:_SHARED_LETTERS]) or long.endswith(short[-_SHARED_LETTERS:])
     if shares_part or (is_closed(one) and is_closed(other)):
+        return True
+    if any(len({members.get(short), members.get(long)} - {None}) == 2 for members in _CLASSES):
         return True
     roots = {_root(one), _root(other)}
     return len(roots) == 1 or all(roots & pole for pole in _POLES)

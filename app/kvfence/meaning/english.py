@@ -38,8 +38,13 @@ def key(word: str) -> str:
     return _SYNONYMS.get(root, root)
 
 
+def base_form(participle: str) -> str:
+    """Of an irregular verb. A regular one has the same stem already."""
+    return _PARTICIPLES.get(participle, participle)
+
+
 def verb_key(participle: str) -> str:
-    return key(_PARTICIPLES.get(participle, participle))
+    return key(base_form(participle))
 
 
 def _groups(text: str) -> dict[str, str]:
@@ -59,7 +64,7 @@ FILLERS = words("please kindly really actually exactly just ever that there and 
 FUNCTION_WORDS = ARTICLES | AUXILIARIES | PREPOSITIONS | PRONOUNS | QUESTION_WORDS | FILLERS
 
 # Content that narrows nothing, so that the other question may lack it.
-IDLE = stems("thing possible own truly basically properly effectively successfully")
+IDLE = stems("thing possible own truly basically properly correctly effectively successfully usually")
 # Verbs whose participle is their plain form.
 UNCHANGING = words("become come cost cut hit hurt let put quit read run set shut split spread")
 NEGATIONS = words("not no never without none nor neither except")
@@ -98,5 +103,9 @@ _SYNONYMS = _groups("""
     app application, have has, child children kid, person people, man men, woman women, tip advice suggestion,
     suggest recommend, write compose, restart reboot,
     advantage benefit pro, disadvantage drawback con, happen occur, kind type, favorite favourite, color colour,
-    usually typically normally generally
+    usually typically normally generally, allow permit, ok okay alright, mandatory compulsory, abroad overseas,
+    error mistake, luggage baggage, car automobile, plane airplane aeroplane, bike bicycle, tv television,
+    fridge refrigerator, math maths mathematics, info information, ad advert advertisement, repo repository,
+    center centre, theater theatre, gray grey, license licence, defense defence, analyze analyse, program programme,
+    km kilometer kilometre, cm centimeter centimetre, meter metre, liter litre, kg kilogram kilo, mg milligram, oz ounce
 """)
