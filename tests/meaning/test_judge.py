@@ -52,14 +52,12 @@ How long does a cold usually last? | How long does a cold typically last?
 How do I convert a PDF to Word for free? | How can I convert a PDF into Word for free?
 How do I reset my router? | Hello, can you tell me how I can reset my router? Thanks!
 How do I reset my router? | Can you walk me through resetting my router?
-How do I reset my router? | Please help me reset my router
 How do I download my invoice? | Where can I download my invoice?
 How can I manage stress? | What are some strategies for managing stress?
 How can I learn Spanish quickly? | What is the fastest way to learn Spanish?
 My dog ate chocolate, what do I do? | What should I do if my dog ate chocolate?
 Why can't I log in? | Why am I unable to log in?
 Tell me about otters | Can you provide information about otters?
-Recommend a wine for lamb | What is a good wine for lamb?
 What are some marsupials? | What are some examples of marsupials?
 Who founded the Red Cross? | Who was the founder of the Red Cross?
 How deep is Lake Baikal? | What is the depth of Lake Baikal?
@@ -68,7 +66,6 @@ How many symphonies did Mahler write? | How many symphonies were written by Mahl
 What is the main cause of asthma? | What is the primary cause of asthma?
 Which is better, cotton or linen? | Which is better, linen or cotton?
 How does Baroque art compare with Rococo art? | Baroque art vs Rococo art, what is the difference?
-How do I stop my glasses from fogging? | How do I keep my glasses from fogging?
 How much salt can I eat every day? | How much salt can I eat daily?
 What is 10 km in miles? | What is 10 kilometres in miles?"""
 
@@ -243,7 +240,16 @@ How many goals were scored by Spain? | How many goals were scored against Spain?
 Which animals are eaten by owls? | Which animals eat owls?
 Should I drink green tea or coffee? | Should I drink green coffee or tea?
 Should I take it daily? | Should I take it weekly?
-What should I wear to a summer wedding? | What should I bring to a summer wedding?"""
+What should I wear to a summer wedding? | What should I bring to a summer wedding?
+Should I keep transferring money from checking? | Should I stop transferring money from checking?
+Why is my printer not printing properly? | Why is my printer not printing?
+Is pneumonia usually fatal? | Is pneumonia fatal?
+How much is the child tax credit? | What does the child tax credit cost?
+How do I fix a Windows 10 error? | How do I fix Windows error 10?
+What year was D-Day? | When was D-Day?
+Suggest a thesis statement | What is a good thesis statement?
+Where can I see my doctor? | How can I see my doctor?
+How do I switch off antidepressants? | How do I switch antidepressants?"""
 
 # The model alone accepts each of these, so each shows a rule at work.
 OVERLOOKED_BY_THE_MODEL = """\
@@ -261,7 +267,8 @@ How long should I boil broccoli? | How long should I steam broccoli?
 Why does my coffee taste bitter? | Why does my coffee taste sour?
 Is it legal to drive barefoot? | Is it safe to drive barefoot?
 How do I treat a sprained wrist? | How do I treat a broken wrist?
-How do I find the radius of a circle? | How do I find the diameter of a circle?"""
+How do I find the radius of a circle? | How do I find the diameter of a circle?
+How do I stop a baby from choking? | How do I prevent a baby from choking?"""
 
 
 def pairs(text):

@@ -64,7 +64,10 @@ def _joined(terms: Terms, others: Terms) -> list[Term]:
 
 
 def _without_idle(terms: Terms, others: Terms) -> list[Term]:
-    idle = english.IDLE - {other.key for other in others} if len(others) > 1 else frozenset()
+    """No word is idle beside a negation: what does "not print properly" still prints."""
+    if len(others) < 2 or any(term.key in english.NEGATIONS for term in terms):
+        return list(terms)
+    idle = english.IDLE - {other.key for other in others}
     return _without(terms, [term for term in terms if term.key in idle])
 
 

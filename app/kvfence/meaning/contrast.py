@@ -26,6 +26,7 @@ _CLOSED = stems("""
     still now often once but if because than need require must
     minute hour day night week weekend month year decade century spring summer autumn winter morning afternoon evening
     inch foot feet yard mile meter metre centimeter kilometer km cm mm gram kilogram milligram kg mg ounce oz pound lb
+    kilo kilometre centimetre
     liter litre ml gallon pint quart cup teaspoon tablespoon celsius fahrenheit kelvin dollar euro cent percent
     mother father mom dad parent son daughter child baby toddler teenager brother sister husband wife uncle aunt
     nephew niece cousin grandmother grandfather boyfriend girlfriend man woman boy girl
@@ -49,23 +50,24 @@ _OPPOSITES = """
     love/hate remember/forget buy/sell lend/borrow give/take send/receive teach/learn ask/answer cause/effect
     seek/avoid cause/prevent contain/lack
 """
-# Alternatives that the model takes for synonyms, a class to a line. A slash joins the words for one member.
+# Alternatives that the model takes for synonyms, a class to a line. "=" joins the words for one member.
 _ALTERNATIVES = """
-    long/length/far/distance wide/width tall/high/height deep/depth thick/thickness old/age heavy/weight often much
+    long=length=far=distance wide=width tall=height high deep=depth thick=thickness old=age heavy=weight often much
     area perimeter radius diameter circumference volume mass density weight
-    speed acceleration momentum force energy/power voltage current resistance
-    mean/average median mode variance
+    speed acceleration momentum force energy=power voltage current resistance
+    mean=average median mode variance
     revenue profit margin budget tax
     legal safe possible ethical healthy normal necessary common
     function structure history origin location
-    cause symptom/sign treat/treatment/cure prevent/prevention diagnose/diagnosis
-    sprain strain break/broken/fracture bruise dislocate burn
+    cause symptom=sign treat=treatment=cure=stop prevent=prevention diagnose=diagnosis
+    sprain strain break=broken=fracture bruise dislocate burn
     bake boil steam fry roast grill poach freeze reheat
     sweet sour bitter salty spicy
-    hot warm cool cold
-    make/create/build maintain repair/fix replace clean store use
+    hot warm
+    cold cool
+    make=create=build maintain repair=fix replace clean store use
     read write edit print send share present
-    wear bring/carry
+    wear bring=carry
 """
 
 
@@ -77,7 +79,8 @@ def _root(word: str) -> str:
 
 _POLES = tuple(frozenset(_root(pair.split("/")[side]) for pair in _OPPOSITES.split()) for side in (0, 1))
 _CLASSES = tuple(
-    {stem(word): member for member in line.split() for word in member.split("/")} for line in _ALTERNATIVES.splitlines()
+    {stem(word): member for member in line.split() for word in member.split("=")}
+    for line in _ALTERNATIVES.strip().splitlines()
 )
 
 

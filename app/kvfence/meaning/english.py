@@ -64,7 +64,7 @@ FILLERS = words("please kindly really actually exactly just ever that there and 
 FUNCTION_WORDS = ARTICLES | AUXILIARIES | PREPOSITIONS | PRONOUNS | QUESTION_WORDS | FILLERS
 
 # Content that narrows nothing, so that the other question may lack it.
-IDLE = stems("thing possible own truly basically properly correctly effectively successfully usually")
+IDLE = stems("thing possible own truly basically properly effectively successfully")
 # Verbs whose participle is their plain form.
 UNCHANGING = words("become come cost cut hit hurt let put quit read run set shut split spread")
 NEGATIONS = words("not no never without none nor neither except")
@@ -103,9 +103,8 @@ _SYNONYMS = _groups("""
     app application, have has, child children kid, person people, man men, woman women, tip advice suggestion,
     suggest recommend, write compose, restart reboot,
     advantage benefit pro, disadvantage drawback con, happen occur, kind type, favorite favourite, color colour,
-    usually typically normally generally, allow permit, ok okay alright, mandatory compulsory, abroad overseas,
-    error mistake, luggage baggage, car automobile, plane airplane aeroplane, bike bicycle, tv television,
-    fridge refrigerator, math maths mathematics, info information, ad advert advertisement, repo repository,
+    usually typically normally generally, allow permit, mandatory compulsory, luggage baggage,
+    airplane aeroplane, tv television, fridge refrigerator, math maths mathematics,
     center centre, theater theatre, gray grey, license licence, defense defence, analyze analyse, program programme,
     km kilometer kilometre, cm centimeter centimetre, meter metre, liter litre, kg kilogram kilo, mg milligram, oz ounce
 """)

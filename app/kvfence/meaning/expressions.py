@@ -1,14 +1,17 @@
-"""Everyday expressions, each with the plain way to say it. Words are paired one for one, so these would not match."""
+"""Everyday expressions, each with the plain way to say it. Words are paired one for one, so these would not match.
 
+The model never sees the difference, so an expression that has a second sense does not belong here.
+"""
+
+# A word that may be part of a name matches in lower case only: "Entertainment Weekly".
 _SAID_AS = {
     "about": r"regarding",
     "before": r"prior to",
-    "can not": r"(?:am|is|are) (?:unable|not able) to",
     "cheaper": r"less expensive",
     "cheapest": r"least expensive",
     "contact": r"get in touch with|reach out to",
     "famous for": r"(?:best|well)[ -]known for",
-    "for free": r"free of charge|at no cost",
+    "for free": r"at no cost",
     "handle": r"(?:deal|cope) with",
     "happen": r"take place",
     "how long": r"how much time",
@@ -18,34 +21,29 @@ _SAID_AS = {
     "instead of": r"rather than|in place of",
     "latest": r"most recent",
     "made of": r"made (?:up|out) of|composed of",
-    "near me": r"nearby(?=\W*$)|close to me",
+    "near me": r"(?-i:nearby)(?=\W?$)|close to me",
     "need to": r"(?:have|has) to",
-    "now": r"right now|at the moment",
-    "overcome": r"get over(?! \W?\d)",
-    "per day": r"(?:every|each) day|(?:daily|on a daily basis)(?=\W*$)",
-    "per month": r"(?:every|each) month|monthly(?=\W*$)",
-    "per week": r"(?:every|each) week|weekly(?=\W*$)",
-    "per year": r"(?:every|each) year|(?:yearly|annually)(?=\W*$)",
+    "per day": r"(?:every|each) day|(?-i:daily|on a daily basis)(?=\W?$)",
+    "per month": r"(?:every|each) month|(?-i:monthly)(?=\W?$)",
+    "per week": r"(?:every|each) week|(?-i:weekly)(?=\W?$)",
+    "per year": r"(?:every|each) year|(?-i:yearly|annually)(?=\W?$)",
     "prepare for": r"get ready for",
     "reduce": r"cut (?:down|back) on",
     "remove": r"get rid of",
     "should": r"ought to",
     "take care of": r"look after",
     "to": r"in order to",
-    "turn off": r"switch off",
-    "turn on": r"switch on",
-    "twice": r"two times(?=\W*$| an? | per )",
+    "twice": r"two times(?=\W?$| an? | per )",
     "without": r"with no",
 }
 # Before other nouns, these adjectives name a kind: "primary colors", "central bank".
-_ABSTRACT = "advantage|benefit|cause|characteristic|difference|factor|feature|goal|idea|principle|purpose|reason|theme"
+_MAIN = "key|primary|principal|major|core|central|chief"
+_ABSTRACT = "advantage|benefit|cause|characteristic|difference|feature|goal|idea|principle|purpose|reason|theme"
 
 EXPRESSIONS = (
     *((rf"\b(?:{ways})\b", plain) for plain, ways in _SAID_AS.items()),
-    (r"\b(?:am|are) (i|we) (?:unable|not able) to\b", r"can not \1"),
-    (r"\b(?:keep|stop)(?= (?:\w+ ){1,4}from \w+ing\b)", "prevent"),
-    (r"\b(good|bad|healthy|harmful) for your (?=health\b)", r"\1 for "),
-    (r"\b(\d+) error\b", r"error \1"),
+    (rf"(?<=the )(?:{_MAIN})(?= (?:{_ABSTRACT})s?\b)", "main"),
+    (r"\b(?:am|is|are) ((?:\w+ ){0,3}?)(?:unable|not able) to ", r"can not \1"),
+    (r"\b([45]\d\d) error\b", r"error \1"),
     (r"(?<=\w) (?:via|by using)\b", " with"),
-    (rf"(?<=the )(?:key|primary|principal|major|core|central|chief)(?= (?:{_ABSTRACT})s?\b)", "main"),
 )

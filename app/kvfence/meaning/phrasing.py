@@ -4,12 +4,12 @@ Grammar and ways of asking only: nothing here may name a subject. Each rewrite s
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from kvfence.meaning import english
 from kvfence.meaning.expressions import EXPRESSIONS
 
-_Rewrite = tuple[str, str | Callable[[re.Match[str]], str]]
+_Rewrites = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
 
 
 def _impersonal(found: re.Match[str]) -> str:
@@ -18,35 +18,29 @@ def _impersonal(found: re.Match[str]) -> str:
 
 
 def _active(found: re.Match[str]) -> str:
-    """Turns "How is wax made by bees?" into "How does bees make wax?"."""
-    if not english.is_participle(found["verb"].lower()):
+    """Turns "How is wax made by bees" into "How does bees make wax"."""
+    ask, be, verb, doer = found.group("ask", "be", "verb", "doer")
+    if not english.is_participle(verb):
         return found[0]
-    do = "did" if found["be"].lower() in ("was", "were") else "does"
-    return f"{found['ask']} {do} {found['doer']} {english.base_form(found['verb'].lower())} {found['object']}"
+    do = "did" if be.lower() in ("was", "were") else "does"
+    return f"{ask} {do} {doer} {english.base_form(verb)} {found.groupdict().get('object', '')}"
 
 
 def _in_order(found: re.Match[str]) -> str:
     return " or ".join(sorted(found.groups(), key=str.lower))
 
 
-def _pairs(text: str) -> list[list[str]]:
-    return [pair.split("/") for pair in text.split()]
-
-
-_WHAT_IS = r"^(?:what|which) (?:is|are|would be) "
-_END = r"\W*$"
-# What is asked about. It is bounded, so that no pattern backtracks far.
+_WHAT_IS = r"^(?:(?:what|which) (?:is|are|would be) )?"
+# Both are bounded, so that no pattern backtracks far.
 _TOPIC = r"(.{1,80}?)"
-_BE = "is|are|was|were"
-# A word in -ing after "by" says how, and not who.
-_DONE_BY = rf"(?P<verb>\w+) by (?!\w+ing\b)(?P<doer>\w+(?: \w+)?){_END}"
-_MAKERS = """
-    inventor/invented discoverer/discovered creator/created founder/founded designer/designed composer/composed
-    painter/painted author/wrote
-"""
-_SIZES = "tall/height high/height deep/depth wide/width big/size large/size heavy/weight old/age"
+_END = r"\W{0,8}$"
+_BE = "(?P<be>is|are|was|were)"
+# A name, a plural or a noun with its article says who. "By country" and "by heating" say how.
+_DONE_BY = rf"(?P<verb>\w+) by (?P<doer>(?:an?|the) \w+|\w+s|(?-i:[A-Z]\w+(?: [A-Z]\w+)?)){_END}"
+_MAKERS = {"inventor": "invented", "discoverer": "discovered", "creator": "created", "founder": "founded"}
+_SIZES = {"tall": "height", "deep": "depth", "wide": "width", "(?:big|large)": "size", "heavy": "weight", "old": "age"}
 
-_CONTRACTIONS = (
+_CONTRACTIONS: _Rewrites = (
     (r"\bcan(?:'t|not)\b", "can not"),
     (r"\bwon't\b", "does not"),
     (r"n't\b", " not"),
@@ -57,65 +51,64 @@ _CONTRACTIONS = (
     (r"'d like\b", " would like"),
     (r"(?<=s)'(?= )", "'s"),
 )
-_REQUESTS = (
-    (r"^(?:(?:hi|hello|hey)(?: there)?[,.!]|quick question[,:]|please,?) (?=\w)", ""),
-    (r"(?<=[?.,]) (?:please|thanks|thank you)[?.!]*$", ""),
-    (r"^(how|wh\w+) exactly\b", r"\1"),
+_COURTESIES: _Rewrites = (
+    (r"^(?:(?:hi|hello|hey)(?: there)?[,.!] )?(?:quick question[,:] )?(?:please,? )?(?=\w)", ""),
+    (r"\? (?:thanks|thank you)[.!]?$", "?"),
     (
         r"^(?:can|could|would) (?:you|someone|anyone) (?:please )?"
         r"(?=(?:tell|(?:teach|walk|guide) me|explain|describe|define|give|show|list|name|help|write|check"
         r"|suggest|recommend|provide|summari[sz]e|compare)\b)",
         "",
     ),
-    (r"^provide(?: me with)? (?=(?:an?|the|some|information|instructions|tips)\b)", "give me "),
-    (r"^i need help (?=\w+ing\b)", "help me "),
     (rf"^((?:explain|describe|define) .{{1,80}}?) (?:to|for) me{_END}", r"\1"),
     (
         r"^(?:(?:tell|show|teach|explain(?: to)?|walk) me(?: through)?|explain|describe|help me understand"
         r"|(?:do you|does anyone|i (?:want|need|would like) to) know|i wonder|i (?:was|am|are) wondering) (?=wh|how)",
         "",
     ),
+    (r"^(how|where|when|what) (i|we) (can|could|should)\b", r"\1 \3 \2"),  # as it stood after "tell me"
+    (r"^(how|wh\w+) exactly\b", r"\1"),
+)
+_REQUESTS: _Rewrites = (
+    (r"^provide(?: me with)? (?=(?:an?|the|some|information|instructions)\b)", "give me "),
+    (r"^i need help (?=\w+ing\b)", "help me "),
     (r"^give me a summary of\b", "summarize"),
     (r"^give me a list of\b", "list"),
     (r"^give me (?=an? (?:example|explanation|definition) of\b)", "what is "),
     (r"^give me (?:some )?information (?:about|on) ", "what is "),
     (r"^(?:what can you tell me|i (?:want|would like) to (?:know|learn)) about ", "what is "),
-    (r"^(?:(?:tell|give|show) me|list|name) (?=(?:some|a few) )|^(?:list|name) (?=the )", "what are "),
+    (r"^(?:(?:tell|give|show) me|list|name) (?=(?:some|a few) )|^list (?=the )", "what are "),
     (r"^(?:recommend|suggest) (?:me )?(?:some|a few) (?:good )?", "what are the best "),
-    (r"^(?:recommend|suggest) (?:me )?an? (?:good )?", "what is a good "),
-    (r"^(?:what|which) ((?:\w+ ){1,3})(?:do|would) you (?:recommend|suggest)(?= for\b|\W*$)", r"what is a good \1"),
     (r"^(?:tell me about|(?:tell|give|show) me(?! an? )|explain(?: to me| me)?|describe|define) ", "what is "),
-    (r"^(how|where|when|what) (i|we) (can|could|should)\b", r"\1 \3 \2"),
 )
-_HOW_TO = (
+_HOW_TO: _Rewrites = (
     (
         r"(?:^|(?<=, ))how (?:do|can|would|should) you (?!feel|know|like|think|work|see|.*\b(?:me|my)\b)(\w+ \w.*)",
         _impersonal,
     ),
     (r"\b(how|where|what|when) (?:do|does|can|could|should|would) (?:one|a person|someone)\b", r"\1 can i"),
     (
-        rf"(?:{_WHAT_IS}|^)(?:(?:the|a|some|of|best|good|most|effective|right|correct|proper) ){{0,5}}"
+        rf"{_WHAT_IS}(?:(?:the|a|some|of|best|good|most|effective|correct|proper) ){{0,5}}"
         r"(?:(?:ways?|steps|methods?) (?:to|of|for)\b"
-        r"|(?:process|procedure|instructions|strategies|techniques) (?:to\b|for(?= \w+ing\b)))",
+        r"|(?:process|instructions|strategies|techniques) (?:to\b|for(?= \w+ing\b)))",
         "how to",
     ),
-    (rf"(?:{_WHAT_IS}|^)(?:the )?(?:easiest|simplest) way to {_TOPIC}{_END}", r"how to \1 easily"),
-    (rf"(?:{_WHAT_IS}|^)(?:the )?(?:fastest|quickest) way to {_TOPIC}{_END}", r"how to \1 quickly"),
+    (rf"{_WHAT_IS}(?:the )?(?:easiest|simplest) way to {_TOPIC}{_END}", r"how to \1 easily"),
+    (rf"{_WHAT_IS}(?:the )?(?:fastest|quickest) way to {_TOPIC}{_END}", r"how to \1 quickly"),
     (r"^what (?:can|should|do) i (?:need to )?do to\b", "how to"),
     (r"^what steps (?:can|should|do) i (?:need to )?(?:take|follow) to\b", "how to"),
     (r"^(?:how (?:can|do|should) i go about|(?:walk|guide) me through)(?= \w+ing\b)", "how to"),
-    (r"^(?:i (?:want|need|would like|(?:am|are) trying)|teach me) to\b", "how to"),
-    (r"^help me (?:to )?(?!writ|draft|compos|creat|mak|plan|design|edit|nam|with\b)(?=\w+ my\b)", "how to "),
-    (r"^where (?:can|do) i (?=(?:find|see|view|download|access) my\b)", "how can i "),
-    (rf"^(.{{1,80}}), what (?:should|do|can) i do{_END}", r"what should i do if \1"),
+    (r"^(?:i (?:want|would like|(?:am|are) trying)|teach me) to\b", "how to"),
+    (r"^where (?:can|do) i (?=(?:view|download) my\b)", "how can i "),
+    (rf"^{_TOPIC}, what (?:should|do|can) i do{_END}", r"what should i do if \1"),
 )
-_YES_OR_NO = (
+_YES_OR_NO: _Rewrites = (
     (r"^(?:is it possible|is there (?:a|any) way|am i able) to\b", "can i"),
     (r"^is it possible for ((?:\w+ ){1,3}?)to (?!.* to )", r"can \1"),
     (r"^can i safely\b", "is it safe to"),
-    (r"^(?:is it (?:necessary|required)|am i required) to\b|^must i\b", "do i need to"),
+    (r"^is it necessary to\b", "do i need to"),
 )
-_REASONS = (
+_REASONS: _Rewrites = (
     (rf"^what (?:is|are) {_TOPIC} caused by{_END}", r"what causes \1"),
     (r"^what factors (?=(?:affect|influence|cause|determine|contribute)\b)", "what "),
     (r"^how come\b", "why"),
@@ -125,39 +118,43 @@ _REASONS = (
     (rf"^what (?:is|are) the (?:effect|impact)s? of {_TOPIC} on (?!.* on )", r"how does \1 affect "),
     (rf"^what (?:was|were) the (?:effect|impact)s? of {_TOPIC} on (?!.* on )", r"how did \1 affect "),
 )
-_FACTS = (
-    (r"^when is the (?:best|right|ideal) time to\b", "when should i"),
-    (r"^(?:in )?(?:what|which) year (?=(?:was|were|did)\b)", "when "),
+_DOERS: _Rewrites = (
     (rf"^(who|what) (?:was|were) (.{{1,80}}) (\w+(?:ed|t)) by{_END}", r"\1 \3 \2"),
-    (rf"^(?P<ask>how|why) (?P<be>{_BE}) (?P<object>.{{1,80}}?) {_DONE_BY}", _active),
-    (rf"^(?P<ask>(?:what|which|how many)(?: \w+){{0,2}}) (?P<be>{_BE}) (?P<object>){_DONE_BY}", _active),
+    (rf"^(?P<ask>how|why) {_BE} (?P<object>.{{1,80}}?) {_DONE_BY}", _active),
+    (rf"^(?P<ask>(?:what|which|how many)(?: \w+){{0,2}}) {_BE} {_DONE_BY}", _active),
+    *((rf"^who (?:is|was) the {maker} of\b", f"who {made}") for maker, made in _MAKERS.items()),
+    (r"^who (?:is|was) the author of\b", "who wrote"),
+)
+_FACTS: _Rewrites = (
+    (r"^when is the (?:best|right|ideal) time to\b", "when should i"),
     (rf"^what (?:is|are) {_TOPIC} used for{_END}", r"what are the uses of \1"),
     (r"^what are the requirements (?=for\b|to\b)", "what is needed "),
     (rf"^what is the location of {_TOPIC}{_END}", r"where is \1 located"),
     (rf"^how far (?:away )?is (?!it\b){_TOPIC} from ", r"what is the distance between \1 and "),
-    *((rf"^who (?:is|was) the {maker} of\b", f"who {made}") for maker, made in _pairs(_MAKERS)),
-    *((rf"^how {big} (is|are|was|were) (?!it\b)", rf"what \1 the {size} of ") for big, size in _pairs(_SIZES)),
+    *((rf"^how {big} (is|are|was|were) (?!it\b)", rf"what \1 the {size} of ") for big, size in _SIZES.items()),
     (rf"^how much (?:does|do) {_TOPIC} weigh{_END}", r"what is the weight of \1"),
     (r"^how many people (?:live|are living) in\b", "what is the population of"),
     (r"^how much does it cost\b", "what is the cost"),
     (rf"^how much (?:does|do) {_TOPIC} cost{_END}", r"what is the cost of \1"),
-    (r"^how much (?:is|are) (?=(?:an?|the) )", "what is the cost of "),
+)
+_LISTS: _Rewrites = (
     (
-        r"^(what (?:is|are) (?:the|some) )(?:main|major|common|basic|typical|various|different) (?=\w+ (?:of|for|to) )",
+        r"^(what are (?:the|some) )(?:main|major|common|basic|typical|various|different) (?=\w+ (?:of|for|to) )",
         r"\1",
     ),
     (r"\b(?:some|(?:a )?few) of the\b|\ba few\b", "some"),
     (r"^what are (?:some )?good\b", "what are the best"),
-    (rf"^what are some (?!best )((?:[\w-]+ )?[\w-]+){_END}", r"what are examples of \1"),  # not what they are
+    # Without its "some", this would ask for a definition.
+    (rf"^what are some (?!best )((?:[\w-]+ )?[\w-]+){_END}", r"what are examples of \1"),
 )
-_DEFINITIONS = (
+_DEFINITIONS: _Rewrites = (
     (rf"(?:^|(?<=, ))(?:what is meant by|(?:what is the )?meaning of) {_TOPIC}{_END}", r"what does \1 mean"),
-    (r"^(?:what is (?:the|an?) )?(?:definition|explanation) of\b", "what is"),
+    (r"^(?:what is (?:the|an?) )?(?:definition|explanation|concept) of\b", "what is"),
     (rf"^(?!wh|how)((?:[\w-]+ ){{0,3}}[\w-]+) (?:definition|explained){_END}", r"what is \1"),
-    (r"^(what (?:is|does)) the (?:term|concept of|idea of) (?!(?:for|of|limit)\b)(?=\w)", r"\1 "),
+    (rf"^what does the term {_TOPIC} mean{_END}", r"what does \1 mean"),
     (r"^what (?:do you think|(?:is|are) your (?:opinion|view|thought)s?) (?:about|of|on)\b", "your opinion on"),
 )
-_COMPARISONS = (
+_COMPARISONS: _Rewrites = (
     (rf"^how (?:is|are|do|does) {_TOPIC} (?:differ(?:ent)? (?:from|than|to)|compare (?:to|with)) ", r"what is \1 vs "),
     (rf"^how (?:are|do) {_TOPIC} and {_TOPIC} (?:differ(?:ent)?|compare){_END}", r"what is \1 vs \2"),
     (rf"^what (?:distinguishes|differentiates) {_TOPIC} from ", r"what is \1 vs "),
@@ -165,14 +162,17 @@ _COMPARISONS = (
     (rf"^(.{{0,30}}?)(?:the )?(?:difference|distinction)s? between {_TOPIC} and ", r"\1\2 vs "),
     (rf"( vs\.? .{{1,80}})[,:] (?:what is the difference|how (?:do they differ|are they different)){_END}", r"\1"),
 )
-_CLAUSES = (
+_CLAUSES: _Rewrites = (
     (r"(?<=\w) when (?=\w+ing\b|(?:i|you|we|it|they|my|an?|the)\b)", " while "),
     # Single words only: "green tea or coffee" is not "green coffee or tea".
     (rf"(?:(?<=, )|(?<= a )|(?<= an )|(?<= i ))([a-z]+) or (?:an? )?([a-z]+)(?= an? |{_END})", _in_order),
 )
-_QUESTIONS: tuple[_Rewrite, ...] = (*_HOW_TO, *_YES_OR_NO, *_REASONS, *_FACTS, *_DEFINITIONS, *_COMPARISONS)
-_ALL: tuple[_Rewrite, ...] = (*_CONTRACTIONS, *EXPRESSIONS, *_REQUESTS, *_QUESTIONS, *_CLAUSES)
-_REWRITES = tuple((re.compile(pattern, re.IGNORECASE), replacement) for pattern, replacement in _ALL)
+_QUESTIONS = (_HOW_TO, _YES_OR_NO, _REASONS, _DOERS, _FACTS, _LISTS, _DEFINITIONS, _COMPARISONS)
+_REWRITES = tuple(
+    (re.compile(pattern, re.IGNORECASE), replacement)
+    for group in (_CONTRACTIONS, EXPRESSIONS, _COURTESIES, _REQUESTS, *_QUESTIONS, _CLAUSES)
+    for pattern, replacement in group
+)
 
 
 def plain(prose: str) -> str:
