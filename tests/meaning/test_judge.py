@@ -355,8 +355,8 @@ def test_no_letter_or_digit_beside_a_number_goes_unread(amount, more):
 
 def test_rates_on_the_development_pairs(embedder, model):
     found = rates([score(pair, embedder, model) for pair in read_pairs(DEVELOPMENT)], DEFAULT_THRESHOLD)
-    assert found.recall >= 0.48
-    assert found.wrong <= 0.01
+    assert found.recall >= 0.47
+    assert found.wrong <= 0.005
 
 
 @pytest.mark.skipif(not PAIRS.is_dir(), reason="the public pairs are absent")

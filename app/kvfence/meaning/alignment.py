@@ -64,7 +64,7 @@ def _joined(terms: Terms, others: Terms) -> list[Term]:
 
 
 def _without_idle(terms: Terms, others: Terms) -> list[Term]:
-    """No word is idle beside a negation: what does "not print properly" still prints."""
+    """No word is idle beside a negation: "not printing properly" is not "not printing"."""
     if len(others) < 2 or any(term.key in english.NEGATIONS for term in terms):
         return list(terms)
     idle = english.IDLE - {other.key for other in others}
