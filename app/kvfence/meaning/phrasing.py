@@ -37,7 +37,13 @@ _END = r"\W{0,8}$"
 _BE = "(?P<be>is|are|was|were)"
 # A name, a plural or a noun with its article says who. "By country" and "by heating" say how.
 _DONE_BY = rf"(?P<verb>\w+) by (?P<doer>(?:an?|the) \w+|\w+s|(?-i:[A-Z]\w+(?: [A-Z]\w+)?)){_END}"
-_MAKERS = {"inventor": "invented", "discoverer": "discovered", "creator": "created", "founder": "founded"}
+_MAKERS = {
+    "inventor": "invented",
+    "discoverer": "discovered",
+    "creator": "created",
+    "founder": "founded",
+    "author": "wrote",
+}
 _SIZES = {"tall": "height", "deep": "depth", "wide": "width", "(?:big|large)": "size", "heavy": "weight", "old": "age"}
 
 _CONTRACTIONS: _Rewrites = (
@@ -123,7 +129,6 @@ _DOERS: _Rewrites = (
     (rf"^(?P<ask>how|why) {_BE} (?P<object>.{{1,80}}?) {_DONE_BY}", _active),
     (rf"^(?P<ask>(?:what|which|how many)(?: \w+){{0,2}}) {_BE} {_DONE_BY}", _active),
     *((rf"^who (?:is|was) the {maker} of\b", f"who {made}") for maker, made in _MAKERS.items()),
-    (r"^who (?:is|was) the author of\b", "who wrote"),
 )
 _FACTS: _Rewrites = (
     (r"^when is the (?:best|right|ideal) time to\b", "when should i"),

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import dropwhile
 
 from kvfence.meaning import english
@@ -55,10 +56,9 @@ class Term:
         return letters != letters.lower()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Question:
-    text: str
-    """With its way of asking made plain."""
+    original: str
     literals: tuple[str, ...]
     """What must recur exactly: quoted text, code, and the "vs" of a comparison."""
     sentences: int
@@ -71,6 +71,11 @@ class Question:
     """Of the modal that its first question word leads to, if any."""
     other_moods: frozenset[str]
     persons: tuple[str, ...]
+
+    @cached_property
+    def text(self) -> str:
+        """With its way of asking made plain. Most pairs are decided without it."""
+        return plain(self.original)
 
     @property
     def is_command(self) -> bool:
@@ -98,7 +103,7 @@ def parse(text: str) -> Question:
     if re.match(r"(?i)wh(?!y)\w+ (?:is|are|was|were) my\b", prose):
         persons.append("mine")  # "What is my credit score?" does not ask what one is
     return Question(
-        plain(text),
+        text,
         literals,
         len(_SENTENCE_END.findall(prose)) + 1,
         words,

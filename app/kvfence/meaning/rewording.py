@@ -44,5 +44,5 @@ def _may_replace(ours: Terms, theirs: Terms) -> bool:
 
 
 def _narrows(added: Term) -> bool:
-    """An adverb may say how to answer, and a word of a closed class picks one case: "briefly", "out", "only"."""
+    """An adverb may say how to answer, and a closed class or an aspect picks one case: "briefly", "only", "cost"."""
     return added.word.endswith("ly") or contrast.is_closed(added.word) or contrast.is_aspect(added.word)
