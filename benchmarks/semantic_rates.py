@@ -31,6 +31,7 @@ def main() -> None:
         show("default", rates(scores, DEFAULT_THRESHOLD))
         show("  odd lines", rates(scores[::2], DEFAULT_THRESHOLD))
         show("  even lines", rates(scores[1::2], DEFAULT_THRESHOLD))
+        show("threshold 0.8", rates(scores, 0.8))
         show("no entailment model", rates(rules_only, DEFAULT_THRESHOLD))
         for threshold in (DEFAULT_THRESHOLD, 0.9, 0.95):
             show(f"threshold {threshold} alone", rates(scores, threshold, second_stage=False))

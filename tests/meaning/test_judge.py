@@ -329,6 +329,11 @@ def test_the_model_matches_words_that_no_list_has(model, one, other):
     assert not same_question(one, other, None)
 
 
+def test_a_near_pair_is_spared_the_test_for_synonyms(model):
+    one, other = "Laptop battery drains fast", "Laptop battery running down quickly"
+    assert [same_question(one, other, model, similarity) for similarity in (0.79, 0.8)] == [False, True]
+
+
 @pytest.mark.parametrize(
     ("other", "runs"),
     [("How can I persuade my boss?", 0), ("How do I convince my boss?", 4), ("How do I persuade Maria?", 0)],

@@ -84,6 +84,22 @@ async def test_what_only_looks_alike_misses(start):
         assert [await gateway.status_of(stored), await gateway.status_of(asked)] == [MISS, MISS]
 
 
+@pytest.mark.parametrize(
+    ("stored", "asked", "status"),
+    [
+        ("UTI symptoms", "Symptoms of a urinary tract infection", SEMANTIC),
+        ("How can I track my package?", "How do I track my parcel?", SEMANTIC),
+        ("How long does standard shipping take?", "How long does express shipping take?", MISS),
+        ("What is a Kubernetes pod?", "What is a service in Kubernetes?", MISS),
+    ],
+)
+async def test_a_distant_question_may_replace_words_only_with_synonyms(start, stored, asked, status):
+    gateway = await start({"cache_policy": {"a": ON, "b": {"semantic": {"threshold": 0.8}}}})
+    for tenant in "ab":
+        await gateway.post(chat(stored), tenant)
+    assert [await gateway.status_of(chat(asked), tenant) for tenant in "ab"] == [status, MISS]
+
+
 async def test_near_misses_do_not_crowd_out_the_right_entry(start):
     gateway = await start(cache=ON)
     for question in [

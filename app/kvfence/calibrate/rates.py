@@ -40,8 +40,8 @@ def score(pair: Pair, embedder: LocalEmbedder, model: EntailmentModel | None) ->
         return Score(pair.same, -1, is_comparable=False, passes=False)
     comparable = is_comparable(pair.a) and is_comparable(pair.b)
     similarity = float(a @ b)
-    is_candidate = comparable and similarity >= THRESHOLDS[0]
-    return Score(pair.same, similarity, comparable, is_candidate and same_question(pair.a, pair.b, model))
+    passes = comparable and similarity >= THRESHOLDS[0] and same_question(pair.a, pair.b, model, similarity)
+    return Score(pair.same, similarity, comparable, passes)
 
 
 def rates(scores: Sequence[Score], threshold: float, *, second_stage: bool = True) -> Rates:

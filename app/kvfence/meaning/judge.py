@@ -15,13 +15,15 @@ from kvfence.meaning.rewording import may_be_rewording
 from kvfence.meaning.voice import turns_around
 
 _MAX_TERMS = 80
+# Below this cosine similarity, a replaced word is often another thing: "standard shipping", "express shipping".
+_NEAR = 0.8
 _ASKS_AMOUNT = re.compile(r"\bhow (?:much|many|long|often|far|fast)\b", re.IGNORECASE)
 _UNSAID_PERSONS = (("i",), ("me",), ("they",))
 _ADVERBS = (("how",), ("why",), ("when",), ("where",))
 
 
-def same_question(asked: str, stored: str, model: EntailmentModel | None) -> bool:
-    """Blocking: it runs the model at most four times. Without one, only listed synonyms match."""
+def same_question(asked: str, stored: str, model: EntailmentModel | None, similarity: float = 1) -> bool:
+    """Blocking: it runs the model at most six times. Without one, only listed synonyms match."""
     if max(len(asked), len(stored)) > MAX_CHARACTERS:
         return False
     one, other = parse(asked), parse(stored)
@@ -41,6 +43,7 @@ def same_question(asked: str, stored: str, model: EntailmentModel | None) -> boo
     return (
         model is not None
         and may_be_rewording(one, other, found)
+        and (similarity >= _NEAR or _replaces_with_synonyms(model, found))
         and _model_accepts_words(model, found.only_left, found.only_right)
         and model.are_equivalent(one.text, other.text)
     )
@@ -87,6 +90,12 @@ def _verbs_agree(one: Question, other: Question, found: Alignment) -> bool:
 
 def _numbers(terms: Terms) -> list[str]:
     return [term.key for term in terms if term.key[-1].isdigit()]
+
+
+def _replaces_with_synonyms(model: EntailmentModel, found: Alignment) -> bool:
+    """The words that differ mean the same out of their sentences too: "booking", "reservation"."""
+    ours, theirs = (" ".join(term.word for term in terms) for terms in (found.only_left, found.only_right))
+    return not (ours and theirs) or model.are_equivalent(ours, theirs)
 
 
 def _model_accepts_words(model: EntailmentModel, ours: Terms, theirs: Terms) -> bool:

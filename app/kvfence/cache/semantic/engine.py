@@ -90,10 +90,9 @@ class SemanticEngine:
         index = await self.shelf.index_for(scope, generation, feed)
         threshold = (scope.policy.semantic and scope.policy.semantic.threshold) or DEFAULT_THRESHOLD
         search = partial(index.view().nearest, vector, question.context, threshold)
-        for row in await self._in_thread(lookup, search) if index else ():
-            if not await self._in_thread(
-                lookup, partial(same_question, question.text, row.question, models.entailment)
-            ):
+        for row, similarity in await self._in_thread(lookup, search) if index else ():
+            judge = partial(same_question, question.text, row.question, models.entailment, similarity)
+            if not await self._in_thread(lookup, judge):
                 continue
             if await self._cache.adopt(lookup, row.entry_id):
                 return

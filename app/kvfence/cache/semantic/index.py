@@ -28,13 +28,14 @@ class View:
     rows: list[Row | None]
     first: int
 
-    def nearest(self, vector: Vector, context: int, threshold: float) -> list[Row]:
+    def nearest(self, vector: Vector, context: int, threshold: float) -> list[tuple[Row, float]]:
+        """Each with its cosine similarity, the nearest first."""
         if self.vectors.shape[1:] != vector.shape:
             return []
         scores = self.vectors @ vector
         (near,) = ((scores >= threshold) & (self.contexts == numpy.uint64(context))).nonzero()
         best = near[numpy.argsort(-scores[near])[:MAX_CANDIDATES]]
-        return [row for position in best if (row := self.rows[self.first + position])]
+        return [(row, float(scores[position])) for position in best if (row := self.rows[self.first + position])]
 
 
 class Index:
