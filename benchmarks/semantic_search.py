@@ -4,6 +4,7 @@ Run from the checkout: OPENBLAS_NUM_THREADS=1 python -m benchmarks.semantic_sear
 """
 
 import asyncio
+import random
 import statistics
 import time
 
@@ -11,6 +12,7 @@ import numpy
 
 from kvfence.cache.semantic.index import Row
 from kvfence.cache.semantic.shelf import Shelf
+from kvfence.meaning import DEFAULT_THRESHOLD
 from kvfence.meaning.entailment import EntailmentModel
 from kvfence.meaning.judge import same_question
 from kvfence.meaning.local import LocalEmbedder
@@ -34,9 +36,20 @@ async def tenant_with(shelf, name, entries, dimensions):
         index.add(Row(str(number), QUESTION, time.time()), 1, vector)
 
     async def look_up():
-        (await shelf.index_for(scope, b"", feed)).view().nearest(vectors[0], 1, 0.8)
+        (await shelf.index_for(scope, b"", feed)).view().nearest(vectors[0], 1, DEFAULT_THRESHOLD)
 
     return look_up
+
+
+async def medians(cases):
+    """The cases take turns. Repeated alone, a small index stays in the processor's cache, and a large one cannot."""
+    timings, order = {name: [] for name in cases}, random.Random(0)
+    for _ in range(200):
+        for name in order.sample(list(cases), len(cases)):
+            started = time.perf_counter()
+            await cases[name]()
+            timings[name].append(time.perf_counter() - started)
+    return {name: statistics.median(seconds) for name, seconds in timings.items()}
 
 
 async def main():
@@ -64,15 +77,8 @@ async def main():
         "B's 1,000, A has none": await tenant_with(alone, "b", 1000, dimensions),
         "B's 1,000, A has 100,000": await tenant_with(crowded, "b", 1000, dimensions),
     }
-    timings = {name: [] for name in cases}
-    for _ in range(10):
-        for name, case in cases.items():
-            for _ in range(20):
-                started = time.perf_counter()
-                await case()
-                timings[name].append(time.perf_counter() - started)
-    for name, seconds in timings.items():
-        print(f"{name:28}{statistics.median(seconds) * 1000:8.2f} ms")
+    for name, seconds in (await medians(cases)).items():
+        print(f"{name:28}{seconds * 1000:8.2f} ms")
 
 
 if __name__ == "__main__":
