@@ -43,8 +43,7 @@ def same_question(asked: str, stored: str, model: EntailmentModel | None, simila
     return (
         model is not None
         and may_be_rewording(one, other, found)
-        and (similarity >= _NEAR or _replaces_with_synonyms(model, found))
-        and _model_accepts_words(model, found.only_left, found.only_right)
+        and _model_accepts_words(model, found.only_left, found.only_right, similarity)
         and model.are_equivalent(one.text, other.text)
     )
 
@@ -92,16 +91,19 @@ def _numbers(terms: Terms) -> list[str]:
     return [term.key for term in terms if term.key[-1].isdigit()]
 
 
-def _replaces_with_synonyms(model: EntailmentModel, found: Alignment) -> bool:
-    """The words that differ mean the same out of their sentences too: "booking", "reservation"."""
-    ours, theirs = (" ".join(term.word for term in terms) for terms in (found.only_left, found.only_right))
-    return not (ours and theirs) or model.are_equivalent(ours, theirs)
-
-
-def _model_accepts_words(model: EntailmentModel, ours: Terms, theirs: Terms) -> bool:
+def _model_accepts_words(model: EntailmentModel, ours: Terms, theirs: Terms, similarity: float) -> bool:
     """In a sentence the model overlooks one word that differs, such as "tenant" for "landlord". Alone, it sees it."""
     if not all(model.knows(term.word) for term in (*ours, *theirs)):
         return False
-    if ours and theirs and ours[0].opens and theirs[0].opens:  # an opening word may be the task
-        return model.are_equivalent(ours[0].word, theirs[0].word)
+    if not ours or not theirs:
+        return True
+    must_be_synonyms = {(_phrase(ours), _phrase(theirs))} if similarity < _NEAR else set()
+    if ours[0].opens and theirs[0].opens:  # an opening word may be the task
+        must_be_synonyms.add((ours[0].word, theirs[0].word))
+    if must_be_synonyms:
+        return all(model.are_equivalent(*pair) for pair in must_be_synonyms)
     return not (len(ours) == len(theirs) == 1 and model.conflict(ours[0].word, theirs[0].word))
+
+
+def _phrase(terms: Terms) -> str:
+    return " ".join(term.word for term in terms)
