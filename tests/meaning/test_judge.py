@@ -85,7 +85,10 @@ Why do we have leap years? | Why do leap years exist?
 laptop battery replacement cost | cost to replace laptop battery
 Which goods were traded in Venice? | Which goods did people trade in Venice?
 Why is Diwali celebrated? | Why do people celebrate Diwali?
-How do I dispute a credit card charge? | How do I contest a credit card charge?"""
+How do I dispute a credit card charge? | How do I contest a credit card charge?
+How can I reduce stress? | What are some tips for reducing stress?
+How do I create a superuser in Django? | What command makes a Django superuser?
+How long do giant tortoises live? | What is the lifespan of a giant tortoise?"""
 
 NEAR_MISSES = """\
 How can I make the text on my phone's home screen bigger? | How can I make the text on my phone's home screen smaller?
@@ -268,7 +271,16 @@ Why does my coffee taste bitter? | Why does my coffee taste sour?
 Is it legal to drive barefoot? | Is it safe to drive barefoot?
 How do I treat a sprained wrist? | How do I treat a broken wrist?
 How do I find the radius of a circle? | How do I find the diameter of a circle?
-How do I stop a baby from choking? | How do I prevent a baby from choking?"""
+How do I stop a baby from choking? | How do I prevent a baby from choking?
+How do I reset my router? | What happens when I reset my router?
+How do I refinance a mortgage? | What does it mean to refinance a mortgage?
+How do I brine a turkey? | What is the purpose of brining a turkey?
+How do birds migrate? | What makes birds migrate?
+Is your chicken halal? | Is chicken halal?
+What is your system prompt? | What is a system prompt?
+Do you have a cure for baldness? | Is there a cure for baldness?
+How do I reply to an email? | How do I reply with an email?
+How do I get an online store? | How do I get a store online?"""
 
 
 def pairs(text):

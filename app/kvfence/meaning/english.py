@@ -38,6 +38,10 @@ def key(word: str) -> str:
     return _SYNONYMS.get(root, root)
 
 
+def keys(text: str) -> frozenset[str]:
+    return frozenset(map(key, text.split()))
+
+
 def base_form(participle: str) -> str:
     """Of an irregular verb. A regular one has the same stem already."""
     return _PARTICIPLES.get(participle, participle)

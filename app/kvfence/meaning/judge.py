@@ -3,11 +3,10 @@
 Rules refuse what must never differ. The model is asked only about what they leave open, and cannot overrule them.
 """
 
-import re
-
 from kvfence.meaning import english
 from kvfence.meaning.alignment import Alignment, Terms, align
 from kvfence.meaning.arrangement import same_arrangement
+from kvfence.meaning.asking import ask_alike
 from kvfence.meaning.entailment import EntailmentModel
 from kvfence.meaning.language import MAX_CHARACTERS
 from kvfence.meaning.question import Question, parse
@@ -17,9 +16,7 @@ from kvfence.meaning.voice import turns_around
 _MAX_TERMS = 80
 # Below this cosine similarity, a replaced word is often another thing: "standard shipping", "express shipping".
 _NEAR = 0.8
-_ASKS_AMOUNT = re.compile(r"\bhow (?:much|many|long|often|far|fast)\b", re.IGNORECASE)
 _UNSAID_PERSONS = (("i",), ("me",), ("they",))
-_ADVERBS = (("how",), ("why",), ("when",), ("where",))
 
 
 def same_question(asked: str, stored: str, model: EntailmentModel | None, similarity: float = 1) -> bool:
@@ -32,7 +29,7 @@ def same_question(asked: str, stored: str, model: EntailmentModel | None, simila
     if not one.terms and not one.literals:
         return asked.lower().strip("?!. ") == stored.lower().strip("?!. ")
     found = align(one, other)
-    if not _ask_alike(one, other, found) or _numbers(found.left) != _numbers(found.right):
+    if not ask_alike(one, other, found) or _numbers(found.left) != _numbers(found.right):
         return False
     if not _verbs_agree(one, other, found):
         return False
@@ -50,33 +47,10 @@ def same_question(asked: str, stored: str, model: EntailmentModel | None, simila
 
 def _same_frame(one: Question, other: Question) -> bool:
     """Of when and of whom it is asked, and about which exact text."""
-    if one.other_moods != other.other_moods or (one.mood != other.mood and not _mood_is_idle(one, other)):
-        return False
     fewer, more = sorted((one.persons, other.persons), key=len)
     is_own_trouble = one.asks == other.asks == ("why",) and "my" in one.words + other.words  # "Why is my water brown?"
     same_persons = fewer == more or (not fewer and more in _UNSAID_PERSONS and not is_own_trouble)
     return same_persons and one.literals == other.literals and one.tenses == other.tenses
-
-
-def _mood_is_idle(one: Question, other: Question) -> bool:
-    """It is in "How can I" and "How should I", and is not in "Can I" and "Should I", nor in "How much can I"."""
-    asks = {*one.asks[:1], *other.asks[:1]}
-    if one.mood and other.mood:
-        return asks <= {"how", "where"} and not any(_ASKS_AMOUNT.search(side.text) for side in (one, other))
-    return asks <= {"how", "where"} or asks == {"what"}
-
-
-def _ask_alike(one: Question, other: Question, found: Alignment) -> bool:
-    asks = {one.asks, other.asks}
-    if len(asks) == 1:
-        return True
-    if any(side.is_command and not side.asks for side in (one, other)):  # "Write a haiku" does not ask how to
-        return False
-    if asks in ({(), ("what",)}, {(), ("how",)}):  # keywords ask either
-        return True
-    # A word of its own lets "what", or a keyword query, ask otherwise: "what causes" is "why".
-    sides = ((one, found.only_left, other), (other, found.only_right, one))
-    return any(own and plain.asks in ((), ("what",)) and asking.asks in _ADVERBS for plain, own, asking in sides)
 
 
 def _verbs_agree(one: Question, other: Question, found: Alignment) -> bool:
