@@ -67,7 +67,24 @@ What is the main cause of asthma? | What is the primary cause of asthma?
 Which is better, cotton or linen? | Which is better, linen or cotton?
 How does Baroque art compare with Rococo art? | Baroque art vs Rococo art, what is the difference?
 How much salt can I eat every day? | How much salt can I eat daily?
-What is 10 km in miles? | What is 10 kilometres in miles?"""
+What is 10 km in miles? | What is 10 kilometres in miles?
+How often should I change my oil? | How often should you change your oil?
+Can I pay with cash? | Can you tell me if I can pay with cash?
+Is the museum open on Sunday? | Do you know whether the museum is open on Sunday?
+Can I return a sale item? | Is it possible for me to return a sale item?
+What is the capital of Peru? | I would like to know the capital of Peru.
+What is dark matter? | Can you clarify what dark matter is?
+What is a bond ladder? | Can you give an overview of a bond ladder?
+What is an example of irony? | Can you give an example of irony?
+What are some tips for public speaking? | Do you have any tips for public speaking?
+What are the best podcasts about history? | Can you recommend good podcasts about history?
+How do I bake sourdough? | Can you provide instructions on how to bake sourdough?
+How do I file a claim? | What steps are needed to file a claim?
+How can I save energy? | What are some ways I can save energy?
+How does music affect the brain? | What effect does music have on the brain?
+What is the difference between TCP and UDP? | In what ways do TCP and UDP differ from each other?
+What makes weather different from climate? | What are the key differences between weather and climate?
+Who painted Guernica? | Who is the painter of Guernica?"""
 
 READ_BY_THE_MODEL = """\
 Tips on investing in gold | Tips on investment in gold
@@ -88,7 +105,9 @@ Why is Diwali celebrated? | Why do people celebrate Diwali?
 How do I dispute a credit card charge? | How do I contest a credit card charge?
 How can I reduce stress? | What are some tips for reducing stress?
 How do I create a superuser in Django? | What command makes a Django superuser?
-How long do giant tortoises live? | What is the lifespan of a giant tortoise?"""
+How long do giant tortoises live? | What is the lifespan of a giant tortoise?
+How is the weather in Oslo? | What is the weather like in Oslo?
+What are the benefits of stretching regularly? | What are the benefits of regular stretching?"""
 
 NEAR_MISSES = """\
 How can I make the text on my phone's home screen bigger? | How can I make the text on my phone's home screen smaller?
@@ -252,7 +271,16 @@ How do I fix a Windows 10 error? | How do I fix Windows error 10?
 What year was D-Day? | When was D-Day?
 Suggest a thesis statement | What is a good thesis statement?
 Where can I see my doctor? | How can I see my doctor?
-How do I switch off antidepressants? | How do I switch antidepressants?"""
+How do I switch off antidepressants? | How do I switch antidepressants?
+How do I live in Japan? | What is it like to live in Japan?
+How can I fly a drone? | What are the rules for flying a drone?
+How long should you take to reply? | How long should I take to reply?
+How much should you refund me? | How much should I refund you?
+Do you know if Ann is taller than Bob? | Is Bob taller than Ann?
+What effect does sleep have on stress? | How does stress affect sleep?
+What is the right way to vote? | What is the right to vote?
+What are the risks of a dog bite? | What are the risks of biting a dog?
+How do I get started with Bing? | How do I start Bing?"""
 
 # The model alone accepts each of these, so each shows a rule at work.
 OVERLOOKED_BY_THE_MODEL = """\

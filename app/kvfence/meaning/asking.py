@@ -12,7 +12,7 @@ _SAID_WITH = {
     "why": english.keys("cause reason purpose significance make made lead led give gave"),
     "how": english.keys("""
         way method step process procedure approach strategy technique tip trick instruction guide
-        formula format command rule like
+        formula format command like
     """),
     "when": english.keys("time date day month year"),
     "where": english.keys("place location origin source"),

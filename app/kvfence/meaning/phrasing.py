@@ -14,7 +14,7 @@ _Rewrites = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
 
 def _impersonal(found: re.Match[str]) -> str:
     """The "you" of "How do you reset your password?" is anyone."""
-    return "how can i " + re.sub(r"\byour", "my", found[1])
+    return found.expand(r"\g<opening> i ") + re.sub(r"\byour", "my", found["rest"])
 
 
 def _active(found: re.Match[str]) -> str:
@@ -34,6 +34,9 @@ _WHAT_IS = r"^(?:(?:what|which) (?:is|are|would be) )?"
 # Both are bounded, so that no pattern backtracks far.
 _TOPIC = r"(.{1,80}?)"
 _END = r"\W{0,8}$"
+_WONDERS = "(?:(?:do you|does anyone|i (?:want|need|would like) to) know|i wonder|i (?:was|am|are) wondering)"
+_MEANS = "(?:steps|measures|methods|strategies|techniques)"
+_EFFECT = "(?:effect|impact|influence)s?"
 _BE = "(?P<be>is|are|was|were)"
 # A name, a plural or a noun with its article says who. "By country" and "by heating" say how.
 _DONE_BY = rf"(?P<verb>\w+) by (?P<doer>(?:an?|the) \w+|\w+s|(?-i:[A-Z]\w+(?: [A-Z]\w+)?)){_END}"
@@ -42,7 +45,10 @@ _MAKERS = {
     "discoverer": "discovered",
     "creator": "created",
     "founder": "founded",
-    "author": "wrote",
+    "(?:author|writer)": "wrote",
+    "painter": "painted",
+    "composer": "composed",
+    "winner": "won",
 }
 _SIZES = {"tall": "height", "deep": "depth", "wide": "width", "(?:big|large)": "size", "heavy": "weight", "old": "age"}
 
@@ -62,21 +68,27 @@ _COURTESIES: _Rewrites = (
     (r"\? (?:thanks|thank you)[.!]?$", "?"),
     (
         r"^(?:can|could|would) (?:you|someone|anyone) (?:please )?"
-        r"(?=(?:tell|(?:teach|walk|guide) me|explain|describe|define|give|show|list|name|help|write|check"
+        r"(?=(?:tell|(?:teach|walk|guide) me|explain|clarify|describe|define|give|show|list|name|help|write|check"
         r"|suggest|recommend|provide|summari[sz]e|compare)\b)",
         "",
     ),
     (rf"^((?:explain|describe|define) .{{1,80}}?) (?:to|for) me{_END}", r"\1"),
+    (rf"^(?:tell me|{_WONDERS}) if ((?:\w+ ){{1,3}}?)(is|are|was|were|can|should|will) (?![^,]*,)", r"\2 \1"),
+    (rf"^{_WONDERS} (?=the )", "what is "),
     (
-        r"^(?:(?:tell|show|teach|explain(?: to)?|walk) me(?: through)?|explain|describe|help me understand"
-        r"|(?:do you|does anyone|i (?:want|need|would like) to) know|i wonder|i (?:was|am|are) wondering) (?=wh|how)",
+        r"^(?:(?:tell|show|teach|explain(?: to)?|walk) me(?: through)?|explain|clarify|describe|help me understand"
+        rf"|{_WONDERS}) (?=wh|how)",
         "",
     ),
     (r"^(how|where|when|what) (i|we) (can|could|should)\b", r"\1 \3 \2"),  # as it stood after "tell me"
     (r"^(how|wh\w+) exactly\b", r"\1"),
+    (r"^in what ways? (?=(?:can|could|do|does|did|is|are)\b)", "how "),
 )
 _REQUESTS: _Rewrites = (
-    (r"^provide(?: me with)? (?=(?:an?|the|some|information|instructions)\b)", "give me "),
+    (r"^provide(?: me with)? (?=(?:an?|the|some|information|instructions|examples)\b)", "give me "),
+    (r"^give (?=(?:an? |some )?(?:example|explanation|definition|overview|summary|list)s? of\b)", "give me "),
+    (r"^do you have (?:any |some )?(?=(?:tips|advice|suggestions) (?:for|on|to)\b)", "give me some "),
+    (r"^give me an overview of\b", "what is"),
     (r"^i need help (?=\w+ing\b)", "help me "),
     (r"^give me a summary of\b", "summarize"),
     (r"^give me a list of\b", "list"),
@@ -85,31 +97,33 @@ _REQUESTS: _Rewrites = (
     (r"^(?:what can you tell me|i (?:want|would like) to (?:know|learn)) about ", "what is "),
     (r"^(?:(?:tell|give|show) me|list|name) (?=(?:some|a few) )|^list (?=the )", "what are "),
     (r"^(?:recommend|suggest) (?:me )?(?:some|a few) (?:good )?", "what are the best "),
+    (r"^(?:recommend|suggest|do you know) (?:any )?good ", "what are the best "),
     (r"^(?:tell me about|(?:tell|give|show) me(?! an? )|explain(?: to me| me)?|describe|define) ", "what is "),
 )
 _HOW_TO: _Rewrites = (
     (
-        r"(?:^|(?<=, ))how (?:do|can|would|should) you (?!feel|know|like|think|work|see|.*\b(?:me|my)\b)(\w+ \w.*)",
+        r"(?:^|(?<=, ))(?P<opening>how (?:do|can|would|should)|how (?:much|many|often)(?: \w+)? should) you "
+        r"(?!feel|know|like|think|work|see|.*\b(?:me|my)\b)(?P<rest>\w+ \w.*)",
         _impersonal,
     ),
     (r"\b(how|where|what|when) (?:do|does|can|could|should|would) (?:one|a person|someone)\b", r"\1 can i"),
     (
-        rf"{_WHAT_IS}(?:(?:the|a|some|of|best|good|most|effective|correct|proper) ){{0,5}}"
-        r"(?:(?:ways?|steps|methods?) (?:to|of|for)\b"
-        r"|(?:process|instructions|strategies|techniques) (?:to\b|for(?= \w+ing\b)))",
+        rf"{_WHAT_IS}(?:(?:the|a|some|of|best|good|most|effective|correct|right|proper) ){{0,5}}"
+        r"(?:(?:ways?|steps|methods?) (?:to|of|for|i can)\b|instructions (?:on|for) how to\b"
+        r"|(?:process|procedure|instructions|strategies|techniques) (?:to\b|for(?= \w+ing\b)))",
         "how to",
     ),
     (rf"{_WHAT_IS}(?:the )?(?:easiest|simplest) way to {_TOPIC}{_END}", r"how to \1 easily"),
     (rf"{_WHAT_IS}(?:the )?(?:fastest|quickest) way to {_TOPIC}{_END}", r"how to \1 quickly"),
     (r"^what (?:can|should|do) i (?:need to )?do to\b", "how to"),
-    (r"^what steps (?:can|should|do) i (?:need to )?(?:take|follow) to\b", "how to"),
+    (rf"^what {_MEANS} (?:(?:can|should|do) i (?:need to )?(?:take|follow|use)|are needed) to\b", "how to"),
     (r"^(?:how (?:can|do|should) i go about|(?:walk|guide) me through)(?= \w+ing\b)", "how to"),
     (r"^(?:i (?:want|would like|(?:am|are) trying)|teach me) to\b", "how to"),
     (r"^where (?:can|do) i (?=(?:view|download) my\b)", "how can i "),
     (rf"^{_TOPIC}, what (?:should|do|can) i do{_END}", r"what should i do if \1"),
 )
 _YES_OR_NO: _Rewrites = (
-    (r"^(?:is it possible|is there (?:a|any) way|am i able) to\b", "can i"),
+    (r"^(?:(?:is it possible|is there (?:a|any) way)(?: for me)?|am i able) to\b", "can i"),
     (r"^is it possible for ((?:\w+ ){1,3}?)to (?!.* to )", r"can \1"),
     (r"^can i safely\b", "is it safe to"),
     (r"^is it necessary to\b", "do i need to"),
@@ -121,8 +135,9 @@ _REASONS: _Rewrites = (
     (r"^what (?:is|are) the reasons? (?:why|that|for|behind)\b", "why"),
     (rf"^what is the (?:importance|significance) of {_TOPIC}{_END}", r"why is \1 important"),
     (r"^what (?:will|would) happen\b", "what happens"),
-    (rf"^what (?:is|are) the (?:effect|impact)s? of {_TOPIC} on (?!.* on )", r"how does \1 affect "),
-    (rf"^what (?:was|were) the (?:effect|impact)s? of {_TOPIC} on (?!.* on )", r"how did \1 affect "),
+    (rf"^what (?:is|are) the {_EFFECT} of {_TOPIC} on (?!.* on )", r"how does \1 affect "),
+    (rf"^what (?:was|were) the {_EFFECT} of {_TOPIC} on (?!.* on )", r"how did \1 affect "),
+    (rf"^what {_EFFECT} (does|do|did|can) {_TOPIC} have on ", r"how \1 \2 affect "),
 )
 _DOERS: _Rewrites = (
     (rf"^(who|what) (?:was|were) (.{{1,80}}) (\w+(?:ed|t)) by{_END}", r"\1 \3 \2"),
@@ -133,6 +148,7 @@ _DOERS: _Rewrites = (
 _FACTS: _Rewrites = (
     (r"^when is the (?:best|right|ideal) time to\b", "when should i"),
     (rf"^what (?:is|are) {_TOPIC} used for{_END}", r"what are the uses of \1"),
+    (r"^what (is|was) it like(?: to)?\b", r"what \1 the experience of"),
     (r"^what are the requirements (?=for\b|to\b)", "what is needed "),
     (rf"^what is the location of {_TOPIC}{_END}", r"where is \1 located"),
     (rf"^how far (?:away )?is (?!it\b){_TOPIC} from ", r"what is the distance between \1 and "),
@@ -160,11 +176,15 @@ _DEFINITIONS: _Rewrites = (
     (r"^what (?:do you think|(?:is|are) your (?:opinion|view|thought)s?) (?:about|of|on)\b", "your opinion on"),
 )
 _COMPARISONS: _Rewrites = (
+    (
+        rf"^how (?:are|do) {_TOPIC} and {_TOPIC} (?:differ(?:ent)?|compare)(?: from each other)?{_END}",
+        r"what is \1 vs \2",
+    ),
     (rf"^how (?:is|are|do|does) {_TOPIC} (?:differ(?:ent)? (?:from|than|to)|compare (?:to|with)) ", r"what is \1 vs "),
-    (rf"^how (?:are|do) {_TOPIC} and {_TOPIC} (?:differ(?:ent)?|compare){_END}", r"what is \1 vs \2"),
     (rf"^what (?:distinguishes|differentiates) {_TOPIC} from ", r"what is \1 vs "),
+    (rf"^what (?:makes|sets) {_TOPIC} (?:different|apart) from ", r"what is \1 vs "),
     (rf"^(?:compare|comparison (?:of|between)) {_TOPIC} (?:and|with|to) ", r"what is \1 vs "),
-    (rf"^(.{{0,30}}?)(?:the )?(?:difference|distinction)s? between {_TOPIC} and ", r"\1\2 vs "),
+    (rf"^(.{{0,30}}?)(?:the )?(?:main )?(?:difference|distinction)s? between {_TOPIC} (?:and|vs\.?) ", r"\1\2 vs "),
     (rf"( vs\.? .{{1,80}})[,:] (?:what is the difference|how (?:do they differ|are they different)){_END}", r"\1"),
 )
 _CLAUSES: _Rewrites = (
