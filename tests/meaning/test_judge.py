@@ -68,22 +68,20 @@ Which is better, cotton or linen? | Which is better, linen or cotton?
 How does Baroque art compare with Rococo art? | Baroque art vs Rococo art, what is the difference?
 How much salt can I eat every day? | How much salt can I eat daily?
 What is 10 km in miles? | What is 10 kilometres in miles?
-How often should I change my oil? | How often should you change your oil?
 Can I pay with cash? | Can you tell me if I can pay with cash?
 Is the museum open on Sunday? | Do you know whether the museum is open on Sunday?
 Can I return a sale item? | Is it possible for me to return a sale item?
 What is the capital of Peru? | I would like to know the capital of Peru.
 What is dark matter? | Can you clarify what dark matter is?
-What is a bond ladder? | Can you give an overview of a bond ladder?
 What is an example of irony? | Can you give an example of irony?
 What are some tips for public speaking? | Do you have any tips for public speaking?
-What are the best podcasts about history? | Can you recommend good podcasts about history?
 How do I bake sourdough? | Can you provide instructions on how to bake sourdough?
 How do I file a claim? | What steps are needed to file a claim?
 How can I save energy? | What are some ways I can save energy?
 How does music affect the brain? | What effect does music have on the brain?
 What is the difference between TCP and UDP? | In what ways do TCP and UDP differ from each other?
 What makes weather different from climate? | What are the key differences between weather and climate?
+Am I insured? | Tell me if I am insured
 Who painted Guernica? | Who is the painter of Guernica?"""
 
 READ_BY_THE_MODEL = """\
@@ -106,8 +104,8 @@ How do I dispute a credit card charge? | How do I contest a credit card charge?
 How can I reduce stress? | What are some tips for reducing stress?
 How do I create a superuser in Django? | What command makes a Django superuser?
 How long do giant tortoises live? | What is the lifespan of a giant tortoise?
-How is the weather in Oslo? | What is the weather like in Oslo?
-What are the benefits of stretching regularly? | What are the benefits of regular stretching?"""
+How hot is the sun? | What is the temperature of the sun?
+What do the kidneys do? | What is the function of the kidneys?"""
 
 NEAR_MISSES = """\
 How can I make the text on my phone's home screen bigger? | How can I make the text on my phone's home screen smaller?
@@ -280,7 +278,31 @@ Do you know if Ann is taller than Bob? | Is Bob taller than Ann?
 What effect does sleep have on stress? | How does stress affect sleep?
 What is the right way to vote? | What is the right to vote?
 What are the risks of a dog bite? | What are the risks of biting a dog?
-How do I get started with Bing? | How do I start Bing?"""
+How do I get started with Bing? | How do I start Bing?
+Who is the composer of Star Wars? | Who is the writer of Star Wars?
+What is the right of way for turning left? | How do I turn left?
+How much should you charge for shipping? | How much should I charge for shipping?
+Give me an overview of the economy | What is an economy?
+Do you know if dogs that are neutered are aggressive? | Are dogs that are aggressive neutered?
+How do I train my dog? | What commands should I train my dog?
+Can you clarify what my credit score is? | What is a credit score?
+How do I take Adderall? | What is taking Adderall like?
+Why does diabetes happen? | What does diabetes cause?
+Where is the Nile? | What is the source of the Nile?
+When is the Super Bowl? | What time is the Super Bowl?
+How long should I walk my dog? | What time should I walk my dog?
+How fast does hair grow? | What makes hair grow fast?
+How harmful is smoking? | In what ways is smoking harmful?
+What is bankruptcy? | What happens in bankruptcy?
+What happens when the dollar falls? | What makes the dollar fall?
+What is the purpose of pain? | What is the cause of pain?
+lock credit card | What does locking a credit card do?
+What is a mojito? | What is in a mojito?
+What is ibuprofen? | What is ibuprofen for?
+What is a senator? | What does a senator do?
+What is a black hole? | What does a black hole look like?
+How does a vaccine work? | How is a vaccine made?
+Tell me if people who are vegan eat honey | Are people who eat honey vegan?"""
 
 # The model alone accepts each of these, so each shows a rule at work.
 OVERLOOKED_BY_THE_MODEL = """\

@@ -86,14 +86,9 @@ def _same_roles(left: Terms, right: Terms, places: list[int]) -> bool:
     loses_from = any({one.link, other.link} in ({"from", ""}, {"from", "and"}) for one, other in pairs)
     if loses_from and not any(one.link == other.link == "to" for one, other in pairs):
         return False
-    # "Of" reaches the adjective in "of regular exercise", which as an adverb follows: "of exercising regularly".
-    gains = {one.is_owner for one, other in pairs if one.is_owner != other.is_owner and not _is_adverb(one, other)}
+    gains = {one.is_owner for one, other in pairs if one.is_owner != other.is_owner}
     moves = {one.link == "to" for one, other in pairs if (one.link == "to") != (other.link == "to")}
     return len(gains) < 2 and len(moves) < 2
-
-
-def _is_adverb(one: Term, other: Term) -> bool:
-    return one.word.endswith("ly") != other.word.endswith("ly")
 
 
 def _may_swap(one: Term, other: Term) -> bool:

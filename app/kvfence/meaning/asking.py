@@ -7,16 +7,32 @@ from kvfence.meaning.alignment import Alignment, Terms
 from kvfence.meaning.question import Question
 
 _ASKS_AMOUNT = re.compile(r"\bhow (?:much|many|long|often|far|fast)\b", re.IGNORECASE)
+_FOLLOWS_DEGREE = english.AUXILIARIES | {"a", "an"}
 # With one of these words, "what" or a keyword query asks as the adverb does: "what causes" is "why".
 _SAID_WITH = {
-    "why": english.keys("cause reason purpose significance make made lead led give gave"),
+    "why": english.keys("""
+        cause reason purpose significance explanation factor trigger motivate drive make made lead led give gave
+    """),
     "how": english.keys("""
         way method step process procedure approach strategy technique tip trick instruction guide
-        formula format command like
+        mechanism formula equation format syntax command recipe route direction solution remedy treatment measure
     """),
-    "when": english.keys("time date day month year"),
-    "where": english.keys("place location origin source"),
+    "when": english.keys("date season period"),
+    "where": english.keys("place location address"),
 }
+# Grammar alone tells these from "What is X?". The other question needs the same grammar, or one of the words.
+_KINDS_OF_WHAT = tuple(
+    (re.compile(pattern, re.IGNORECASE), english.keys(words))
+    for pattern, words in (
+        (r"what happen", "happen effect impact consequence result outcome"),
+        (
+            r"what (?:(?:is|are) .* for|(?:does|do) (?!i ).* do|(?:an?|the) .* does)\W*$",
+            "purpose function role use job duty effect",
+        ),
+        (r"what .* look like\W*$", "look appearance"),
+        (r"what is in (?!.*\bwhat\b)", "contain content ingredient include made"),
+    )
+)
 
 
 def ask_alike(one: Question, other: Question, found: Alignment) -> bool:
@@ -25,27 +41,53 @@ def ask_alike(one: Question, other: Question, found: Alignment) -> bool:
     if one.asks != other.asks and any(side.is_command and not side.asks for side in (one, other)):
         return False  # "Write a haiku" does not ask how to
     if _restates(one, found.only_left, other) or _restates(other, found.only_right, one):
-        return one.mood == other.mood or _asks_for_a_way(one) or _asks_for_a_way(other)
-    # Keywords ask either what or how.
-    has_same_word = one.asks == other.asks or {one.asks, other.asks} in ({(), ("what",)}, {(), ("how",)})
-    return has_same_word and (one.mood == other.mood or _mood_is_idle(one, other))
+        return True
+    return _have_like_question_words(one, other) and (one.mood == other.mood or _mood_is_idle(one, other))
 
 
 def _restates(plain: Question, own: Terms, asking: Question) -> bool:
+    """With words of its own, `plain` asks what the adverb of `asking` does."""
     if not own or plain.asks not in ((), ("what",)) or len(asking.asks) != 1:
         return False
-    if _ASKS_AMOUNT.search(asking.text):  # any noun may name an amount: "lifespan", "fee"
+    if plain.mood != asking.mood and (plain.mood or not _has_idle_mood(asking)):
+        return False
+    named = {adverb for adverb, keys in _SAID_WITH.items() if any(term.key in keys for term in own)}
+    if _asks_amount_or_degree(asking):  # any other noun may name one: "lifespan", "temperature"
+        return not named and plain.words[:2] != ("what", "time")
+    asks_for_effect = asking.asks == ("why",) and not {"do", "does", "did", "can"}.isdisjoint(plain.words[1:2])
+    return asking.asks[0] in named and not asks_for_effect  # "What does diabetes cause?"
+
+
+def _have_like_question_words(one: Question, other: Question) -> bool:
+    if one.asks == other.asks == ("how",):
+        return _asks_amount_or_degree(one) == _asks_amount_or_degree(other)
+    # Keywords ask either what or how.
+    if one.asks != other.asks and {one.asks, other.asks} not in ({(), ("what",)}, {(), ("how",)}):
+        return False
+    return all(
+        pattern.match(second.text) or any(term.key in keys for term in second.terms)
+        for first, second in ((one, other), (other, one))
+        for pattern, keys in _KINDS_OF_WHAT
+        if pattern.match(first.text)
+    )
+
+
+def _asks_amount_or_degree(question: Question) -> bool:
+    """As "How hot is lava?" does, and "How paper is made" does not."""
+    if _ASKS_AMOUNT.search(question.text):
         return True
-    return any(term.key in _SAID_WITH.get(asking.asks[0], ()) for term in own)
+    how, adjective, following = (*question.words, "", "", "")[:3]
+    is_shaped_so = how == "how" and adjective not in english.FUNCTION_WORDS and following in _FOLLOWS_DEGREE
+    return is_shaped_so and not any(term.is_passive for term in question.terms)
 
 
-def _asks_for_a_way(question: Question) -> bool:
+def _has_idle_mood(question: Question) -> bool:
+    """It is in "How can I" and "Where should I", and is not in "Can I" and "Should I", nor in "How much can I"."""
     return question.asks[:1] in (("how",), ("where",)) and not _ASKS_AMOUNT.search(question.text)
 
 
 def _mood_is_idle(one: Question, other: Question) -> bool:
-    """It is in "How can I" and "How should I", and is not in "Can I" and "Should I", nor in "How much can I"."""
     if one.mood and other.mood:
-        return _asks_for_a_way(one) and _asks_for_a_way(other)
+        return _has_idle_mood(one) and _has_idle_mood(other)
     asks = {*one.asks[:1], *other.asks[:1]}
     return asks <= {"how", "where"} or asks == {"what"}

@@ -59,6 +59,8 @@ _ALTERNATIVES = """
     revenue profit margin budget tax
     legal safe possible ethical healthy normal necessary common
     function structure history origin location
+    purpose cause
+    work make=made
     cause symptom=sign treat=treatment=cure=stop prevent=prevention diagnose=diagnosis
     sprain strain break=broken=fracture bruise dislocate burn
     bake boil steam fry roast grill poach freeze reheat

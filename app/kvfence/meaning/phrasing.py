@@ -14,7 +14,7 @@ _Rewrites = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
 
 def _impersonal(found: re.Match[str]) -> str:
     """The "you" of "How do you reset your password?" is anyone."""
-    return found.expand(r"\g<opening> i ") + re.sub(r"\byour", "my", found["rest"])
+    return "how can i " + re.sub(r"\byour", "my", found[1])
 
 
 def _active(found: re.Match[str]) -> str:
@@ -35,7 +35,8 @@ _WHAT_IS = r"^(?:(?:what|which) (?:is|are|would be) )?"
 _TOPIC = r"(.{1,80}?)"
 _END = r"\W{0,8}$"
 _WONDERS = "(?:(?:do you|does anyone|i (?:want|need|would like) to) know|i wonder|i (?:was|am|are) wondering)"
-_MEANS = "(?:steps|measures|methods|strategies|techniques)"
+_VERB = "(?:am|is|are|was|were|can|should|will)"
+_MEANS = "(?:steps|methods|strategies|techniques)"
 _EFFECT = "(?:effect|impact|influence)s?"
 _BE = "(?P<be>is|are|was|were)"
 # A name, a plural or a noun with its article says who. "By country" and "by heating" say how.
@@ -45,10 +46,8 @@ _MAKERS = {
     "discoverer": "discovered",
     "creator": "created",
     "founder": "founded",
-    "(?:author|writer)": "wrote",
+    "author": "wrote",
     "painter": "painted",
-    "composer": "composed",
-    "winner": "won",
 }
 _SIZES = {"tall": "height", "deep": "depth", "wide": "width", "(?:big|large)": "size", "heavy": "weight", "old": "age"}
 
@@ -73,8 +72,9 @@ _COURTESIES: _Rewrites = (
         "",
     ),
     (rf"^((?:explain|describe|define) .{{1,80}}?) (?:to|for) me{_END}", r"\1"),
-    (rf"^(?:tell me|{_WONDERS}) if ((?:\w+ ){{1,3}}?)(is|are|was|were|can|should|will) (?![^,]*,)", r"\2 \1"),
-    (rf"^{_WONDERS} (?=the )", "what is "),
+    # With a second verb or clause, the first might be a noun or belong elsewhere: "if free will is real".
+    (rf"^(?:tell me|{_WONDERS}) if ((?:(?!wh|that)\w+ ){{1,3}}?)({_VERB}) (?!.*(?:,|\b{_VERB}\b))", r"\2 \1"),
+    (rf"^{_WONDERS} (?=the \w+ of )", "what is "),
     (
         r"^(?:(?:tell|show|teach|explain(?: to)?|walk) me(?: through)?|explain|clarify|describe|help me understand"
         rf"|{_WONDERS}) (?=wh|how)",
@@ -86,9 +86,8 @@ _COURTESIES: _Rewrites = (
 )
 _REQUESTS: _Rewrites = (
     (r"^provide(?: me with)? (?=(?:an?|the|some|information|instructions|examples)\b)", "give me "),
-    (r"^give (?=(?:an? |some )?(?:example|explanation|definition|overview|summary|list)s? of\b)", "give me "),
+    (r"^give (?=(?:an? |some )?(?:example|explanation|definition|summary)s? of\b)", "give me "),
     (r"^do you have (?:any |some )?(?=(?:tips|advice|suggestions) (?:for|on|to)\b)", "give me some "),
-    (r"^give me an overview of\b", "what is"),
     (r"^i need help (?=\w+ing\b)", "help me "),
     (r"^give me a summary of\b", "summarize"),
     (r"^give me a list of\b", "list"),
@@ -97,18 +96,16 @@ _REQUESTS: _Rewrites = (
     (r"^(?:what can you tell me|i (?:want|would like) to (?:know|learn)) about ", "what is "),
     (r"^(?:(?:tell|give|show) me|list|name) (?=(?:some|a few) )|^list (?=the )", "what are "),
     (r"^(?:recommend|suggest) (?:me )?(?:some|a few) (?:good )?", "what are the best "),
-    (r"^(?:recommend|suggest|do you know) (?:any )?good ", "what are the best "),
     (r"^(?:tell me about|(?:tell|give|show) me(?! an? )|explain(?: to me| me)?|describe|define) ", "what is "),
 )
 _HOW_TO: _Rewrites = (
     (
-        r"(?:^|(?<=, ))(?P<opening>how (?:do|can|would|should)|how (?:much|many|often)(?: \w+)? should) you "
-        r"(?!feel|know|like|think|work|see|.*\b(?:me|my)\b)(?P<rest>\w+ \w.*)",
+        r"(?:^|(?<=, ))how (?:do|can|would|should) you (?!feel|know|like|think|work|see|.*\b(?:me|my)\b)(\w+ \w.*)",
         _impersonal,
     ),
     (r"\b(how|where|what|when) (?:do|does|can|could|should|would) (?:one|a person|someone)\b", r"\1 can i"),
     (
-        rf"{_WHAT_IS}(?:(?:the|a|some|of|best|good|most|effective|correct|right|proper) ){{0,5}}"
+        rf"{_WHAT_IS}(?:(?:the|a|some|of|best|good|most|effective|correct|right(?= way)|proper) ){{0,5}}"
         r"(?:(?:ways?|steps|methods?) (?:to|of|for|i can)\b|instructions (?:on|for) how to\b"
         r"|(?:process|procedure|instructions|strategies|techniques) (?:to\b|for(?= \w+ing\b)))",
         "how to",
@@ -137,7 +134,7 @@ _REASONS: _Rewrites = (
     (r"^what (?:will|would) happen\b", "what happens"),
     (rf"^what (?:is|are) the {_EFFECT} of {_TOPIC} on (?!.* on )", r"how does \1 affect "),
     (rf"^what (?:was|were) the {_EFFECT} of {_TOPIC} on (?!.* on )", r"how did \1 affect "),
-    (rf"^what {_EFFECT} (does|do|did|can) {_TOPIC} have on ", r"how \1 \2 affect "),
+    (rf"^what {_EFFECT} (does|do|did) {_TOPIC} have on ", r"how \1 \2 affect "),
 )
 _DOERS: _Rewrites = (
     (rf"^(who|what) (?:was|were) (.{{1,80}}) (\w+(?:ed|t)) by{_END}", r"\1 \3 \2"),
@@ -148,7 +145,6 @@ _DOERS: _Rewrites = (
 _FACTS: _Rewrites = (
     (r"^when is the (?:best|right|ideal) time to\b", "when should i"),
     (rf"^what (?:is|are) {_TOPIC} used for{_END}", r"what are the uses of \1"),
-    (r"^what (is|was) it like(?: to)?\b", r"what \1 the experience of"),
     (r"^what are the requirements (?=for\b|to\b)", "what is needed "),
     (rf"^what is the location of {_TOPIC}{_END}", r"where is \1 located"),
     (rf"^how far (?:away )?is (?!it\b){_TOPIC} from ", r"what is the distance between \1 and "),
@@ -182,9 +178,9 @@ _COMPARISONS: _Rewrites = (
     ),
     (rf"^how (?:is|are|do|does) {_TOPIC} (?:differ(?:ent)? (?:from|than|to)|compare (?:to|with)) ", r"what is \1 vs "),
     (rf"^what (?:distinguishes|differentiates) {_TOPIC} from ", r"what is \1 vs "),
-    (rf"^what (?:makes|sets) {_TOPIC} (?:different|apart) from ", r"what is \1 vs "),
+    (rf"^what makes {_TOPIC} different from ", r"what is \1 vs "),
     (rf"^(?:compare|comparison (?:of|between)) {_TOPIC} (?:and|with|to) ", r"what is \1 vs "),
-    (rf"^(.{{0,30}}?)(?:the )?(?:main )?(?:difference|distinction)s? between {_TOPIC} (?:and|vs\.?) ", r"\1\2 vs "),
+    (rf"^(.{{0,30}}?)(?:the )?(?:\bmain )?(?:difference|distinction)s? between {_TOPIC} and ", r"\1\2 vs "),
     (rf"( vs\.? .{{1,80}})[,:] (?:what is the difference|how (?:do they differ|are they different)){_END}", r"\1"),
 )
 _CLAUSES: _Rewrites = (

@@ -100,7 +100,7 @@ def parse(text: str) -> Question:
     if english.AUXILIARIES.isdisjoint(grammar) and _opens_in_past(tokens[:3]):
         grammar.append("did")
     persons = [_PERSONS[word] for word in grammar if word in _PERSONS]
-    if re.match(r"(?i)wh(?!y)\w+ (?:is|are|was|were) my\b", prose):
+    if re.match(r"(?i)wh(?!y)\w+ (?:(?:is|are|was|were) my\b|my .* (?:is|are|was|were)\W*$)", prose):
         persons.append("mine")  # "What is my credit score?" does not ask what one is
     return Question(
         text,
