@@ -420,6 +420,14 @@ def test_no_letter_or_digit_beside_a_number_goes_unread(amount, more):
     assert not same_question(f"Is {amount} enough?", f"Is {amount}{more} enough?", None)
 
 
+@pytest.mark.parametrize(
+    "question", ["What does diabetes cause?", "What can diabetes damage?", "Does diabetes spread?"]
+)
+def test_a_single_word_does_not_match_a_question_about_it(question, model):
+    assert not same_question("diabetes", question, model)
+    assert not same_question(question, "diabetes", model)
+
+
 def test_rates_on_the_development_pairs(embedder, model):
     found = rates([score(pair, embedder, model) for pair in read_pairs(DEVELOPMENT)], DEFAULT_THRESHOLD)
     assert found.recall >= 0.47

@@ -19,7 +19,7 @@ def turns_around(one: Question, other: Question, found: Alignment) -> bool:
     if not found.has_moved and any(_is_turned(*pair, other) or _is_turned(*pair[::-1], one) for pair in found.pairs):
         return True
     kinds = {_kind_of_subject(one), _kind_of_subject(other)} - {None}
-    if kinds == {"noun"} and one.words[1] in _MODALS and other.words[1] in _MODALS:
+    if kinds == {"noun"} and all(_MODALS.intersection(side.words[1:2]) for side in (one, other)):
         return any(found.places[:1])  # "What can dogs eat?", "What can eat dogs?"
     if len(kinds) < 2 or "how" in one.asks + other.asks:  # after "how", the subject changes harmlessly
         return False
