@@ -29,17 +29,18 @@ def same_question(asked: str, stored: str, model: EntailmentModel | None, simila
     if not one.terms and not one.literals:
         return asked.lower().strip("?!. ") == stored.lower().strip("?!. ")
     found = align(one, other)
-    if not ask_alike(one, other, found) or _numbers(found.left) != _numbers(found.right):
-        return False
-    if not _verbs_agree(one, other, found):
+    if _numbers(found.left) != _numbers(found.right) or not _verbs_agree(one, other, found):
         return False
     if not same_arrangement(one, other, found) or turns_around(one, other, found):
+        return False
+    if found.is_reworded and not may_be_rewording(one, other, found):
+        return False
+    if not ask_alike(one, other, found):  # the last rule, since it alone needs the questions' plain text
         return False
     if not found.is_reworded:
         return not (found.has_moved and model and model.conflict(one.text, other.text))
     return (
         model is not None
-        and may_be_rewording(one, other, found)
         and _model_accepts_words(model, found.only_left, found.only_right, similarity)
         and model.are_equivalent(one.text, other.text)
     )

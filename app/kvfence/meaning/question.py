@@ -74,7 +74,7 @@ class Question:
 
     @cached_property
     def text(self) -> str:
-        """With its way of asking made plain. Most pairs are decided without it."""
+        """With its way of asking made plain. Most pairs that differ are refused without it."""
         return plain(self.original)
 
     @property
