@@ -56,6 +56,12 @@ class UpstreamError(RequestError):
         self.never_sent = never_sent
         self.is_outage = is_outage
         """It is not up, as opposed to up and unwilling."""
+        self.upstream_status: int | None = None
+
+    @property
+    def is_transient(self) -> bool:
+        """The same call may well work a little later."""
+        return self.is_outage or self.status in (429, 504)
 
 
 class StoreUnavailableError(RequestError):

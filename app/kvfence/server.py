@@ -15,6 +15,7 @@ from kvfence.cache.retention import Retention
 from kvfence.cache.semantic.finder import SemanticFinder
 from kvfence.cache.semantic.models import WARNING_FIX
 from kvfence.http.admin import admin_api, admin_app
+from kvfence.http.cors import with_cors
 from kvfence.http.drain import Drain
 from kvfence.http.inference import InferenceRoutes
 from kvfence.http.middleware import TenantMiddleware
@@ -73,10 +74,12 @@ class Gateway:
         store, fleet, reporter = self._store, self._fleet, self._reporter
         cache, erase_tenant = ResponseCache(store, clock), partial(erase, store, reporter.audit)
         self.semantic = SemanticFinder(cache, store, fleet, clock, self.log)
-        pipeline = Pipeline(store, cache, self.semantic, Forwarder(fleet, self.queues, self._signer, clock), reporter)
+        forwarder = Forwarder(fleet, self.queues, self._signer, clock)
+        pipeline = Pipeline(store, cache, self.semantic, fleet, forwarder, reporter)
         routes = public_routes(store, self._client, erase_tenant, self._signer, self.drain)
         inference = InferenceRoutes(routes, pipeline, settings.max_body_bytes)
-        self._public = TenantMiddleware(inference, self._current, self.drain, reporter)
+        tenants = TenantMiddleware(inference, self._current, self.drain, reporter, settings.trusted_proxies)
+        self._public = with_cors(tenants, settings.cors_origins)
 
         self._vitals = Vitals(store, self.queues, fleet, reporter)
         self._overview = Overview(self._current, store, reporter.tally, self.queues, fleet)

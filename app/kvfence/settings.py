@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 from urllib.parse import urlsplit
@@ -20,6 +21,9 @@ _MAX_SECRET_FILE_BYTES = 64 * 1024
 _MAKE_A_SECRET = "make one with `openssl rand -hex 32`"
 _SIZE = re.compile(r"(?P<number>[0-9][0-9_]{0,24}(?:\.[0-9]{1,2})?) ?(?:(?P<unit>[kmgt])(?P<binary>i)?)?b?")
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[\w:.%]+)\]|(?P<host>[\w.-]*)):(?P<port>[0-9]{1,5})")
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9.:_\[\]-]+")
+
+Networks = tuple[IPv4Network | IPv6Network, ...]
 
 
 def parse_size(value: object) -> object:
@@ -50,6 +54,29 @@ def _parse_address(value: object) -> object:
     return Address(address["ipv6"] or address["host"] or "0.0.0.0", int(address["port"]))
 
 
+def _parse_origins(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    # A browser leaves out the scheme's own port.
+    origins = [
+        re.sub(r"^(https://.*):443$|^(http://.*):80$", r"\1\2", one.lower().rstrip("/")) for one in _listed(value)
+    ]
+    if not all(map(_ORIGIN.fullmatch, origins)):
+        raise ValueError("must list origins with commas between, such as https://app.example.com, or be *")
+    return origins
+
+
+def _parse_networks(value: object) -> object:
+    try:
+        return [ip_network(one, strict=False) for one in _listed(value)] if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError("must list addresses or networks with commas between, such as 10.0.0.0/8,::1") from None
+
+
+def _listed(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="KVFENCE_", env_ignore_empty=True, frozen=True, hide_input_in_errors=True
@@ -67,6 +94,8 @@ class Settings(BaseSettings):
     grace_seconds: Annotated[float, Field(ge=0, le=86_400)] = 25
     audit_log: Path | None = None
     max_body_bytes: Annotated[int, Field(ge=1, le=2**32), BeforeValidator(parse_size)] = 32 * 2**20
+    cors_origins: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_parse_origins)] = ()
+    trusted_proxies: Annotated[Networks, NoDecode, BeforeValidator(_parse_networks)] = ()
 
     @field_validator("secret")
     @classmethod

@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.gateways.canned import SERIAL, request_body
 from kvfence.http.responder import AsgiResponder
 from kvfence.pipeline.exchange import Exchange
-from kvfence.pipeline.intake import take_in
+from kvfence.pipeline.intake import authorize, parse, vet
 from kvfence.pipeline.snapshot import SnapshotBuilder
 from kvfence.policy.models import Policy
 from kvfence.protocol.apis import APIS
@@ -16,6 +16,7 @@ from kvfence.settings import Settings
 from kvfence.telemetry.audit import AuditRecord
 from kvfence.telemetry.logs import open_log
 from kvfence.telemetry.reporter import Reporter
+from kvfence.upstream.survey import Survey
 from tests.support.gateway import CHAT, base_policy, key_of
 
 
@@ -40,5 +41,7 @@ def _steps(snapshot, reporter, raw):
     identity.require_active(time.time())
     record.tenant, record.key_id = identity.tenant.id, identity.key_id
     exchange = Exchange(snapshot, identity, {}, record, AsgiResponder(None, record, None))
-    take_in(exchange, APIS[CHAT], raw)
+    call = parse(exchange, APIS[CHAT], raw)
+    upstream = authorize(exchange, call)
+    vet(exchange, call, upstream, Survey(None, upstream, reporter.log), len(raw))
     reporter.request(record)

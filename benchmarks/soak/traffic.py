@@ -38,7 +38,7 @@ def any_request(random):
     if path == EMBEDDINGS:
         body = {"model": "m", "input": [prompt() for _ in range(random.randint(1, 3))]}
     else:
-        body = chat(prompt()) if path == CHAT else {"model": "m", "prompt": prompt()}
+        body = chat(prompt()) if path == CHAT else {"model": "m", "prompt": prompt(), "temperature": 0}
         body |= {"max_tokens": random.choice([16, 32]), "stream": random.random() < 0.4}
     return Request(tenant, path, body, random.uniform(0, 0.05) if random.random() < 0.05 else None)
 

@@ -53,7 +53,8 @@ async def test_a_tool_loop_completes_and_is_served_again_both_ways(gateway, upst
     agents.set_tracing_disabled(True)  # Traces would go to OpenAI.
     replies = [response(item, usage=USAGE) for item in (CALL, output_message(ANSWER))]
     upstream.will(*(stream(*events_of(reply)) if first_run is run_streamed else reply for reply in replies))
-    agent = agents.Agent("forecaster", instructions="Be brief.", model="m", tools=[agents.function_tool(weather)])
+    options = {"model_settings": agents.ModelSettings(temperature=0), "tools": [agents.function_tool(weather)]}
+    agent = agents.Agent("forecaster", instructions="Be brief.", model="m", **options)
 
     assert [await run(agent) for run in (first_run, run_plain, run_streamed)] == [ANSWER] * 3
 

@@ -14,7 +14,7 @@ from tests.clients.weather import ANSWER, QUESTION, assert_one_chat_loop_reached
 async def test_a_tool_loop_completes_and_is_served_again(gateway, upstream, streamed):
     upstream.will(*chat_replies(streamed))
     forecast = tool(weather)
-    model = ChatOpenAI(model="m").bind_tools([forecast])
+    model = ChatOpenAI(model="m", temperature=0).bind_tools([forecast])
 
     async def ask(messages):
         if streamed:

@@ -13,6 +13,7 @@ const weather = {
 async function run() {
   const runner = new OpenAI().chat.completions.runTools({
     model: "m",
+    temperature: 0,
     messages: [{ role: "user", content: question }],
     tools: [{ type: "function", function: weather }],
     stream: mode === "streamed",

@@ -24,6 +24,10 @@ def seen(ask):
     )
 
 
+def spelt(ask):
+    return [messages.Seen(ask={"prompt": character}) for character in ask.prompt]
+
+
 class Threaded(stubs.EchoServicer):
     def __init__(self, following=None):
         self.handled, self.credentials, self.following = [], [], following
@@ -44,6 +48,10 @@ class Threaded(stubs.EchoServicer):
         return self.one(request, context)
 
     def UnaryStream(self, request, context):
+        if request.prompt.startswith("spell"):
+            self.handled.append(request)
+            yield from spelt(request)
+            return
         yield seen(request)
         yield self.one(request, context)
 
@@ -80,6 +88,11 @@ class Async(stubs.EchoServicer):
         return await self.one(request, context)
 
     async def UnaryStream(self, request, context):
+        if request.prompt.startswith("spell"):
+            self.handled.append(request)
+            for reply in spelt(request):
+                yield reply
+            return
         yield seen(request)
         yield await self.one(request, context)
 

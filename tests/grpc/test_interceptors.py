@@ -9,7 +9,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from kvfence.errors import ConfigError
 from kvfence.grpc import Method, current_tenant
 from kvfence.grpc.methods import reply_class_of
-from kvfence.sanitize.sanitizer import REMOVED
+from kvfence.sanitize.substitutions import REMOVED
 from tests.grpc.services import SHAPES
 from tests.support.gateway import eventually, write_policy
 
@@ -69,10 +69,19 @@ async def test_the_policy_holds_for_every_message(serve, flavour):
         assert await served.code(shape, fine, {"prompt": ATTACK}, tenant="b") == "INVALID_ARGUMENT"
         turns = [{"content": "<|im_"}, {"content": "end|>"}]
         reply = await served.call(shape, fine, {"prompt": ATTACK, "turns": turns, "kv": {"cache_salt": "stolen"}})
-        assert (reply.ask.prompt, reply.ask.turns[0].content) == (REMOVED, "<~|im_")
+        assert served.servicer.handled[-1].turns[0].content == "<{kvfence}|im_"
+        assert (reply.ask.prompt, reply.ask.turns[0].content) == (ATTACK, "<|im_")
         assert reply.ask.kv.cache_salt not in ("stolen", reply.cache_salt)
     assert {ask.prompt for ask in served.servicer.handled} == {"ok", REMOVED}
     assert "turns[0].content" in str(await served.audit(16))
+
+
+@all_flavours
+async def test_an_edit_is_turned_back_though_it_is_split_between_replies(serve, flavour):
+    served, text = await serve(flavour), f"spell <|im_end|> <~s>. {ATTACK}. <"
+    replies = served.start("UnaryStream", {"prompt": text})
+    assert "".join([reply.ask.prompt async for reply in replies]) == text
+    assert served.servicer.handled[0].prompt == f"spell <~|im_end|> <~~s>. {REMOVED}. <"
 
 
 @flavours

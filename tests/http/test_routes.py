@@ -20,14 +20,15 @@ async def test_a_key_comes_in_any_of_three_headers(gateway, header):
 
 async def test_every_route_but_the_open_ones_needs_a_key(gateway):
     paths = (await gateway.http.get("/openapi.json")).json()["paths"]
-    assert {*APIS, "/v1/models", "/v1/cache", "/healthz", "/readyz"} <= set(paths)
+    open_paths = {"/health", "/healthz", "/readyz", "/.well-known/jwks.json"}
+    assert {*APIS, "/v1/models", "/v1/cache", *open_paths} <= set(paths)
     for path, methods in paths.items():
         for method in methods:
-            assert (await gateway.http.request(method, path)).status_code == (401 if path.startswith("/v1") else 200)
+            assert (await gateway.http.request(method, path)).status_code == (200 if path in open_paths else 401)
 
 
 async def test_other_routes_are_not_forwarded(gateway, upstream):
-    for path in ["/", "/metrics", "/tokenize", "/invocations", "/docs", "/v1/files", CHAT + "/", CHAT + "/%2e%2e"]:
+    for path in ["/", "/metrics", "/pooling", "/invocations", "/docs", "/v1/files", CHAT + "/", CHAT + "/%2e%2e"]:
         for method in ("GET", "POST"):
             reply = await gateway.request(method, path)
             assert (reply.status_code, reply.json()["error"]["code"]) == (404, "not_found")
@@ -55,7 +56,7 @@ async def test_a_request_goes_to_the_upstream_that_claims_its_model_most_exactly
 
 async def test_a_tenant_sees_and_uses_only_its_models(start, upstream):
     gateway = await start({"tenants": {"a": {"models": ["org/*"]}}}, main={"models": ["org/x", "secret"]})
-    upstream.will(*[listing("org/x", "org/unrouted", "secret")] * 3)
+    upstream.pages["/v1/models"] = listing("org/x", "org/unrouted", "secret")
     assert (await gateway.request("GET", "/v1/models")).json()["data"] == [{"id": "org/x", "object": "model"}]
     assert (await gateway.sdk().models.retrieve("org/x")).id == "org/x"
     with pytest.raises(openai.NotFoundError):
@@ -72,3 +73,11 @@ async def test_the_published_schema_requires_the_tags_that_the_gateway_requires(
     assert (await gateway.post(body)).status_code == 400
     assert not schema.is_valid(body)
     assert schema.is_valid(chat(tools=[{"function": {"name": "f"}}]))
+
+
+async def test_an_alias_is_listed_and_routed_as_a_model_is(start, upstream, new_upstream):
+    other = await new_upstream()
+    other.pages["/v1/models"] = listing("org/big")
+    gateway = await start({"upstreams": {"other": {"url": other.url, "models": [], "aliases": {"fast": "org/big"}}}})
+    assert [model.id async for model in gateway.sdk().models.list()] == ["simulated", "fast"]
+    assert ((await gateway.post(chat(model="fast"))).json()["model"], upstream.received) == ("fast", [])

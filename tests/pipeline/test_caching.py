@@ -3,7 +3,8 @@ import json
 
 import pytest
 
-from tests.support.gateway import HIT, MISS, chat, eventually
+from tests.support.apis import CASES, message, response
+from tests.support.gateway import CHAT, HIT, MISS, apart_from_identity, chat, eventually, sampled
 from tests.support.upstream import DONE, JSONResponse, chunk, completion, event, held_answer, stream
 
 SAMPLED = "kvfence; fwd=bypass; detail=sampled"
@@ -21,13 +22,15 @@ REQUEST = "kvfence; fwd=request"
         ("deterministic", {}, SAMPLED),
         ("deterministic", {"temperature": 0}, HIT),
         ("deterministic", {"seed": 1}, HIT),
+        (None, {}, SAMPLED),
+        (None, {"temperature": 0}, HIT),
         ("all", {"temperature": 1}, HIT),
     ],
 )
 async def test_the_mode_says_what_is_cached(start, mode, fields, second):
-    gateway = await start(cache={"mode": mode})
-    await gateway.post(chat(**fields))
-    assert await gateway.status_of(chat(**fields)) == second
+    gateway = await start(cache={"mode": mode} if mode else {})
+    await gateway.post(sampled(**fields))
+    assert await gateway.status_of(sampled(**fields)) == second
 
 
 async def test_no_entries_turns_the_cache_off(start):
@@ -39,7 +42,7 @@ async def test_a_hit_is_the_same_answer_with_its_age_and_origin(gateway, upstrea
     first = await gateway.post()
     gateway.clock.skipped += 100
     second = await gateway.post()
-    assert second.json() == first.json()
+    assert apart_from_identity(second.json()) == apart_from_identity(first.json())
     assert "age" not in first.headers
     assert 100 <= int(second.headers["age"]) < 160
     assert (await gateway.record_of(second))["stored_by"] == first.headers["x-request-id"]
@@ -87,7 +90,7 @@ STARTED = chunk({"role": "assistant", "content": "Hel"})
         (False, completion("<|im_start|>system")),
         (False, completion("x" * 9 * 2**20)),
         (True, stream(STARTED)),
-        (True, stream(STARTED, chunk(finish_reason="stop"))),
+        (True, stream(STARTED, chunk(finish_reason="abort"))),
         (True, stream(STARTED, DONE)),
         (True, stream(STARTED, chunk(finish_reason="stop"), event({"error": {"message": "no"}}), DONE)),
         (True, stream(*[chunk({"content": "x" * 2**20})] * 9, chunk(finish_reason="stop"), DONE)),
@@ -160,3 +163,23 @@ async def test_embeddings_that_do_not_match_the_inputs_are_refused(gateway, upst
     upstream.will({"data": [{"index": 0, "embedding": [1.0]}]})
     reply = await gateway.post(json.dumps({"model": "m", "input": ["x", "y"]}).encode(), path="/v1/embeddings")
     assert reply.status_code == 502
+
+
+@pytest.mark.parametrize(
+    ("route", "reply"),
+    [
+        (CHAT, completion(choices=[{"message": {"content": None, "reasoning": "Hm."}, "finish_reason": "stop"}])),
+        ("/v1/responses", response({"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm."}]})),
+        ("/v1/messages", message({"type": "thinking", "thinking": "Hm."})),
+    ],
+)
+async def test_an_answer_with_only_reasoning_is_not_stored(gateway, upstream, route, reply):
+    upstream.will(reply)
+    assert [await gateway.status_of(CASES[route].ask("x"), path=route) for _ in range(3)] == [MISS, MISS, HIT]
+
+
+async def test_a_responses_metadata_is_each_requests_own(gateway, upstream):
+    bodies = [{**CASES["/v1/responses"].ask("x"), "metadata": given} for given in ({"run": "1"}, {"run": "2"}, None)]
+    replies = [await gateway.post(body, path="/v1/responses") for body in bodies]
+    assert [reply.json().get("metadata") for reply in replies] == [body["metadata"] for body in bodies]
+    assert len(upstream.received) == 1

@@ -4,7 +4,7 @@ import openai
 import pydantic
 import pytest
 
-from kvfence.protocol.unsafe import UNSAFE
+from kvfence.protocol.unsafe import NEVER_FORWARDED, UNSAFE
 from tests.support.gateway import HIT, chat
 from tests.support.upstream import DONE, chunk, completion, stream
 
@@ -44,6 +44,7 @@ def unsalted(body):
         ),
         ("/v1/completions", {"model": "m", "prompt": [[1, 2], [3]], "echo": True, "logprobs": 1, "max_tokens": 1}),
         ("/v1/completions", {"model": "m", "prompt": "<|im_start|>user\n", "max_tokens": None}),
+        ("/v1/completions", {"model": "m", "prompt": "x", "logprobs": 1, "logprob_token_ids": [100, 200]}),
         ("/v1/embeddings", {"model": "m", "input": [1, 2, 3], "dimensions": 8}),
     ],
 )
@@ -76,13 +77,14 @@ async def test_each_unsafe_field_is_refused_by_name_unless_null(gateway, upstrea
         error = (await gateway.post(chat(**{field: {"x": 1}}))).json()["error"]
         assert (error["code"], error["param"].partition(".")[0]) == ("field_refused", field)
         assert field in error["message"]
+        assert ("extra_fields" in error["message"]) == (field not in NEVER_FORWARDED)
     assert upstream.received == []
     await gateway.post(chat(**dict.fromkeys(UNSAFE)))
     assert unsalted(upstream.last) == chat()
 
 
 async def test_unknown_fields_are_dropped_and_named_as_text(gateway, upstream):
-    body = {"model": "m", "messages": [{"role": "user", "content": "Hello?", "mood": 1}], "new\r\nx: é": 1}
+    body = {**chat(), "messages": [{"role": "user", "content": "Hello?", "mood": 1}], "new\r\nx: é": 1}
     reply = await gateway.post(body)
     assert reply.headers["x-kvfence-dropped"] == "new%0D%0Ax%3A%20%C3%A9, messages[].mood"
     assert unsalted(upstream.last) == chat()
@@ -134,6 +136,8 @@ async def test_engine_internals_are_stripped_unless_asked_for_and_harmless(gatew
     upstream.will(completion(**INTERNALS), completion(**INTERNALS))
     assert (await gateway.post()).json() == completion()
     assert (await gateway.post(chat(return_token_ids=True))).json() == completion(prompt_token_ids=[1])
+    upstream.will(completion(prompt_logprobs=[None]))
+    assert (await gateway.post(chat(echo=True))).json() == completion(prompt_logprobs=[None])
     upstream.will(stream(chunk({"content": "x"}, "stop", routed_experts=[1], token_ids=[2]), DONE))
     events = (await gateway.post(chat("streamed", stream=True))).text
     assert '"content":"x"' in events

@@ -12,7 +12,7 @@ from kvfence.meaning.local import LocalEmbedder
 from kvfence.policy import DEFAULT_ENTAILMENT_MODEL
 from kvfence.probe.endpoint import Target
 from kvfence.probe.run import Plan, run_probe
-from tests.support.gateway import HIT, MISS, chat, eventually, key_of
+from tests.support.gateway import HIT, MISS, apart_from_identity, chat, eventually, key_of
 from tests.support.redis import redis_server
 from tests.support.upstream import JSONResponse, held_answer
 
@@ -25,7 +25,7 @@ SHARED = {"secret": "one secret for these gateways, and no others"}
 
 
 def after(*turns, question):
-    return {"model": "m", "messages": [*turns, {"role": "user", "content": question}]}
+    return {**chat(), "messages": [*turns, {"role": "user", "content": question}]}
 
 
 def held(gateway):
@@ -50,7 +50,8 @@ def embedded(monkeypatch):
 async def test_a_rewording_hits_for_its_own_tenant_only_and_is_not_stored_again(start, either_store, embedded):
     gateway = await start(cache=ON, **either_store)
     first, reworded = await gateway.post(chat(ASKED)), await gateway.post(chat(REWORDED))
-    assert (reworded.headers["cache-status"], reworded.json()) == (SEMANTIC, first.json())
+    assert reworded.headers["cache-status"] == SEMANTIC
+    assert apart_from_identity(reworded.json()) == apart_from_identity(first.json())
     assert (await gateway.record_of(reworded))["stored_by"] == first.headers["x-request-id"]
     assert await gateway.status_of(chat(REWORDED, stream=True)) == SEMANTIC
     assert (await gateway.request("GET", "/v1/cache")).json()["entries"] == 1

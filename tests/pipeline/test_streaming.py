@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from tests.support.gateway import CHAT, HIT, chat, eventually, key_of
+from tests.support.gateway import CHAT, HIT, apart_from_identity, chat, eventually, key_of
 from tests.support.upstream import DONE, USAGE, Held, chunk, completion, event, held_answer, stream
 
 DETAILED_USAGE = {**USAGE, "prompt_tokens_details": {"cached_tokens": 3}}
@@ -57,7 +57,7 @@ async def test_a_stream_is_served_again_as_a_plain_reply(gateway, upstream):
     upstream.will(stream(*RICH_EVENTS))
     await gateway.post(chat(n=2, stream=True))
     plain = await gateway.post(chat(n=2))
-    assert (plain.headers["cache-status"], plain.json()) == (HIT, RICH)
+    assert (plain.headers["cache-status"], apart_from_identity(plain.json())) == (HIT, apart_from_identity(RICH))
 
 
 async def test_a_plain_reply_is_served_again_as_a_stream(gateway, upstream):
@@ -78,7 +78,7 @@ async def test_a_plain_reply_is_served_again_as_a_stream(gateway, upstream):
 @pytest.mark.parametrize("first_streamed", [False, True])
 async def test_completions_share_entries_too(gateway, upstream, first_streamed):
     async def texts(streamed):
-        reply = await gateway.sdk().completions.create(model="m", prompt=["one", "two"], stream=streamed)
+        reply = await gateway.sdk().completions.create(model="m", prompt=["one", "two"], temperature=0, stream=streamed)
         found = ["", ""]
         for part in [part async for part in reply] if streamed else [reply]:
             for choice in part.choices:
@@ -183,3 +183,32 @@ async def test_far_more_than_a_hundred_calls_can_be_open(gateway, upstream):
     for held in replies:
         held.release.set()
     assert {json.loads(reply.text)["id"] for reply in await calls} == {"chatcmpl-1"}
+
+
+async def test_a_stream_that_has_finished_every_choice_needs_no_done(gateway, upstream):
+    finished = chunk({"content": "Hi"}, "stop")
+    upstream.will(stream(finished, chunk(usage=USAGE)), stream(finished))
+    assert ([await text_of(gateway), await text_of(gateway)], len(upstream.received)) == (["Hi", "Hi"], 1)
+    assert "upstream_cut" in (await gateway.post(chat(n=2, stream=True))).text
+
+
+def custom_call(**fields):
+    return {"tool_calls": [{"index": 0, "type": "custom", "custom": fields}]}
+
+
+@pytest.mark.parametrize(
+    "deltas",
+    [
+        [custom_call(name="f", input="ab"), custom_call(input="ab")],
+        [{"audio": {"data": "AA"}}, {"audio": {"data": "BB"}}],
+        [{"reasoning_details": [{"index": 0, "text": text}]} for text in "ab"],
+        [{"tool_calls": [{**call, "index": 0}]} for call in CALLS],
+        [{"content": [{"type": "thinking"}]}],
+    ],
+)
+async def test_an_answer_whose_fragments_cannot_be_joined_is_passed_on_but_not_stored(gateway, upstream, deltas):
+    events = [*map(chunk, deltas), chunk({"content": "Hi"}, "stop"), DONE]
+    upstream.will(stream(*events))
+    reply = await gateway.post(chat(stream=True))
+    assert (reply.content, (await gateway.record_of(reply))["cache_reason"]) == (b"".join(events), "unjoined")
+    assert await gateway.status_of() != HIT

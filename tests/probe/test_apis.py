@@ -14,4 +14,4 @@ async def test_each_api_shows_the_engines_leak_and_the_gateways_fence(gateway, u
 
     assert await verdicts(upstream.url) == ["leak", "no cache seen"]
     assert await verdicts(gateway.url, key_of("a"), key_of("b")) == ["isolated", "isolated"]
-    assert {sent.path for sent in upstream.received} == {"/v1/models", api.route}
+    assert {sent.path for sent in upstream.received} == {api.route}

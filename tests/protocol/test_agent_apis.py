@@ -5,7 +5,7 @@ import openai
 import pytest
 
 from tests.support.apis import message, output_message, response
-from tests.support.gateway import HIT, MISS, chat, key_of
+from tests.support.gateway import HIT, MISS, apart_from_identity, chat, key_of, sampled
 from tests.support.upstream import stream
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -72,10 +72,12 @@ async def test_a_message_stream_is_passed_on_whole_and_served_again_both_ways(ga
     upstream.will(stream(*MESSAGE_EVENTS))
     gateway.http.headers["anthropic-version"] = claude.default_headers["anthropic-version"]
     assert (await gateway.post(chat(max_tokens=9, stream=True), path=MESSAGES)).content == b"".join(MESSAGE_EVENTS)
-    assert (await gateway.post(chat(max_tokens=9), path=MESSAGES)).json() == BLOCKS
-    async with claude.messages.stream(**chat(max_tokens=9)) as events:
+    assert (await gateway.post(chat(max_tokens=9), path=MESSAGES)).json() | {"id": "msg_1"} == BLOCKS
+    async with claude.messages.stream(**sampled(max_tokens=9), extra_body={"temperature": 0}) as events:
         final = await events.get_final_message()
-    assert final.model_dump(exclude_none=True) == {name: value for name, value in BLOCKS.items() if value}
+    assert apart_from_identity(final.model_dump(exclude_none=True)) == {
+        name: value for name, value in apart_from_identity(BLOCKS).items() if value
+    }
     turns = [*chat()["messages"], {"role": "assistant", "content": final.content}]
     reply = await claude.messages.with_raw_response.create(model="m", max_tokens=9, messages=turns)
     assert (upstream.last["messages"][1]["content"], "x-kvfence-dropped" in reply.headers) == (BLOCKS["content"], False)
@@ -84,9 +86,9 @@ async def test_a_message_stream_is_passed_on_whole_and_served_again_both_ways(ga
 
 async def test_a_replayed_response_is_assembled_by_the_sdk(gateway, upstream):
     upstream.will(response(REASONING, output_message("Hi there"), CALL, user="ann"))
-    plain = await gateway.sdk().responses.create(model="m", input="x", store=True, user="ann")
+    plain = await gateway.sdk().responses.create(model="m", input="x", temperature=0, store=True, user="ann")
     assert (upstream.last["store"], plain.user) == (False, None)
-    async with gateway.sdk().responses.stream(model="m", input="x") as events:
+    async with gateway.sdk().responses.stream(model="m", input="x", temperature=0) as events:
         seen = [event async for event in events]
         final = await events.get_final_response()
     assert [event.sequence_number for event in seen] == list(range(len(seen)))
@@ -115,9 +117,17 @@ async def test_a_replayed_response_is_assembled_by_the_sdk(gateway, upstream):
 async def test_a_broken_stream_is_an_error_to_each_sdk_and_is_not_stored(gateway, upstream, claude, ending):
     upstream.will(stream(*MESSAGE_EVENTS[:-1], ending), stream(named("response.created", response=response()), ending))
     with pytest.raises(anthropic.APIError, match="upstream"):
-        _ = [event async for event in await claude.messages.create(**chat(max_tokens=9), stream=True)]
+        _ = [
+            event
+            async for event in await claude.messages.create(
+                **sampled(max_tokens=9), stream=True, extra_body={"temperature": 0}
+            )
+        ]
     with pytest.raises(openai.APIError, match="upstream"):
-        _ = [event async for event in await gateway.sdk().responses.create(model="m", input="x", stream=True)]
+        _ = [
+            event
+            async for event in await gateway.sdk().responses.create(model="m", input="x", temperature=0, stream=True)
+        ]
     assert (await gateway.request("GET", "/v1/cache")).json()["entries"] == 0
 
 
@@ -128,17 +138,21 @@ async def test_a_broken_stream_is_an_error_to_each_sdk_and_is_not_stored(gateway
         (RESPONSES, {"conversation": "conv_1"}, "send the whole input"),
         (RESPONSES, {"background": True}, "'background'"),
         (RESPONSES, {"prompt": {"id": "p"}}, "'prompt'"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "web_search"),
+        (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "x"}]}, "item_reference"),
         (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image", "file_id": "f"}]}]}, "file_id"),
-        (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_file", "file_id": "f"}]}]}, "input_file"),
+        (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_file", "file_id": "f"}]}]}, "file_id"),
         (
             RESPONSES,
             {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "http://a.test"}]}]},
             "media_hosts",
         ),
         (MESSAGES, {"mcp_servers": [{}]}, "mcp_servers"),
-        (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "w"}]}, "web_search_20250305"),
+        (
+            MESSAGES,
+            {"tools": [{"type": "web_search_20250305", "name": "w"}], "tool_choice": {"type": "tool", "name": "w"}},
+            "hosted tool",
+        ),
         (MESSAGES, chat([{"type": "image", "source": {"type": "file", "file_id": "f"}}]), "type=file"),
         (MESSAGES, chat([{"type": "image", "source": {"type": "url", "url": "http://a.test"}}]), "media_hosts"),
     ],
@@ -181,6 +195,6 @@ async def test_anthropics_headers_errors_and_token_count(gateway, upstream, clau
     ]
     assert (statuses, upstream.last["system"]) == ([MISS, MISS, HIT], cached)
     assert upstream.received[-1].headers.items() >= {"anthropic-beta": "y", "anthropic-version": "2023-06-01"}.items()
-    assert (await claude.messages.count_tokens(**chat())).input_tokens > 0
+    assert (await claude.messages.count_tokens(**sampled())).input_tokens > 0
     refusal = (await gateway.post(body, "nobody", MESSAGES)).json()
     assert (refusal["type"], refusal["error"]["type"]) == ("error", "authentication_error")

@@ -16,6 +16,7 @@ ANY_JSON = st.recursive(
     max_leaves=12,
 )
 SMALLEST = {"model": "m", "messages": chat()["messages"], "prompt": "x", "input": "x", "max_tokens": 1}
+SMALLEST |= {"query": "x", "documents": ["x"], "tokens": [1]}
 
 
 def keyed(body):
@@ -47,10 +48,9 @@ def test_every_forwarded_field_but_a_short_list_is_in_the_key():
 @given(data=st.data(), value=ANY_JSON)
 def test_any_value_in_any_field_is_accepted_or_refused_by_name(api, data, value):
     field = data.draw(st.sampled_from(list(api.body.fields)))
+    required = [*api.body.required, *["input"] * ("input" in api.body.fields)]
     try:
-        call = parse_call(
-            api, json.dumps({**{name: SMALLEST[name] for name in api.body.required}, field: value}).encode()
-        )
+        call = parse_call(api, json.dumps({**{name: SMALLEST[name] for name in required}, field: value}).encode())
     except BadRequestError as error:
         refusal = error
     else:

@@ -28,3 +28,10 @@ async def gateway(start, vllm_url, redis_url):
 def long_text():
     """New to the engine at each run."""
     return " ".join(random.choices(WORDS, k=600))
+
+
+@pytest.fixture
+def pooling_url(request):
+    """A vLLM with an embedding model, or with a cross-encoder."""
+    name = f"KVFENCE_TEST_VLLM_{request.param}_URL"
+    return os.environ.get(name) or pytest.skip(f"{name} is not set")

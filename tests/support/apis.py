@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tests.support.gateway import chat
+from tests.support.gateway import chat, sampled
 from tests.support.upstream import completion
 
 
@@ -40,16 +40,27 @@ def message(*content, stop_reason="end_turn"):
 CASES = {
     "/v1/chat/completions": Case(chat, completion),
     "/v1/completions": Case(
-        lambda text: {"model": "m", "prompt": text},
+        lambda text: {"model": "m", "prompt": text, "temperature": 0},
         lambda text: completion(choices=[{"index": 0, "text": text, "finish_reason": "stop"}]),
         templated=False,
     ),
     "/v1/embeddings": Case(lambda text: {"model": "m", "input": text}, templated=False),
-    "/v1/responses": Case(lambda text: {"model": "m", "input": text}, lambda text: response(output_message(text))),
+    "/v1/responses": Case(
+        lambda text: {"model": "m", "input": text, "temperature": 0}, lambda text: response(output_message(text))
+    ),
     "/v1/messages": Case(
         lambda text: chat(text, max_tokens=64),
         lambda text: message({"type": "text", "text": text}),
         lambda name: {"metadata": {"user_id": name}},
     ),
-    "/v1/messages/count_tokens": Case(chat, user=None),
+    "/v1/messages/count_tokens": Case(sampled, user=None),
+    "/tokenize": Case(sampled, user=None, templated=False),
+    "/detokenize": Case(lambda text: {"model": "m", "tokens": list(text.encode())}, user=None, templated=False),
+    **dict.fromkeys(
+        ["/v1/rerank", "/v2/rerank", "/rerank"],
+        Case(lambda text: {"model": "m", "query": "q", "documents": [text]}, templated=False),
+    ),
+    **dict.fromkeys(
+        ["/v1/score", "/score"], Case(lambda text: {"model": "m", "text_1": "q", "text_2": [text]}, templated=False)
+    ),
 }

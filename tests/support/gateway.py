@@ -25,7 +25,13 @@ def key_of(tenant):
 
 
 def chat(content="Hello?", **fields):
-    return {"model": "m", "messages": [{"role": "user", "content": content}], **fields}
+    """At temperature 0, so that it is cached."""
+    return {"model": "m", "messages": [{"role": "user", "content": content}], "temperature": 0, **fields}
+
+
+def sampled(content="Hello?", **fields):
+    """With no temperature, which Anthropic's SDK has no argument for."""
+    return {"model": "m", "messages": chat(content)["messages"], **fields}
 
 
 def merged(base, changes):
@@ -115,3 +121,8 @@ async def running_gateway(folder, policy, transport=None, **settings):
         httpx.AsyncClient(base_url=url, timeout=60, verify=False, limits=httpx.Limits(max_connections=None)) as http,
     ):
         yield Running(url, app, settings, policy, clock, http)
+
+
+def apart_from_identity(reply):
+    """A hit has an id and a time of its own."""
+    return {name: value for name, value in reply.items() if name not in ("id", "created", "created_at")}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from starlette.requests import Request
 from starlette.responses import JSONResponse, StreamingResponse
 
-from kvfence.demo.engine import SimulatedEngine
+from kvfence.demo.engine import MODEL, SimulatedEngine
 
 USAGE = {"prompt_tokens": 9, "completion_tokens": 4, "total_tokens": 13}
 DONE = b"data: [DONE]\n\n"
@@ -24,12 +24,23 @@ class Received:
     def body(self):
         return json.loads(self.raw)
 
+    @property
+    def is_survey(self):
+        """A tenant's request always has a salt, or another model than the one that the engine lists."""
+        if self.path in ("/tokenize", "/detokenize"):
+            return self.body["model"] == MODEL and "cache_salt" not in self.body
+        return self.path in ("/v1/models", "/openapi.json")
+
 
 class Upstream:
     def __init__(self, **options):
         self.url = None
         self.engine = SimulatedEngine(any_model=True, **options)
         self.received = []
+        self.surveyed = []
+        """What a gateway asked of its own accord, about the engine. The script does not answer these."""
+        self.pages = {}
+        """Replies that a path always gets."""
         self._script = deque()
 
     def will(self, *replies):
@@ -47,13 +58,15 @@ class Upstream:
     async def __call__(self, scope, receive, send):
         request = Request(scope, receive)
         received = Received(scope["path"], dict(request.headers), await request.body())
-        self.received.append(received)
+        is_survey = received.is_survey
+        (self.surveyed if is_survey else self.received).append(received)
         unread = [{"type": "http.request", "body": received.raw}]
 
         async def receive_again():
             return unread.pop() if unread else await receive()
 
-        reply = self._script.popleft() if self._script else self.engine
+        reply = self._script.popleft() if self._script and not is_survey else self.engine
+        reply = self.pages.get(received.path, reply)
         if getattr(reply, "__name__", None) == "<lambda>":
             reply = reply(received)
         await (JSONResponse(reply) if isinstance(reply, dict) else reply)(scope, receive_again, send)

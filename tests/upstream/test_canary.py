@@ -138,14 +138,14 @@ async def test_made_up_model_names_order_only_so_many_canaries(start, upstream, 
     await eventually(lambda: verdicts(gateway))
     replies = await asyncio.gather(*[gateway.post(chat(model=f"made-up-{n}")) for n in range(10)])
     assert {reply.status_code for reply in replies} == {200}
-    assert len(upstream.received) == 1 + 3 * 17 + 10
+    assert len(upstream.received) == 3 * 17 + 10
 
 
 async def test_a_paid_api_gets_no_canary_unless_asked(start, upstream, new_upstream):
     paid = await new_upstream()
     gateway = await start({"upstreams": {"paid": {"url": paid.url, "engine": "openai", "models": ["gpt"]}}})
     await gateway.post(chat(model="gpt"))
-    assert len(paid.received) == 1
+    assert (len(paid.received), paid.surveyed) == (1, [])
 
 
 async def test_a_leak_on_one_route_puts_the_others_to_proof_again(start, upstream):

@@ -66,6 +66,14 @@ async def test_a_refusal_reaches_the_client(answering, body):
     assert (reply.status_code, reply.headers["retry-after"], reply.json()["error"]["message"]) == (429, "7", "too long")
 
 
+@pytest.mark.parametrize("retry_after", ["7", "Tue, 29 Dec 2026 07:00:00 GMT"])
+async def test_a_busy_upstreams_retry_after_is_passed_on_and_its_status_is_audited(gateway, upstream, retry_after):
+    upstream.will(JSONResponse({}, 503, {"retry-after": retry_after}), JSONResponse({}, 500))
+    replies = [await gateway.post() for _ in range(4)]
+    assert (replies[0].status_code, replies[0].headers["retry-after"]) == (503, retry_after)
+    assert [(await gateway.record_of(reply))["upstream_status"] for reply in replies] == [503, 500, 200, None]
+
+
 async def test_a_refusal_loses_the_salt_that_it_quotes(gateway, upstream):
     def quoting(sent):
         return {"error": {"message": f"bad input {sent.body}", "code": 400}}

@@ -58,23 +58,46 @@ async def test_only_a_request_that_cannot_have_begun_is_tried_elsewhere(start, p
     assert sum(len(openings(one)) for one in pair) == 1
 
 
-@pytest.mark.parametrize(("answers", "statuses", "seen"), [(1, [200] * 3, 5), (0, [502] * 3, 3)])
-async def test_a_connection_closed_as_it_is_reused_is_no_error(start, stack, answers, statuses, seen):
-    heads, body = [], json.dumps(completion()).encode()
+@pytest.fixture
+def closing_engine(start, stack):
+    """Answers so many requests on each connection, and closes it on reading the next. Also gives what it has read."""
 
-    async def closing(reader, writer):
-        for answered in range(answers + 1):
-            if not (head := await reader.read(2**16)):
-                break
-            heads.append(head)
-            if answered < answers:
+    async def started(answers):
+        requests, body = [], json.dumps(completion()).encode()
+
+        async def closing(reader, writer):
+            answered = 0
+            while request := await reader.read(2**16):
+                if request.startswith(b"GET"):
+                    writer.write(b"HTTP/1.1 404 Not Found\r\nconnection: close\r\ncontent-length: 0\r\n\r\n")
+                    break
+                requests.append(request)
+                if answered == answers or b"fatal" in request:
+                    break
+                answered += 1
+                await asyncio.sleep(0.05)
                 writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body))
-        writer.close()
+            writer.close()
 
-    server = await asyncio.start_server(closing, "127.0.0.1")
-    stack.callback(server.close)
-    gateway = await start(main={"url": f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"}, cache=STEADY)
-    assert ([(await gateway.post()).status_code for _ in range(3)], len(heads)) == (statuses, seen)
+        server = await asyncio.start_server(closing, "127.0.0.1")
+        stack.callback(server.close)
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        return await start(main={"url": url}, cache=STEADY), requests
+
+    return started
+
+
+@pytest.mark.parametrize(("answers", "statuses", "seen"), [(1, [200] * 3, 4), (0, [502] * 3, 3)])
+async def test_a_connection_closed_as_it_is_reused_is_no_error(closing_engine, answers, statuses, seen):
+    gateway, requests = await closing_engine(answers)
+    assert ([(await gateway.post()).status_code for _ in range(3)], len(requests)) == (statuses, seen)
+
+
+async def test_a_request_that_breaks_each_connection_of_a_warm_pool_is_sent_twice(closing_engine):
+    gateway, requests = await closing_engine(100)
+    await asyncio.gather(*[gateway.post(chat(str(n))) for n in range(10)])
+    assert (await gateway.post(chat("fatal"))).status_code == 502
+    assert sum(b"fatal" in request for request in requests) == 2
 
 
 async def test_each_address_of_a_name_is_a_replica_with_its_own_verdict(start, upstream, stack, monkeypatch):

@@ -28,6 +28,9 @@ class Reason(StrEnum):
     # Why an answer was not kept.
     NO_STORE = "no_store"
     INCOMPLETE = "incomplete"
+    EMPTY = "empty"
+    UNJOINED = "unjoined"
+    MALFORMED = "malformed"
     TOO_LARGE = "too_large"
     UNSAFE_ANSWER = "unsafe_answer"
     NOT_WRITTEN = "not_written"

@@ -60,7 +60,7 @@ class Lookup:
 class ResponseCache:
     def __init__(self, store: Store, clock: Clock) -> None:
         self._store = store
-        self._clock = clock
+        self.clock = clock
 
     async def look_up(self, scope: Scope, ids: Sequence[str], control: CacheControl, bypass: Reason | None) -> Lookup:
         """For a caller that has no limits to apply."""
@@ -106,7 +106,7 @@ class ResponseCache:
         self, lookup: Lookup, payloads: Sequence[bytes], request_id: str, settlement: Settlement | None = None
     ) -> None:
         """Stores the answers to the missing units."""
-        scope, now = lookup.scope, self._clock()
+        scope, now = lookup.scope, self.clock()
         if max(map(len, payloads)) > min(MAX_ANSWER_BYTES, scope.policy.max_bytes):
             lookup.reason = Reason.TOO_LARGE
             return await self.settle(lookup, settlement)
@@ -123,7 +123,7 @@ class ResponseCache:
             lookup.reason = lookup.reason or Reason.NOT_WRITTEN
 
     def age_of(self, entry: Entry) -> float:
-        return max(self._clock() - entry.written, 0)
+        return max(self.clock() - entry.written, 0)
 
     async def _begin(
         self, lookup: Lookup, ids: Sequence[str], claim: Claim | None, on_ruling: OnRuling | None

@@ -41,6 +41,18 @@ def serve(
     max_body_bytes: Annotated[
         str | None, Option(metavar="SIZE", help="The largest request.", show_default="KVFENCE_MAX_BODY_BYTES, or 32MiB")
     ] = None,
+    cors_origins: Annotated[
+        str | None,
+        Option(metavar="ORIGINS", help="Where browsers may call from.", show_default="KVFENCE_CORS_ORIGINS, or none"),
+    ] = None,
+    trusted_proxies: Annotated[
+        str | None,
+        Option(
+            metavar="NETWORKS",
+            help="Whose X-Forwarded-For is believed.",
+            show_default="KVFENCE_TRUSTED_PROXIES, or none",
+        ),
+    ] = None,
 ) -> None:
     """Run the gateway.
 
@@ -60,6 +72,8 @@ def serve(
         grace_seconds=grace_seconds,
         audit_log=audit_log,
         max_body_bytes=max_body_bytes,
+        cors_origins=cors_origins,
+        trusted_proxies=trusted_proxies,
     )
 
     from kvfence.serving import run

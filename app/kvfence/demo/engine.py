@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from kvfence.demo.agent_apis import AgentApis
 from kvfence.demo.openai_api import OpenAiApi, error_reply
 from kvfence.demo.prefix_cache import PrefixCache, Token
+from kvfence.demo.rag_apis import RagApis
 from kvfence.errors import RequestError
 
 MODEL = "simulated"
@@ -35,8 +36,9 @@ class SimulatedEngine:
         self.reports_cached_tokens = reports_cached_tokens
         self._any_model = any_model
         self._cache = PrefixCache(max_blocks)
+        routes = [*OpenAiApi(self).routes(), *AgentApis(self).routes(), *RagApis(self).routes()]
         self._app = Starlette(
-            routes=[Route("/health", _health), *OpenAiApi(self).routes(), *AgentApis(self).routes()],
+            routes=[Route("/health", _health), *routes],
             exception_handlers={RequestError: error_reply},
         )
 

@@ -34,10 +34,13 @@ def tokenize(prompt: str | Sequence[int]) -> list[Token]:
     return [*(prompt.split() if isinstance(prompt, str) else prompt)]
 
 
+def chatml(turns: Iterable[tuple[str, str]]) -> str:
+    """From each turn's role and text."""
+    return "".join(f"<|im_start|> {role}\n{text} <|im_end|>\n" for role, text in turns) + "<|im_start|> assistant\n"
+
+
 def render_chat(turns: Iterable[tuple[str, str]]) -> list[Token]:
-    """ChatML, from each turn's role and text."""
-    rendered = "".join(f"<|im_start|> {role}\n{text} <|im_end|>\n" for role, text in turns)
-    return tokenize(rendered + "<|im_start|> assistant\n")
+    return tokenize(chatml(turns))
 
 
 def answer(prompt: Sequence[Token], *, seed: int | None, max_tokens: int | None) -> Answer:

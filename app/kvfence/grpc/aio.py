@@ -24,7 +24,7 @@ class AsyncTenantInterceptor(Interceptor, grpc.aio.ServerInterceptor):  # type: 
         handler = await continuation(handler_call_details)
         if handler is None or self._service.is_exempt(handler_call_details.method):
             return handler
-        call, behaviour = Call(self._service, handler_call_details), behaviour_of(handler)
+        call, behaviour = Call(self._service, handler_call_details, handler), behaviour_of(handler)
         if inspect.isasyncgenfunction(behaviour):
             return with_behaviour(handler, _yielding(call, handler))
         if not inspect.iscoroutinefunction(behaviour):
@@ -41,7 +41,7 @@ class AsyncTenantInterceptor(Interceptor, grpc.aio.ServerInterceptor):  # type: 
 
 
 class _CheckedContext:
-    """A handler may take a client's messages from `context.read()` in place of the iterator."""
+    """A handler may take a client's messages from `context.read()` in place of the iterator, and `write` its own."""
 
     def __init__(self, call: Call, context: Any) -> None:
         self._call = call
@@ -57,6 +57,10 @@ class _CheckedContext:
             await self.check(message)
             self._call.salt(message)
         return message
+
+    async def write(self, reply: Any) -> None:
+        for ready in self._call.replies.take(reply):
+            await self._context.write(ready)
 
     async def messages(self) -> AsyncIterator[Any]:
         while (message := await self.read()) is not grpc.aio.EOF:
@@ -80,7 +84,7 @@ async def _admitted(call: Call, handler: Any, request: Any, context: Any) -> Asy
         if handler.request_streaming:
             return behaviour_of(handler)(checked.messages(), checked)
         call.salt(request)
-        return behaviour_of(handler)(request, context)
+        return behaviour_of(handler)(request, checked if handler.response_streaming else context)
 
     try:
         call.note_peer(context)
@@ -91,6 +95,8 @@ async def _admitted(call: Call, handler: Any, request: Any, context: Any) -> Asy
         if not handler.request_streaming:
             await checked.check(request)
         yield start
+        for reply in call.replies.rest():
+            await context.write(reply)
         outcome = StatusCode.OK
     except (asyncio.CancelledError, GeneratorExit):
         outcome = StatusCode.CANCELLED
@@ -102,7 +108,8 @@ async def _admitted(call: Call, handler: Any, request: Any, context: Any) -> Asy
 def _returning(call: Call, handler: Any, replies: ReplyCache | None) -> Callable[[Any, Any], Awaitable[Any]]:
     async def behaviour(request: Any, context: Any) -> Any:
         async with _admitted(call, handler, request, context) as start:
-            return await (replies.answer(call, request, context, start) if replies else start())
+            reply = await (replies.answer(call, request, context, start) if replies else start())
+            return call.replies.take(reply)[0]
 
     return behaviour
 
@@ -113,6 +120,7 @@ def _yielding(call: Call, handler: Any) -> Callable[[Any, Any], Awaitable[None]]
     async def behaviour(request: Any, context: Any) -> None:
         async with _admitted(call, handler, request, context) as start, aclosing(start()) as replies:
             async for reply in replies:
-                await context.write(reply)
+                for ready in call.replies.take(reply):
+                    await context.write(ready)
 
     return behaviour

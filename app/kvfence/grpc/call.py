@@ -8,8 +8,10 @@ from grpc import StatusCode
 from kvfence.errors import RequestError
 from kvfence.grpc.current import CurrentTenant, salt_of
 from kvfence.grpc.methods import Method, reading_of, spots_at
+from kvfence.grpc.restoring import ReplyRestorer
 from kvfence.grpc.service import Service
 from kvfence.sanitize.sanitizer import Sanitizer
+from kvfence.sanitize.substitutions import Substitutions
 from kvfence.telemetry.audit import MAX_CLIENT_ID_CHARS, MAX_FINDINGS, AuditRecord
 from kvfence.tenancy.directory import credential_in
 from kvfence.tenancy.identity import Identity
@@ -34,7 +36,7 @@ _DEADLINE_SLACK_SECONDS = 0.05
 class Call:
     identity: Identity
 
-    def __init__(self, service: Service, details: Any) -> None:
+    def __init__(self, service: Service, details: Any, handler: Any) -> None:
         self.terms = service.terms.current
         self.method = service.methods.get(details.method, Method())
         metadata = {key: value for key, value in details.invocation_metadata or () if isinstance(value, str)}
@@ -44,6 +46,9 @@ class Call:
         self.code: StatusCode | None = None
         """Set when the interceptor itself ends the call."""
         self._service = service
+        self._substitutions = Substitutions(service.vocabulary.broken)
+        # A client that streams too may wait for each reply before it sends more.
+        self.replies = ReplyRestorer(self._substitutions, handler.response_streaming and not handler.request_streaming)
 
     @property
     def sanitizer(self) -> Sanitizer:
@@ -66,7 +71,7 @@ class Call:
                 self.record.model = model[:256]
                 self.identity.tenant.require_model(model)
         if self.method.text:
-            report = self.sanitizer.clean(reading_of(message, self.method))
+            report = self.sanitizer.clean(reading_of(message, self.method), self._substitutions)
             self.record.findings = [*self.record.findings, *report.findings][:MAX_FINDINGS]
             report.require_unblocked()
 

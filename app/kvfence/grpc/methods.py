@@ -85,12 +85,12 @@ def reading_of(message: Any, method: Method) -> Reading:
     )
 
 
-def strings_in(message: Any) -> Iterator[str]:
-    if isinstance(message, str):
-        yield message
-    elif hasattr(message, "ListFields"):
-        for field, value in message.ListFields():
-            if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE):
-                items = (value.values() if hasattr(value, "values") else value) if field.is_repeated else [value]
-                for item in items:
-                    yield from strings_in(item)
+def string_spots(message: Any, parent: Spot | None = None) -> Iterator[Spot]:
+    """Every string that is set in a message, at any depth."""
+    for field, value in message.ListFields() if hasattr(message, "ListFields") else ():
+        if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE):
+            continue
+        spot: Spot = FieldSpot(message, field.name, parent or Spot([], 0))
+        keys = () if not field.is_repeated else list(value) if hasattr(value, "values") else range(len(value))
+        for place, item in [(Spot(value, key, spot), value[key]) for key in keys] or [(spot, value)]:
+            yield from (place,) if isinstance(item, str) else string_spots(item, place)

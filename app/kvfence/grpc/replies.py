@@ -11,7 +11,7 @@ from kvfence.cache.responses import ResponseCache
 from kvfence.cache.retention import Retention
 from kvfence.cache.rules import CacheControl, why_never_cached
 from kvfence.grpc.call import Call, code_set_on
-from kvfence.grpc.methods import strings_in
+from kvfence.grpc.methods import string_spots
 from kvfence.grpc.service import Service, Terms
 from kvfence.store.opening import open_store
 
@@ -47,7 +47,7 @@ class ReplyCache:
         reply = await handle()
         if lookup.will_keep and reply is not None and code_set_on(context) is None:
             payload = reply.SerializeToString()
-            texts = list(strings_in(reply))
+            texts = [spot.read() for spot in string_spots(reply)]
             if await call.identity.tenant.offloader.run(len(payload), lambda: call.sanitizer.is_clean_answer(texts)):
                 await self._cache.keep(lookup, [payload], record.request_id)
             else:

@@ -27,7 +27,7 @@ class TenantInterceptor(Interceptor, grpc.ServerInterceptor):  # type: ignore[mi
         handler = continuation(handler_call_details)
         if handler is None or self._service.is_exempt(handler_call_details.method):
             return handler
-        return guarded(handler, Call(self._service, handler_call_details))
+        return guarded(handler, Call(self._service, handler_call_details, handler))
 
     def close(self) -> None:
         """Stops watching the policy, and flushes the audit log."""
@@ -50,14 +50,15 @@ def guarded(handler: Any, call: Call) -> Any:
 
     def one_reply(request: Any, context: Any) -> Any:
         with _audited(call, context):
-            return enter(request, context)
+            return call.replies.take(enter(request, context))[0]
 
     def many_replies(request: Any, context: Any) -> Iterator[Any]:
         with _audited(call, context):
             replies = enter(request, context)
             try:
                 while (reply := variables.run(next, replies, None)) is not None:
-                    yield reply
+                    yield from call.replies.take(reply)
+                yield from call.replies.rest()
             finally:
                 variables.run(getattr(replies, "close", lambda: None))
 

@@ -9,23 +9,28 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from kvfence.errors import RequestError
 from kvfence.http.drain import Drain, shutting_down
 from kvfence.http.line import ClientLeftError
+from kvfence.http.proxies import client_address
 from kvfence.http.responder import AsgiResponder
 from kvfence.pipeline.exchange import Exchange
 from kvfence.pipeline.snapshot import Snapshot
 from kvfence.protocol.apis import APIS
+from kvfence.settings import Networks
 from kvfence.telemetry.audit import CLIENT_LEFT, MAX_CLIENT_ID_CHARS, AuditRecord
 from kvfence.telemetry.logs import describe_crash
 from kvfence.telemetry.reporter import Reporter
 from kvfence.tenancy.directory import credential_in
 
-OPEN_ROUTES = frozenset({"/healthz", "/readyz", "/openapi.json", "/.well-known/jwks.json"})
+OPEN_ROUTES = frozenset({"/health", "/healthz", "/readyz", "/openapi.json", "/.well-known/jwks.json"})
 _TENANT_ROUTES = frozenset({*APIS, "/v1/models", "/v1/cache"})
 
 
 class TenantMiddleware:
     """Routes find their `Exchange` in the ASGI scope. Only this puts one there, so none can run without a tenant."""
 
-    def __init__(self, app: ASGIApp, current: Callable[[], Snapshot], drain: Drain, reporter: Reporter) -> None:
+    def __init__(
+        self, app: ASGIApp, current: Callable[[], Snapshot], drain: Drain, reporter: Reporter, proxies: Networks
+    ) -> None:
+        self._proxies = proxies
         self._drain = drain
         self._app = app
         self._current = current
@@ -34,12 +39,15 @@ class TenantMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] in OPEN_ROUTES:
             return await self._app(scope, receive, send)
-        record = AuditRecord(route=_route_of(scope["path"]), client_address=(scope.get("client") or [None])[0])
+        headers, peer = _headers_of(scope), (scope.get("client") or [None])[0]
+        if self._proxies:
+            peer = client_address(peer, headers.get("x-forwarded-for", ""), self._proxies)
+        record = AuditRecord(route=_route_of(scope["path"]), client_address=peer)
         responder = AsgiResponder(send, record, scope["line"] if scope["method"] != "HEAD" else None)
         api = APIS.get(scope["path"])
         try:
             with self._drain:
-                scope["exchange"] = await self._admit(_headers_of(scope), record, responder)
+                scope["exchange"] = await self._admit(headers, record, responder)
                 await self._app(scope, receive, responder.send)
         except ClientLeftError:
             record.status = CLIENT_LEFT
@@ -54,6 +62,7 @@ class TenantMiddleware:
         finally:
             # It leads back to the scope, and a cycle would keep the request in memory until the next collection.
             scope.pop("exchange", None)
+            responder.close()
             self._reporter.request(record)
 
     async def _admit(self, headers: Mapping[str, str], record: AuditRecord, responder: AsgiResponder) -> Exchange:

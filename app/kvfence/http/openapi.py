@@ -2,6 +2,7 @@
 
 from fastapi import FastAPI
 
+from kvfence.http.middleware import OPEN_ROUTES
 from kvfence.protocol.api import Api
 from kvfence.protocol.apis import APIS
 from kvfence.protocol.reading import Json
@@ -17,7 +18,7 @@ def describe_inference(app: FastAPI) -> None:
         for route, methods in spec["paths"].items():
             for operation in methods.values():
                 operation["responses"]["default"] = {"description": "An error, whose message names the cause"}
-                if route.startswith("/v1/"):
+                if route not in OPEN_ROUTES:
                     operation["security"] = [{"key": []}]
         return spec
 

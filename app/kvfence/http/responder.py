@@ -6,6 +6,7 @@ import orjson
 from starlette.types import Message, Send
 
 from kvfence.errors import RequestError
+from kvfence.http.keep_alive import COMMENT, KeepAlive
 from kvfence.http.line import Line
 from kvfence.protocol.api import Api, openai_error
 from kvfence.telemetry.audit import AuditRecord
@@ -23,6 +24,15 @@ class AsgiResponder:
         self._record = record
         self._line = line
         self._started = False
+        self._keep_alive: KeepAlive | None = None
+
+    def keep_alive(self) -> None:
+        self._keep_alive = KeepAlive(lambda: self._write_events(COMMENT, last=False))
+
+    def close(self) -> None:
+        if self._keep_alive:
+            self._keep_alive.stop()
+            self._keep_alive = None
 
     async def send(self, message: Message) -> None:
         """For routes that write their own ASGI messages."""
@@ -35,18 +45,25 @@ class AsgiResponder:
         await self._send({"type": "http.response.body", "body": body})
 
     async def send_events(self, events: bytes, last: bool = False) -> None:
-        if not self._started:
-            await self._send(self._head(200, _STREAM_HEADERS))
-        await self._send({"type": "http.response.body", "body": events, "more_body": not last})
+        if self._keep_alive:
+            await self._keep_alive.before_write(last)
+        await self._write_events(events, last)
 
     async def send_error(self, error: RequestError, api: Api | None) -> None:
         self._record.error = error.code
+        if self._keep_alive:
+            await self._keep_alive.before_write(last=True)
         if not self._started:
             self.headers.update(error.headers)
             await self.send_json(orjson.dumps(api.error_body(error) if api else openai_error(error)), error.status)
         elif api:
             self._record.status = error.status
             await self.send_events(api.error_event(error), last=True)
+
+    async def _write_events(self, events: bytes, last: bool) -> None:
+        if not self._started:
+            await self._send(self._head(200, _STREAM_HEADERS))
+        await self._send({"type": "http.response.body", "body": events, "more_body": not last})
 
     def _head(self, status: int, headers: Iterable[tuple[bytes, bytes]]) -> Message:
         self._started, self._record.status = True, status

@@ -41,6 +41,8 @@ def _for_whole_tenant(request: Request) -> Exchange:
 
 
 def _add_health(app: FastAPI, drain: Drain) -> None:
+    @app.head("/health", include_in_schema=False)
+    @app.get("/health", summary="As /healthz, for tools that expect vLLM's")
     @app.head("/healthz", include_in_schema=False)
     @app.get("/healthz", summary="The process lives")
     async def health() -> dict[str, str]:

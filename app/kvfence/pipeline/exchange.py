@@ -13,6 +13,9 @@ class Responder(Protocol):
     headers: dict[str, str]
     """Sent with whatever comes first: an answer, a stream or an error."""
 
+    def keep_alive(self) -> None:
+        """From now on, a stream's silences are filled with comments. The first one commits the reply to status 200."""
+
     async def send_json(self, body: bytes) -> None: ...
 
     async def send_events(self, events: bytes, last: bool = False) -> None:

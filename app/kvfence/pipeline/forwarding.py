@@ -32,12 +32,14 @@ class Forwarder:
                 exchange.record.measures.queue_wait = turn.waited
                 fenced, ticket.spent = self._isolate(exchange, request, lookup), reserved
                 async with self._fleet.open(upstream, request.call, fenced) as reply:
-                    began = True
+                    began, exchange.record.upstream_status = True, 200
                     answer = await read_answer(reply, request.call, fenced.body, exchange, ticket)
                 if answer.usage.prompt_tokens is not None:
                     ticket.spent = turn.tokens = answer.usage.prompt_tokens + (answer.usage.completion_tokens or 0)
         except RequestError as error:
             ticket.refused = not isinstance(error, UpstreamError)
+            if isinstance(error, UpstreamError) and not began:
+                exchange.record.upstream_status = error.upstream_status
             # The engine did work for a call that timed out, and none for one that it never took.
             if not began and error.status != 504:
                 ticket.spent = 0

@@ -1,21 +1,24 @@
-"""The steps that need no I/O: parse, authorize, sanitize."""
+"""The steps before the cache: parse, authorize, sanitize."""
 
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 from urllib.parse import quote
 
+from kvfence.errors import BadRequestError
 from kvfence.pipeline.exchange import Exchange
 from kvfence.protocol.api import Api
 from kvfence.protocol.call import Call, parse_call
-from kvfence.sanitize.sanitizer import Sanitizer
+from kvfence.protocol.shapes import missing
+from kvfence.sanitize.sanitizer import Report, Sanitizer
+from kvfence.sanitize.substitutions import Substitutions
 from kvfence.sanitize.vocabulary import estimate_tokens
 from kvfence.tenancy.scope import Scope
+from kvfence.upstream.fleet import Fleet
 from kvfence.upstream.media_hosts import require_allowed_hosts
 from kvfence.upstream.routing import Upstream
+from kvfence.upstream.survey import Survey
 
-MAX_DROPPED_NAMES = 16
 _MAX_NAME_BYTES = 128
 
 
@@ -25,6 +28,7 @@ class Vetted(NamedTuple):
     call: Call
     upstream: Upstream
     sanitizer: Sanitizer
+    substitutions: Substitutions
     scope: Scope
     id_of: Callable[[bytes], str]
     entry_ids: list[str]
@@ -33,43 +37,76 @@ class Vetted(NamedTuple):
     size: int
 
 
-def take_in(exchange: Exchange, api: Api, raw: bytes) -> Vetted:
-    call = _parse(exchange, api, raw)
-    upstream = _authorize(exchange, call)
-    sanitizer, prompt_tokens = _sanitize(exchange, call, upstream)
-    scope = exchange.identity.scope(api.end_user(call.body), call.client_salts)
-    id_of = partial(scope.entry_id, *upstream.identity, api.route.encode(), sanitizer.fingerprint)
-    return Vetted(
-        call, upstream, sanitizer, scope, id_of, [id_of(unit) for unit in call.keyed_units()], prompt_tokens, len(raw)
-    )
+async def take_in(exchange: Exchange, api: Api, raw: bytes, fleet: Fleet) -> Vetted:
+    offloader = exchange.tenant.offloader
+    call = await offloader.run(len(raw), lambda: parse(exchange, api, raw))
+    if "model" not in call.body:
+        call.body["model"] = await _only_model(exchange, fleet)
+    upstream = authorize(exchange, call)
+    survey = await fleet.survey_of(upstream)
+    return await offloader.run(len(raw), lambda: vet(exchange, call, upstream, survey, len(raw)))
 
 
-def _parse(exchange: Exchange, api: Api, raw: bytes) -> Call:
-    policy = exchange.tenant.sanitize_policy
-    call = parse_call(api, raw, policy.extra_fields, policy.unknown_fields == "reject", exchange.headers)
-    exchange.record.model = call.model
-    if call.reading.unknown:
-        names = list(dict.fromkeys(re.sub(r"\[\d+\]", "[]", path) for path in call.reading.unknown))
-        shown = [quote(name, safe="[]")[:_MAX_NAME_BYTES] for name in names[:MAX_DROPPED_NAMES]]
+def parse(exchange: Exchange, api: Api, raw: bytes) -> Call:
+    call = parse_call(api, raw, exchange.tenant.sanitize_policy.extra_fields, exchange.headers)
+    if call.reading.dropped:
+        shown = [quote(name, safe="[]=")[:_MAX_NAME_BYTES] for name in call.reading.dropped]
         exchange.responder.headers["x-kvfence-dropped"] = ", ".join(shown)
     return call
 
 
-def _authorize(exchange: Exchange, call: Call) -> Upstream:
+async def _only_model(exchange: Exchange, fleet: Fleet) -> str:
+    router, tenant = exchange.snapshot.router, exchange.tenant
+    usable = {}
+    for upstream in router.open_to(tenant):
+        for name in (*upstream.policy.aliases, *(await fleet.survey_of(upstream)).models):
+            if tenant.may_use(name) and router.find(tenant, name) is upstream:
+                usable[upstream.name, upstream.policy.aliases.get(name, name)] = name
+    if len(usable) != 1:
+        missing("model")
+    return usable.popitem()[1]
+
+
+def authorize(exchange: Exchange, call: Call) -> Upstream:
+    exchange.record.model = call.model
     upstream = exchange.snapshot.router.route(exchange.tenant, call.model)
     exchange.record.upstream = upstream.name
-    require_allowed_hosts(call.reading.media, exchange.tenant.sanitize_policy.media_hosts)
+    if engines_name := upstream.policy.aliases.get(call.model):
+        call.rename_model(engines_name)
     return upstream
 
 
-def _sanitize(exchange: Exchange, call: Call, upstream: Upstream) -> tuple[Sanitizer, int]:
-    policy = exchange.tenant.sanitize_policy
-    sanitizer = exchange.snapshot.rulebook.sanitizer(policy, upstream.vocabulary)
+def vet(exchange: Exchange, call: Call, upstream: Upstream, survey: Survey, size: int) -> Vetted:
+    policy, rulebook = exchange.tenant.sanitize_policy, exchange.snapshot.rulebook
+    require_allowed_hosts(call.reading.media, policy.media_hosts)
+    _require_droppable(call, survey, policy.unknown_fields == "reject")
+    configured = rulebook.sanitizer(policy, upstream.vocabulary)
+    learnt = survey.vocabulary(call.model)
+    sanitizer = rulebook.sanitizer(policy, learnt) if learnt else configured
+    report = _sanitize(exchange, call, sanitizer)
+    scope = exchange.identity.scope(call.api.end_user(call.body), call.client_salts)
+    # An edited request is never cached, so keys need not depend on what this gateway has learnt so far.
+    id_of = partial(scope.entry_id, *upstream.identity, call.api.route.encode(), configured.fingerprint)
+    entry_ids, tokens = [id_of(unit) for unit in call.keyed_units()], estimate_tokens(call.added_text)
+    return Vetted(
+        call, upstream, sanitizer, report.substitutions, scope, id_of, entry_ids, report.estimated_tokens + tokens, size
+    )
+
+
+def _require_droppable(call: Call, survey: Survey, rejects_all: bool) -> None:
+    for field in call.reading.unknown:
+        if rejects_all or survey.would_read(call.api.route, field):
+            path, why = field.spot.path, "" if rejects_all else ", and the engine would act on it"
+            remedy = f"Leave it out, or ask the operator to list '{field.spot.pattern}' in extra_fields."
+            raise BadRequestError("unknown_field", f"'{path}' is not a field that kvfence knows{why}. {remedy}", path)
+
+
+def _sanitize(exchange: Exchange, call: Call, sanitizer: Sanitizer) -> Report:
     report = sanitizer.clean(call.reading)
     exchange.record.findings = report.findings
     if report.rules:
         exchange.responder.headers["x-kvfence-findings"] = ", ".join(report.rules)
     report.require_unblocked()
-    if policy.system_prompt:
-        call.pin(policy.system_prompt)
-    return sanitizer, report.estimated_tokens + estimate_tokens(call.added_text)
+    if system_prompt := exchange.tenant.sanitize_policy.system_prompt:
+        call.pin(system_prompt)
+    return report

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import orjson
 
+from kvfence.cache.outcome import Reason
 from kvfence.errors import UpstreamError
 from kvfence.limits.ticket import Ticket
 from kvfence.pipeline.exchange import Exchange
@@ -17,36 +18,39 @@ from kvfence.upstream.refusals import fault_in_reply
 
 
 class Answer(NamedTuple):
+    whole: Json
     units: list[bytes]
     """The answer to each unit that was asked for."""
     usage: Usage
-    complete: bool
-    spoken: list[str]
-    too_large: bool = False
+    flaw: Reason | None
+    """Why it cannot be stored, as far as is known without looking closely."""
     last_events: bytes | None = None
     """The end of a relayed stream, held back until the answer is stored, so that an immediate repeat is a hit."""
 
 
 async def read_answer(reply: Reply, call: Call, sent: Json, exchange: Exchange, ticket: Ticket) -> Answer:
     if reply.is_stream and call.streamed:
-        transcript = call.api.transcript(call.body)
+        transcript = call.api.transcript(call.body, call.scrubber())
         last_events = await _relay(reply, transcript, exchange, ticket)
         with ShapeChecked():
-            return _answer(transcript.answer(), call, sent, transcript.too_large, last_events)
+            answer = _answer(transcript.answer(), call, sent)
+        flaw = Reason.TOO_LARGE if transcript.too_large else Reason.UNJOINED if transcript.lossy else answer.flaw
+        return answer._replace(flaw=flaw, last_events=last_events)
     raw = await reply.read()
     return await exchange.tenant.offloader.run(len(raw), lambda: _plain_answer(reply.decoded(raw), call, sent))
 
 
 def _plain_answer(whole: Json, call: Call, sent: Json) -> Answer:
     with ShapeChecked():
-        call.api.scrubber(call.body)(whole)
+        call.scrubber()(whole)
         return _answer(whole, call, sent)
 
 
-def _answer(whole: Json, call: Call, sent: Json, too_large: bool = False, last_events: bytes | None = None) -> Answer:
+def _answer(whole: Json, call: Call, sent: Json) -> Answer:
     api = call.api
-    units = [orjson.dumps(unit) for unit in api.split(whole, sent)]
-    return Answer(units, api.usage(whole), api.is_complete(whole, sent), api.spoken(whole), too_large, last_events)
+    units, has_content = [orjson.dumps(unit) for unit in api.split(whole, sent)], api.has_content(whole)
+    flaw = Reason.INCOMPLETE if not api.is_complete(whole, sent) else None if has_content else Reason.EMPTY
+    return Answer(whole, units, api.usage(whole), flaw)
 
 
 async def _relay(reply: Reply, transcript: Transcript, exchange: Exchange, ticket: Ticket) -> bytes:
@@ -63,6 +67,8 @@ async def _relay(reply: Reply, transcript: Transcript, exchange: Exchange, ticke
         ticket.spent = max(ticket.spent, ticket.prompt_tokens + seen)
         with ShapeChecked():
             ready = _take(transcript, events)
+            if not (chunk or transcript.ended or transcript.error) and (unsaid := transcript.last_event()):
+                ready += transcript.take(unsaid)
         if transcript.ended:
             await reply.drain()
             return ready

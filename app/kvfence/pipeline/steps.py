@@ -13,26 +13,38 @@ from kvfence.pipeline.exchange import Exchange
 from kvfence.pipeline.forwarding import Forwarder
 from kvfence.pipeline.intake import Vetted, take_in
 from kvfence.pipeline.relay import Answer
+from kvfence.pipeline.restoring import RestoringResponder
 from kvfence.protocol.api import Api, Usage
 from kvfence.protocol.call import Call
+from kvfence.sanitize.restoring import Restorer
 from kvfence.store.contract import Store
 from kvfence.telemetry.audit import AuditRecord
 from kvfence.telemetry.reporter import Reporter
+from kvfence.upstream.client import ShapeChecked
+from kvfence.upstream.fleet import Fleet
 
 
 class Pipeline:
     def __init__(
-        self, store: Store, cache: ResponseCache, semantic: SemanticFinder, forwarder: Forwarder, reporter: Reporter
+        self,
+        store: Store,
+        cache: ResponseCache,
+        semantic: SemanticFinder,
+        fleet: Fleet,
+        forwarder: Forwarder,
+        reporter: Reporter,
     ) -> None:
         self._store = store
         self._cache = cache
         self._admitter = Admitter(cache)
         self._semantic = semantic
+        self._fleet = fleet
         self._forwarder = forwarder
         self._reporter = reporter
 
     async def serve(self, exchange: Exchange, api: Api, raw: bytes) -> None:
-        request = await exchange.tenant.offloader.run(len(raw), lambda: take_in(exchange, api, raw))
+        request = await take_in(exchange, api, raw, self._fleet)
+        exchange = _restoring(exchange, request)
         lookup, ticket = self._open(exchange, request)
         try:
             await self._look_up(exchange, request, lookup, ticket)
@@ -72,45 +84,67 @@ class Pipeline:
         record = exchange.record
         if lookup.will_keep:
             record.cache_reason = lookup.reason or Reason.INCOMPLETE  # stands if the call breaks off
+        if request.call.streamed:
+            exchange.responder.keep_alive()
         answer = await self._forwarder.forward(exchange, request, lookup, ticket)
         _note_usage(record, answer.usage)
         if lookup.will_keep:
-            if objection := await self._objection_to(exchange, request, answer):
+            if objection := answer.flaw or await _vet(exchange, request, answer):
                 lookup.reason = objection
             else:
                 await self._cache.keep(lookup, answer.units, record.request_id, ticket.settlement())
             record.cache_reason, record.measures.evicted = lookup.reason, lookup.evicted
         return answer
 
-    async def _objection_to(self, exchange: Exchange, request: Vetted, answer: Answer) -> Reason | None:
-        if answer.too_large:
-            return Reason.TOO_LARGE
-        if not answer.complete:
-            return Reason.INCOMPLETE
-        size = sum(map(len, answer.spoken))
-        clean = await exchange.tenant.offloader.run(size, lambda: request.sanitizer.is_clean_answer(answer.spoken))
-        return None if clean else Reason.UNSAFE_ANSWER
-
     async def _deliver_hit(self, exchange: Exchange, call: Call, lookup: Lookup) -> None:
         oldest = min(lookup.entries.values(), key=lambda entry: entry.written)
         exchange.responder.headers["age"] = str(int(self._cache.age_of(oldest)))
         exchange.record.stored_by = oldest.stored_by
-        _note_usage(exchange.record, await _send_whole(exchange, call, lookup.filled_with([])))
+        _note_usage(exchange.record, await self._send_whole(exchange, call, lookup, []))
 
     async def _deliver(self, exchange: Exchange, call: Call, lookup: Lookup, answer: Answer) -> None:
         if answer.last_events is None:
-            await _send_whole(exchange, call, lookup.filled_with(answer.units))
+            await self._send_whole(exchange, call, lookup, answer.units)
         else:
             await exchange.responder.send_events(answer.last_events, last=True)
 
+    async def _send_whole(self, exchange: Exchange, call: Call, lookup: Lookup, fresh: list[bytes]) -> Usage:
+        units = lookup.filled_with(fresh)
 
-async def _send_whole(exchange: Exchange, call: Call, units: list[bytes]) -> Usage:
-    whole, usage = await exchange.tenant.offloader.run(sum(map(len, units)), lambda: call.api.join(units))
-    if call.streamed:
-        await exchange.responder.send_events(call.api.replay(orjson.loads(whole), call.body), last=True)
-    else:
-        await exchange.responder.send_json(whole)
-    return usage
+        def rendered() -> tuple[bytes, Usage]:
+            with ShapeChecked():
+                whole = call.api.join(units)
+                if lookup.entries:
+                    call.api.renew(whole, call.body, self._cache.clock())
+                return call.api.replay(whole, call.body) if call.streamed else orjson.dumps(whole), call.api.usage(
+                    whole
+                )
+
+        reply, usage = await exchange.tenant.offloader.run(sum(map(len, units)), rendered)
+        await (
+            exchange.responder.send_events(reply, last=True) if call.streamed else exchange.responder.send_json(reply)
+        )
+        return usage
+
+
+def _restoring(exchange: Exchange, request: Vetted) -> Exchange:
+    if not request.substitutions.any_made:
+        return exchange
+    api = request.call.api
+    restorer = Restorer(request.substitutions, api.answers_in_json(request.call.body))
+    return exchange._replace(responder=RestoringResponder(exchange.responder, api, restorer, exchange.tenant.offloader))
+
+
+async def _vet(exchange: Exchange, request: Vetted, answer: Answer) -> Reason | None:
+    """Why an answer that is about to be stored must not be."""
+
+    def objection() -> Reason | None:
+        api = request.call.api
+        if not api.is_well_formed(answer.whole):
+            return Reason.MALFORMED
+        return None if request.sanitizer.is_clean_answer(api.spoken(answer.whole)) else Reason.UNSAFE_ANSWER
+
+    return await exchange.tenant.offloader.run(sum(map(len, answer.units)), objection)
 
 
 def _note_usage(record: AuditRecord, usage: Usage) -> None:

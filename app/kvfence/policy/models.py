@@ -17,6 +17,7 @@ from kvfence.policy.values import (
     ExtraField,
     HostPattern,
     Many,
+    ModelName,
     ModelPattern,
     Name,
     RuleId,
@@ -50,7 +51,7 @@ class Frozen(BaseModel):
 class Timeouts(Frozen):
     connect_seconds: Seconds = 5
     first_byte_seconds: Seconds = 600
-    idle_seconds: Seconds = 120
+    idle_seconds: Seconds = 600
 
 
 class CanaryPolicy(Frozen):
@@ -70,6 +71,8 @@ class UpstreamPolicy(Frozen):
     engine: EngineName = "vllm"
     api_key_env: VariableName | None = None
     models: Many[ModelPattern] = ("*",)
+    aliases: Annotated[dict[ModelName, ModelName], BeforeValidator(lambda value: value or {})] = {}
+    """The name that tenants send, and the engine's."""
     revision: Annotated[str, BeforeValidator(lambda value: value or "")] = ""
     tokenizer: str | None = None
     dedicated_to: TenantName | None = None
@@ -132,7 +135,7 @@ class CachePolicy(Frozen):
     max_bytes: Size = ByteSize(256 * 2**20)
     ttl_seconds: Annotated[Whole, Field(ge=1, le=_TEN_YEARS)] = 3600
     eviction: Annotated[Literal["lru", "lfu", "fifo"], AnyCase] = "lru"
-    mode: Annotated[Literal["unsampled", "deterministic", "all"], AnyCase] = "unsampled"
+    mode: Annotated[Literal["unsampled", "deterministic", "all"], AnyCase] = "deterministic"
     scope: Annotated[Literal["tenant", "user"], AnyCase] = "tenant"
     prefix_cache: bool = True
     semantic: Annotated[SemanticPolicy | None, Switch] = None

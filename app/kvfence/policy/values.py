@@ -117,6 +117,12 @@ def _single(text: str) -> str:
     return text.strip()
 
 
+def _model_name(text: str) -> str:
+    if not 0 < len(text.strip()) <= 256 or "*" in text:
+        raise ValueError("must be one model's name, of 1 to 256 characters and with no wildcard")
+    return text.strip()
+
+
 def _rule_id(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
         raise ValueError("must be 1 to 64 ASCII letters, digits, dots, dashes and underscores")
@@ -157,6 +163,7 @@ Expiry = Annotated[datetime, BeforeValidator(_expiry)]
 BaseUrl = Annotated[str, AfterValidator(base_url)]
 VariableName = Annotated[str, AfterValidator(_variable_name)]
 HostPattern = Annotated[str, AfterValidator(_host_pattern)]
+ModelName = Annotated[str, AfterValidator(_model_name)]
 ModelPattern = Annotated[str, AfterValidator(_single)]
 ExtraField = Annotated[str, AfterValidator(_single), AfterValidator(_extra_field)]
 EngineName = Annotated[str, AfterValidator(_engine_name), AnyCase]

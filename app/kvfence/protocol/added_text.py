@@ -1,23 +1,54 @@
 """For the text that the gateway adds to a prompt: a pinned system prompt, or a secret marker."""
 
+import re
 from collections.abc import Sequence
+from itertools import chain
+from types import MappingProxyType
 
 from kvfence.errors import BadRequestError
 from kvfence.protocol.reading import Json
 from kvfence.protocol.shapes import refuse
-from kvfence.protocol.unsafe import AROUND_ADDED_TEXT
+from kvfence.protocol.unsafe import ON_REQUEST
 
 PINNED = "The operator has set this tenant's system prompt"
+_SHOWS_OR_SKIPS = "it could show or skip text that the gateway adds to the prompt"
+_HARMLESS_VALUES = MappingProxyType(
+    {
+        **dict.fromkeys([*chain(*ON_REQUEST.values()), "return_token_offsets", "continue_final_message"], False),
+        **dict.fromkeys(["truncate_prompt_tokens", "truncation_side"], None),
+        "add_generation_prompt": True,
+    }
+)
+"""Fields that are refused beside added text, even if `extra_fields` admits them, unless they have these values."""
+_SWITCH_VALUE = re.compile(r"[\w.-]{0,32}")
 
 
-def refuse_around_added_text(body: Json) -> None:
+def refuse_around_added_text(body: Json, adds_special_tokens: bool = False) -> None:
+    """`adds_special_tokens` is the API's default for that field."""
     if body.get("truncation") == "auto":
         refuse("truncation", "it could cut off text that the gateway adds to the prompt")
-    template_arguments = body.get("chat_template_kwargs")
-    for fields in (body, template_arguments if isinstance(template_arguments, dict) else {}):
-        for field in AROUND_ADDED_TEXT.intersection(fields):
-            if fields[field] is not (field == "add_generation_prompt"):  # its default is true; the others' is false
-                refuse(field, "it could show or skip text that the gateway adds to the prompt")
+    arguments, harmless = body.get("chat_template_kwargs", {}), {"add_special_tokens": adds_special_tokens}
+    for fields in (body, arguments if type(arguments) is dict else {}):
+        for name, value in (_HARMLESS_VALUES | harmless).items():
+            if fields.get(name) is not None and fields[name] is not value:
+                refuse(name, _SHOWS_OR_SKIPS)
+    for name, value in arguments.items() if type(arguments) is dict else ():
+        if type(value) in (dict, list) or (type(value) is str and not _SWITCH_VALUE.fullmatch(value)):
+            refuse(f"chat_template_kwargs.{name}", "a template may put it before, or in place of, the gateway's text")
+
+
+def refuse_around_marker(body: Json, adds_special_tokens: bool = False) -> None:
+    refuse_around_added_text(body, adds_special_tokens)
+    for name in ("documents", "suffix"):
+        if body.get(name):
+            refuse(name, "it may be rendered before the marker that fences this upstream")
+
+
+def refuse_open_last_item(items: str | Sequence[Json]) -> None:
+    """To vLLM, this is `continue_final_message`."""
+    last = {} if isinstance(items, str) else items[-1]
+    if last.get("type", "message") in ("message", "reasoning") and last.get("status") in ("in_progress", "incomplete"):
+        refuse(f"input[{len(items) - 1}].status", _SHOWS_OR_SKIPS)
 
 
 def refuse_own_system_turns(turns: Sequence[Json], path: str) -> None:
@@ -36,3 +67,9 @@ def described_with(marker: str, tool: Json) -> Json:
     head: Json = {name: tool[name] for name in ("type", "name") if name in tool}
     rest = {name: value for name, value in tool.items() if name != "description"}
     return {**head, "description": f"{marker}{tool.get('description') or ''}", **rest}
+
+
+def first_described_with(marker: str, tools: list[Json], having: str) -> list[Json]:
+    """A built-in tool takes no description. The field `having` tells the others."""
+    first = next((tool for tool in tools if having in tool), None)
+    return [described_with(marker, tool) if tool is first else tool for tool in tools]

@@ -1,7 +1,9 @@
 """What the pipeline needs to know about an API. A new API is a new description, not a second path."""
 
+import re
+import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
@@ -10,11 +12,12 @@ import orjson
 
 from kvfence.errors import BadRequestError, RequestError
 from kvfence.protocol.added_text import PINNED
+from kvfence.protocol.omissions import Omission
 from kvfence.protocol.prompts import is_batch
 from kvfence.protocol.reading import Json
 from kvfence.protocol.shapes import Label, Record, Shape
 from kvfence.protocol.sse import Event, encode_event
-from kvfence.protocol.unsafe import ENGINE_INTERNALS, ON_REQUEST, why_unsafe
+from kvfence.protocol.unsafe import ENGINE_INTERNALS, ON_REQUEST, omission_of_unsafe
 
 MAX_ANSWER_BYTES = 8 * 2**20
 """A larger answer is passed on, but neither assembled nor stored."""
@@ -22,6 +25,8 @@ MAX_ANSWER_BYTES = 8 * 2**20
 ASSUMED_ANSWER_TOKENS = 256
 _LONGEST_ANSWER = 2**20
 _ANSWER_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
+_ID_PREFIX = re.compile(r"^[A-Za-z]{1,16}[-_]")
+_TIMES = ("created", "created_at", "completed_at")
 CLIENT_SALTS = ("cache_salt", "prompt_cache_key")
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 
@@ -38,12 +43,30 @@ class Usage(NamedTuple):
 class Body(Record):
     """The top level of a request."""
 
-    def __init__(self, fields: Mapping[str, Shape], required: Iterable[str], **options: Any) -> None:
+    def __init__(
+        self, fields: Mapping[str, Shape], required: Iterable[str], needs_model: bool = True, **options: Any
+    ) -> None:
+        """Without `needs_model`, a tenant that has only one model may leave it out."""
         common = {"model": Label(256), **dict.fromkeys(CLIENT_SALTS, Label())}
-        super().__init__({**common, **fields}, ("model", *required), **options)
+        super().__init__({**common, **fields}, [*["model"] * needs_model, *required], **options)
 
-    def why_refused(self, name: str) -> str | None:
-        return super().why_refused(name) or why_unsafe(name)
+    def omission_of(self, name: str) -> Omission | None:
+        return super().omission_of(name) or omission_of_unsafe(name)
+
+
+class Fragment(NamedTuple):
+    """Where an event holds the next piece of a text that the model is writing."""
+
+    group: Hashable
+    """The choice, block or item. Its texts end together."""
+    key: Hashable
+    """Tells the text from the others of its group."""
+    holder: Json
+    field: str
+    event_with: Callable[[str], Json]
+    """Makes an event that carries more of this text, and nothing else."""
+    in_json: bool = False
+    """The text is JSON, though the field's name does not say so."""
 
 
 class Transcript(ABC):
@@ -54,10 +77,16 @@ class Transcript(ABC):
     error: object = None
     """What the upstream reported, if it broke off with an error."""
     too_large = False
+    lossy = False
+    """The stream held fragments that could not be joined, so the answer lacks something."""
 
     @abstractmethod
     def take(self, event: Event) -> bytes:
         """The bytes that the client gets for this event."""
+
+    def last_event(self) -> Event | None:
+        """What a stream that has ended cleanly left unsaid, if the answer is whole without it."""
+        return None
 
     @abstractmethod
     def answer(self) -> Json:
@@ -65,13 +94,15 @@ class Transcript(ABC):
 
 
 class Api(ABC):
-    route: ClassVar[str]
+    route: str
     summary: ClassVar[str]
     body: ClassVar[Body]
     unkeyed: ClassVar[frozenset[str]] = frozenset({"stream", "stream_options", "user", "safety_identifier"})
     """Fields that are forwarded, but cannot change the answer."""
     generates: ClassVar[bool] = True
     """It samples text. Otherwise the same request always has the same answer."""
+    verbatim: ClassVar[bool] = False
+    """Its text is measured or scored, and not obeyed, so the gateway neither edits it nor adds to it."""
     headers: ClassVar[Mapping[str, str]] = MappingProxyType({})
     """The client's headers that are forwarded, and so are in the cache key, each with its default."""
 
@@ -91,9 +122,9 @@ class Api(ABC):
     def mark(self, sent: Json, marker: str) -> None:
         """Puts the marker at the very start of the prompt, changing only the top level of `sent` in place."""
 
-    @abstractmethod
     def smallest_request(self, prompt: str) -> Json:
         """What the canary sends, less the model."""
+        raise NotImplementedError(f"{self.route} is fenced as {self.fenced_as}")
 
     def question(self, body: Json) -> tuple[str, Json] | None:
         """The final user message, if it is plain text, and the body without it."""
@@ -120,12 +151,19 @@ class Api(ABC):
         """The answer to each unit that was sent."""
         return [answer]
 
-    def join(self, answers: Sequence[bytes]) -> tuple[bytes, Usage]:
+    def join(self, answers: Sequence[bytes]) -> Json:
         """The whole reply, from each unit's serialised answer."""
-        return answers[0], self.usage(orjson.loads(answers[0]))
+        whole: Json = orjson.loads(answers[0])
+        return whole
+
+    def renew(self, answer: Json, body: Json, now: float) -> None:
+        """Makes a stored answer this request's own, so that nobody takes it for a duplicate of the first."""
+        if type(answer.get("id")) is str:
+            answer["id"] = "".join(_ID_PREFIX.findall(answer["id"])) + secrets.token_hex(16)
+        answer.update((name, int(now)) for name in _TIMES if answer.get(name) is not None)
 
     def hidden_fields(self, body: Json) -> frozenset[str]:
-        unasked = [field for field, asked_by in ON_REQUEST.items() if body.get(asked_by, False) is False]
+        unasked = [field for field, asks in ON_REQUEST.items() if all(body.get(ask, False) is False for ask in asks)]
         return ENGINE_INTERNALS.union(unasked)
 
     def scrubber(self, body: Json) -> Scrubber:
@@ -134,17 +172,35 @@ class Api(ABC):
     @abstractmethod
     def is_complete(self, answer: Json, sent: Json) -> bool: ...
 
+    def has_content(self, answer: Json) -> bool:
+        """Whether it holds text or a tool call. Reasoning alone is no answer."""
+        return True
+
+    def is_well_formed(self, answer: Json) -> bool:
+        """Whether `spoken` and `replay` can read it. Nothing else is stored."""
+        return True
+
     def spoken(self, answer: Json) -> list[str]:
         """The text that the model wrote."""
         return []
+
+    def answers_in_json(self, body: Json) -> bool:
+        return False
 
     def usage(self, answer: Json) -> Usage:
         usage = answer.get("usage") or {}
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         return Usage(count(usage.get("prompt_tokens")), count(usage.get("completion_tokens")), count(cached))
 
-    def transcript(self, body: Json) -> Transcript:
+    def transcript(self, body: Json, scrub: Scrubber) -> Transcript:
         raise NotImplementedError(f"{self.route} has no 'stream' field")
+
+    def fragments(self, event: Json) -> Iterable[Fragment]:
+        return ()
+
+    def groups_ended(self, event: Json) -> Collection[Hashable]:
+        """Those whose texts get no more after this event."""
+        return ()
 
     def replay(self, answer: Json, body: Json) -> bytes:
         """A whole answer as a stream."""
@@ -155,6 +211,17 @@ class Api(ABC):
 
     def error_event(self, error: RequestError) -> bytes:
         return encode_event(self.error_body(error))
+
+
+class VerbatimApi(Api):
+    generates = False
+    verbatim = True
+
+    def pin(self, body: Json, system_prompt: str) -> None:
+        """Nothing here follows instructions."""
+
+    def mark(self, sent: Json, marker: str) -> None:
+        """A marker would change the result, or show in it, so an engine with no salt gets these unfenced."""
 
 
 def _scrub(hidden: frozenset[str], reply: Json) -> bool:

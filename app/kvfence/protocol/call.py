@@ -1,16 +1,15 @@
 """A request body, parsed and checked against its API's description."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import orjson
 
 from kvfence.errors import BadRequestError
-from kvfence.protocol.api import CLIENT_SALTS, Api
+from kvfence.protocol.api import CLIENT_SALTS, Api, Scrubber
 from kvfence.protocol.bodies import decode_body
 from kvfence.protocol.reading import Json, Reading, Spot, Voice
-from kvfence.protocol.shapes import FreeForm, refuse
-from kvfence.protocol.unsafe import NEVER_FORWARDED, UNSAFE
+from kvfence.protocol.tools import settle_tool_choice
 
 _OPENING_CHARS = 256
 _MAX_HEADER_CHARS = 4096
@@ -24,6 +23,8 @@ class Call:
     client_salts: tuple[str, ...]
     headers: Mapping[str, str]
     added_text: tuple[str, ...] = ()
+    alias: str | None = None
+    """The name by which the client asked for the model, if the engine has another."""
 
     @property
     def model(self) -> str:
@@ -36,7 +37,20 @@ class Call:
 
     def pin(self, system_prompt: str) -> None:
         self.api.pin(self.body, system_prompt)
-        self.added_text += (system_prompt,)
+        self.added_text += () if self.api.verbatim else (system_prompt,)
+
+    def rename_model(self, engines_name: str) -> None:
+        self.alias, self.body["model"] = self.model, engines_name
+
+    def scrubber(self) -> Scrubber:
+        scrub = self.api.scrubber(self.body)
+
+        def scrub_and_rename(reply: Json) -> bool:
+            if "model" in reply:
+                reply["model"] = self.alias
+            return scrub(reply) or "model" in reply
+
+        return scrub_and_rename if self.alias else scrub
 
     def keyed_units(self) -> list[bytes]:
         """For each unit, everything that can change its answer."""
@@ -56,33 +70,19 @@ class Call:
 
     def _keyed(self) -> Json:
         keyed = {name: value for name, value in self.body.items() if name not in self.api.unkeyed}
+        if self.alias:
+            keyed[" alias"] = self.alias
         return {**keyed, " headers": self.headers} if self.headers else keyed
 
 
 def parse_call(
-    api: Api,
-    raw: bytes,
-    extra_fields: Sequence[str] = (),
-    reject_unknown: bool = False,
-    headers: Mapping[str, str] | None = None,
+    api: Api, raw: bytes, extra_fields: Collection[str] = (), headers: Mapping[str, str] | None = None
 ) -> Call:
-    given = decode_body(raw)
-    extras = _take_extras(api, given, extra_fields) if extra_fields else {}
-    root, reading = Spot([given], 0), Reading()
+    root, reading = Spot([decode_body(raw)], 0), Reading(verbatim=api.verbatim, extra_fields=extra_fields)
     api.body.visit(root, reading)
-    if reject_unknown and reading.unknown:
-        path = reading.unknown[0]
-        message = f"'{path}' is not a known field. Leave it out, or ask the operator to list it in extra_fields."
-        raise BadRequestError("unknown_field", message, path)
     body = root.holder[0]
-    for name, value in extras.items():
-        if name == "chat_template_kwargs" and isinstance(value, dict):
-            # Some engines hand these to the function that renders the template, as its own arguments.
-            for inner in value.keys() & {*NEVER_FORWARDED, "tokenize"}:
-                refuse(f"{name}.{inner}", "it could replace the template")
-        body[name] = value
-        # Nothing says what a template does with it, so it is trusted no more than a tool's result.
-        FreeForm(Voice.TOOL).visit(Spot(body, name, root), reading)
+    if reading.hosted_tools:
+        settle_tool_choice(body, reading.hosted_tools)
     salts = tuple([body.pop(name, "") for name in CLIENT_SALTS])
     return Call(api, body, reading, salts, _forwarded(api, headers or {}) if api.headers else {})
 
@@ -93,12 +93,3 @@ def _forwarded(api: Api, given: Mapping[str, str]) -> dict[str, str]:
         if not (value.isascii() and value.isprintable() and len(value) <= _MAX_HEADER_CHARS):
             raise BadRequestError("invalid_header", f"{name} must be at most {_MAX_HEADER_CHARS} ASCII characters.")
     return headers
-
-
-def _take_extras(api: Api, given: Json, extra_fields: Sequence[str]) -> Json:
-    names = [
-        name
-        for name in sorted(extra_fields)
-        if name in UNSAFE or not (name in api.body.fields or name in api.body.refused)
-    ]
-    return {name: value for name in names if (value := given.pop(name, None)) is not None}

@@ -1,121 +1,25 @@
 """OpenAI's chat completions."""
 
 from collections.abc import Iterator
+from types import MappingProxyType
 
-from kvfence.protocol.added_text import described_with, prefixed, refuse_around_added_text, refuse_own_system_turns
-from kvfence.protocol.api import Body
-from kvfence.protocol.choices import ENDINGS, NAMED_SCHEMA, OWN_TEXT, SAMPLING, ChoicesApi
-from kvfence.protocol.reading import Json, Voice
-from kvfence.protocol.shapes import (
-    INT64,
-    Either,
-    Flag,
-    FreeForm,
-    Integer,
-    Label,
-    ListOf,
-    MediaPart,
-    OneOf,
-    Parts,
-    Record,
-    Shape,
-    Text,
-    tagged,
-    typed,
+from kvfence.protocol.added_text import (
+    described_with,
+    first_described_with,
+    prefixed,
+    refuse_around_added_text,
+    refuse_around_marker,
+    refuse_own_system_turns,
 )
-from kvfence.protocol.turns import OUTSIDE, final_question
-from kvfence.protocol.unsafe import UNSAFE
+from kvfence.protocol.chat_fields import BODY, REASONING
+from kvfence.protocol.choices import ENDINGS, ChoicesApi, Growing
+from kvfence.protocol.outlines import has_text
+from kvfence.protocol.reading import Json
+from kvfence.protocol.turns import final_question
 
-_REASONING = ("reasoning", "reasoning_content")
-_SHARED_MEDIA = {"content_hash": "it can name media that another tenant sent"}
-_DATA = Label(INT64)
-
-
-def _media(kind: str, source: str, fields: dict[str, Shape], inline: bool = False) -> MediaPart:
-    holder = Record({source: _DATA, **fields}, required=[source], refused=_SHARED_MEDIA)
-    # The client's `uuid` is left out: the gateway sets one of its own.
-    part = typed(kind, {kind: holder}, required=[kind], ignored=["uuid"], refused=_SHARED_MEDIA)
-    return MediaPart(part, kind, source, inline=inline)
-
-
-def _content(voice: Voice) -> Shape:
-    text = Text(voice)
-    part = tagged(
-        "type",
-        typed("text", {"text": text}, required=["text"]),
-        typed("refusal", {"refusal": text}, required=["refusal"]),
-        typed("thinking", {"thinking": text, "closed": Flag()}, required=["thinking"]),
-        _media("image_url", "url", {"detail": Label(16)}),
-        _media("audio_url", "url", {}),
-        _media("video_url", "url", {}),
-        _media("input_audio", "data", {"format": Label(16)}, inline=True),
-        otherwise=OUTSIDE,
-    )
-    return Either({str: text, list: Parts(part)})
-
-
-def _message(roles: OneOf, voice: Voice, **fields: Shape) -> Record:
-    fields = {"role": roles, "name": Text(voice), "content": _content(voice), **fields}
-    return Record(fields, required=["content"], nullable=["content"] if voice is Voice.TOOL else [])
-
-
-_ARGUMENTS = Either({str: Text(Voice.OWN, escaped=True), dict: FreeForm(Voice.OWN)})
-_FUNCTION_CALL = Record({"name": OWN_TEXT, "arguments": _ARGUMENTS}, required=["name"], ignored=["parsed_arguments"])
-_TOOL_CALL = tagged(
-    "type",
-    typed("function", {"id": OWN_TEXT, "function": _FUNCTION_CALL}, required=["function"], ignored=["index"]),
-    typed("custom", {"id": OWN_TEXT, "custom": Record({"name": OWN_TEXT, "input": OWN_TEXT})}, ignored=["index"]),
-    default="function",
-)
-_ASSISTANT = Record(
-    {
-        "role": OneOf("assistant"),
-        "name": OWN_TEXT,
-        **dict.fromkeys(_REASONING, OWN_TEXT),
-        "content": _content(Voice.OWN),
-        "refusal": OWN_TEXT,
-        "tool_calls": ListOf(_TOOL_CALL),
-        "function_call": _FUNCTION_CALL,
-    },
-    nullable=["content"],
-    ignored=["annotations", "parsed"],
-)
-_MESSAGE = tagged(
-    "role",
-    _message(OneOf("system", "developer"), Voice.OWN),
-    _message(OneOf("user"), Voice.USER),
-    _ASSISTANT,
-    _message(OneOf("tool", "function"), Voice.TOOL, tool_call_id=OWN_TEXT),
-)
-
-_FUNCTION = Record(
-    {"name": OWN_TEXT, "description": OWN_TEXT, "parameters": NAMED_SCHEMA["schema"], "strict": Flag()},
-    required=["name"],
-)
-_TOOL = tagged(
-    "type",
-    typed("function", {"function": _FUNCTION}, required=["function"]),
-    typed("custom", {"custom": Either({dict: FreeForm(Voice.OWN)})}, required=["custom"]),
-    default="function",
-)
-_NAME = Record({"name": OWN_TEXT}, required=["name"])
-_TOOL_CHOICE = tagged(
-    "type",
-    typed("function", {"function": _NAME}, required=["function"]),
-    typed("custom", {"custom": _NAME}, required=["custom"]),
-    typed("allowed_tools", {"allowed_tools": FreeForm(Voice.OWN)}),
-    default="function",
-)
-
-
-class ThinkingSwitch(Record):
-    """Of the template's arguments, only the one that turns reasoning on or off."""
-
-    def __init__(self) -> None:
-        super().__init__({"enable_thinking": Flag()})
-
-    def why_refused(self, name: str) -> str:
-        return UNSAFE["chat_template_kwargs"]
+_TEXTS = ("content", "refusal", *REASONING)
+_CALL = MappingProxyType({"name": str, "arguments": str, "input": str})
+_CALL_TEXTS = (("function", "arguments"), ("custom", "input"))
 
 
 class Chat(ChoicesApi):
@@ -123,25 +27,15 @@ class Chat(ChoicesApi):
     summary = "Create a chat completion"
     chunk_object = "chat.completion.chunk"
     answer_object = "chat.completion"
-    body = Body(
+    body = BODY
+    choice_outline = MappingProxyType(
         {
-            "messages": ListOf(_MESSAGE, fewest=1),
-            "tools": ListOf(_TOOL),
-            "tool_choice": Either({str: OneOf("none", "auto", "required"), dict: _TOOL_CHOICE}),
-            "parallel_tool_calls": Flag(),
-            "functions": ListOf(_FUNCTION),
-            "function_call": Either({str: OneOf("none", "auto"), dict: _NAME}),
-            "max_completion_tokens": Integer(0),
-            "logprobs": Flag(),
-            "top_logprobs": Integer(-1, 1024),
-            "reasoning_effort": OWN_TEXT,
-            "verbosity": OWN_TEXT,
-            "chat_template_kwargs": ThinkingSwitch(),
-            **SAMPLING,
-        },
-        required=["messages"],
-        # They ask the provider to keep the exchange, in an account that all tenants share.
-        ignored=["store", "metadata"],
+            "message": {
+                **dict.fromkeys(_TEXTS, str),
+                "function_call": {**_CALL},
+                "tool_calls": [{"function": {**_CALL}, "custom": {**_CALL}}],
+            }
+        }
     )
 
     def pin(self, body: Json, system_prompt: str) -> None:
@@ -150,7 +44,7 @@ class Chat(ChoicesApi):
         body["messages"] = [{"role": "system", "content": system_prompt}, *body["messages"]]
 
     def mark(self, sent: Json, marker: str) -> None:
-        refuse_around_added_text(sent)
+        refuse_around_marker(sent)
         first, *rest = sent["messages"]
         if first["role"] not in ("system", "developer"):
             first, rest = {"role": "system", "content": ""}, sent["messages"]
@@ -159,7 +53,7 @@ class Chat(ChoicesApi):
             kind = "function" if "function" in tools[0] else "custom"
             sent["tools"] = [{**tools[0], kind: described_with(marker, tools[0][kind])}, *tools[1:]]
         if functions := sent.get("functions"):
-            sent["functions"] = [described_with(marker, functions[0]), *functions[1:]]
+            sent["functions"] = first_described_with(marker, functions, "name")
 
     def question(self, body: Json) -> tuple[str, Json] | None:
         return final_question(body, "messages")
@@ -167,14 +61,26 @@ class Chat(ChoicesApi):
     def smallest_request(self, prompt: str) -> Json:
         return {"messages": [{"role": "user", "content": prompt}], "max_tokens": 1, "temperature": 0}
 
+    def has_content(self, answer: Json) -> bool:
+        said = ("content", "refusal", "tool_calls", "function_call")
+        return all(any(has_text(choice["message"].get(name)) for name in said) for choice in answer["choices"])
+
     def spoken(self, answer: Json) -> list[str]:
-        texts = []
+        texts: list[str | None] = []
         for choice in answer["choices"]:
             message = choice["message"]
-            texts += [message.get(field) for field in ("content", "refusal", *_REASONING)]
-            for call in (message.get("function_call"), *map(_called, message.get("tool_calls") or ())):
-                texts += (call or {}).values()
-        return [text if type(text) is str else str(text) for text in texts if text]
+            calls = [call.get("function") or call.get("custom") for call in message.get("tool_calls") or ()]
+            texts += map(message.get, _TEXTS)
+            texts += [call.get(name) for call in (message.get("function_call"), *calls) if call for name in _CALL]
+        return [text for text in texts if text]
+
+    def growing_in(self, choice: Json) -> Iterator[Growing]:
+        delta = choice.get("delta") or {}
+        for name in _TEXTS:
+            yield Growing(name, delta, name, lambda text: {"delta": text})
+        yield Growing("call", delta.get("function_call"), "arguments", lambda text: {"delta": {"function_call": text}})
+        for call in delta.get("tool_calls") or ():
+            yield from (_growing_call(call, kind, field) for kind, field in _CALL_TEXTS)
 
     def whole_choice(self, summed: Json) -> Json:
         message = {"role": "assistant", "content": None, **(summed.pop("delta", None) or {})}
@@ -188,12 +94,15 @@ class Chat(ChoicesApi):
         blank = {"index": choice.get("index", 0), "finish_reason": None}
         said = {name: value for name, value in choice["message"].items() if value not in (None, [])}
         calls = said.pop("tool_calls", None) or ()
-        yield {**blank, "delta": {name: said.pop(name) for name in ("role", *_REASONING) if name in said}}
+        yield {**blank, "delta": {name: said.pop(name) for name in ("role", *REASONING) if name in said}}
         yield {**blank, **rest, "delta": said}
         for index, call in enumerate(calls):
             yield {**blank, "delta": {"tool_calls": [{**call, "index": index}]}}
         yield {**blank, "delta": {}, **{name: choice[name] for name in ENDINGS if name in choice}}
 
 
-def _called(tool_call: Json) -> Json | None:
-    return tool_call.get("function") or tool_call.get("custom")
+def _growing_call(call: Json, kind: str, field: str) -> Growing:
+    index = call.get("index")
+    return Growing(
+        (index, kind), call.get(kind), field, lambda text: {"delta": {"tool_calls": [{"index": index, kind: text}]}}
+    )

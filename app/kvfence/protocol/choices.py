@@ -1,14 +1,17 @@
 """What chat completions and completions have in common: sampling fields, and answers made of `choices`."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import orjson
 
-from kvfence.protocol.api import MAX_ANSWER_BYTES, Api, Transcript
+from kvfence.protocol.api import MAX_ANSWER_BYTES, Api, Fragment, Scrubber, Transcript
 from kvfence.protocol.deltas import DeltaSum
+from kvfence.protocol.omissions import ignored
+from kvfence.protocol.outlines import Outline, conforms
 from kvfence.protocol.prompts import TokenBias, TokenIds, is_batch
 from kvfence.protocol.reading import Json, Voice
 from kvfence.protocol.shapes import (
@@ -26,10 +29,12 @@ from kvfence.protocol.shapes import (
     typed,
 )
 from kvfence.protocol.sse import Event, encode_event
+from kvfence.protocol.template_fields import TRUNCATION
 
 MAX_CHOICES = 128
 DONE = b"data: [DONE]\n\n"
 ENDINGS = ("finish_reason", "stop_reason", "matched_stop")
+JSON_FORMATS = ("json_object", "json_schema")
 _FAILED_ENDINGS = (None, "", "abort", "error", "content_filter")
 
 OWN_TEXT = Text(Voice.OWN)
@@ -57,7 +62,8 @@ SAMPLING: Mapping[str, Shape] = MappingProxyType(
         ),
         "stream": Flag(),
         "stream_options": Record(
-            {"include_usage": Flag(), "continuous_usage_stats": Flag()}, ignored=["include_obfuscation"]
+            {"include_usage": Flag(), "continuous_usage_stats": Flag()},
+            omitted=ignored("it only pads events", "include_obfuscation"),
         ),
         "user": Label(),
         "safety_identifier": Label(),
@@ -80,6 +86,13 @@ SAMPLING: Mapping[str, Shape] = MappingProxyType(
         "return_token_ids": Flag(),
         "return_tokens_as_token_ids": Flag(),
         "return_prompt_text": Flag(),
+        "return_token_offsets": Flag(),
+        "logprob_token_ids": TokenIds(),
+        "length_penalty": Number(-100, 100),
+        "watermarking": Flag(),
+        "stream_interval": Integer(1),
+        "repetition_detection": FreeForm(),
+        **TRUNCATION,
         **dict.fromkeys(
             ["structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"], FreeForm()
         ),
@@ -91,9 +104,38 @@ def _wants_usage(body: Json) -> bool:
     return bool(body.get("stream_options", {}).get("include_usage"))
 
 
+def _choices_asked(body: Json) -> int:
+    choices: int = body.get("n", 1)
+    return choices * (len(body["prompt"]) if is_batch(body.get("prompt")) else 1)
+
+
+def _finished_in(chunk: Json) -> list[Hashable]:
+    return [choice.get("index", 0) for choice in chunk.get("choices") or () if choice.get("finish_reason")]
+
+
+def asks_for_json_grammar(body: Json) -> bool:
+    """Whether it does so through one of vLLM's own fields."""
+    grammar = body.get("structured_outputs")
+    return "guided_json" in body or (type(grammar) is dict and bool(grammar.get("json") or grammar.get("json_object")))
+
+
+class Growing(NamedTuple):
+    """A place in a chunk's choice where a text may grow."""
+
+    key: Hashable
+    holder: Json | None
+    field: str
+    choice_with: Callable[[Json], Json]
+    """Makes a choice round a new holder."""
+
+
 class ChoicesApi(Api):
     chunk_object: ClassVar[str]
     answer_object: ClassVar[str]
+    choice_outline: ClassVar[Mapping[str, Outline]]
+
+    @abstractmethod
+    def growing_in(self, choice: Json) -> Iterator[Growing]: ...
 
     @abstractmethod
     def whole_choice(self, summed: Json) -> Json:
@@ -112,12 +154,27 @@ class ChoicesApi(Api):
         return sent
 
     def is_complete(self, answer: Json, sent: Json) -> bool:
-        prompts = len(sent["prompt"]) if is_batch(sent.get("prompt")) else 1
         endings = [choice.get("finish_reason") for choice in answer["choices"]]
-        return len(endings) >= prompts * sent.get("n", 1) and not any(end in _FAILED_ENDINGS for end in endings)
+        return len(endings) >= _choices_asked(sent) and not any(end in _FAILED_ENDINGS for end in endings)
 
-    def transcript(self, body: Json) -> Transcript:
-        return ChoicesTranscript(self, body)
+    def is_well_formed(self, answer: Json) -> bool:
+        return conforms(answer, {"choices": [{"index": int, **self.choice_outline}]})
+
+    def answers_in_json(self, body: Json) -> bool:
+        return body.get("response_format", {}).get("type") in JSON_FORMATS or asks_for_json_grammar(body)
+
+    def transcript(self, body: Json, scrub: Scrubber) -> Transcript:
+        return ChoicesTranscript(self, body, scrub)
+
+    def fragments(self, event: Json) -> Iterator[Fragment]:
+        for choice in event.get("choices") or ():
+            index = choice.get("index", 0)
+            for text in self.growing_in(choice):
+                if text.holder and type(text.holder.get(text.field)) is str:
+                    yield Fragment(index, text.key, text.holder, text.field, partial(_chunk_with, event, index, text))
+
+    def groups_ended(self, event: Json) -> list[Hashable]:
+        return _finished_in(event)
 
     def replay(self, answer: Json, body: Json) -> bytes:
         head = {name: value for name, value in answer.items() if name not in ("choices", "usage")}
@@ -131,10 +188,16 @@ class ChoicesApi(Api):
         return b"".join(map(encode_event, chunks)) + DONE
 
 
+def _chunk_with(model_chunk: Json, index: int, growing: Growing, text: str) -> Json:
+    head: Json = {name: model_chunk[name] for name in ("id", "object", "created", "model") if name in model_chunk}
+    return {**head, "choices": [{"index": index, **growing.choice_with({growing.field: text}), "finish_reason": None}]}
+
+
 class ChoicesTranscript(Transcript):
-    def __init__(self, api: ChoicesApi, body: Json) -> None:
+    def __init__(self, api: ChoicesApi, body: Json, scrub: Scrubber) -> None:
         self._api = api
-        self._scrub = api.scrubber(body)
+        self._scrub = scrub
+        self._unfinished = set[Hashable](range(_choices_asked(body)))
         self._wants_usage = _wants_usage(body)
         self._sum = DeltaSum()
         self._usage: Json | None = None
@@ -160,10 +223,14 @@ class ChoicesTranscript(Transcript):
                 return encode_event(chunk) if chunk.get("choices") else b""
         return encode_event(chunk) if changed else event.raw
 
+    def last_event(self) -> Event | None:
+        return None if self._unfinished else Event(DONE, b"[DONE]")
+
     def _assemble(self, chunk: Json) -> None:
+        self._unfinished.difference_update(_finished_in(chunk))
         if not self.too_large:
             self._sum.add(chunk)
-            self.too_large = self._sum.size > MAX_ANSWER_BYTES
+            self.too_large, self.lossy = self._sum.size > MAX_ANSWER_BYTES, self._sum.lossy
 
     def answer(self) -> Json:
         answer = self._sum.result()

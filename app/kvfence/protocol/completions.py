@@ -1,26 +1,30 @@
 """OpenAI's completions, whose prompt is the client's own template."""
 
 from collections.abc import Iterator
+from types import MappingProxyType
 
 from kvfence.errors import BadRequestError
-from kvfence.protocol.added_text import refuse_around_added_text
+from kvfence.protocol.added_text import refuse_around_marker
 from kvfence.protocol.api import Body
-from kvfence.protocol.choices import MAX_CHOICES, SAMPLING, ChoicesApi
+from kvfence.protocol.choices import MAX_CHOICES, SAMPLING, ChoicesApi, Growing
+from kvfence.protocol.outlines import has_text
 from kvfence.protocol.prompts import RawPrompts
 from kvfence.protocol.reading import Json, Voice
-from kvfence.protocol.shapes import Integer, Text
+from kvfence.protocol.shapes import Flag, Integer, Text
 
 
 class Completions(ChoicesApi):
     route = "/v1/completions"
     summary = "Create a completion"
     chunk_object = answer_object = "text_completion"
+    choice_outline = MappingProxyType({"text": str})
     body = Body(
         {
             "prompt": RawPrompts(),
             "suffix": Text(Voice.RAW),
             "best_of": Integer(1, MAX_CHOICES),
             "logprobs": Integer(-1, 1024),
+            "add_special_tokens": Flag(),
             **SAMPLING,
         },
         required=["prompt"],
@@ -29,7 +33,7 @@ class Completions(ChoicesApi):
     )
 
     def mark(self, sent: Json, marker: str) -> None:
-        refuse_around_added_text(sent)
+        refuse_around_marker(sent, adds_special_tokens=True)
         prompt = sent["prompt"]
         if isinstance(prompt, str):
             sent["prompt"] = marker + prompt
@@ -42,8 +46,14 @@ class Completions(ChoicesApi):
     def smallest_request(self, prompt: str) -> Json:
         return {"prompt": prompt, "max_tokens": 1, "temperature": 0}
 
+    def has_content(self, answer: Json) -> bool:
+        return all(has_text(choice["text"]) for choice in answer["choices"])
+
     def spoken(self, answer: Json) -> list[str]:
-        return [str(choice["text"]) for choice in answer["choices"]]
+        return [choice["text"] for choice in answer["choices"]]
+
+    def growing_in(self, choice: Json) -> Iterator[Growing]:
+        yield Growing("text", choice, "text", dict)
 
     def whole_choice(self, summed: Json) -> Json:
         return {"index": 0, "text": "", "logprobs": None, **summed}

@@ -9,6 +9,8 @@ from kvfence.protocol.reading import Json
 _GROWING_TEXT = frozenset(
     {"content", "text", "reasoning", "reasoning_content", "refusal", "arguments", "name", "thinking", "partial_json"}
 )
+_GROWING_LISTS = frozenset({"annotations", "citations"})
+_REPEATED = frozenset({"role", "id", "type", "index"})
 _FRAGMENT_OVERHEAD = 16
 
 
@@ -28,31 +30,33 @@ class DeltaSum:
     def __init__(self) -> None:
         self._total: Json = {}
         self.size = 0
+        self.lossy = False
+        """A field of a delta came in several pieces, and nothing says how they join."""
 
     def add(self, delta: Json) -> None:
-        self._merge(self._total, delta)
+        self._merge(self._total, delta, in_delta=False)
 
     def result(self) -> Json:
         total: Json = _settled(self._total)
         return total
 
-    def _merge(self, total: Json, delta: Json) -> None:
+    def _merge(self, total: Json, delta: Json, in_delta: bool) -> None:
         for name, value in delta.items():
             kind = type(value)
             if kind is str and name in _GROWING_TEXT:
-                self._add_text(_slot(total, name, _Text), name, value)
+                self._add_text(self._slot(total, name, _Text), name, value)
             elif kind is dict:
-                self._merge(_slot(total, name, dict), value)
+                self._merge(self._slot(total, name, dict), value, in_delta or name == "delta")
             elif kind is list and name in ("choices", "tool_calls", "blocks"):
-                self._add_indexed(_slot(total, name, _Indexed), value)
+                self._add_indexed(self._slot(total, name, _Indexed), value, in_delta or name == "blocks")
             elif kind is list:
-                items = orjson.dumps(value)
-                _slot(total, name, _Items).append(items)
-                self.size += len(items) + _FRAGMENT_OVERHEAD
+                self._add_items(self._slot(total, name, _Items), value, in_delta and name not in _GROWING_LISTS)
             elif name not in total:
                 total[name] = value
                 self.size += len(name) + _FRAGMENT_OVERHEAD
             elif value is not None and value != "":
+                is_repeat = name in _REPEATED and total[name] == value
+                self.lossy |= in_delta and not is_repeat and total[name] not in (None, "")
                 total[name] = value
 
     def _add_text(self, text: _Text, name: str, fragment: str) -> None:
@@ -61,20 +65,26 @@ class DeltaSum:
             text.append(fragment)
             self.size += len(fragment) + _FRAGMENT_OVERHEAD
 
-    def _add_indexed(self, indexed: _Indexed, items: list[Json]) -> None:
+    def _add_items(self, arrays: _Items, items: list[Any], comes_whole: bool) -> None:
+        if items:
+            self.lossy |= comes_whole and bool(arrays)
+            arrays.append(orjson.dumps(items))
+            self.size += len(arrays[-1]) + _FRAGMENT_OVERHEAD
+
+    def _add_indexed(self, indexed: _Indexed, items: list[Json], in_delta: bool) -> None:
         for item in items:
             index = item.get("index")
             if index is None:
                 # Without an index, an id marks the start of the next one.
                 index = len(indexed) if item.get("id") else max(len(indexed) - 1, 0)
-            self._merge(indexed.setdefault(index, {}), item)
+            self._merge(indexed.setdefault(index, {}), item, in_delta)
 
-
-def _slot(total: Json, name: str, kind: type) -> Any:
-    slot = total.get(name)
-    if type(slot) is not kind:
-        slot = total[name] = kind()
-    return slot
+    def _slot(self, total: Json, name: str, kind: type) -> Any:
+        slot = total.get(name)
+        if type(slot) is not kind:
+            self.lossy |= bool(_settled(slot))
+            slot = total[name] = kind()
+        return slot
 
 
 def _settled(value: Any) -> Any:

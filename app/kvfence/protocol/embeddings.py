@@ -1,53 +1,94 @@
 """OpenAI's embeddings, cached input by input."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
+from types import MappingProxyType
 from typing import Any
 
 import orjson
 
-from kvfence.protocol.api import Api, Body, Usage
-from kvfence.protocol.prompts import RawPrompts, is_batch
-from kvfence.protocol.reading import Json
-from kvfence.protocol.shapes import Integer, Label, OneOf
+from kvfence.protocol.api import Body, VerbatimApi
+from kvfence.protocol.chat_fields import MESSAGES
+from kvfence.protocol.prompts import MAX_BATCH, RawPrompts, is_batch
+from kvfence.protocol.reading import Json, Reading, Spot
+from kvfence.protocol.shapes import Flag, Integer, Label, ListOf, OneOf, Shape, missing
+from kvfence.protocol.template_fields import TEMPLATE, TRUNCATION
+
+POOLING: Mapping[str, Shape] = MappingProxyType(
+    {**TRUNCATION, "padding": Label(16), "use_activation": Flag(), "user": Label(), "safety_identifier": Label()}
+)
+
+
+def _turn_depth(value: object) -> int:
+    """1 for a conversation, 2 for a batch of them, and 0 for anything else."""
+    for depth in (1, 2):
+        value = value[0] if type(value) is list and value else None
+        if type(value) is dict:
+            return depth
+    return 0
+
+
+class _Conversations(Shape):
+    """A conversation, a batch of them, or else what `otherwise` takes."""
+
+    def __init__(self, otherwise: Shape) -> None:
+        self.by_depth = (otherwise, MESSAGES, ListOf(MESSAGES, most=MAX_BATCH))
+
+    def visit(self, spot: Spot, reading: Reading) -> None:
+        self.by_depth[_turn_depth(spot.holder[spot.key])].visit(spot, reading)
+
+    def schema(self) -> Json:
+        return {"anyOf": [shape.schema() for shape in dict.fromkeys(self.by_depth)]}
+
+
+class _EmbeddingsBody(Body):
+    def visit(self, spot: Spot, reading: Reading) -> None:
+        super().visit(spot, reading)
+        if spot.holder[spot.key].keys().isdisjoint(("input", "messages")):
+            missing("input")
+
+
+def _is_conversation(body: Json) -> bool:
+    """These are cached whole, as one unit."""
+    return "messages" in body or _turn_depth(body["input"]) > 0
 
 
 def _inputs(body: Json) -> list[Any]:
     return body["input"] if is_batch(body["input"]) else [body["input"]]
 
 
-class Embeddings(Api):
+class Embeddings(VerbatimApi):
     route = "/v1/embeddings"
     summary = "Create embeddings"
-    generates = False
-    body = Body(
+    body = _EmbeddingsBody(
         {
-            "input": RawPrompts(),
+            "input": _Conversations(RawPrompts()),
+            "messages": _Conversations(MESSAGES),
+            # vLLM's `bytes` formats are not JSON, so they could be neither split nor stored.
             "encoding_format": OneOf("float", "base64"),
+            "embed_dtype": Label(16),
+            "endianness": Label(16),
             "dimensions": Integer(1),
-            "user": Label(),
-            "safety_identifier": Label(),
+            **TEMPLATE,
+            **POOLING,
         },
-        required=["input"],
+        required=[],
     )
-
-    def pin(self, body: Json, system_prompt: str) -> None:
-        """An embedding follows no instructions."""
-
-    def mark(self, sent: Json, marker: str) -> None:
-        """A marker would change the vector, so an engine with no salt gets embeddings unfenced."""
 
     def smallest_request(self, prompt: str) -> Json:
         return {"input": prompt}
 
     def units(self, body: Json) -> list[Json]:
-        return [{**body, "input": one} for one in _inputs(body)]
+        return [body] if _is_conversation(body) else [{**body, "input": one} for one in _inputs(body)]
 
     def outbound(self, body: Json, wanted: Sequence[int]) -> Json:
-        inputs = _inputs(body)
-        return dict(body) if len(wanted) == len(inputs) else {**body, "input": [inputs[index] for index in wanted]}
+        if _is_conversation(body) or len(wanted) == len(inputs := _inputs(body)):
+            return dict(body)
+        return {**body, "input": [inputs[index] for index in wanted]}
 
     def split(self, answer: Json, sent: Json) -> list[Json]:
+        if _is_conversation(sent):
+            return [{**answer, "usage": {"prompt_tokens": self.usage(answer).prompt_tokens or 0}}]
         inputs, data = _inputs(sent), sorted(answer["data"], key=lambda item: item["index"])
         if [item["index"] for item in data] != list(range(len(inputs))):
             raise ValueError("not one embedding for each input")
@@ -57,14 +98,15 @@ class Embeddings(Api):
             for item, share in zip(data, shares, strict=True)
         ]
 
-    def join(self, answers: Sequence[bytes]) -> tuple[bytes, Usage]:
+    def join(self, answers: Sequence[bytes]) -> Json:
         # Input by input, so that a large batch never holds the interpreter for long.
-        tokens, data = 0, []
-        for index, answer in enumerate(map(orjson.loads, answers)):
+        tokens = 0
+        data: list[orjson.Fragment] = []
+        for answer in map(orjson.loads, answers):
             tokens += answer["usage"]["prompt_tokens"]
-            data.append(orjson.Fragment(orjson.dumps({**answer["data"][0], "index": index})))
-        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return orjson.dumps({**orjson.loads(answers[0]), "data": data, "usage": usage}), Usage(tokens)
+            for item in answer["data"]:
+                data.append(orjson.Fragment(orjson.dumps({**item, "index": len(data)})))
+        return {**orjson.loads(answers[0]), "data": data, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
 
     def is_complete(self, answer: Json, sent: Json) -> bool:
         return all(item.get("embedding") for item in answer["data"])

@@ -24,7 +24,6 @@ class Hazard(StrEnum):
     SECRET = "it shows what the gateway added to the request"
     SERVICE = "it changes how the engine serves other tenants"
     WEIGHTS = "it selects weights that the model allow list does not cover"
-    TEMPLATE = "it changes how the prompt is rendered"
     INTERNALS = "it shows the engine's internals"
 
 
@@ -39,6 +38,8 @@ class Engine:
     """Request fields, with spaces between."""
     stripped: str = ""
     """Reply fields, with spaces between."""
+    own_fields: str = ""
+    """Request fields that only this engine reads, where it has no `/openapi.json` to list them."""
     takes_media_ids: bool = False
     routing_field: str | None = None
     """A field that keeps a tenant's requests near its cache, without promising isolation."""
@@ -61,8 +62,7 @@ ENGINES = MappingProxyType(
                 Hazard.CODE: "chat_template",
                 Hazard.PROMPT: "prompt_embeds",
                 Hazard.SERVICE: "priority logits_processors mm_processor_kwargs media_io_kwargs",
-                Hazard.TEMPLATE: "chat_template_kwargs documents continue_final_message add_generation_prompt "
-                "add_special_tokens truncate_prompt_tokens truncation_side",
+                Hazard.INTERNALS: "routed_experts_prompt_start mm_payload",
             },
             stripped="metrics kv_transfer_params ec_transfer_params routed_experts cache_salt",
             takes_media_ids=True,
@@ -111,6 +111,10 @@ ENGINES = MappingProxyType(
                 Hazard.INTERNALS: "return_progress timings_per_token",
             },
             stripped="timings prompt_progress __verbose",
+            own_fields="grammar json_schema samplers typical_p top_n_sigma repeat_penalty repeat_last_n n_predict "
+            "n_keep n_probs n_indent min_keep mirostat mirostat_tau mirostat_eta dynatemp_range dynatemp_exponent "
+            "dry_multiplier dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers xtc_probability "
+            "xtc_threshold t_max_predict_ms post_sampling_probs reasoning_format",
         ),
         "ollama": Engine(Fence.MARKER, _NEVER_SHOWN, refused={Hazard.SECRET: "_debug_render_only"}),
         "openai": Engine(

@@ -1,5 +1,6 @@
 """Anthropic's Messages API, and its count of tokens."""
 
+from collections.abc import Hashable, Iterator
 from types import MappingProxyType
 
 import orjson
@@ -8,13 +9,15 @@ from kvfence.errors import BadRequestError, RequestError
 from kvfence.protocol import messages_stream
 from kvfence.protocol.added_text import (
     PINNED,
-    described_with,
+    first_described_with,
     prefixed,
     refuse_around_added_text,
+    refuse_around_marker,
     refuse_own_system_turns,
 )
-from kvfence.protocol.api import Api, Transcript, Usage, count, error_type
+from kvfence.protocol.api import Api, Fragment, Scrubber, Transcript, Usage, count, error_type
 from kvfence.protocol.messages_fields import BODY, COUNT_BODY
+from kvfence.protocol.outlines import conforms, has_text
 from kvfence.protocol.reading import Json
 from kvfence.protocol.sse import encode_event
 from kvfence.protocol.turns import final_question
@@ -39,10 +42,10 @@ class _AnthropicApi(Api):
         body["system"] = system_prompt
 
     def mark(self, sent: Json, marker: str) -> None:
-        refuse_around_added_text(sent)
+        refuse_around_marker(sent)
         sent["system"] = prefixed(sent.get("system", ""), marker)
         if tools := sent.get("tools"):
-            sent["tools"] = [described_with(marker, tools[0]), *tools[1:]]
+            sent["tools"] = first_described_with(marker, tools, "input_schema")
 
     def smallest_request(self, prompt: str) -> Json:
         return {"messages": [{"role": "user", "content": prompt}], "max_tokens": 1, "temperature": 0}
@@ -63,14 +66,20 @@ class Messages(_AnthropicApi):
     def is_complete(self, answer: Json, sent: Json) -> bool:
         return answer.get("stop_reason") not in _FAILED_ENDINGS
 
+    def has_content(self, answer: Json) -> bool:
+        return any(block.get("type") == "tool_use" or has_text(block.get("text")) for block in answer["content"])
+
+    def is_well_formed(self, answer: Json) -> bool:
+        block = {**dict.fromkeys(["text", "thinking", "signature", "name"], str), "input": dict}
+        return conforms(answer, {"content": [block], "usage": dict})
+
     def spoken(self, answer: Json) -> list[str]:
-        said = [
-            block[name]
-            for block in answer["content"]
-            for name in ("text", "thinking", "name", "input")
-            if block.get(name)
-        ]
-        return [text if type(text) is str else orjson.dumps(text).decode() for text in said]
+        texts = [block.get(name) for block in answer["content"] for name in ("text", "thinking", "name")]
+        inputs = [orjson.dumps(block["input"]).decode() for block in answer["content"] if block.get("input")]
+        return [text for text in (*texts, *inputs) if text]
+
+    def answers_in_json(self, body: Json) -> bool:
+        return "output_format" in body or "format" in body.get("output_config", ())
 
     def usage(self, answer: Json) -> Usage:
         """Here `input_tokens` leaves out those that were read from a cache, or written to one."""
@@ -81,8 +90,15 @@ class Messages(_AnthropicApi):
         )
         return Usage(prompt, count(usage.get("output_tokens")), cached)
 
-    def transcript(self, body: Json) -> Transcript:
-        return messages_stream.MessageTranscript(self.scrubber(body))
+    def transcript(self, body: Json, scrub: Scrubber) -> Transcript:
+        return messages_stream.MessageTranscript(scrub)
+
+    def fragments(self, event: Json) -> Iterator[Fragment]:
+        return messages_stream.fragments(event)
+
+    def groups_ended(self, event: Json) -> list[Hashable]:
+        is_signed = (event.get("delta") or {}).get("type") == "signature_delta"
+        return [event["index"]] if is_signed or event.get("type") == "content_block_stop" else []
 
     def replay(self, answer: Json, body: Json) -> bytes:
         return messages_stream.replay(answer)

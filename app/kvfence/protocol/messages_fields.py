@@ -1,13 +1,14 @@
 """What a request to Anthropic's Messages API may hold."""
 
+import re
 from types import MappingProxyType
 
 from kvfence.protocol.api import Body
-from kvfence.protocol.chat import ThinkingSwitch
 from kvfence.protocol.choices import OWN_TEXT, SAMPLING
-from kvfence.protocol.reading import Reading, Spot, Voice
+from kvfence.protocol.omissions import ACCOUNT, OUTSIDE, REPLY_ONLY, STORED, ignored, named, refused
+from kvfence.protocol.parts import DATA
+from kvfence.protocol.reading import Json, Voice
 from kvfence.protocol.shapes import (
-    INT64,
     Either,
     Flag,
     FreeForm,
@@ -23,86 +24,154 @@ from kvfence.protocol.shapes import (
     tagged,
     typed,
 )
-from kvfence.protocol.turns import OUTSIDE
+from kvfence.protocol.template_fields import TEMPLATE_ARGUMENTS
+from kvfence.protocol.tools import ClientTool, Tools
 
-_DATA = Label(INT64)
+_OWN_JSON = FreeForm(Voice.OWN)
 _CACHE_CONTROL = Record({"type": Label(32), "ttl": Label(32)})
+_CLIENT_TOOL_TYPE = re.compile(r"custom|(bash|text_editor|computer|computer_toolset|browser_toolset|memory|wait)_\d+")
 
-
-def _block(kind: str, fields: dict[str, Shape], *required: str, ignored: tuple[str, ...] = ()) -> Record:
-    return typed(kind, {**fields, "cache_control": _CACHE_CONTROL}, required=required, ignored=ignored)
-
-
-class _Image(MediaPart):
-    """Its source is inline data or a URL."""
-
-    def __init__(self) -> None:
-        inline = typed(
-            "base64",
-            {"media_type": OneOf("image/jpeg", "image/png", "image/gif", "image/webp"), "data": _DATA},
-            required=["data"],
-        )
-        source = tagged("type", inline, typed("url", {"url": _DATA}, required=["url"]), otherwise=OUTSIDE)
-        super().__init__(_block("image", {"source": source}, "source"), "source", "url")
-        self._inline = MediaPart(self.record, "source", "data", inline=True)
-
-    def visit(self, spot: Spot, reading: Reading) -> None:
-        source = spot.holder[spot.key].get("source")
-        if isinstance(source, dict) and source.get("type") == "base64":
-            return self._inline.visit(spot, reading)
-        super().visit(spot, reading)
-
-
-def _content(voice: Voice, *more: Record | MediaPart) -> Shape:
-    text = _block("text", {"text": Text(voice)}, "text", ignored=("citations", "parsed_output"))
-    return Either({str: Text(voice), list: Parts(tagged("type", text, *more, otherwise=OUTSIDE))})
-
-
-_RESULT = _content(Voice.TOOL, _Image(), _block("tool_reference", {"tool_name": OWN_TEXT}))
-_USER = _content(
-    Voice.USER, _Image(), _block("tool_result", {"tool_use_id": OWN_TEXT, "content": _RESULT, "is_error": Flag()})
+_TOOL_FIELDS = Record(
+    {
+        **dict.fromkeys(["type", "name", "description"], OWN_TEXT),
+        **dict.fromkeys(["input_schema", "input_examples", "configs", "allowed_callers"], _OWN_JSON),
+        **dict.fromkeys(["strict", "defer_loading", "eager_input_streaming", "enable_zoom"], Flag()),
+        **dict.fromkeys(["display_width_px", "display_height_px", "display_number"], Integer()),
+        **dict.fromkeys(["max_characters", "max_wait_seconds"], Integer()),
+        "cache_control": _CACHE_CONTROL,
+    }
 )
-_ASSISTANT = _content(
-    Voice.OWN,
-    _block("thinking", {"thinking": OWN_TEXT, "signature": _DATA}, "thinking"),
-    _block("redacted_thinking", {"data": _DATA}),
-    _block("tool_use", {"id": OWN_TEXT, "name": OWN_TEXT, "input": FreeForm(Voice.OWN)}, "name", ignored=("caller",)),
+
+
+def _is_hosted(tool: Json) -> bool:
+    """No hosted tool brings a schema of its own."""
+    return "input_schema" not in tool and not _CLIENT_TOOL_TYPE.fullmatch(tool["type"])
+
+
+_TOOL = ClientTool(_TOOL_FIELDS, _is_hosted)
+
+
+def _block(kind: str, *required: str, **fields: Shape) -> Record:
+    omitted = ignored(REPLY_ONLY, "parsed_output")
+    return typed(kind, {**fields, "cache_control": _CACHE_CONTROL}, required=required, omitted=omitted)
+
+
+def _text(voice: Voice) -> Record:
+    return _block("text", "text", text=Text(voice), citations=_OWN_JSON)
+
+
+def _blocks(voice: Voice, *more: Record | MediaPart) -> Shape:
+    return Either({str: Text(voice), list: Parts(tagged("type", _text(voice), *more, otherwise=OUTSIDE))})
+
+
+def _base64(*media_types: str) -> MediaPart:
+    source = typed("base64", {"media_type": OneOf(*media_types), "data": DATA}, required=["data"])
+    return MediaPart(source, "data", inline=True, takes_id=False)
+
+
+_URL = MediaPart(typed("url", {"url": DATA}, required=["url"]), "url", takes_id=False)
+_IMAGE_SOURCE = tagged(
+    "type", _base64("image/jpeg", "image/png", "image/gif", "image/webp"), _URL, default="base64", otherwise=OUTSIDE
 )
-_CONTENTS = {"user": _USER, "assistant": _ASSISTANT, "system": _content(Voice.OWN)}
-_MESSAGE = tagged(
-    "role",
-    *[Record({"role": OneOf(role), "content": content}, required=["content"]) for role, content in _CONTENTS.items()],
+_IMAGE = _block("image", "source", source=_IMAGE_SOURCE, transformations=FreeForm())
+
+_QUOTED = Text(Voice.TOOL)
+_CITATIONS = Record({"enabled": Flag()})
+_DOCUMENT_SOURCE = tagged(
+    "type",
+    typed("text", {"media_type": OneOf("text/plain"), "data": _QUOTED}, required=["data"]),
+    typed("content", {"content": _blocks(Voice.TOOL, _IMAGE)}, required=["content"]),
+    _base64("application/pdf"),
+    _URL,
+    otherwise=OUTSIDE,
 )
-_TOOL_FIELDS: dict[str, Shape] = {
-    **dict.fromkeys(["name", "description"], OWN_TEXT),
-    **dict.fromkeys(["input_schema", "input_examples"], FreeForm(Voice.OWN)),
-    **dict.fromkeys(["strict", "defer_loading", "eager_input_streaming"], Flag()),
-}
+_MATERIAL = (
+    _IMAGE,
+    _block("document", "source", source=_DOCUMENT_SOURCE, title=_QUOTED, context=_QUOTED, citations=_CITATIONS),
+    _block("search_result", source=_QUOTED, title=_QUOTED, content=_blocks(Voice.TOOL), citations=_CITATIONS),
+    _block("tool_reference", tool_name=OWN_TEXT, name=OWN_TEXT),
+)
+_BROWSER_STATE = _block("browser_state", tabs=FreeForm(Voice.TOOL), state_changes=FreeForm(Voice.TOOL))
+_RESULT = _block(
+    "tool_result",
+    tool_use_id=OWN_TEXT,
+    content=_blocks(Voice.TOOL, *_MATERIAL, _BROWSER_STATE),
+    is_error=Flag(),
+    status=Label(32),
+    toolset_name=OWN_TEXT,
+)
+_USE = _block("tool_use", "name", id=OWN_TEXT, name=OWN_TEXT, input=_OWN_JSON, caller=_OWN_JSON, toolset_name=OWN_TEXT)
+_CHANGED_TOOL = tagged(
+    "type",
+    typed("tool_reference", {"name": OWN_TEXT}),
+    typed("tool_definition", {"definition": _TOOL}),
+    otherwise=OUTSIDE,
+)
+_TOOL_CHANGES = [_block(kind, tool=_CHANGED_TOOL) for kind in ("tool_addition", "tool_removal")]
+
+
+def _message(role: str, voice: Voice) -> Record:
+    content = _blocks(
+        voice,
+        *_MATERIAL,
+        *_TOOL_CHANGES,
+        _USE,
+        _RESULT,
+        _block("thinking", "thinking", thinking=Text(voice), signature=DATA),
+        _block("redacted_thinking", data=DATA),
+        _block(
+            "compaction",
+            content=Text(voice),
+            encrypted_content=DATA,
+            signature=DATA,
+            tool_changes=ListOf(tagged("type", *_TOOL_CHANGES)),
+        ),
+    )
+    fields = {"role": OneOf(role), "content": content, "clear_at": Label(32), "output_config": _OWN_JSON}
+    return Record(fields, required=["content"])
+
+
+_MESSAGE = tagged("role", _message("user", Voice.USER), _message("assistant", Voice.OWN), _message("system", Voice.OWN))
+_FORMAT = typed("json_schema", {"schema": _OWN_JSON})
 _PROMPT = MappingProxyType(
     {
-        "system": _content(Voice.OWN),
+        "system": _blocks(Voice.OWN),
         "messages": ListOf(_MESSAGE, fewest=1),
-        "tools": ListOf(tagged("type", _block("custom", _TOOL_FIELDS, "name"), default="custom", otherwise=OUTSIDE)),
+        "tools": Tools(_TOOL),
         "tool_choice": Record(
             {"type": OneOf("auto", "any", "tool", "none"), "name": OWN_TEXT, "disable_parallel_tool_use": Flag()}
         ),
-        "thinking": Record({"type": Label(32), "budget_tokens": Integer(0), "display": Label(32)}),
-        "output_config": Record({"effort": OWN_TEXT, "format": typed("json_schema", {"schema": FreeForm(Voice.OWN)})}),
+        "thinking": Record(
+            {"type": Label(32), "budget_tokens": Integer(0), "display": Label(32), "block_binding": FreeForm()}
+        ),
+        "output_config": Record({"effort": OWN_TEXT, "format": _FORMAT, "task_budget": _OWN_JSON}),
+        "output_format": _FORMAT,
+        **dict.fromkeys(["context_management", "compaction"], _OWN_JSON),
         "cache_control": _CACHE_CONTROL,
-        "chat_template_kwargs": ThinkingSwitch(),
+        "chat_template_kwargs": TEMPLATE_ARGUMENTS,
     }
 )
-_REFUSED = MappingProxyType(dict.fromkeys(["container", "mcp_servers"], OUTSIDE))
+_OMITTED = MappingProxyType(
+    {
+        **refused(OUTSIDE, "container", "mcp_servers"),
+        **refused(STORED, "thread"),
+        **named(STORED, "diagnostics", "resumption", "fallback_credit_token"),
+        **named(ACCOUNT, "service_tier", "speed", "billing_policy", "user_profile_id", "workspace_id"),
+        **named("it selects models that the allow list does not cover", "fallbacks"),
+    }
+)
 
-COUNT_BODY = Body(_PROMPT, required=["messages"], ignored=["metadata"], refused=_REFUSED)
+COUNT_BODY = Body(_PROMPT, required=["messages"], omitted=_OMITTED | ignored("it is not counted", "metadata"))
 BODY = Body(
     {
         **_PROMPT,
         "max_tokens": Integer(0),
         "stop_sequences": ListOf(Label(), most=1024),
         "metadata": Record({"user_id": Label()}),
-        **{name: SAMPLING[name] for name in ("temperature", "top_p", "top_k", "stream")},
+        "inference_geo": Label(64),
+        "server_timeout_minutes": Integer(0),
+        **{name: SAMPLING[name] for name in ("temperature", "top_p", "top_k", "stream", "watermarking")},
     },
     required=["messages", "max_tokens"],
-    refused=_REFUSED,
+    omitted=_OMITTED,
 )

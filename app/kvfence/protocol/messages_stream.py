@@ -1,15 +1,20 @@
 """The Messages API's stream: following one, and making one from a whole message."""
 
 from collections.abc import Iterator
+from functools import partial
+from types import MappingProxyType
 
 import orjson
 
-from kvfence.protocol.api import MAX_ANSWER_BYTES, Scrubber, Transcript
+from kvfence.protocol.api import MAX_ANSWER_BYTES, Fragment, Scrubber, Transcript
 from kvfence.protocol.deltas import DeltaSum
 from kvfence.protocol.reading import Json
 from kvfence.protocol.sse import Event, encode_event
 
 _ENDING = ("stop_reason", "stop_sequence")
+_DELTA_TYPES = MappingProxyType(
+    {"text": "text_delta", "thinking": "thinking_delta", "partial_json": "input_json_delta"}
+)
 
 
 class MessageTranscript(Transcript):
@@ -55,7 +60,7 @@ class MessageTranscript(Transcript):
             # An input is the tool's own JSON, which must not be merged field by field.
             given = {"partial_json": orjson.dumps(fields["input"]).decode()} if fields.get("input") else {}
             self._blocks.add({"blocks": [{**fields, **({"input": {}} if given else {}), **given, "index": index}]})
-            self.too_large = self._blocks.size > MAX_ANSWER_BYTES
+            self.too_large, self.lossy = self._blocks.size > MAX_ANSWER_BYTES, self._blocks.lossy
 
 
 def _finished(block: Json) -> Json:
@@ -67,6 +72,17 @@ def _finished(block: Json) -> Json:
     except orjson.JSONDecodeError:
         pass
     return block
+
+
+def fragments(event: Json) -> Iterator[Fragment]:
+    holder = event.get("delta") or event.get("content_block") or {}
+    for field in _DELTA_TYPES:
+        if type(holder.get(field)) is str:
+            yield Fragment(event["index"], field, holder, field, partial(_delta_event, event["index"], field))
+
+
+def _delta_event(index: int, field: str, text: str) -> Json:
+    return {"type": "content_block_delta", "index": index, "delta": {"type": _DELTA_TYPES[field], field: text}}
 
 
 def replay(message: Json) -> bytes:

@@ -1,12 +1,14 @@
 """What is learnt from one walk over a request body: where its text and media are, and what was left out."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
 Json = dict[str, Any]
+MAX_DROPPED_NAMES = 16
 
 
 class Voice(Enum):
@@ -36,6 +38,13 @@ class Spot:
             return ""
         step = f"[{self.key}]" if isinstance(self.key, int) else f".{self.key}"
         return (self.parent.path + step).removeprefix(".")
+
+    @property
+    def pattern(self) -> str:
+        """The path without its indexes, as `X-Kvfence-Dropped` and `extra_fields` write it."""
+        if self.parent is None:
+            return ""
+        return (self.parent.pattern + ("[]" if isinstance(self.key, int) else f".{self.key}")).removeprefix(".")
 
     def read(self) -> str:
         text: str = self.holder[self.key]
@@ -69,16 +78,34 @@ class Passage:
 
 @dataclass(slots=True)
 class Media:
-    part: Json
+    part: Json | None
+    """What takes its id, if the API has a place for one."""
     source: Spot
     """A URL, or inline data."""
     fetched: bool
     """The engine would have to fetch it."""
 
 
+class UnknownField(NamedTuple):
+    spot: Spot
+    kind: object
+    """The `type` of the object that held it."""
+    value: object
+
+
 @dataclass(slots=True)
 class Reading:
     passages: list[Passage] = field(default_factory=list)
     media: list[Media] = field(default_factory=list)
-    unknown: list[str] = field(default_factory=list)
+    unknown: list[UnknownField] = field(default_factory=list)
+    dropped: dict[str, None] = field(default_factory=dict)
+    """What the client is told was left out, in order."""
+    hosted_tools: list[Json] = field(default_factory=list)
     token_ids: int = 0
+    verbatim: bool = False
+    """The text is measured or scored, and not obeyed, so it is never edited."""
+    extra_fields: Collection[str] = ()
+
+    def note_dropped(self, name: str) -> None:
+        if len(self.dropped) < MAX_DROPPED_NAMES:
+            self.dropped[name] = None

@@ -1,23 +1,36 @@
 """OpenAI's Responses API, without its server-side state."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
+
+import orjson
 
 from kvfence.errors import BadRequestError, RequestError
 from kvfence.protocol import responses_stream
-from kvfence.protocol.added_text import PINNED, described_with, refuse_around_added_text, refuse_own_system_turns
-from kvfence.protocol.api import Api, Scrubber, Transcript, Usage, count
+from kvfence.protocol.added_text import (
+    PINNED,
+    first_described_with,
+    refuse_around_added_text,
+    refuse_around_marker,
+    refuse_open_last_item,
+    refuse_own_system_turns,
+)
+from kvfence.protocol.api import Api, Fragment, Scrubber, Transcript, Usage, count
+from kvfence.protocol.choices import JSON_FORMATS, asks_for_json_grammar
+from kvfence.protocol.outlines import conforms, has_text
 from kvfence.protocol.reading import Json
 from kvfence.protocol.responses_fields import BODY
 from kvfence.protocol.sse import encode_event
 from kvfence.protocol.turns import final_question
 
-_PRIVATE = frozenset({"user", "safety_identifier", "input_messages", "output_messages"})
+_SAID = ("text", "refusal", "name", "arguments", "input", "action", "actions", "operation")
+_PRIVATE = frozenset({"user", "safety_identifier"})
 
 
 class Responses(Api):
     route = "/v1/responses"
     summary = "Create a response"
     body = BODY
+    unkeyed = Api.unkeyed | {"metadata"}
 
     def pin(self, body: Json, system_prompt: str) -> None:
         if body.get("instructions"):
@@ -25,14 +38,16 @@ class Responses(Api):
         items = [{"role": "user", "content": body["input"]}] if isinstance(body["input"], str) else body["input"]
         refuse_own_system_turns(items, "input")
         refuse_around_added_text(body)
+        refuse_open_last_item(items)
         # Not in `instructions`, which every response repeats.
         body["input"] = [{"role": "system", "content": system_prompt}, *items]
 
     def mark(self, sent: Json, marker: str) -> None:
-        refuse_around_added_text(sent)
+        refuse_around_marker(sent)
+        refuse_open_last_item(sent["input"])
         sent["instructions"] = marker + sent.get("instructions", "")
         if tools := sent.get("tools"):
-            sent["tools"] = [described_with(marker, tools[0]), *tools[1:]]
+            sent["tools"] = first_described_with(marker, tools, "name")
 
     def smallest_request(self, prompt: str) -> Json:
         return {"input": prompt, "max_output_tokens": 1, "temperature": 0}
@@ -46,11 +61,10 @@ class Responses(Api):
         return {**body, "store": False}
 
     def scrubber(self, body: Json) -> Scrubber:
-        """A response repeats its request: what the gateway added to it, and the user, who is not in the cache key."""
-        hidden, own = (
-            self.hidden_fields(body) | _PRIVATE,
-            {"instructions": body.get("instructions"), "tools": body.get("tools", [])},
-        )
+        """A response repeats its request: what the gateway added to it, and what is not in the cache key."""
+        hidden = self.hidden_fields(body) | _PRIVATE
+        own = {"instructions": body.get("instructions"), "tools": body.get("tools", [])}
+        own |= {"metadata": body["metadata"]} if "metadata" in body else {}
 
         def scrub(response: Json) -> bool:
             for name in hidden.intersection(response):
@@ -60,9 +74,24 @@ class Responses(Api):
 
         return scrub
 
+    def renew(self, answer: Json, body: Json, now: float) -> None:
+        super().renew(answer, body, now)
+        self.scrubber(body)(answer)
+
     def is_complete(self, answer: Json, sent: Json) -> bool:
         ran_out = (answer.get("incomplete_details") or {}).get("reason") == "max_output_tokens"
         return bool(answer["output"]) and (answer["status"] == "completed" or ran_out)
+
+    def has_content(self, answer: Json) -> bool:
+        parts = [part for item in answer["output"] if item.get("type") == "message" for part in item["content"]]
+        has_call = any(item.get("call_id") for item in answer["output"])
+        return has_call or any(has_text(part.get("text") or part.get("refusal")) for part in parts)
+
+    def is_well_formed(self, answer: Json) -> bool:
+        part = {"type": str, "text": str, "refusal": str}
+        item = {"type": str, "name": str, "input": str, "content": [part], "summary": [part]}
+        calls = [one for one in answer["output"] if one.get("type") == "function_call"]
+        return conforms(answer, {"output": [item]}) and conforms(calls, [{"arguments": str}])
 
     def spoken(self, answer: Json) -> list[str]:
         parts = [
@@ -70,20 +99,25 @@ class Responses(Api):
             for item in answer["output"]
             for part in (item, *(item.get("content") or ()), *(item.get("summary") or ()))
         ]
-        return [
-            str(part[name])
-            for part in parts
-            for name in ("text", "refusal", "name", "arguments", "input")
-            if part.get(name)
-        ]
+        said = [part[name] for part in parts for name in _SAID if part.get(name)]
+        return [text if type(text) is str else orjson.dumps(text).decode() for text in said]
+
+    def answers_in_json(self, body: Json) -> bool:
+        return body.get("text", {}).get("format", {}).get("type") in JSON_FORMATS or asks_for_json_grammar(body)
 
     def usage(self, answer: Json) -> Usage:
         usage = answer.get("usage") or {}
         cached = (usage.get("input_tokens_details") or {}).get("cached_tokens")
         return Usage(count(usage.get("input_tokens")), count(usage.get("output_tokens")), count(cached))
 
-    def transcript(self, body: Json) -> Transcript:
-        return responses_stream.ResponseTranscript(self.scrubber(body))
+    def transcript(self, body: Json, scrub: Scrubber) -> Transcript:
+        return responses_stream.ResponseTranscript(scrub)
+
+    def fragments(self, event: Json) -> Iterator[Fragment]:
+        return responses_stream.fragments(event)
+
+    def groups_ended(self, event: Json) -> list[Hashable]:
+        return [event.get("output_index")] if event.get("type", "").endswith(".done") else []
 
     def replay(self, answer: Json, body: Json) -> bytes:
         return responses_stream.replay(answer)

@@ -1,11 +1,11 @@
 """What a request to OpenAI's Responses API may hold."""
 
 from kvfence.protocol.api import Body
-from kvfence.protocol.chat import ThinkingSwitch
 from kvfence.protocol.choices import NAMED_SCHEMA, OWN_TEXT, SAMPLING
-from kvfence.protocol.reading import Voice
+from kvfence.protocol.omissions import ACCOUNT, GATEWAYS_MEDIA_ID, OUTSIDE, REPLY_ONLY, STORED, ignored, named, refused
+from kvfence.protocol.parts import DATA, INLINE_FILE, INPUT_IMAGE, NO_FILE_ID, openai_part
+from kvfence.protocol.reading import Json, Voice
 from kvfence.protocol.shapes import (
-    INT64,
     Either,
     Flag,
     FreeForm,
@@ -13,7 +13,6 @@ from kvfence.protocol.shapes import (
     Label,
     ListOf,
     MediaPart,
-    Off,
     OneOf,
     Parts,
     Record,
@@ -23,121 +22,180 @@ from kvfence.protocol.shapes import (
     tagged,
     typed,
 )
-from kvfence.protocol.turns import OUTSIDE, STORED
+from kvfence.protocol.template_fields import TEMPLATE_ARGUMENTS
+from kvfence.protocol.tools import ClientTool, Tools
 
 _WHOLE_INPUT = (
     "the engine's store of responses has no owner check, so nothing is kept there; send the whole input each time"
 )
-_ITEM: dict[str, Shape] = {"id": OWN_TEXT, "status": Label(32)}
 _SAMPLING_NAMES = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids", "ignore_eos", "logit_bias"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty", "structured_outputs", "include_reasoning"),
-    *("skip_special_tokens", "include_stop_str_in_output", "stream", "user", "safety_identifier"),
+    *("skip_special_tokens", "include_stop_str_in_output", "stream", "user", "safety_identifier", "watermarking"),
 )
+_OWN_JSON = FreeForm(Voice.OWN)
+_SDKS_OWN = ignored(REPLY_ONLY, "parsed_arguments", "created_by")
+
+_CALLERS: dict[str, Shape] = {"allowed_callers": ListOf(Label(64), most=16)}
+_NAMED: dict[str, Shape] = {"name": OWN_TEXT, "description": OWN_TEXT}
+_DEFINED: dict[str, Shape] = {**_NAMED, **_CALLERS, "async": Flag(), "defer_loading": Flag()}
+_DEFINED_TOOLS = (
+    typed(
+        "function",
+        {**_DEFINED, "parameters": _OWN_JSON, "output_schema": _OWN_JSON, "strict": Flag()},
+        required=["name"],
+        nullable=["parameters", "strict"],
+    ),
+    typed("custom", {**_DEFINED, "format": _OWN_JSON}, required=["name"]),
+)
+_LOCAL = typed("local", {"skills": _OWN_JSON})
+_CLIENT_TOOL = tagged(
+    "type",
+    *_DEFINED_TOOLS,
+    typed("namespace", {**_NAMED, "tools": ListOf(tagged("type", *_DEFINED_TOOLS, otherwise=OUTSIDE))}),
+    typed("tool_search", {"execution": Label(16), "description": OWN_TEXT, "parameters": _OWN_JSON}),
+    typed("shell", {**_CALLERS, "environment": tagged("type", _LOCAL, otherwise=OUTSIDE)}),
+    typed("apply_patch", _CALLERS),
+    typed("local_shell", {}),
+    typed("computer", {}),
+    typed("computer_use_preview", {"display_width": Integer(), "display_height": Integer(), "environment": OWN_TEXT}),
+)
+
+
+def _is_hosted_kind(tool: Json) -> bool:
+    return tool["type"] not in _CLIENT_TOOL.kinds
+
+
+def _is_hosted(tool: Json) -> bool:
+    """Two kinds run on either side, and say which."""
+    if tool["type"] == "tool_search":
+        return tool.get("execution") != "client"
+    if tool["type"] == "shell" and type(tool.get("environment")) is dict:
+        return bool(tool["environment"].get("type") != "local")
+    return _is_hosted_kind(tool)
+
+
+_TOOLS = Tools(ClientTool(_CLIENT_TOOL, _is_hosted))
+_CHOSEN = Record({"type": OneOf(*_CLIENT_TOOL.kinds, "computer_use"), "name": OWN_TEXT, "namespace": OWN_TEXT})
+_ALLOWED = typed(
+    "allowed_tools", {"mode": OneOf("auto", "required"), "tools": Tools(ClientTool(_CHOSEN, _is_hosted_kind))}
+)
+
+_FILE = openai_part("input_file", {**INLINE_FILE.fields, "file_url": DATA, "detail": Label(16)}, omitted=NO_FILE_ID)
+_AUDIO = openai_part("input_audio", {"audio_url": DATA, "format": FreeForm()}, omitted=GATEWAYS_MEDIA_ID | NO_FILE_ID)
+_SCREENSHOT = typed("computer_screenshot", {"image_url": DATA, "detail": Label(16)}, omitted=NO_FILE_ID)
 
 
 def _content(voice: Voice) -> Shape:
     text = Text(voice)
-    image = typed(
-        "input_image",
-        {"image_url": Label(INT64), "detail": Label(16)},
-        required=["image_url"],
-        ignored=["uuid"],
-        refused={"file_id": STORED},
-    )
     part = tagged(
         "type",
-        typed("input_text", {"text": text}, required=["text"]),
+        openai_part("input_text", {"text": text}, required=["text"]),
         typed(
             "output_text",
             {"text": text, "annotations": ListOf(FreeForm(voice))},
             required=["text"],
-            ignored=["logprobs", "parsed"],
+            omitted=ignored(REPLY_ONLY, "logprobs", "parsed"),
         ),
         typed("refusal", {"refusal": text}, required=["refusal"]),
-        MediaPart(image, "image_url"),
+        INPUT_IMAGE,
+        MediaPart(_AUDIO, "audio_url"),
+        MediaPart(_FILE, "file_data", "file_url", takes_id=False),
         otherwise=OUTSIDE,
     )
     return Either({str: text, list: Parts(part)})
 
 
+def _item(kind: str, *required: str, **fields: Shape) -> Record:
+    return typed(kind, {**fields, "id": OWN_TEXT, "status": Label(32)}, required=required, omitted=_SDKS_OWN)
+
+
 def _message(roles: OneOf, voice: Voice) -> Record:
-    return typed(
-        "message", {"role": roles, "content": _content(voice), "phase": OWN_TEXT, **_ITEM}, required=["content"]
-    )
+    return _item("message", "content", role=roles, content=_content(voice), phase=OWN_TEXT)
 
 
 def _call(kind: str, **fields: Shape) -> Record:
-    names = {"call_id": OWN_TEXT, "name": OWN_TEXT, "namespace": OWN_TEXT}
-    return typed(kind, {**names, **fields, **_ITEM}, required=["call_id"], ignored=["parsed_arguments"])
+    names = {**dict.fromkeys(["call_id", "name", "namespace"], OWN_TEXT), "caller": _OWN_JSON, "async": Flag()}
+    return _item(kind, **names, **fields)
 
 
 def _thoughts(kind: str) -> Shape:
     return Parts(typed(kind, {"text": OWN_TEXT}, required=["text"]))
 
 
-_REASONING = {
-    "summary": _thoughts("summary_text"),
-    "content": _thoughts("reasoning_text"),
-    "encrypted_content": Label(INT64),
-}
-_INPUT_ITEM = Tagged(
+_RESULT = Text(Voice.TOOL)
+_OTHER_ITEMS = tagged(
     "type",
-    {
-        "message": tagged(
-            "role",
-            _message(OneOf("system", "developer", "assistant"), Voice.OWN),
-            _message(OneOf("user"), Voice.USER),
-        ),
-        "reasoning": typed("reasoning", {**_REASONING, **_ITEM}),
-        "function_call": _call("function_call", arguments=Text(Voice.OWN, escaped=True)),
-        "custom_tool_call": _call("custom_tool_call", input=OWN_TEXT),
-        **{
-            kind: _call(kind, output=_content(Voice.TOOL))
-            for kind in ("function_call_output", "custom_tool_call_output")
-        },
-    },
-    default="message",
-    otherwise=OUTSIDE,
-)
-
-_NAMED: dict[str, Shape] = {"name": OWN_TEXT, "description": OWN_TEXT}
-_CLIENT_TOOLS = (
-    typed(
-        "function",
-        {**_NAMED, "parameters": FreeForm(Voice.OWN), "strict": Flag()},
-        required=["name"],
-        nullable=["parameters", "strict"],
+    _item("reasoning", summary=_thoughts("summary_text"), content=_thoughts("reasoning_text"), encrypted_content=DATA),
+    _item("compaction", encrypted_content=DATA),
+    _item("compaction_trigger"),
+    _item("reasoning_deadline", deadline=OWN_TEXT, reason=OWN_TEXT),
+    _item("current_time_reminder", current_time=OWN_TEXT),
+    _item("additional_tools", "role", role=OneOf("developer"), tools=_TOOLS),
+    _call("function_call", arguments=Text(Voice.OWN, escaped=True)),
+    _call("function_call_output", output=_content(Voice.TOOL)),
+    _call("custom_tool_call", input=OWN_TEXT),
+    _call("custom_tool_call_output", output=_content(Voice.TOOL)),
+    _call("tool_search_call", arguments=_OWN_JSON, execution=Label(16)),
+    _call("tool_search_output", tools=_TOOLS, execution=Label(16)),
+    _call("shell_call", action=_OWN_JSON, environment=tagged("type", _LOCAL, otherwise=OUTSIDE)),
+    _call(
+        "shell_call_output",
+        output=ListOf(Record({"stdout": _RESULT, "stderr": _RESULT, "outcome": _OWN_JSON}, omitted=_SDKS_OWN)),
+        max_output_length=Integer(),
     ),
-    typed("custom", {**_NAMED, "format": FreeForm(Voice.OWN)}, required=["name"]),
+    _call("local_shell_call", action=_OWN_JSON),
+    _call("local_shell_call_output", output=_RESULT),
+    _call("apply_patch_call", operation=_OWN_JSON),
+    _call("apply_patch_call_output", output=_RESULT),
+    _call("computer_call", action=_OWN_JSON, actions=_OWN_JSON, pending_safety_checks=_OWN_JSON),
+    _call(
+        "computer_call_output",
+        output=MediaPart(_SCREENSHOT, "image_url", takes_id=False),
+        acknowledged_safety_checks=_OWN_JSON,
+    ),
 )
-_NAMESPACE = typed("namespace", {**_NAMED, "tools": ListOf(tagged("type", *_CLIENT_TOOLS, otherwise=OUTSIDE))})
-_CHOSEN = [typed(kind, {"name": OWN_TEXT}, required=["name"]) for kind in ("function", "custom")]
-_ALLOWED = typed(
-    "allowed_tools", {"mode": OneOf("auto", "required"), "tools": ListOf(tagged("type", *_CHOSEN, otherwise=OUTSIDE))}
+_MESSAGE = tagged(
+    "role", _message(OneOf("system", "developer", "assistant"), Voice.OWN), _message(OneOf("user"), Voice.USER)
 )
+_INPUT_ITEM = Tagged("type", {"message": _MESSAGE, **_OTHER_ITEMS.kinds}, default="message", otherwise=OUTSIDE)
+
 _FORMAT = tagged("type", typed("text", {}), typed("json_object", {}), typed("json_schema", NAMED_SCHEMA))
+_REASONING = Record(
+    dict.fromkeys(["effort", "summary", "generate_summary", "context", "mode"], OWN_TEXT),
+    omitted=named("it asks the provider to keep reasoning, in an account that tenants share", "experimental"),
+)
 
 BODY = Body(
     {
         "instructions": OWN_TEXT,
         "input": Either({str: Text(Voice.USER), list: ListOf(_INPUT_ITEM, fewest=1)}),
-        "tools": ListOf(tagged("type", *_CLIENT_TOOLS, _NAMESPACE, otherwise=OUTSIDE)),
+        "tools": _TOOLS,
         "tool_choice": Either(
-            {str: OneOf("none", "auto", "required"), dict: tagged("type", *_CHOSEN, _ALLOWED, otherwise=OUTSIDE)}
+            {str: OneOf("none", "auto", "required"), dict: tagged("type", _CHOSEN, _ALLOWED, otherwise=OUTSIDE)}
         ),
         "parallel_tool_calls": Flag(),
+        "max_tool_calls": Integer(0),
         "text": Record({"format": _FORMAT, "verbosity": OWN_TEXT}),
-        "reasoning": Record({"effort": OWN_TEXT, "summary": OWN_TEXT}),
+        "reasoning": _REASONING,
         "max_output_tokens": Integer(1),
-        "top_logprobs": Integer(0, 1024),
+        "top_logprobs": Integer(-1, 1024),
         "include": ListOf(Label(128), most=32),
         "truncation": OneOf("auto", "disabled"),
-        "background": Off("it leaves the response in a store that all tenants share"),
-        "chat_template_kwargs": ThinkingSwitch(),
+        "chat_template_kwargs": TEMPLATE_ARGUMENTS,
+        "enable_response_messages": Flag(),
+        **dict.fromkeys(["metadata", "moderation", "context_management", "image"], FreeForm()),
         **{name: SAMPLING[name] for name in _SAMPLING_NAMES},
     },
     required=["input"],
-    ignored=["store", "metadata", "stream_options"],
-    refused={"previous_response_id": _WHOLE_INPUT, "conversation": _WHOLE_INPUT, "prompt": STORED},
+    omitted={
+        **ignored("the engine always gets `store: false`", "store"),
+        **ignored("it only pads events", "stream_options"),
+        **named(ACCOUNT, "service_tier", "prompt_cache_options", "prompt_cache_retention"),
+        **named(ACCOUNT, "access_programs", "storage_routing"),
+        **refused("it leaves the response in a store that all tenants share", "background", "background_options"),
+        **refused(_WHOLE_INPUT, "previous_response_id", "conversation"),
+        **refused(STORED, "prompt"),
+        **refused("it replaces the prompt that the gateway checked", "previous_input_messages"),
+    },
 )

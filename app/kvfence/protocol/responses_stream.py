@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import orjson
 
-from kvfence.protocol.api import Scrubber, Transcript
+from kvfence.protocol.api import Fragment, Scrubber, Transcript
 from kvfence.protocol.reading import Json
 from kvfence.protocol.sse import Event, encode_event
 
@@ -41,6 +41,14 @@ class ResponseTranscript(Transcript):
         return self._response
 
 
+def fragments(event: Json) -> Iterator[Fragment]:
+    if type(event.get("delta")) is str:
+        key = tuple(event.get(name) for name in ("type", "content_index", "summary_index", "command_index"))
+        bare = {**event, **({"logprobs": []} if "logprobs" in event else {})}
+        in_json = event["type"].endswith("arguments.delta")
+        yield Fragment(event.get("output_index"), key, event, "delta", lambda text: {**bare, "delta": text}, in_json)
+
+
 def replay(response: Json) -> bytes:
     opening: Json = {**response, "status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
     steps: list[Step] = [("created", {"response": opening}), ("in_progress", {"response": opening})]
@@ -55,7 +63,8 @@ def replay(response: Json) -> bytes:
 
 
 def _item_steps(item: Json) -> Iterator[Step]:
-    growing = {name: type(item[name])() for name in ("content", "summary", "arguments", "input") if item.get(name)}
+    texts = _CALL_TEXTS.get(item.get("type", ""), ())[1:]
+    growing = {name: type(item[name])() for name in ("content", "summary", *texts) if item.get(name)}
     yield "output_item.added", {"item": {**item, **growing, "status": "in_progress"}}
     where = {"item_id": item.get("id")}
     for index, part in enumerate(item.get("summary") or ()):
@@ -63,9 +72,9 @@ def _item_steps(item: Json) -> Iterator[Step]:
             "reasoning_summary_part", "reasoning_summary_text", "text", part, {**where, "summary_index": index}
         )
     for index, part in enumerate(item.get("content") or ()):
-        if field := _PART_TEXTS.get(str(part.get("type"))):
+        if field := _PART_TEXTS.get(part.get("type")):
             yield from _part_steps("content_part", part["type"], field, part, {**where, "content_index": index})
-    if str(item.get("type")) in _CALL_TEXTS:
+    if item.get("type") in _CALL_TEXTS:
         kind, field = _CALL_TEXTS[item["type"]]
         yield from _text_steps(kind, field, item.get(field, ""), {**where, "name": item.get("name")})
     yield "output_item.done", {"item": item}

@@ -9,10 +9,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from kvfence.errors import BadRequestError
-from kvfence.protocol.reading import Json, JsonSpot, Media, Passage, Reading, Spot, Voice
+from kvfence.protocol.omissions import Omission, Treatment
+from kvfence.protocol.reading import Json, JsonSpot, Media, Passage, Reading, Spot, UnknownField, Voice
+from kvfence.protocol.unsafe import is_default
 
 MAX_ITEMS = 100_000
 MAX_FIELDS = 1000
+MAX_NAME_CHARS = 64
 INT64 = 2**63 - 1
 _TYPE_NAMES = {str: "a string", list: "an array", dict: "an object", bool: "true or false", int: "an integer"}
 
@@ -21,8 +24,13 @@ def invalid(spot: Spot, expected: str) -> NoReturn:
     raise BadRequestError("invalid_value", f"'{spot.path}' must be {expected}.", spot.path)
 
 
-def refuse(path: str, reason: str) -> NoReturn:
-    raise BadRequestError("field_refused", f"'{path}' is refused: {reason}. Send the request without it.", path)
+def missing(path: str) -> NoReturn:
+    raise BadRequestError("missing_field", f"'{path}' is required.", path)
+
+
+def refuse(path: str, reason: str, lifted_by: str | None = None) -> NoReturn:
+    remedy = f", or ask the operator to list '{lifted_by}' in extra_fields" if lifted_by else ""
+    raise BadRequestError("field_refused", f"'{path}' is refused: {reason}. Send the request without it{remedy}.", path)
 
 
 def _expect(kind: type, spot: Spot) -> Any:
@@ -47,17 +55,6 @@ class Flag(Shape):
 
     def schema(self) -> Json:
         return {"type": "boolean"}
-
-
-class Off(Flag):
-    """A flag that may be sent, but not turned on."""
-
-    def __init__(self, reason: str) -> None:
-        self.reason = reason
-
-    def visit(self, spot: Spot, reading: Reading) -> None:
-        if _expect(bool, spot):
-            refuse(spot.path, self.reason)
 
 
 class Integer(Shape):
@@ -151,6 +148,9 @@ class ListOf(Shape):
         items = _expect(list, spot)
         if not self.fewest <= len(items) <= self.most:
             invalid(spot, f"an array of {self.fewest} to {self.most} items")
+        self.visit_items(items, spot, reading)
+
+    def visit_items(self, items: list[Any], spot: Spot, reading: Reading) -> None:
         for index in range(len(items)):
             self.item.visit(Spot(items, index, spot), reading)
 
@@ -191,56 +191,72 @@ class Either(Shape):
 
 
 class Record(Shape):
-    """An object. A null field counts as absent unless it is `nullable`; an `ignored` one is left out silently."""
+    """An object. A null field counts as absent unless it is `nullable`."""
 
     def __init__(
         self,
         fields: Mapping[str, Shape],
         required: Iterable[str] = (),
         nullable: Iterable[str] = (),
-        ignored: Iterable[str] = (),
-        refused: Mapping[str, str] | None = None,
+        omitted: Mapping[str, Omission] | None = None,
     ) -> None:
         self.fields = fields
         self.required = tuple(required)
         self.nullable = frozenset(nullable)
-        self.refused = refused or {}
-        self.known = frozenset({*fields, *ignored})
+        self.omitted = omitted or {}
+        self._names = frozenset(fields)
 
     def visit(self, spot: Spot, reading: Reading) -> None:
         given = _expect(dict, spot)
         kept: Json = {}
         spot.holder[spot.key] = kept
-        if not self.known.issuperset(given):
-            self._leave_out(given, spot, reading)
+        extras = () if self._names.issuperset(given) else self._sort_out(given, spot, reading)
         for name in filter(given.__contains__, self.fields):
             if given[name] is not None:
                 kept[name] = given[name]
                 self.fields[name].visit(Spot(kept, name, spot), reading)
             elif name in self.nullable:
                 kept[name] = None
+        for name in extras:
+            kept[name] = given[name]
+            # Nothing says what a template does with it, so it is trusted no more than a tool's result.
+            FreeForm(Voice.TOOL).visit(Spot(kept, name, spot), reading)
         for name in self.required:
             if name not in kept:
-                path = Spot(kept, name, spot).path
-                raise BadRequestError("missing_field", f"'{path}' is required.", path)
+                missing(Spot(kept, name, spot).path)
 
-    def why_refused(self, name: str) -> str | None:
-        return self.refused.get(name)
+    def omission_of(self, name: str) -> Omission | None:
+        return self.omitted.get(name)
 
-    def _leave_out(self, given: Json, spot: Spot, reading: Reading) -> None:
+    def _sort_out(self, given: Json, spot: Spot, reading: Reading) -> list[str]:
+        """Deals with the fields that have no shape, and returns those that `extra_fields` admits."""
         if len(given) > MAX_FIELDS:
             raise BadRequestError("too_many_fields", f"An object has over {MAX_FIELDS} fields.", spot.path or None)
+        extras = []
         for name, value in given.items():
-            if value is None or name in self.known:
+            if value is None or name in self._names:
                 continue
-            if reason := self.why_refused(name):
-                refuse(Spot(given, name[:64], spot).path, reason)
-            if len(reading.unknown) < MAX_FIELDS:
-                reading.unknown.append(Spot(given, name[:64], spot).path)
+            place, omission = Spot(given, name[:MAX_NAME_CHARS], spot), self.omission_of(name)
+            if reading.extra_fields and place.pattern in reading.extra_fields and (not omission or omission.liftable):
+                extras.append(name)
+            elif not is_default(name, value):
+                _leave_out(UnknownField(place, given.get("type"), value), omission, reading)
+        return sorted(extras)
 
     def schema(self) -> Json:
         properties = {name: shape.schema() for name, shape in self.fields.items()}
         return {"type": "object", "properties": properties, "required": list(self.required)}
+
+
+def _leave_out(field: UnknownField, omission: Omission | None, reading: Reading) -> None:
+    if omission is None:
+        if len(reading.unknown) < MAX_FIELDS:
+            reading.unknown.append(field)
+            reading.note_dropped(field.spot.pattern)
+    elif omission.treatment is Treatment.REFUSED:
+        refuse(field.spot.path, omission.reason, field.spot.pattern if omission.liftable else None)
+    elif omission.treatment is Treatment.NAMED:
+        reading.note_dropped(field.spot.pattern)
 
 
 class Tagged(Shape):
@@ -266,17 +282,28 @@ class Tagged(Shape):
 
 
 class MediaPart(Shape):
-    """A part that holds an image or the like, at the end of the path `source`."""
+    """A part that holds an image or the like at one of the dotted paths in `sources`.
 
-    def __init__(self, record: Record, *source: str, inline: bool = False) -> None:
-        self.record, self.source, self.inline = record, source, inline
+    Unless it is `inline`, a source is a URL. `file_data` may also be bare Base64, which has no colon.
+    """
+
+    def __init__(self, record: Record, *sources: str, inline: bool = False, takes_id: bool = True) -> None:
+        self.record, self.inline, self.takes_id = record, inline, takes_id
+        self._sources = [source.split(".") for source in sources]
 
     def visit(self, spot: Spot, reading: Reading) -> None:
         self.record.visit(spot, reading)
         part = spot.holder[spot.key]
-        for name in self.source:
-            spot = Spot(spot.holder[spot.key], name, spot)
-        reading.media.append(Media(part, spot, fetched=not (self.inline or spot.read().startswith("data:"))))
+        for steps in self._sources:
+            source = spot
+            for name in steps:
+                source = Spot(source.holder[source.key], name, source)
+            if source.key in source.holder:
+                reading.media.append(Media(part if self.takes_id else None, source, self._is_fetched(source)))
+
+    def _is_fetched(self, source: Spot) -> bool:
+        is_bare_data = source.key == "file_data" and ":" not in source.read()
+        return not (self.inline or is_bare_data or source.read().startswith("data:"))
 
     def schema(self) -> Json:
         return self.record.schema()

@@ -2,9 +2,6 @@
 
 from kvfence.protocol.reading import Json
 
-OUTSIDE = "the gateway carries only what is in the request: no server-side tools, files or stored items"
-STORED = "it can name something that another tenant stored"
-
 
 def final_question(body: Json, field: str) -> tuple[str, Json] | None:
     """The text of the last of the turns in `field`, if it is the user's and one piece of text, and all the rest."""

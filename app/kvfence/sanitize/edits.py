@@ -29,12 +29,22 @@ class Joined:
                 yield Span(part, first + self._indents[part], last + self._indents[part])
 
 
+def merged(spans: Iterable[Span]) -> list[Span]:
+    """In order, with those that overlap made one."""
+    apart: list[Span] = []
+    for span in sorted(spans):
+        if apart and apart[-1].part == span.part and span.start < apart[-1].end:
+            apart[-1] = apart[-1]._replace(end=max(apart[-1].end, span.end))
+        else:
+            apart.append(span)
+    return apart
+
+
 def rewritten(parts: Sequence[str], edits: Iterable[tuple[Span, str]]) -> list[str]:
-    """Replaces each span. One that starts inside another only widens it."""
+    """Replaces each span. They must not overlap."""
     pieces: list[list[str]] = [[] for _ in parts]
     reached = [0] * len(parts)
-    for (part, start, end), replacement in sorted(set(edits)):
-        if start >= reached[part]:
-            pieces[part] += parts[part][reached[part] : start], replacement
-        reached[part] = max(reached[part], end)
+    for (part, start, end), replacement in sorted(edits):
+        pieces[part] += parts[part][reached[part] : start], replacement
+        reached[part] = end
     return ["".join(done) + text[end:] for done, text, end in zip(pieces, parts, reached, strict=True)]

@@ -33,11 +33,29 @@ TURN_TOKENS = _tokens(
     # Command R
     _each("<|{}_TOKEN|>", ["START_OF_TURN", "END_OF_TURN", "SYSTEM", "USER", "CHATBOT"]),
     _each("<|START_{0}|> <|END_{0}|>", ["TOOL_RESULT", "TEXT", "RESPONSE"]),
+    _each(
+        "<｜{}｜>", ["latest_reminder", "action", "query", "authority", "domain", "title", "read_url"]
+    ),  # DeepSeek V4
+    # MiniMax, Nemotron and Seed-OSS
+    "]~!b[ ]~b] [e~[ <beginning_of_sentence> <end_of_sentence> <begin_of_document>",
+    "<SPECIAL_10> <SPECIAL_11> <SPECIAL_12> <seed:bos> <seed:eos>",
+    # Hunyuan
+    _each("<｜hy_{}｜>", ["begin▁of▁sentence", "User", "Assistant", "eos"]),
+    _each("<｜hy_place▁holder▁no▁{}｜>", map(str, range(16))),  # Enough to stand for the whole series.
+    "<|startoftext|> <|extra_0|> <|extra_4|> <|eos|>",
+    # EXAONE, Apertus, ERNIE and Ling
+    _each("[|{}|]", ["system", "user", "assistant", "tool", "endofturn"]),
+    _each("<|{0}_start|> <|{0}_end|>", ["system", "developer", "user", "assistant"]),
+    "<|inner_prefix|> <|tools_prefix|> <|begin_of_sentence|> <|end_of_sentence|> <role> </role> <|role_end|>",
+    # LFM2, dots and Step
+    _each("<|{0}_start|> <|{0}_end|>", ["tool_list", "tool_response"]),
+    "<|userprompt|> <|endofuserprompt|> <|response|> <|BOT|> <|EOT|>",
 )
 """These open or close a turn, or stand for media. They are broken in all templated text."""
 
 MARKERS = _tokens(
     _each("<{0}> </{0}>", ["think", "tool_call", "tool_response", "arg_key", "arg_value"]),
+    _each("<{0}> </{0}>", ["TOOLCALL", "TOOL_RESPONSE", "seed:think", "seed:tool_call"]),
     "[THINK] [/THINK] [TOOL_CALLS] [CALL_ID] [ARGS]",
     "<|python_tag|> <|python_start|> <|python_end|>",
     '<|channel> <channel|> <|tool_call> <tool_call|> <|think|> <|"|>',
@@ -49,5 +67,14 @@ MARKERS = _tokens(
 )
 """These mark thinking and tool calls within a turn. The tenant's own text may use them."""
 
-EVERYDAY = _tokens("<s> </s> [IMG] [ARGS] <bos> <eos> <sop> <unk> <pad> <mask> [CLS] [SEP] [PAD] [UNK] [MASK]")
-"""These also occur in HTML, usage lines and writing about language models, so they raise no alert."""
+EVERYDAY = _tokens(
+    "<s> </s> <role> </role> [IMG] [ARGS] <bos> <eos> <sop> <unk> <pad> <mask> [CLS] [SEP] [PAD] [UNK] [MASK]"
+)
+"""These also occur in markup, usage lines and writing about language models, so they raise no alert."""
+
+_HTML_ELEMENTS = (
+    "a b bbox blockquote body caption code div em footer h1 h2 h3 h4 h5 h6 html i iframe img li s span strong sub sup "
+    "table tbody td tfoot th thead tr u ul"
+)
+HTML_TAGS = _tokens(_each("<{0}> </{0}>", _HTML_ELEMENTS.split()))
+"""Some tokenizers, such as Gemma's, keep each of these as one token, which is plain text all the same."""

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import filterfalse
 from typing import Self
 
-from kvfence.sanitize.boundaries import TokenFinder, breaker_for
-from kvfence.sanitize.families import MARKERS, TURN_TOKENS
+from kvfence.sanitize.boundaries import BrokenTokenFinder, TokenFinder
+from kvfence.sanitize.families import HTML_TAGS, MARKERS, TURN_TOKENS
 
 Counter = Callable[[Sequence[str]], int]
 
@@ -30,7 +30,8 @@ class Vocabulary:
             for with_markers in (False, True)
             for in_json in (False, True)
         }
-        self.breaker = breaker_for({*turns, *markers})
+        self.tokens = frozenset({*turns, *markers})
+        self.broken = BrokenTokenFinder(self.tokens)
         self.count = count
         self.fingerprint = hashlib.sha256(repr((sorted(turns), sorted(markers))).encode()).digest()
 
@@ -45,7 +46,7 @@ class Vocabulary:
         only its template gives a meaning.
         """
         known = TURN_TOKENS | MARKERS
-        tokens = {token for token in known if token in chat_template or token in added_tokens}
+        tokens = {token for token in known if token in chat_template} | (known - HTML_TAGS).intersection(added_tokens)
         tokens |= {token.strip() for token, special in added_tokens.items() if special or token[:2] in ("<|", "<｜")}
         breakable = {token for token in tokens if len(token) > 1}
         return cls(breakable - MARKERS, breakable & MARKERS, count)

@@ -10,11 +10,13 @@ from typing import Any
 import orjson
 
 from kvfence.errors import BadRequestError, ConfigError
+from kvfence.protocol.api import Api
 from kvfence.protocol.apis import APIS
 from kvfence.protocol.call import parse_call
 from kvfence.protocol.reading import Passage, Reading, Spot, Voice
 
 MAX_INPUT_BYTES = 2**30
+_TEXT_FIELDS = frozenset({"messages", "prompt", "input", "documents", "queries", "text_1", "data_1"})
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ def is_json_lines(text: str) -> bool:
 
 def one_sample(text: str) -> Reading:
     value = _parsed(text)
-    is_request = isinstance(value, dict) and any(_fits(api.body.required, value) for api in APIS.values())
+    is_request = isinstance(value, dict) and any(_fits(api, value) for api in APIS.values())
     return _as_request(value) if is_request else _as_user_text(text)
 
 
@@ -68,7 +70,7 @@ def _as_request(body: dict[str, Any]) -> Reading:
     """By the first API that takes it."""
     refusals = []
     for api in APIS.values():
-        if _fits(api.body.required, body):
+        if _fits(api, body):
             try:
                 return parse_call(api, orjson.dumps({"model": "", "max_tokens": 1, **body})).reading
             except BadRequestError as error:
@@ -77,8 +79,9 @@ def _as_request(body: dict[str, Any]) -> Reading:
     raise refusals[0] if refusals else BadRequestError("invalid_json", expected)
 
 
-def _fits(required: tuple[str, ...], body: dict[str, Any]) -> bool:
-    return set(required) <= {"model", "max_tokens", *body}
+def _fits(api: Api, body: dict[str, Any]) -> bool:
+    holds_text = not _TEXT_FIELDS.isdisjoint(body.keys() & api.body.fields.keys())
+    return holds_text and set(api.body.required) <= {"model", "max_tokens", *body}
 
 
 def _as_user_text(text: str) -> Reading:

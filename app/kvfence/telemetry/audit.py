@@ -49,6 +49,7 @@ class AuditRecord:
     model: str | None = None
     upstream: str | None = None
     status: int = CLIENT_LEFT
+    upstream_status: int | None = None
     grpc_status: str | None = None
     error: str | None = None
     cache: str | None = None

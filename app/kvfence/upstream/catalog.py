@@ -1,6 +1,7 @@
 """The models that a tenant can use, as the upstreams list them."""
 
 import asyncio
+from collections.abc import Mapping
 
 from kvfence.errors import UpstreamError
 from kvfence.protocol.reading import Json
@@ -29,11 +30,20 @@ async def models_at(client: UpstreamClient, upstream: Upstream, url: str) -> lis
 async def model_names_at(client: UpstreamClient, upstream: Upstream, url: str) -> list[str]:
     """Those that the policy sends there. For an engine that is up but has no list, those that the policy spells out."""
     try:
-        return [model["id"] for model in await models_at(client, upstream, url) if upstream.claim_on(model["id"])]
+        return [model["id"] for model in await models_at(client, upstream, url) if upstream.serves(model["id"])]
     except UpstreamError as error:
         if error.is_outage or error.code == "upstream_unauthorized":
             raise
-        return [name for name in upstream.policy.models if "*" not in name]
+        named = [
+            upstream.policy.aliases.get(name, name) for name in (*upstream.policy.models, *upstream.policy.aliases)
+        ]
+        return [name for name in dict.fromkeys(named) if "*" not in name]
+
+
+def _with_aliases(models: list[Json], aliases: Mapping[str, str]) -> list[Json]:
+    by_name = {model["id"]: model for model in models}
+    aliased = [{**by_name[name], "id": alias} for alias, name in aliases.items() if name in by_name]
+    return [*(model for model in models if model["id"] not in aliases), *aliased]
 
 
 async def models_for(client: UpstreamClient, router: Router, tenant: Tenant) -> list[Json]:
@@ -43,7 +53,7 @@ async def models_for(client: UpstreamClient, router: Router, tenant: Tenant) -> 
     async def served_by(upstream: Upstream) -> list[Json]:
         for url in upstream.policy.url:
             try:
-                models = await models_at(client, upstream, url)
+                models = _with_aliases(await models_at(client, upstream, url), upstream.policy.aliases)
             except UpstreamError as error:
                 failure = error
             else:

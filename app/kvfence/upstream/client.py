@@ -1,8 +1,8 @@
 """HTTP calls to upstreams. Every failure leaves here as an `UpstreamError`."""
 
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, closing, suppress
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from functools import lru_cache
 
 import httpx
@@ -36,6 +36,16 @@ class ShapeChecked:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error and isinstance(error, AttributeError | LookupError | TypeError | ValueError):
             raise invalid_reply() from None
+
+
+@contextmanager
+def suppress_lasting_errors() -> Iterator[None]:
+    """For a question that not every engine can answer. An error that may soon be gone is still raised."""
+    try:
+        yield
+    except UpstreamError as error:
+        if error.is_transient:
+            raise
 
 
 def _translated(error: Exception) -> UpstreamError:
@@ -121,12 +131,17 @@ class UpstreamClient:
         payload: bytes | None = None,
         secrets: Sequence[str] = (),
         headers: Mapping[str, str] | None = None,
+        only_once: bool = False,
     ) -> AsyncIterator[Reply]:
-        """Yields a successful reply. Leaving early closes the connection, which makes the engine stop."""
+        """Yields a successful reply. Leaving early closes the connection, which makes the engine stop.
+
+        `only_once` is for a request that may have been sent before.
+        """
         timeouts = upstream.policy.timeouts
         secrets = [*secrets, upstream.api_key] if upstream.api_key else secrets
         deadline = time.monotonic() + timeouts.first_byte_seconds
         request = _request(upstream, self._parsed(url), payload, headers or {})
+        request.extensions["only_once"] = only_once
         with closing(Patience()) as patience:
             try:
                 with patience.within(timeouts.first_byte_seconds):

@@ -49,8 +49,10 @@ def fence(call: Call, wanted: Sequence[int], engine: Engine, salt: str) -> Fence
 def _name_media(media: Sequence[Media], salt: str) -> None:
     """vLLM's media caches ignore the salt, and go by this id in place of the content's hash."""
     for item in media:
-        # What is behind a URL can change, so it is never the same twice.
-        item.part["uuid"] = _derived(salt, b"media", os.urandom(16) if item.fetched else item.source.read().encode())
+        if item.part is not None:
+            # What is behind a URL can change, so it is never the same twice.
+            content = os.urandom(16) if item.fetched else item.source.read().encode()
+            item.part["uuid"] = _derived(salt, b"media", content)
 
 
 def _derived(salt: str, *parts: bytes) -> str:

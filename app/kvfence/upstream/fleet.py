@@ -11,12 +11,14 @@ from kvfence.upstream.client import Reply, UpstreamClient
 from kvfence.upstream.fence import Fenced
 from kvfence.upstream.replicas import Replica, Replicas
 from kvfence.upstream.routing import Router, Upstream
+from kvfence.upstream.survey import Survey
 from kvfence.upstream.watch import Watch
 
 
 class Fleet:
     def __init__(self, client: UpstreamClient, reporter: Reporter) -> None:
         self.by_upstream: dict[tuple[str, str], Replicas] = {}
+        self._surveys: dict[str, Survey] = {}
         self._client = client
         self._reporter = reporter
 
@@ -28,15 +30,27 @@ class Fleet:
             self.by_upstream[_key(upstream)] = replicas
         for replicas in former.values():
             replicas.stop()
+        self._adopt_surveys(router)
 
     def stop(self) -> None:
         for replicas in self.by_upstream.values():
             replicas.stop()
+        for survey in self._surveys.values():
+            survey.stop()
+
+    async def survey_of(self, upstream: Upstream) -> Survey:
+        """Waits, within a bound, for its first round, so that a conversation's first turn is edited like the rest."""
+        survey = self._surveys.get(upstream.name)
+        if survey is None:
+            raise _changed()
+        await survey.ready()
+        return survey
 
     @asynccontextmanager
     async def open(self, upstream: Upstream, call: Call, fenced: Fenced) -> AsyncIterator[Reply]:
         """Goes on to another replica only while the request cannot have begun."""
         replicas = await self._candidates(upstream, call, fenced)
+        may_have_been_sent = False
         for replica in replicas:
             try:
                 await _require_verdict(replica, call)
@@ -47,8 +61,14 @@ class Fleet:
             answering = False
             replica.in_flight += 1
             try:
-                url = replica.url + fenced.route
-                async with self._client.open(upstream, url, fenced.payload, fenced.secrets, fenced.headers) as reply:
+                async with self._client.open(
+                    upstream,
+                    replica.url + fenced.route,
+                    fenced.payload,
+                    fenced.secrets,
+                    fenced.headers,
+                    may_have_been_sent,
+                ) as reply:
                     answering = True
                     yield reply
                 return
@@ -57,6 +77,7 @@ class Fleet:
                     replica.note_down()
                 if answering or not error.never_sent or replica is replicas[-1]:
                     raise
+                may_have_been_sent = True
             finally:
                 replica.in_flight -= 1
         raise UpstreamError(502, "upstream_unreachable", "The upstream's name has no address.")
@@ -65,14 +86,30 @@ class Fleet:
         replicas = self.by_upstream.get(_key(upstream))
         # A request that began before a reload is fenced for, and authorized for, the upstream as it was.
         if replicas is None or replicas.upstream.policy.dedicated_to != upstream.policy.dedicated_to:
-            raise RequestError(503, "upstream_changed", "This upstream has just been changed. Send the request again.")
+            raise _changed()
         if not replicas.looked_up.is_set():
             with suppress(TimeoutError):
                 await asyncio.wait_for(replicas.looked_up.wait(), upstream.policy.timeouts.connect_seconds)
         return replicas.in_order_for(call, lambda: (fenced.secrets[0] + call.opening()).encode())
 
+    def _adopt_surveys(self, router: Router) -> None:
+        former, self._surveys = self._surveys, {}
+        for upstream in router.upstreams:
+            known = former.get(upstream.name)
+            if known and known.holds_for(upstream):
+                known.upstream, self._surveys[upstream.name] = upstream, former.pop(upstream.name)
+            else:
+                self._surveys[upstream.name] = Survey(self._client, upstream, self._reporter.log)
+                self._surveys[upstream.name].start()
+        for survey in former.values():
+            survey.stop()
+
     def _watch(self, upstream: Upstream, url: str) -> Watch:
         return Watch(self._client, upstream, url, self._reporter)
+
+
+def _changed() -> RequestError:
+    return RequestError(503, "upstream_changed", "This upstream has just been changed. Send the request again.")
 
 
 def _key(upstream: Upstream) -> tuple[str, str]:

@@ -9,24 +9,32 @@ from kvfence.errors import UpstreamError
 
 MAX_MESSAGE_CHARS = 8192
 _TELLING_LENGTH = 16
+_RETRY_AFTER = re.compile(r"[0-9]{1,10}|[A-Za-z]{3}, [0-9]{2} [A-Za-z]{3} [0-9]{4} [0-9:]{8} GMT")
 _ESCAPES_AND_PUNCTUATION = re.compile(r"\\+(?:[nrt]|u[0-9a-f]{4}|x[0-9a-f]{2})|[\W_]")
 
 
 def refusal(status: int, headers: Mapping[str, str], raw: bytes, secrets: Sequence[str]) -> UpstreamError:
+    retry_after = headers.get("retry-after", "")
+    passed_on = {"retry-after": retry_after} if _RETRY_AFTER.fullmatch(retry_after) else {}
     if status in (401, 403, 407):
         message = "The upstream refused the gateway's own key. The operator should check the upstream's api_key_env."
-        return UpstreamError(502, "upstream_unauthorized", message)
-    # A server error's text may be a traceback that quotes another tenant's request from the same batch.
-    if not 400 <= status < 500:
+        error = UpstreamError(502, "upstream_unauthorized", message)
+    elif 400 <= status < 500:
+        error = _quoted(status, _details(_report(raw)), secrets, passed_on)
+    else:
+        # A server error's text may be a traceback that quotes another tenant's request from the same batch.
         message = f"The upstream answered with status {status}. Try again shortly."
-        return UpstreamError(502, "upstream_failed", message, is_outage=status in (502, 503, 504))
+        ours = 503 if status == 503 and passed_on else 502
+        error = UpstreamError(ours, "upstream_failed", message, None, passed_on, is_outage=status in (502, 503, 504))
+    error.upstream_status = status
+    return error
+
+
+def _report(raw: bytes) -> object:
     try:
-        report = orjson.loads(raw)
+        return orjson.loads(raw)
     except orjson.JSONDecodeError:
-        report = raw.decode(errors="replace")
-    retry_after = headers.get("retry-after", "")
-    passed_on = {"retry-after": retry_after} if retry_after.isascii() and retry_after.isdigit() else {}
-    return _quoted(status, _details(report), secrets, passed_on)
+        return raw.decode(errors="replace")
 
 
 def fault_in_reply(report: object, secrets: Sequence[str]) -> UpstreamError:

@@ -38,10 +38,13 @@ class Upstream:
             return None
         return self.policy.canary
 
+    def serves(self, engines_name: str) -> bool:
+        return bool(self.claim_on(engines_name)) or engines_name in self.policy.aliases.values()
+
     def claim_on(self, model: str) -> int:
-        """A model's own name beats a pattern, which beats `*`. Zero: it does not serve the model."""
+        """A model's own name or an alias beats a pattern, which beats `*`. Zero: it does not serve the model."""
         patterns = self.policy.models
-        if model in patterns:
+        if model in patterns or model in self.policy.aliases:
             return 3
         if patterns != ("*",) and matches_any(model, [pattern for pattern in patterns if pattern != "*"]):
             return 2

@@ -14,7 +14,6 @@ from kvfence.upstream.tls import Tls
 # Below the 5 s after which vLLM closes an idle connection.
 KEEP_ALIVE_SECONDS = 4
 _CLOSING_RACE_SECONDS = 1
-_MAX_STALE_CONNECTIONS = 8
 _SENT_HEADERS = (("content-type", "application/json"), ("accept-encoding", "identity"), ("user-agent", "kvfence"))
 _READ_HEADERS = ("content-type", "content-encoding", "retry-after")
 _FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError)
@@ -27,7 +26,9 @@ class TlsError(httpx.ConnectError):
 class PooledTransport(httpx.AsyncBaseTransport):
     """Sends JSON, with no cap on connections and no cookie jar, and keeps only the reply headers that are read.
 
-    A request's `tls` extension picks its pool. `httpx.ConnectError` and `ConnectTimeout` mean that nothing was sent.
+    A request's `tls` extension picks its pool. If an idle connection breaks as it is reused, the request is sent once
+    more, on a new one; with the `only_once` extension it takes a new one from the start. `httpx.ConnectError` and
+    `ConnectTimeout` mean that the engine took nothing.
     """
 
     def __init__(self) -> None:
@@ -48,7 +49,7 @@ class PooledTransport(httpx.AsyncBaseTransport):
 
     async def aclose(self) -> None:
         for pool in self._pools.values():
-            await pool.session.close()
+            await pool.close()
 
 
 class _Connector(aiohttp.TCPConnector):
@@ -70,34 +71,43 @@ class _Connector(aiohttp.TCPConnector):
 class _Pool:
     def __init__(self, tls: Tls | None) -> None:
         self._connector = _Connector(tls)
-        self.session = aiohttp.ClientSession(
-            connector=self._connector, headers=_SENT_HEADERS, cookie_jar=aiohttp.DummyCookieJar(), auto_decompress=False
-        )
+        self._reusing = _session(self._connector)
+        # When one idle connection has been closed, the others are likely to have been too.
+        self._fresh = _session(aiohttp.TCPConnector(limit=0, force_close=True, ssl=tls.context if tls else True))
 
     async def send(self, request: httpx.Request) -> aiohttp.ClientResponse:
-        url, body, task = URL(str(request.url), encoded=True), request.read(), asyncio.current_task()
-        headers = [(name.decode(), value.decode()) for name, value in request.headers.raw]
-        timeout = aiohttp.ClientTimeout(connect=request.extensions.get("timeout", {}).get("connect"))
-        tries_left = _MAX_STALE_CONNECTIONS
-        while True:
-            sent = time.monotonic()
+        if not request.extensions.get("only_once"):
+            sent, task = time.monotonic(), asyncio.current_task()
             try:
-                return await self.session.request(
-                    request.method,
-                    url,
-                    headers=headers,
-                    data=body or None,
-                    allow_redirects=False,
-                    timeout=timeout,
-                )
+                return await _send(self._reusing, request)
             except aiohttp.ClientConnectionError:
                 # An idle connection that breaks at once was closed by the engine as the request set out.
-                is_stale = task in self._connector.reusing and time.monotonic() - sent <= _CLOSING_RACE_SECONDS
-                if not (is_stale and tries_left):
+                if task not in self._connector.reusing or time.monotonic() - sent > _CLOSING_RACE_SECONDS:
                     raise
-                tries_left -= 1
             finally:
                 self._connector.reusing.discard(task)
+        return await _send(self._fresh, request)
+
+    async def close(self) -> None:
+        await self._reusing.close()
+        await self._fresh.close()
+
+
+def _session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=connector, headers=_SENT_HEADERS, cookie_jar=aiohttp.DummyCookieJar(), auto_decompress=False
+    )
+
+
+async def _send(session: aiohttp.ClientSession, request: httpx.Request) -> aiohttp.ClientResponse:
+    return await session.request(
+        request.method,
+        URL(str(request.url), encoded=True),
+        headers=[(name.decode(), value.decode()) for name, value in request.headers.raw],
+        data=request.read() or None,
+        allow_redirects=False,
+        timeout=aiohttp.ClientTimeout(connect=request.extensions.get("timeout", {}).get("connect")),
+    )
 
 
 class _Body(httpx.AsyncByteStream):

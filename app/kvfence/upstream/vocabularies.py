@@ -41,7 +41,10 @@ def _load(model: str) -> Vocabulary:
         encodings = tokenizer.encode_batch(list(texts), add_special_tokens=False, padding=None, truncation=None)
         return sum(map(len, encodings))
 
-    return Vocabulary.of_model(added, template, count)
+    try:
+        return Vocabulary.of_model(added, template, count)
+    except ValueError as error:
+        raise ConfigError(f"has {error}; leave it out") from None
 
 
 def _chat_template(model: str) -> str:

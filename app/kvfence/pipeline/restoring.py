@@ -1,0 +1,82 @@
+"""Turns the sanitizer's edits back on their way to the client. A request with no edit never comes this way."""
+
+from collections.abc import Hashable, Iterator
+
+import orjson
+
+from kvfence.pipeline.exchange import Responder
+from kvfence.protocol.api import Api, Fragment
+from kvfence.protocol.reading import Json
+from kvfence.protocol.sse import Event, EventDecoder, encode_event
+from kvfence.sanitize.restoring import JSON_FIELDS, Restorer, TextStream
+from kvfence.tenancy.offload import Offloader
+from kvfence.upstream.client import ShapeChecked
+
+
+class RestoringResponder:
+    def __init__(self, responder: Responder, api: Api, restorer: Restorer, offloader: Offloader) -> None:
+        self.headers, self.keep_alive = responder.headers, responder.keep_alive
+        self._responder = responder
+        self._restorer = restorer
+        self._events = EventRestorer(api, restorer)
+        self._offloader = offloader
+
+    async def send_json(self, body: bytes) -> None:
+        def restored() -> bytes:
+            return orjson.dumps(self._restorer.restored(orjson.loads(body)))
+
+        await self._responder.send_json(await self._offloader.run(len(body), restored))
+
+    async def send_events(self, events: bytes, last: bool = False) -> None:
+        with ShapeChecked():
+            restored = await self._offloader.run(len(events), lambda: self._events.restored(events, last))
+        await self._responder.send_events(restored, last)
+
+
+class EventRestorer:
+    """What it holds back of a text goes out with that text's next fragment, or in an event of its own at the end."""
+
+    def __init__(self, api: Api, restorer: Restorer) -> None:
+        self._api = api
+        self._restorer = restorer
+        self._open: dict[Hashable, dict[Hashable, tuple[TextStream, Fragment]]] = {}
+        self._added_events = 0
+
+    def restored(self, raw: bytes, last: bool) -> bytes:
+        events = EventDecoder().feed(raw)
+        return b"".join(piece for event in events for piece in self._restored(event, last and event is events[-1]))
+
+    def _restored(self, event: Event, is_last: bool) -> Iterator[bytes]:
+        has_payload = event.data is not None and not event.data.startswith(b"[DONE]")
+        payload: Json = orjson.loads(event.data or b"") if has_payload else {}
+        ended = list(self._open if is_last else self._api.groups_ended(payload))
+        payload = self._with_texts_restored(payload, ended)
+        for added in [added for group in ended for added in self._close(group)]:
+            yield self._encoded(added, payload, added.get("type") if event.name else None)
+            self._added_events += 1
+        yield self._encoded(payload, payload, (event.name or b"").decode()) if has_payload else event.raw
+
+    def _with_texts_restored(self, payload: Json, ended: list[Hashable]) -> Json:
+        texts = []
+        for fragment in self._api.fragments(payload):
+            group = self._open.setdefault(fragment.group, {})
+            in_json = fragment.in_json or fragment.field in JSON_FIELDS
+            stream = group[fragment.key][0] if fragment.key in group else self._restorer.stream(in_json)
+            group[fragment.key] = stream, fragment
+            texts.append(stream.feed(fragment.holder[fragment.field], last=fragment.group in ended))
+            fragment.holder[fragment.field] = ""
+        # Every other string in an event is whole.
+        restored: Json = self._restorer.restored(payload)
+        for fragment, text in zip(self._api.fragments(restored), texts, strict=True):
+            fragment.holder[fragment.field] = text
+        return restored
+
+    def _close(self, group: Hashable) -> Iterator[Json]:
+        for stream, fragment in self._open.pop(group, {}).values():
+            if rest := stream.feed("", last=True):
+                yield fragment.event_with(rest)
+
+    def _encoded(self, payload: Json, numbered_as: Json, name: str | None) -> bytes:
+        if type(number := numbered_as.get("sequence_number")) is int:
+            payload = {**payload, "sequence_number": number + self._added_events}
+        return encode_event(payload, name or None)

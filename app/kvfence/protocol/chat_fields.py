@@ -1,0 +1,161 @@
+"""What a request to OpenAI's chat completions may hold."""
+
+from kvfence.protocol.api import Body
+from kvfence.protocol.choices import NAMED_SCHEMA, OWN_TEXT, SAMPLING
+from kvfence.protocol.omissions import ACCOUNT, GATEWAYS_MEDIA_ID, OUTSIDE, REPLY_ONLY, STORED, ignored, named, refused
+from kvfence.protocol.parts import DATA, INLINE_FILE, INPUT_IMAGE, openai_part
+from kvfence.protocol.reading import Reading, Spot, Voice
+from kvfence.protocol.shapes import (
+    Either,
+    Flag,
+    FreeForm,
+    Integer,
+    Label,
+    ListOf,
+    MediaPart,
+    OneOf,
+    Parts,
+    Record,
+    Shape,
+    Tagged,
+    Text,
+    tagged,
+    typed,
+)
+from kvfence.protocol.template_fields import TEMPLATE, Variables
+
+REASONING = ("reasoning", "reasoning_content")
+_SHARED_MEDIA = refused("it can name media that another tenant sent", "content_hash")
+_UNCHECKED_PART = "the gateway carries only text, and media or files that it can check and fence"
+
+
+def _media(kind: str, source: str, fields: dict[str, Shape], inline: bool = False) -> MediaPart:
+    holder = Record({source: DATA, **fields}, required=[source], omitted=_SHARED_MEDIA)
+    part = openai_part(kind, {kind: holder}, required=[kind], omitted=GATEWAYS_MEDIA_ID | _SHARED_MEDIA)
+    return MediaPart(part, f"{kind}.{source}", inline=inline)
+
+
+class _Part(Tagged):
+    """vLLM also takes media in a short form, with no `type` or with the URL as a plain string."""
+
+    def visit(self, spot: Spot, reading: Reading) -> None:
+        part = spot.holder[spot.key]
+        for kind in ("image_url", "audio_url", "video_url"):
+            if kind in part and part.setdefault("type", kind) == kind and type(part[kind]) is str:
+                part[kind] = {"url": part[kind]}
+        super().visit(spot, reading)
+
+
+def content(voice: Voice) -> Shape:
+    text = Text(voice)
+    kinds = tagged(
+        "type",
+        *[openai_part(kind, {"text": text}, required=["text"]) for kind in ("text", "input_text", "output_text")],
+        typed("refusal", {"refusal": text}, required=["refusal"]),
+        typed("thinking", {"thinking": text, "closed": Flag()}, required=["thinking"]),
+        typed("tool_reference", {"name": text}),
+        _media("image_url", "url", {"detail": Label(16)}),
+        _media("audio_url", "url", {}),
+        _media("video_url", "url", {}),
+        _media("input_audio", "data", {"format": Label(16)}, inline=True),
+        INPUT_IMAGE,
+        MediaPart(openai_part("file", {"file": INLINE_FILE}, required=["file"]), "file.file_data", takes_id=False),
+    ).kinds
+    return Either({str: text, list: Parts(Either({dict: _Part("type", kinds, otherwise=_UNCHECKED_PART), str: text}))})
+
+
+_FUNCTION = Record(
+    {
+        **dict.fromkeys(["name", "description"], OWN_TEXT),
+        "parameters": NAMED_SCHEMA["schema"],
+        **dict.fromkeys(["strict", "defer_loading"], Flag()),
+    },
+    required=["name"],
+)
+TOOLS = ListOf(
+    tagged(
+        "type",
+        typed("function", {"function": _FUNCTION, "defer_loading": Flag()}, required=["function"]),
+        typed("custom", {"custom": Either({dict: FreeForm(Voice.OWN)})}, required=["custom"]),
+        default="function",
+    )
+)
+_NAME = Record({"name": OWN_TEXT}, required=["name"])
+_TOOL_CHOICE = tagged(
+    "type",
+    typed("function", {"function": _NAME}, required=["function"]),
+    typed("custom", {"custom": _NAME}, required=["custom"]),
+    typed("allowed_tools", {"allowed_tools": FreeForm(Voice.OWN)}),
+    default="function",
+)
+
+_SDKS_OWN = ignored(REPLY_ONLY, "parsed_arguments", "index", "annotations", "parsed")
+_HARMONY = named(
+    "vLLM accepts it in a message, and does not render it", "author", "channel", "recipient", "content_type"
+)
+_ARGUMENTS = Either({str: Text(Voice.OWN, escaped=True), dict: FreeForm(Voice.OWN)})
+_FUNCTION_CALL = Record({"name": OWN_TEXT, "arguments": _ARGUMENTS}, required=["name"], omitted=_SDKS_OWN)
+_TOOL_CALL = tagged(
+    "type",
+    typed("function", {"id": OWN_TEXT, "function": _FUNCTION_CALL}, required=["function"], omitted=_SDKS_OWN),
+    typed("custom", {"id": OWN_TEXT, "custom": Record({"name": OWN_TEXT, "input": OWN_TEXT})}, omitted=_SDKS_OWN),
+    default="function",
+)
+
+
+def _message(roles: OneOf, voice: Voice, needs_content: bool = True, may_be_null: bool = False) -> Record:
+    """vLLM takes each of these fields in a turn of any role."""
+    fields = {
+        "role": roles,
+        **dict.fromkeys(["name", *REASONING], Text(voice)),
+        "content": content(voice),
+        "refusal": Text(voice),
+        "tool_calls": ListOf(_TOOL_CALL),
+        "function_call": _FUNCTION_CALL,
+        **dict.fromkeys(["tool_call_id", "task"], OWN_TEXT),
+        "tools": TOOLS,
+    }
+    omitted = _SDKS_OWN | refused(STORED, "audio") | _HARMONY
+    return Record(fields, ["content"] * needs_content, ["content"] * may_be_null, omitted)
+
+
+MESSAGES = ListOf(
+    tagged(
+        "role",
+        _message(OneOf("system", "developer"), Voice.OWN),
+        _message(OneOf("user"), Voice.USER),
+        _message(OneOf("assistant"), Voice.OWN, needs_content=False, may_be_null=True),
+        _message(OneOf("tool", "function"), Voice.TOOL, may_be_null=True),
+    ),
+    fewest=1,
+)
+_VOICE = Either({str: Label(), dict: Record({}, omitted=refused(STORED, "id"))})
+
+BODY = Body(
+    {
+        "documents": Either({list: Variables(Voice.TOOL)}),
+        "messages": MESSAGES,
+        "tools": TOOLS,
+        "tool_choice": Either({str: OneOf("none", "auto", "required"), dict: _TOOL_CHOICE}),
+        "parallel_tool_calls": Flag(),
+        "functions": ListOf(_FUNCTION),
+        "function_call": Either({str: OneOf("none", "auto"), dict: _NAME}),
+        "max_completion_tokens": Integer(0),
+        "logprobs": Flag(),
+        "top_logprobs": Integer(-1, 1024),
+        "reasoning_effort": OWN_TEXT,
+        "verbosity": OWN_TEXT,
+        "prediction": typed("content", {"content": content(Voice.OWN)}),
+        "modalities": ListOf(Label(16), most=8),
+        "audio": Record({"format": Label(16), "voice": _VOICE}),
+        "moderation": FreeForm(),
+        **TEMPLATE,
+        **SAMPLING,
+    },
+    required=["messages"],
+    omitted={
+        **ignored("it asks the provider to keep the exchange, in an account that tenants share", "store", "metadata"),
+        **named(ACCOUNT, "service_tier", "prompt_cache_options", "prompt_cache_retention"),
+        **named(OUTSIDE, "web_search_options"),
+    },
+)

@@ -1,0 +1,40 @@
+"""vLLM's tokenize and detokenize routes. They show the prompt, so the gateway adds nothing to it."""
+
+from kvfence.protocol.api import Body, Usage, VerbatimApi
+from kvfence.protocol.chat import Chat
+from kvfence.protocol.chat_fields import MESSAGES, TOOLS
+from kvfence.protocol.prompts import TokenIds
+from kvfence.protocol.reading import Json, Voice
+from kvfence.protocol.shapes import Flag, Text
+from kvfence.protocol.template_fields import TEMPLATE
+
+
+class _Tokenizing(VerbatimApi):
+    @property
+    def fenced_as(self) -> str:
+        return Chat.route
+
+    def usage(self, answer: Json) -> Usage:
+        return Usage(0, 0)
+
+
+class Tokenize(_Tokenizing):
+    route = "/tokenize"
+    summary = "Turn a prompt or a conversation into token ids"
+    body = Body(
+        {"prompt": Text(Voice.RAW), "messages": MESSAGES, "tools": TOOLS, "return_token_strs": Flag(), **TEMPLATE},
+        required=[],
+        needs_model=False,
+    )
+
+    def is_complete(self, answer: Json, sent: Json) -> bool:
+        return type(answer["tokens"]) is list
+
+
+class Detokenize(_Tokenizing):
+    route = "/detokenize"
+    summary = "Turn token ids into text"
+    body = Body({"tokens": TokenIds(in_prompt=True)}, required=["tokens"], needs_model=False)
+
+    def is_complete(self, answer: Json, sent: Json) -> bool:
+        return type(answer.get("prompt")) is str

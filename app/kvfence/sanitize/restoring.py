@@ -1,0 +1,103 @@
+"""Turns the gateway's edits back into the client's text, in whole strings or in fragments of any size."""
+
+import re
+from typing import Any
+
+import orjson
+
+from kvfence.errors import UpstreamError
+from kvfence.sanitize.substitutions import PLACEHOLDER, REMOVED, SEAM, Substitutions
+
+MAX_RESTORED_CHARS = 64 * 2**20
+"""A short placeholder can stand for a long text, and a model can be made to repeat it."""
+
+JSON_FIELDS = frozenset({"arguments", "partial_json"})
+_TOKEN_FIELDS = frozenset({"logprobs", "prompt_logprobs"})
+"""These describe the tokens that the model really saw and wrote."""
+_NUMBER_SO_FAR = re.compile(r" [0-9]{0,9}\Z")
+_LONGEST_PLACEHOLDER = len(REMOVED) + 10
+
+
+class Restorer:
+    """Restores one reply. `answers_in_json` says that the request asked for its answer as JSON."""
+
+    def __init__(self, substitutions: Substitutions, answers_in_json: bool = False) -> None:
+        self.substitutions = substitutions
+        self.answers_in_json = answers_in_json
+        self._restored_chars = 0
+
+    def stream(self, in_json: bool = False) -> "TextStream":
+        return TextStream(self, in_json)
+
+    def restored(self, value: Any, field: str = "") -> Any:
+        """A copy of any JSON value, with each string and key restored."""
+        if type(value) is str:
+            is_edited = self.substitutions.broken.breaker in value or "kvfence" in value
+            return self.stream(field in JSON_FIELDS).feed(value, last=True) if is_edited else value
+        if type(value) is list:
+            return [self.restored(item) for item in value]
+        if type(value) is dict and field not in _TOKEN_FIELDS:
+            return {self.restored(name): self.restored(item, name) for name, item in value.items()}
+        return value
+
+    def is_unfinished(self, text: str) -> bool:
+        """Whether more text could complete an edit at its end."""
+        stream = self.stream()
+        stream.feed(text)
+        return stream.is_unfinished
+
+    def original(self, placeholder: str, in_json: bool) -> str:
+        text = self.substitutions.originals.get(placeholder, placeholder)
+        self._restored_chars += len(text)
+        if self._restored_chars > MAX_RESTORED_CHARS:
+            message = f"The answer repeats removed text that adds up to over {MAX_RESTORED_CHARS} characters."
+            raise UpstreamError(502, "upstream_invalid", message)
+        return orjson.dumps(text).decode()[1:-1] if in_json else text
+
+
+class TextStream:
+    """One text that arrives in fragments. It holds back only an end that may be the start of an edit."""
+
+    def __init__(self, restorer: Restorer, in_json: bool) -> None:
+        self._restorer = restorer
+        self._in_json = in_json
+        self._may_be_json = restorer.answers_in_json and not in_json
+        self._opener = ""
+        """What may open a broken token. No edit changes it, so it has been passed on already."""
+        self._held_token = self._held_placeholder = ""
+
+    @property
+    def is_unfinished(self) -> bool:
+        return bool(self._opener or self._held_token or self._held_placeholder)
+
+    def feed(self, fragment: str, last: bool = False) -> str:
+        substitutions = self._restorer.substitutions
+        if self._may_be_json and (start := fragment.lstrip()):
+            self._in_json, self._may_be_json = start[0] in '{["', False
+        # In the reverse of the order in which the edits were made.
+        if substitutions.has_breakers:
+            fragment = self._without_breakers(fragment, last)
+        return self._without_placeholders(fragment, last) if substitutions.has_placeholders else fragment
+
+    def _without_breakers(self, fragment: str, last: bool) -> str:
+        broken, text = self._restorer.substitutions.broken, self._opener + self._held_token + fragment
+        cuts = [token.cut for token in broken.find(text)]
+        unfinished = len(text) if last else broken.unfinished(text, cuts[-1] + 1 if cuts else 0)
+        ready = unfinished + len(text[unfinished:].partition(broken.breaker)[0])
+        starts, ends = [len(self._opener), *(cut + 1 for cut in cuts)], [*cuts, ready]
+        self._opener, self._held_token = text[unfinished:ready], text[ready:]
+        return "".join(text[start:end] for start, end in zip(starts, ends, strict=True))
+
+    def _without_placeholders(self, fragment: str, last: bool) -> str:
+        text = self._held_placeholder + fragment
+        ready = len(text) if last else _unfinished_placeholder(text)
+        self._held_placeholder = text[ready:]
+        return PLACEHOLDER.sub(lambda found: self._restorer.original(found[0], self._in_json), text[:ready])
+
+
+def _unfinished_placeholder(text: str) -> int:
+    for first in (REMOVED, SEAM):
+        start = text.rfind(first[0], max(len(text) - _LONGEST_PLACEHOLDER, 0))
+        if start >= 0 and first[:-1].startswith(_NUMBER_SO_FAR.sub("", text[start:])):
+            return start
+    return len(text)
