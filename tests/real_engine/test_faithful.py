@@ -130,7 +130,9 @@ async def assert_alike(start, url, requests):
                 answer_in(await engine.post(route, json=body)),
                 answer_in(await gateway.post(body, path=route)),
             )
-            direct.pop("tools", None)  # It repeats a hosted tool that the gateway leaves out.
+            if fields.get("tools") == [{"type": "web_search"}]:
+                # A response repeats its tools, and this one is left out.
+                direct, through = direct["output"], through["output"]
             assert comparable(through) == comparable(direct), json.dumps(body)
 
 

@@ -46,7 +46,7 @@ class OpenAiApi:
         ]
 
     async def _models(self, request: Request) -> Response:
-        card = {"id": self._engine.model, "object": "model", "created": self._started, "owned_by": "kvfence"}
+        card = {"id": self._engine.model, "object": "model", "created": self._started, "owned_by": "vllm"}
         return JSONResponse({"object": "list", "data": [card]})
 
     async def _chat(self, request: Request) -> Response:
