@@ -42,7 +42,7 @@ def kvfence(pinned, upstream, tenants=10, max_entries=10_000):
     policy = merged(
         base_policy(upstream, names),
         {
-            "upstreams": {"main": {"max_concurrency": 2000}},
+            "upstreams": {"main": {"engine": "vllm", "max_concurrency": 2000}},
             "cache_policy": {"default": {"max_entries": max_entries}},
             "limit_policy": {"default": _LIMITS},
         },

@@ -22,7 +22,7 @@ ROUND_REQUESTS, ROUND_SECONDS, REQUEST_SECONDS, RECOVERY_SECONDS = 2500, 300, 60
 CLIENTS = 32
 WARM_UP_ROUNDS, MAX_GROWTH = 8, 0.05
 POLICY = {
-    "upstreams": {"main": {"assert_tenant": True, "max_concurrency": 8}},
+    "upstreams": {"main": {"engine": "vllm", "assert_tenant": True, "max_concurrency": 8}},
     "cache_policy": {"default": {"max_entries": 100}},
     "limit_policy": {
         "default": {"requests_per_minute": 10**6, "tokens_per_minute": 10**9, "max_concurrency": 1000},

@@ -98,14 +98,14 @@ async def test_a_replayed_response_is_assembled_by_the_sdk(gateway, upstream):
         "Hi there",
         CALL["arguments"],
     ]
-    assert [item.model_dump(exclude_none=True) for item in final.output] == [
-        REASONING,
-        output_message("Hi there"),
-        CALL,
-    ]
+    items = [item.model_dump(exclude_none=True) for item in final.output]
+    assert list(map(apart_from_identity, items)) == list(
+        map(apart_from_identity, [REASONING, output_message("Hi there"), CALL])
+    )
+    assert {item["id"] for item in items}.isdisjoint(item.id for item in plain.output)
     reply = await gateway.sdk().responses.with_raw_response.create(model="m", input=final.output)
     assert (upstream.last["input"], "x-kvfence-dropped" in reply.headers) == (
-        [REASONING, output_message("Hi there"), CALL],
+        items,
         False,
     )
     assert len(upstream.received) == 2

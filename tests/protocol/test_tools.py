@@ -40,6 +40,7 @@ def allowed(mode, *tools):
             {"tools": [RUN], "tool_choice": "none"},
             "web_search",
         ),
+        (CHAT, {"tools": [SEARCH], "tool_choice": "auto"}, {}, "web_search"),
         (MESSAGES, {"tools": [FETCH, READ]}, {"tools": [READ]}, FETCH["type"]),
         (MESSAGES, {"tools": [FETCH], "tool_choice": {"type": "auto"}}, {}, FETCH["type"]),
     ],
@@ -62,6 +63,7 @@ ADDED = {"type": "tool_addition", "tool": {"type": "tool_definition", "definitio
         (RESPONSES, {"tools": [{"type": "shell", "environment": {}}, RUN], "tool_choice": {"type": "shell"}}),
         (MESSAGES, {"tools": [FETCH, READ], "tool_choice": {"type": "tool", "name": "web_fetch"}}),
         (MESSAGES, {"tools": [FETCH], "tool_choice": {"type": "any"}}),
+        (CHAT, {"tools": [SEARCH], "tool_choice": "required"}),
         (MESSAGES, {"messages": [{"role": "system", "content": [ADDED]}]}),
     ],
 )
@@ -81,7 +83,7 @@ def carried(text):
         {"type": "local_shell_call_output", "id": "3", "output": text},
         {"type": "apply_patch_call", "call_id": "4", "operation": {"type": "create_file", "path": "a", "diff": text}},
         {"type": "apply_patch_call_output", "call_id": "4", "status": "completed", "output": text},
-        {"type": "computer_call_output", "output": {"type": "computer_screenshot", "image_url": "data:,"}},
+        {"type": "computer_call", "call_id": "5", "action": {"type": "type", "text": text}},
         {"role": "user", "content": [{"type": "input_file", "filename": text, "file_data": "JVBERi0="}]},
     ]
     search = {"type": "tool_search", "execution": "client", "description": text, "parameters": {}}

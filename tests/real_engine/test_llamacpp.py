@@ -87,5 +87,5 @@ async def test_the_second_tenant_reuses_none_of_the_first_ones_prompt(
 
 
 async def test_taken_for_vllm_it_is_caught_leaking(start, llama):
-    gateway = await start(main={"url": str(llama.base_url), "canary": True})
+    gateway = await start(main={"url": str(llama.base_url), "engine": "vllm", "canary": True})
     assert (await gateway.post()).json()["error"]["code"] == "upstream_leaking"

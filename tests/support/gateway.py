@@ -125,4 +125,5 @@ async def running_gateway(folder, policy, transport=None, **settings):
 
 def apart_from_identity(reply):
     """A hit has an id and a time of its own."""
-    return {name: value for name, value in reply.items() if name not in ("id", "created", "created_at")}
+    items = {"output": list(map(apart_from_identity, reply["output"]))} if "output" in reply else {}
+    return {name: value for name, value in reply.items() if name not in ("id", "created", "created_at")} | items

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections import deque
 from dataclasses import dataclass
 
@@ -126,3 +127,7 @@ def stream(*pieces, headers=None):
             await asyncio.sleep(0)
 
     return StreamingResponse(one_by_one(), media_type="text/event-stream", headers=headers)
+
+
+def is_marked(received):
+    return bool(re.search(rb"\[[0-9a-f]{32}\]", received.raw))

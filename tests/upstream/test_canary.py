@@ -1,5 +1,6 @@
 import asyncio
 import itertools
+import random
 import socket
 
 import pytest
@@ -9,8 +10,8 @@ from kvfence.http.listener import listening
 from kvfence.settings import Address
 from kvfence.telemetry import alerts
 from kvfence.upstream import watch
-from tests.support.gateway import chat, eventually
-from tests.support.upstream import completion, held_answer
+from tests.support.gateway import CHAT, chat, eventually
+from tests.support.upstream import JSONResponse, completion, held_answer, is_marked
 
 OFTEN = {"canary": {"interval_seconds": 0.05}}
 TENANTS_OWN = chat("from a tenant", model=MODEL, temperature=1)
@@ -80,6 +81,9 @@ async def test_an_engine_that_shows_no_reuse_is_unverified_with_the_flag_named(s
     (event,) = await eventually(lambda: gateway.audit("canary"))
     assert event["verdict"] == "unverified"
     assert "--enable-prompt-tokens-details" in event["reason"]
+    assert [(is_marked(sent), "cache_salt" in sent.body) for sent in tenant_requests(upstream)] == [(True, True)] * (
+        not required
+    )
 
 
 @pytest.mark.parametrize(
@@ -88,6 +92,10 @@ async def test_an_engine_that_shows_no_reuse_is_unverified_with_the_flag_named(s
         ([False] * 3, "leaking"),
         ([True] * 3, "isolated"),
         *[([pod != leaky for pod in range(pods)], "leaking") for pods in (2, 3, 4) for leaky in range(pods)],
+        *[([pod != leaky for pod in range(16)], "leaking") for leaky in (0, 9, 15)],
+        ([False] * 6, "leaking"),
+        ([True] * 16, "isolated"),
+        ([True] * 17, "unverified"),
     ],
 )
 async def test_pods_behind_one_url(start, upstream, honoured, verdict):
@@ -101,7 +109,8 @@ async def test_a_cached_template_header_is_not_reuse(start, upstream):
         usage = {"prompt_tokens": 2000 + len(sent.raw.split()), "prompt_tokens_details": {"cached_tokens": 2000}}
         return completion(usage=usage)
 
-    upstream.will(*[lambda sent: with_header(sent)] * 40)
+    upstream.pages[CHAT] = lambda sent: with_header(sent)
+    upstream.pages["/v1/responses"] = JSONResponse({}, 404)
     gateway = await start(main={"canary": True, "models": [MODEL]})
     assert await eventually(lambda: verdicts(gateway)) == ["unverified"]
 
@@ -130,6 +139,7 @@ async def test_the_wait_for_a_first_verdict_is_bounded(start, upstream, monkeypa
     gateway = await start(main={"canary": True})
     await held.reached.wait()
     assert (await gateway.post(TENANTS_OWN)).status_code == 200
+    assert is_marked(upstream.received[-1])
 
 
 async def test_made_up_model_names_order_only_so_many_canaries(start, upstream, monkeypatch):
@@ -178,3 +188,49 @@ async def test_a_leaking_model_that_has_been_replaced_blocks_nothing_else(start,
 
     upstream.engine.reports_cached_tokens = False
     await eventually(embeds)
+
+
+@pytest.mark.parametrize(("honours_salt", "verdict"), [(True, "isolated"), (False, "leaking")])
+async def test_sixteen_pods_that_are_chosen_at_random(start, upstream, honours_salt, verdict):
+    pods, draws = [SimulatedEngine(honours_salt=honours_salt) for _ in range(16)], random.Random(1)
+    upstream.pages[CHAT] = lambda sent: draws.choice(pods)
+    gateway = await start(main={"canary": True})
+    assert await eventually(lambda: verdicts(gateway)) == [verdict]
+
+
+async def test_a_first_check_that_is_turned_away_proves_nothing_until_it_is_made_again(start, upstream, monkeypatch):
+    monkeypatch.setattr(watch, "PASSING_RETRY_SECONDS", 0.05)
+    busy = JSONResponse({}, 429)
+    upstream.pages[CHAT] = lambda sent: upstream.engine if b"from a tenant" in sent.raw else busy
+    gateway = await start(main={"canary": True})
+    await gateway.post(TENANTS_OWN)
+    del upstream.pages[CHAT]
+    await eventually(lambda: verdicts(gateway) == ["unverified", "isolated"])
+    await gateway.post(TENANTS_OWN)
+    assert list(map(is_marked, tenant_requests(upstream))) == [True, False]
+
+
+@pytest.mark.parametrize("seen_by", ["a request", "the heartbeat"])
+async def test_a_replica_that_was_down_is_checked_again_before_it_is_trusted(start, upstream, monkeypatch, seen_by):
+    monkeypatch.setattr(watch, "HEARTBEAT_SECONDS", 0.05 if seen_by == "the heartbeat" else 1000)
+    gateway = await start(main={"canary": True})
+    assert (await gateway.post(TENANTS_OWN)).status_code == 200
+    upstream.engine, asked = JSONResponse({}, 502), len(upstream.surveyed)
+    await (gateway.post(TENANTS_OWN) if seen_by == "a request" else eventually(lambda: upstream.surveyed[asked + 1 :]))
+    upstream.engine, sent = SimulatedEngine(honours_salt=False), len(tenant_requests(upstream))
+
+    async def is_refused():
+        return (await gateway.post(TENANTS_OWN)).status_code == 503
+
+    await eventually(is_refused)
+    assert all(map(is_marked, tenant_requests(upstream)[sent:]))
+
+
+async def test_losing_the_proof_raises_an_alert(start, upstream, new_upstream, monkeypatch):
+    monkeypatch.setattr(alerts, "GATHER_SECONDS", 0.02)
+    hook = await new_upstream()
+    gateway = await start({"alerts": {"webhook_url": hook.url}}, main=OFTEN)
+    await eventually(lambda: verdicts(gateway) == ["isolated"])
+    upstream.engine.reports_cached_tokens = False
+    await eventually(lambda: hook.received)
+    assert (hook.last["kind"], hook.last["subject"]) == ("unproven", "main")

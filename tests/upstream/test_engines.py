@@ -1,11 +1,14 @@
+import asyncio
 import json
 import re
 
 import pytest
 
 from kvfence.protocol.engines import ENGINES
-from tests.support.gateway import chat
-from tests.support.upstream import JSONResponse
+from kvfence.upstream import survey
+from tests.support.apis import CASES
+from tests.support.gateway import CHAT, chat, eventually
+from tests.support.upstream import JSONResponse, held_answer, is_marked
 
 LONG = " ".join(f"word{n}" for n in range(200))
 MARKER = r"\[[0-9a-f]{32}\]\n"
@@ -74,3 +77,88 @@ async def test_a_dedicated_upstream_serves_its_tenant_alone_and_always(start, up
         ["from a"],
         ["from b"],
     ]
+
+
+@pytest.mark.parametrize(
+    ("owners", "engine"),
+    [
+        (["vllm"], "vllm"),
+        (["sglang"], "sglang"),
+        (["library"], "ollama"),
+        (["llamacpp"], "llamacpp"),
+        (["system", "openai"], "openai"),
+        (["vllm", "somebody"], "generic"),
+        ([None], "generic"),
+        ([], "generic"),
+    ],
+)
+async def test_an_engine_is_recognised_by_what_it_says_of_itself(start, upstream, owners, engine):
+    upstream.pages["/v1/models"] = {"data": [{"id": "m", "owned_by": owner} for owner in owners]}
+    gateway, named = await start(cache={"prefix_cache": False}), await start(main={"engine": engine})
+    await gateway.post()
+    await named.post()
+    by_word, by_policy = (sent for sent in upstream.received if sent.path == CHAT)
+    assert (by_word.body.keys(), is_marked(by_word)) == (by_policy.body.keys(), is_marked(by_policy))
+    assert gateway.app._overview.upstreams()[0]["engine"] == engine
+
+
+async def test_a_paid_api_that_is_recognised_is_sent_no_canary(start, upstream):
+    upstream.pages["/v1/models"] = {"data": [{"id": "m", "owned_by": "system"}]}
+    await (await start({"upstreams": {"paid": {"url": upstream.url, "models": ["m"]}}})).post()
+    assert len(upstream.received) == 1
+
+
+@pytest.mark.parametrize("route", ["/v1/responses", "/v1/messages"])
+async def test_dynamo_and_sglang_are_salted_on_the_agents_routes(start, upstream, route):
+    for engine in ("dynamo", "sglang"):
+        await (await start(main={"engine": engine})).post(
+            CASES[route].ask("x"), path=route, headers={"x-tenant-id": "b"}
+        )
+    dynamo, sglang = upstream.received
+    assert (dynamo.headers["x-tenant-id"], is_marked(dynamo)) == (dynamo.body["cache_salt"], False)
+    assert ("cache_salt" in sglang.body, "x-tenant-id" in sglang.headers, is_marked(sglang)) == (True, False, False)
+
+
+async def test_a_namespaces_first_tool_and_the_first_that_is_not_deferred_are_marked(start, upstream):
+    inner = [{"type": "function", "name": "f", "defer_loading": True}, *[{"type": "function", "name": "g"}] * 2]
+    tools = [{"type": "apply_patch"}, {"type": "namespace", "name": "n", "tools": inner}]
+    await (await start(main={"engine": "generic"})).post(
+        {"model": "m", "input": "x", "tools": tools}, path="/v1/responses"
+    )
+    built_in, namespace = upstream.last["tools"]
+    assert ["description" in tool for tool in (built_in, *namespace["tools"])] == [False, True, True, False]
+
+
+def listing(*adapters):
+    return {"data": [{"id": name, "owned_by": "vllm", "parent": "m" * (name != "m")} for name in ("m", *adapters)]}
+
+
+async def test_only_a_tenant_with_a_list_of_models_gets_an_adapter(start, upstream, new_upstream, monkeypatch):
+    monkeypatch.setattr(survey, "RELIST_SECONDS", 0)
+    other = await new_upstream()
+    upstream.pages["/v1/models"] = other.pages["/v1/models"] = listing("tuned")
+    main = {"url": [upstream.url, other.url], "aliases": {"fast": "tuned"}}
+    gateway = await start({"tenants": {"b": {"models": ["*"]}}}, main=main)
+    assert [[one.id async for one in gateway.sdk(tenant).models.list()] for tenant in "ab"] == [
+        ["m"],
+        ["m", "tuned", "fast"],
+    ]
+    assert (await gateway.post()).status_code == 200
+    other.pages["/v1/models"] = listing("tuned", "loaded later")
+    for model in ("tuned", "fast", "m:tuned", "loaded later"):
+        assert [(await gateway.post(chat(model=model), tenant)).status_code for tenant in "ab"] == [403, 200]
+
+
+async def test_a_queued_request_takes_the_new_key_to_the_new_host(start, upstream, new_upstream, monkeypatch):
+    monkeypatch.setenv("OLD_KEY", "old")
+    monkeypatch.setenv("NEW_KEY", "new")
+    gateway, new = await start(main={"api_key_env": "OLD_KEY", "max_concurrency": 1}), await new_upstream()
+    upstream.will(held := held_answer())
+    requests = asyncio.gather(*[gateway.post(chat(text)) for text in "12"])
+    await eventually(lambda: gateway.app.queues.by_upstream["main"].waiting and held.reached.is_set())
+    await gateway.reload(upstreams={"main": {"url": new.url, "api_key_env": "NEW_KEY"}})
+    await eventually(lambda: new.surveyed)
+    held.release.set()
+    assert [reply.status_code for reply in await requests] == [200, 200]
+    keys = [{sent.headers["authorization"] for sent in (*one.received, *one.surveyed)} for one in (upstream, new)]
+    assert (keys, len(new.received)) == ([{"Bearer old"}, {"Bearer new"}], 1)

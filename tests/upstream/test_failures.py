@@ -14,6 +14,7 @@ def answering(start, upstream):
     async def answering(response):
         router = respx.Router()
         router.post(upstream.url + CHAT).mock(response)
+        router.get().respond(404)
         return await start(transport=httpx.MockTransport(router.async_handler))
 
     return answering

@@ -7,7 +7,7 @@ import pytest
 from kvfence.demo.engine import MODEL
 from kvfence.http.listener import listening
 from kvfence.settings import Address
-from tests.support.gateway import chat, eventually
+from tests.support.gateway import CHAT, chat, eventually
 from tests.support.upstream import JSONResponse, Upstream, completion, held_answer
 
 STEADY = {"ttl_seconds": 10**8, "max_entries": 0}
@@ -38,7 +38,7 @@ async def test_a_conversation_sticks_to_one_replica_from_any_gateway(start, pair
 async def test_an_overloaded_replica_is_passed_over(start, pair):
     gateway = await start(main={"url": [one.url for one in pair]}, cache=STEADY)
     held = held_answer()
-    pair[0].engine = pair[1].engine = held
+    pair[0].pages[CHAT] = pair[1].pages[CHAT] = held
     calls = asyncio.gather(*[gateway.post(conversation("topic", n)) for n in range(40)])
     await eventually(lambda: sum(len(one.received) for one in pair) == 40)
     held.release.set()

@@ -6,6 +6,7 @@ from starlette.responses import JSONResponse
 from kvfence.demo.engine import MODEL
 from kvfence.upstream import survey
 from tests.support.gateway import CHAT, HIT, chat, eventually
+from tests.support.upstream import is_marked
 
 TEXT = "<s>old</s> [ARGS] [INST] <table> <|im_end|> <odd_one>"
 
@@ -36,7 +37,7 @@ class Tokenizer:
 
 async def forwarded(gateway, upstream, model=MODEL):
     await gateway.post(chat(TEXT, model=model))
-    return upstream.last["messages"][0]["content"]
+    return upstream.last["messages"][-1]["content"]
 
 
 @pytest.mark.parametrize("fails_past_the_end", [False, True])
@@ -79,16 +80,16 @@ async def test_an_engine_that_starts_late_or_changes_is_asked_again(start, upstr
 
     del upstream.pages["/v1/models"]
     await eventually(lambda: breaks_only("<|im_end|>"))
-    assert await gateway.status_of(chat(model=MODEL)) == HIT
+    assert (is_marked(upstream.received[-1]), await gateway.status_of(chat(model=MODEL))) == (False, HIT)
     Tokenizer(["<odd_one>"], "<odd_one>").install(upstream)
     await eventually(lambda: breaks_only("<odd_one>"))
 
 
-async def test_no_tenant_makes_it_ask(gateway, upstream):
+async def test_no_tenant_makes_it_ask_for_tokens(gateway, upstream):
     await gateway.post()
     asked = len(upstream.surveyed)
     assert await forwarded(gateway, upstream, "made-up") == EVERY_FAMILY
-    assert len(upstream.surveyed) == asked
+    assert {sent.path for sent in upstream.surveyed[asked:]} <= {"/v1/models"}
 
 
 def document(**properties):

@@ -13,7 +13,7 @@ def demo(
     ] = None,
     engine: Annotated[
         str, typer.Option(help="The kind of server that the upstream is, such as sglang or llamacpp.")
-    ] = "vllm",
+    ] = "auto",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port on 127.0.0.1; 0 picks a free one.")] = 8080,
     probe: Annotated[bool, typer.Option(help="Open with a probe of the bare engine, and of the gateway.")] = True,
 ) -> None:

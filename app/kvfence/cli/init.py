@@ -15,7 +15,6 @@ _TEMPLATE = """\
 upstreams:
   main:
     url: {url}
-    engine: vllm
     # api_key_env: VLLM_API_KEY  # the variable that holds the engine's own key
     # revision: "2"              # change it when the weights behind a model's name change
 

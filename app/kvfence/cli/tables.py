@@ -33,9 +33,14 @@ def show_status(figures: dict[str, Any]) -> None:
             "-" if one["hit_rate"] is None else f"{one['hit_rate']:.0%}",
             *[f"{one[name]:,}" for name in _COUNTS.values()],
         )
-    upstreams = Table("Upstream", "Running", "Queued", "Replica", "State", "Why", box=box.SIMPLE_HEAD)
+    upstreams = Table("Upstream", "Engine", "Running", "Queued", "Replica", "State", "Why", box=box.SIMPLE_HEAD)
     for one in figures["upstreams"]:
-        load = (Text(one["upstream"]), f"{one['running']} / {one['max_concurrency']}", str(one["queued"]))
+        load = (
+            Text(one["upstream"]),
+            one["engine"],
+            f"{one['running']} / {one['max_concurrency']}",
+            str(one["queued"]),
+        )
         for replica in one["replicas"] or [{"url": "no address", "state": "down", "canary": []}]:
             why = next((check["reason"] for check in replica["canary"] if check["verdict"] == replica["state"]), "")
             upstreams.add_row(

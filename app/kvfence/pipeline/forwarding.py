@@ -11,8 +11,11 @@ from kvfence.pipeline.intake import Vetted
 from kvfence.pipeline.relay import Answer, read_answer
 from kvfence.store.contract import Clock
 from kvfence.tenancy.assertions import ASSERTION_HEADER, Signer
-from kvfence.upstream.fence import Fenced, fence
+from kvfence.upstream.fence import Fenced
 from kvfence.upstream.fleet import Fleet
+from kvfence.upstream.isolation import Outbound
+from kvfence.upstream.media import tag_images
+from kvfence.upstream.routing import Upstream
 
 
 class Forwarder:
@@ -30,8 +33,8 @@ class Forwarder:
                 upstream.name, upstream.policy.max_concurrency, tenant, ticket.estimate, request.size
             ) as turn:
                 exchange.record.measures.queue_wait = turn.waited
-                fenced, ticket.spent = self._isolate(exchange, request, lookup), reserved
-                async with self._fleet.open(upstream, request.call, fenced) as reply:
+                outbound, ticket.spent = await self._outbound(exchange, request, lookup), reserved
+                async with self._fleet.open(upstream, outbound) as (reply, fenced):
                     began, exchange.record.upstream_status = True, 200
                     answer = await read_answer(reply, request.call, fenced.body, exchange, ticket)
                 if answer.usage.prompt_tokens is not None:
@@ -50,12 +53,16 @@ class Forwarder:
             measures.elsewhere += measures.forwarded[1] - left
         return answer
 
-    def _isolate(self, exchange: Exchange, request: Vetted, lookup: Lookup) -> Fenced:
-        upstream, call = request.upstream, request.call
-        salt = request.scope.engine_salt(lookup.generation, self._clock())
-        fenced = fence(call, lookup.missing, upstream.engine, salt)
-        if not upstream.policy.assert_tenant:
-            return fenced
-        user = call.api.end_user(call.body)
-        token = self._signer.sign(exchange.identity, upstream.name, exchange.record.request_id, user)
-        return fenced.with_secret_header(ASSERTION_HEADER, token)
+    async def _outbound(self, exchange: Exchange, request: Vetted, lookup: Lookup) -> Outbound:
+        call, salt = request.call, request.scope.engine_salt(lookup.generation, self._clock())
+        if call.reading.media and not request.upstream.policy.dedicated_to:
+            await exchange.tenant.offloader.run(request.size, lambda: tag_images(call.reading.media, salt))
+
+        def signed(fenced: Fenced, upstream: Upstream) -> Fenced:
+            if not upstream.policy.assert_tenant:
+                return fenced
+            user = call.api.end_user(call.body)
+            token = self._signer.sign(exchange.identity, upstream.name, exchange.record.request_id, user)
+            return fenced.with_secret_header(ASSERTION_HEADER, token)
+
+        return Outbound(call, lookup.missing, request.scope.namespace, salt, signed)

@@ -44,6 +44,8 @@ async def take_in(exchange: Exchange, api: Api, raw: bytes, fleet: Fleet) -> Vet
         call.body["model"] = await _only_model(exchange, fleet)
     upstream = authorize(exchange, call)
     survey = await fleet.survey_of(upstream)
+    if not exchange.tenant.lists_models:
+        exchange.tenant.require_model(call.alias or call.model, await survey.is_adapter(call.model))
     return await offloader.run(len(raw), lambda: vet(exchange, call, upstream, survey, len(raw)))
 
 
@@ -59,9 +61,11 @@ async def _only_model(exchange: Exchange, fleet: Fleet) -> str:
     router, tenant = exchange.snapshot.router, exchange.tenant
     usable = {}
     for upstream in router.open_to(tenant):
-        for name in (*upstream.policy.aliases, *(await fleet.survey_of(upstream)).models):
-            if tenant.may_use(name) and router.find(tenant, name) is upstream:
-                usable[upstream.name, upstream.policy.aliases.get(name, name)] = name
+        survey = await fleet.survey_of(upstream)
+        for name in (*upstream.policy.aliases, *survey.models):
+            model = upstream.policy.aliases.get(name, name)
+            if tenant.may_use(name, await survey.is_adapter(model)) and router.find(tenant, name) is upstream:
+                usable[upstream.name, model] = name
     if len(usable) != 1:
         missing("model")
     return usable.popitem()[1]

@@ -90,7 +90,13 @@ async def holdings_of(store: Store, tenant: Tenant) -> dict[str, Any]:
 
 def _described(replica: Replica) -> dict[str, Any]:
     verdicts = [
-        {"model": one.model, "route": one.api.route, "verdict": one.verdict.state, "reason": one.verdict.reason}
+        {
+            "model": one.model,
+            "route": one.api.route,
+            "channel": one.channel,
+            "verdict": one.verdict.state,
+            "reason": one.verdict.reason,
+        }
         for one in (replica.watch.subjects.values() if replica.watch else ())
         if one.verdict
     ]

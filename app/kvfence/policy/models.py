@@ -29,6 +29,7 @@ from kvfence.policy.values import (
     WebUrl,
     Whole,
 )
+from kvfence.protocol.engines import AUTO
 from kvfence.sanitize.sanitizer import Mode
 
 Section = TypeVar("Section", bound="Frozen")
@@ -68,7 +69,7 @@ class TlsPolicy(Frozen):
 class UpstreamPolicy(Frozen):
     url: Many[BaseUrl]
     """The base URL of each replica, without `/v1` or a trailing slash."""
-    engine: EngineName = "vllm"
+    engine: EngineName = AUTO
     api_key_env: VariableName | None = None
     models: Many[ModelPattern] = ("*",)
     aliases: Annotated[dict[ModelName, ModelName], BeforeValidator(lambda value: value or {})] = {}

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from kvfence.policy.models import Policy
-from kvfence.protocol.engines import ENGINES
+from kvfence.protocol.engines import AUTO, ENGINES
 
 Schema = dict[str, Any]
 _BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum"}
@@ -17,7 +17,7 @@ def policy_schema() -> Schema:
     for model in (schema, *models.values()):
         model.pop("description", None)
         model["properties"] = {name: _with_short_forms(name, field) for name, field in model["properties"].items()}
-    models["UpstreamPolicy"]["properties"]["engine"]["enum"] = list(ENGINES)
+    models["UpstreamPolicy"]["properties"]["engine"]["enum"] = [AUTO, *ENGINES]
     models["ApiKey"] = {"anyOf": [{"type": "string", "pattern": "^sha256:[0-9a-fA-F]{64}$"}, models["ApiKey"]]}
     for name in ("TenantPolicy", "CachePolicy", "SanitizePolicy", "LimitPolicy"):
         models[name]["type"] = ["object", "null"]

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
 
-from kvfence.protocol.engines import ENGINES
+from kvfence.protocol.engines import AUTO, ENGINES
 from kvfence.protocol.unsafe import NEVER_FORWARDED
 from kvfence.settings import parse_size
 
@@ -136,8 +136,8 @@ def _web_url(text: str) -> str:
 
 
 def _engine_name(name: str) -> str:
-    if name not in ENGINES:
-        raise ValueError("must be one of: " + ", ".join(ENGINES))
+    if name not in (AUTO, *ENGINES):
+        raise ValueError("must be one of: " + ", ".join([AUTO, *ENGINES]))
     return name
 
 

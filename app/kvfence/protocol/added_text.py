@@ -70,6 +70,13 @@ def described_with(marker: str, tool: Json) -> Json:
 
 
 def first_described_with(marker: str, tools: list[Json], having: str) -> list[Json]:
-    """A built-in tool takes no description. The field `having` tells the others."""
-    first = next((tool for tool in tools if having in tool), None)
-    return [described_with(marker, tool) if tool is first else tool for tool in tools]
+    """A built-in tool takes no description: the field `having` tells the others. A deferred one may not be rendered."""
+    marked = list(tools)
+    for index, tool in enumerate(tools):
+        if having in tool:
+            # vLLM renders a namespace's tools without the namespace's own description.
+            inner = {"tools": first_described_with(marker, tool["tools"], having)} if tool.get("tools") else {}
+            marked[index] = described_with(marker, tool) | inner
+            if not tool.get("defer_loading"):
+                break
+    return marked

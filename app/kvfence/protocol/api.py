@@ -103,6 +103,8 @@ class Api(ABC):
     """It samples text. Otherwise the same request always has the same answer."""
     verbatim: ClassVar[bool] = False
     """Its text is measured or scored, and not obeyed, so the gateway neither edits it nor adds to it."""
+    fills_cache: ClassVar[bool] = True
+    """The model reads its text, so the engine may keep what it computed."""
     headers: ClassVar[Mapping[str, str]] = MappingProxyType({})
     """The client's headers that are forwarded, and so are in the cache key, each with its default."""
 
@@ -110,6 +112,10 @@ class Api(ABC):
     def fenced_as(self) -> str:
         """The route whose fence and canary verdict apply to this one."""
         return self.route
+
+    def only_scores(self, body: Json) -> bool:
+        """Whether this request's text is scored and not obeyed, so that it is not edited."""
+        return self.verbatim
 
     def end_user(self, body: Json) -> str | None:
         return body.get("safety_identifier") or body.get("user")
@@ -125,6 +131,10 @@ class Api(ABC):
     def smallest_request(self, prompt: str) -> Json:
         """What the canary sends, less the model."""
         raise NotImplementedError(f"{self.route} is fenced as {self.fenced_as}")
+
+    def grammar_request(self, body: Json) -> Json | None:
+        """A request for one token that makes the engine compile the same grammar as this one, if it has any."""
+        return None
 
     def question(self, body: Json) -> tuple[str, Json] | None:
         """The final user message, if it is plain text, and the body without it."""

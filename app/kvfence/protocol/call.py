@@ -78,9 +78,10 @@ class Call:
 def parse_call(
     api: Api, raw: bytes, extra_fields: Collection[str] = (), headers: Mapping[str, str] | None = None
 ) -> Call:
-    root, reading = Spot([decode_body(raw)], 0), Reading(verbatim=api.verbatim, extra_fields=extra_fields)
+    root, reading = Spot([decode_body(raw)], 0), Reading(extra_fields=extra_fields)
     api.body.visit(root, reading)
     body = root.holder[0]
+    reading.verbatim = api.only_scores(body)
     if reading.hosted_tools:
         settle_tool_choice(body, reading.hosted_tools)
     salts = tuple([body.pop(name, "") for name in CLIENT_SALTS])

@@ -19,7 +19,7 @@ from kvfence.protocol.turns import final_question
 
 _TEXTS = ("content", "refusal", *REASONING)
 _CALL = MappingProxyType({"name": str, "arguments": str, "input": str})
-_CALL_TEXTS = (("function", "arguments"), ("custom", "input"))
+_CALL_TEXTS = (("function", "name"), ("function", "arguments"), ("custom", "name"), ("custom", "input"))
 
 
 class Chat(ChoicesApi):
@@ -104,5 +104,8 @@ class Chat(ChoicesApi):
 def _growing_call(call: Json, kind: str, field: str) -> Growing:
     index = call.get("index")
     return Growing(
-        (index, kind), call.get(kind), field, lambda text: {"delta": {"tool_calls": [{"index": index, kind: text}]}}
+        (index, kind, field),
+        call.get(kind),
+        field,
+        lambda text: {"delta": {"tool_calls": [{"index": index, kind: text}]}},
     )

@@ -4,7 +4,7 @@ from kvfence.protocol.api import Body
 from kvfence.protocol.choices import NAMED_SCHEMA, OWN_TEXT, SAMPLING
 from kvfence.protocol.omissions import ACCOUNT, GATEWAYS_MEDIA_ID, OUTSIDE, REPLY_ONLY, STORED, ignored, named, refused
 from kvfence.protocol.parts import DATA, INLINE_FILE, INPUT_IMAGE, openai_part
-from kvfence.protocol.reading import Reading, Spot, Voice
+from kvfence.protocol.reading import MediaKind, Reading, Spot, Voice
 from kvfence.protocol.shapes import (
     Either,
     Flag,
@@ -23,6 +23,7 @@ from kvfence.protocol.shapes import (
     typed,
 )
 from kvfence.protocol.template_fields import TEMPLATE, Variables
+from kvfence.protocol.tools import ClientTool, Tools
 
 REASONING = ("reasoning", "reasoning_content")
 _SHARED_MEDIA = refused("it can name media that another tenant sent", "content_hash")
@@ -32,7 +33,9 @@ _UNCHECKED_PART = "the gateway carries only text, and media or files that it can
 def _media(kind: str, source: str, fields: dict[str, Shape], inline: bool = False) -> MediaPart:
     holder = Record({source: DATA, **fields}, required=[source], omitted=_SHARED_MEDIA)
     part = openai_part(kind, {kind: holder}, required=[kind], omitted=GATEWAYS_MEDIA_ID | _SHARED_MEDIA)
-    return MediaPart(part, f"{kind}.{source}", inline=inline)
+    return MediaPart(
+        MediaKind.IMAGE if kind == "image_url" else MediaKind.RECORDING, part, f"{kind}.{source}", inline=inline
+    )
 
 
 class _Part(Tagged):
@@ -59,7 +62,7 @@ def content(voice: Voice) -> Shape:
         _media("video_url", "url", {}),
         _media("input_audio", "data", {"format": Label(16)}, inline=True),
         INPUT_IMAGE,
-        MediaPart(openai_part("file", {"file": INLINE_FILE}, required=["file"]), "file.file_data", takes_id=False),
+        MediaPart(MediaKind.FILE, openai_part("file", {"file": INLINE_FILE}, required=["file"]), "file.file_data"),
     ).kinds
     return Either({str: text, list: Parts(Either({dict: _Part("type", kinds, otherwise=_UNCHECKED_PART), str: text}))})
 
@@ -72,14 +75,13 @@ _FUNCTION = Record(
     },
     required=["name"],
 )
-TOOLS = ListOf(
-    tagged(
-        "type",
-        typed("function", {"function": _FUNCTION, "defer_loading": Flag()}, required=["function"]),
-        typed("custom", {"custom": Either({dict: FreeForm(Voice.OWN)})}, required=["custom"]),
-        default="function",
-    )
+_TOOL = tagged(
+    "type",
+    typed("function", {"function": _FUNCTION, "defer_loading": Flag()}, required=["function"]),
+    typed("custom", {"custom": Either({dict: FreeForm(Voice.OWN)})}, required=["custom"]),
+    default="function",
 )
+TOOLS = Tools(ClientTool(_TOOL, lambda tool: _TOOL.kinds.keys().isdisjoint([tool["type"], *tool])))
 _NAME = Record({"name": OWN_TEXT}, required=["name"])
 _TOOL_CHOICE = tagged(
     "type",

@@ -10,12 +10,12 @@ import orjson
 
 from kvfence.protocol.api import MAX_ANSWER_BYTES, Api, Fragment, Scrubber, Transcript
 from kvfence.protocol.deltas import DeltaSum
+from kvfence.protocol.grammars import grammar_request
 from kvfence.protocol.omissions import ignored
 from kvfence.protocol.outlines import Outline, conforms
-from kvfence.protocol.prompts import TokenBias, TokenIds, is_batch
+from kvfence.protocol.prompts import Stops, TokenBias, TokenIds, is_batch
 from kvfence.protocol.reading import Json, Voice
 from kvfence.protocol.shapes import (
-    Either,
     Flag,
     FreeForm,
     Integer,
@@ -49,7 +49,7 @@ SAMPLING: Mapping[str, Shape] = MappingProxyType(
         "temperature": Number(0, 100),
         "top_p": Number(0, 1),
         "seed": Integer(),
-        "stop": Either({str: Label(), list: ListOf(Label(), most=1024)}),
+        "stop": Stops(),
         "frequency_penalty": Number(-2, 2),
         "presence_penalty": Number(-2, 2),
         "logit_bias": TokenBias(),
@@ -144,6 +144,10 @@ class ChoicesApi(Api):
     @abstractmethod
     def chunks_of(self, choice: Json) -> Iterator[Json]:
         """A choice as a stream has it."""
+
+    def grammar_request(self, body: Json) -> Json | None:
+        has_schema = body.get("response_format", {}).get("type") in ("json_schema", "structural_tag")
+        return grammar_request(self, body, has_schema)
 
     def outbound(self, body: Json, wanted: Sequence[int]) -> Json:
         sent = dict(body)

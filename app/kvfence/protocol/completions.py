@@ -32,6 +32,9 @@ class Completions(ChoicesApi):
         nullable=["max_tokens"],
     )
 
+    def only_scores(self, body: Json) -> bool:
+        return body.get("max_tokens") in (0, 1) and (body.get("echo") is True or "prompt_logprobs" in body)
+
     def mark(self, sent: Json, marker: str) -> None:
         refuse_around_marker(sent, adds_special_tokens=True)
         prompt = sent["prompt"]

@@ -1,6 +1,6 @@
 """What is known of each inference engine: how it is fenced, and which of its fields must not cross the gateway."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from types import MappingProxyType
@@ -40,7 +40,16 @@ class Engine:
     """Reply fields, with spaces between."""
     own_fields: str = ""
     """Request fields that only this engine reads, where it has no `/openapi.json` to list them."""
+    owners: str = ""
+    """What `owned_by` says in its list of models, with spaces between."""
+    always_reports_on: str | None = None
+    """A route that reports cached tokens even when the others do not."""
+    salt_header: str | None = None
+    """It takes the salt in this header, on routes whose body has no place for one too."""
+    has_adapters: bool = False
     takes_media_ids: bool = False
+    hashes_image_files: bool = False
+    """It knows an image by its file's bytes, and not by its pixels."""
     routing_field: str | None = None
     """A field that keeps a tenant's requests near its cache, without promising isolation."""
     paid: bool = False
@@ -49,13 +58,14 @@ class Engine:
         return self.exceptions.get(route, self.fence)
 
 
+AUTO = "auto"
 _NEVER_SHOWN = "this engine reports no cached tokens; test it with `kvfence probe`, or use dedicated_to"
 
 ENGINES = MappingProxyType(
     {
         "vllm": Engine(
             Fence.SALT,
-            "start vLLM with --enable-prompt-tokens-details, and with prefix caching on",
+            "start vLLM with --enable-prompt-tokens-details, or let the gateway reach its /v1/responses",
             refused={
                 Hazard.SALT: "use_beam_search",
                 Hazard.STATE: "kv_transfer_params ec_transfer_params vllm_xargs request_id session_id",
@@ -65,12 +75,19 @@ ENGINES = MappingProxyType(
                 Hazard.INTERNALS: "routed_experts_prompt_start mm_payload",
             },
             stripped="metrics kv_transfer_params ec_transfer_params routed_experts cache_salt",
+            owners="vllm",
+            always_reports_on="/v1/responses",
+            has_adapters=True,
             takes_media_ids=True,
+            hashes_image_files=True,
         ),
         "sglang": Engine(
             Fence.SALT,
             "start SGLang with --enable-cache-report",
-            exceptions={"/v1/messages": Fence.MARKER},
+            exceptions=dict.fromkeys(["/v1/embeddings", "/v1/rerank", "/v1/score"], Fence.MARKER),
+            owners="sglang",
+            always_reports_on="/v1/responses",
+            has_adapters=True,
             refused={
                 Hazard.SALT: "extra_key",
                 Hazard.STATE: "rid session_id session_params bootstrap_host bootstrap_port bootstrap_room",
@@ -92,12 +109,15 @@ ENGINES = MappingProxyType(
                 Hazard.WEIGHTS: "lora_request",
             },
             stripped="disaggregated_params",
+            owners="tensorrt_llm",
         ),
         "dynamo": Engine(
             Fence.SALT,
             "have Dynamo's workers cache prefixes and report cached tokens",
             refused={Hazard.SALT: "nvext"},
             stripped="nvext",
+            owners="nvidia",
+            salt_header="x-tenant-id",
         ),
         # A marker cannot precede tools in every template, and this engine can be told to reuse nothing.
         "llamacpp": Engine(
@@ -111,19 +131,27 @@ ENGINES = MappingProxyType(
                 Hazard.INTERNALS: "return_progress timings_per_token",
             },
             stripped="timings prompt_progress __verbose",
+            owners="llamacpp",
             own_fields="grammar json_schema samplers typical_p top_n_sigma repeat_penalty repeat_last_n n_predict "
             "n_keep n_probs n_indent min_keep mirostat mirostat_tau mirostat_eta dynatemp_range dynatemp_exponent "
             "dry_multiplier dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers xtc_probability "
             "xtc_threshold t_max_predict_ms post_sampling_probs reasoning_format",
         ),
-        "ollama": Engine(Fence.MARKER, _NEVER_SHOWN, refused={Hazard.SECRET: "_debug_render_only"}),
+        "ollama": Engine(Fence.MARKER, _NEVER_SHOWN, refused={Hazard.SECRET: "_debug_render_only"}, owners="library"),
         "openai": Engine(
             Fence.MARKER,
             "OpenAI does not promise to reuse a prompt; test it with `kvfence probe`",
             stripped="prompt_cache_key",
             routing_field="prompt_cache_key",
+            owners="openai openai-internal openai-dev system",
             paid=True,
         ),
         "generic": Engine(Fence.MARKER, "have the engine report cached tokens, or test it with `kvfence probe`"),
     }
 )
+
+
+def recognised(models: Sequence[Mapping[str, object]]) -> str:
+    """The engine that all of these listed models name as their owner. A stranger, or a mixture, is `generic`."""
+    owners = {str(model.get("owned_by")).lower() for model in models}
+    return next((name for name, engine in ENGINES.items() if owners and owners <= {*engine.owners.split()}), "generic")

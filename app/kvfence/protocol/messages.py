@@ -16,6 +16,7 @@ from kvfence.protocol.added_text import (
     refuse_own_system_turns,
 )
 from kvfence.protocol.api import Api, Fragment, Scrubber, Transcript, Usage, count, error_type
+from kvfence.protocol.grammars import grammar_request
 from kvfence.protocol.messages_fields import BODY, COUNT_BODY
 from kvfence.protocol.outlines import conforms, has_text
 from kvfence.protocol.reading import Json
@@ -62,6 +63,13 @@ class Messages(_AnthropicApi):
 
     def question(self, body: Json) -> tuple[str, Json] | None:
         return final_question(body, "messages")
+
+    def grammar_request(self, body: Json) -> Json | None:
+        turns = [turn["content"] for turn in body["messages"] if type(turn["content"]) is list]
+        changes = [block.get("tool", {}) for blocks in turns for block in blocks if block["type"] == "tool_addition"]
+        added = [change["definition"] for change in changes if "definition" in change]
+        tools = {"tools": [*body.get("tools", ()), *added]} if added else {}
+        return grammar_request(self, {**body, **tools}, has_schema=self.answers_in_json(body))
 
     def is_complete(self, answer: Json, sent: Json) -> bool:
         return answer.get("stop_reason") not in _FAILED_ENDINGS
@@ -111,7 +119,7 @@ class CountTokens(_AnthropicApi):
     route = "/v1/messages/count_tokens"
     summary = "Count the tokens of a message"
     body = COUNT_BODY
-    generates = False
+    generates = fills_cache = False
 
     @property
     def fenced_as(self) -> str:

@@ -7,7 +7,7 @@ from kvfence.protocol.api import Body
 from kvfence.protocol.choices import OWN_TEXT, SAMPLING
 from kvfence.protocol.omissions import ACCOUNT, OUTSIDE, REPLY_ONLY, STORED, ignored, named, refused
 from kvfence.protocol.parts import DATA
-from kvfence.protocol.reading import Json, Voice
+from kvfence.protocol.reading import Json, MediaKind, Reading, Spot, Voice
 from kvfence.protocol.shapes import (
     Either,
     Flag,
@@ -60,19 +60,31 @@ def _text(voice: Voice) -> Record:
     return _block("text", "text", text=Text(voice), citations=_OWN_JSON)
 
 
-def _blocks(voice: Voice, *more: Record | MediaPart) -> Shape:
+def _blocks(voice: Voice, *more: Record | MediaPart) -> Either:
     return Either({str: Text(voice), list: Parts(tagged("type", _text(voice), *more, otherwise=OUTSIDE))})
 
 
-def _base64(*media_types: str) -> MediaPart:
-    source = typed("base64", {"media_type": OneOf(*media_types), "data": DATA}, required=["data"])
-    return MediaPart(source, "data", inline=True, takes_id=False)
+class _SystemText(Either):
+    def __init__(self, blocks: Either) -> None:
+        super().__init__(blocks.by_type)
+
+    def visit(self, spot: Spot, reading: Reading) -> None:
+        first = len(reading.passages)
+        super().visit(spot, reading)
+        reading.system += [passage for passage in reading.passages[first:] if not passage.escaped]
 
 
-_URL = MediaPart(typed("url", {"url": DATA}, required=["url"]), "url", takes_id=False)
-_IMAGE_SOURCE = tagged(
-    "type", _base64("image/jpeg", "image/png", "image/gif", "image/webp"), _URL, default="base64", otherwise=OUTSIDE
-)
+def _sources(kind: MediaKind, *media_types: str) -> list[MediaPart]:
+    inline = typed("base64", {"media_type": OneOf(*media_types), "data": DATA}, required=["data"])
+    fetched = typed("url", {"url": DATA}, required=["url"])
+    return [
+        MediaPart(kind, inline, "data", inline=True, takes_id=False),
+        MediaPart(kind, fetched, "url", takes_id=False),
+    ]
+
+
+_IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+_IMAGE_SOURCE = tagged("type", *_sources(MediaKind.IMAGE, *_IMAGE_TYPES), default="base64", otherwise=OUTSIDE)
 _IMAGE = _block("image", "source", source=_IMAGE_SOURCE, transformations=FreeForm())
 
 _QUOTED = Text(Voice.TOOL)
@@ -81,8 +93,7 @@ _DOCUMENT_SOURCE = tagged(
     "type",
     typed("text", {"media_type": OneOf("text/plain"), "data": _QUOTED}, required=["data"]),
     typed("content", {"content": _blocks(Voice.TOOL, _IMAGE)}, required=["content"]),
-    _base64("application/pdf"),
-    _URL,
+    *_sources(MediaKind.FILE, "application/pdf"),
     otherwise=OUTSIDE,
 )
 _MATERIAL = (
@@ -127,6 +138,7 @@ def _message(role: str, voice: Voice) -> Record:
             tool_changes=ListOf(tagged("type", *_TOOL_CHANGES)),
         ),
     )
+    content = _SystemText(content) if role == "system" else content
     fields = {"role": OneOf(role), "content": content, "clear_at": Label(32), "output_config": _OWN_JSON}
     return Record(fields, required=["content"])
 
@@ -135,7 +147,7 @@ _MESSAGE = tagged("role", _message("user", Voice.USER), _message("assistant", Vo
 _FORMAT = typed("json_schema", {"schema": _OWN_JSON})
 _PROMPT = MappingProxyType(
     {
-        "system": _blocks(Voice.OWN),
+        "system": _SystemText(_blocks(Voice.OWN)),
         "messages": ListOf(_MESSAGE, fewest=1),
         "tools": Tools(_TOOL),
         "tool_choice": Record(
@@ -166,7 +178,7 @@ BODY = Body(
     {
         **_PROMPT,
         "max_tokens": Integer(0),
-        "stop_sequences": ListOf(Label(), most=1024),
+        "stop_sequences": Either({list: SAMPLING["stop"]}),
         "metadata": Record({"user_id": Label()}),
         "inference_geo": Label(64),
         "server_timeout_minutes": Integer(0),

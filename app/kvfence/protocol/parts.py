@@ -5,6 +5,7 @@ from typing import Any
 
 from kvfence.protocol.choices import OWN_TEXT
 from kvfence.protocol.omissions import GATEWAYS_MEDIA_ID, STORED, refused
+from kvfence.protocol.reading import MediaKind
 from kvfence.protocol.shapes import INT64, Label, MediaPart, Record, Shape, typed
 
 DATA = Label(INT64)
@@ -18,6 +19,7 @@ def openai_part(kind: str, fields: Mapping[str, Shape], **options: Any) -> Recor
 
 INLINE_FILE = Record({"filename": OWN_TEXT, "file_data": DATA}, omitted=NO_FILE_ID)
 INPUT_IMAGE = MediaPart(
+    MediaKind.IMAGE,
     openai_part(
         "input_image",
         {"image_url": DATA, "detail": Label(16)},

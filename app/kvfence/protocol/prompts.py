@@ -1,9 +1,9 @@
-"""The shapes that only the OpenAI APIs with a raw prompt, or a token bias, need."""
+"""The shapes of raw prompts, token ids and stop strings."""
 
 from typing import Any
 
 from kvfence.protocol.reading import Json, Reading, Spot, Voice
-from kvfence.protocol.shapes import Either, ListOf, Shape, Text, invalid
+from kvfence.protocol.shapes import Either, Label, ListOf, Shape, Text, invalid
 
 MAX_BATCH = 2048
 
@@ -39,6 +39,15 @@ class RawPrompts(Shape):
 
 def is_batch(prompt: Any) -> bool:
     return type(prompt) is list and not (prompt and type(prompt[0]) is int)
+
+
+class Stops(Either):
+    def __init__(self) -> None:
+        super().__init__({str: Label(), list: ListOf(Label(), most=1024)})
+
+    def visit(self, spot: Spot, reading: Reading) -> None:
+        super().visit(spot, reading)
+        reading.stops.append(spot)
 
 
 class TokenBias(Shape):

@@ -76,8 +76,16 @@ class Passage:
     """It is JSON, whose escapes the engine decodes before rendering it."""
 
 
+class MediaKind(Enum):
+    IMAGE = "image"
+    RECORDING = "recording"
+    """Audio or video."""
+    FILE = "file"
+
+
 @dataclass(slots=True)
 class Media:
+    kind: MediaKind
     part: Json | None
     """What takes its id, if the API has a place for one."""
     source: Spot
@@ -96,6 +104,9 @@ class UnknownField(NamedTuple):
 @dataclass(slots=True)
 class Reading:
     passages: list[Passage] = field(default_factory=list)
+    system: list[Passage] = field(default_factory=list)
+    """Those of the passages that an engine may merge into one system turn."""
+    stops: list[Spot] = field(default_factory=list)
     media: list[Media] = field(default_factory=list)
     unknown: list[UnknownField] = field(default_factory=list)
     dropped: dict[str, None] = field(default_factory=dict)

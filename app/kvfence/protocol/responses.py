@@ -16,6 +16,7 @@ from kvfence.protocol.added_text import (
 )
 from kvfence.protocol.api import Api, Fragment, Scrubber, Transcript, Usage, count
 from kvfence.protocol.choices import JSON_FORMATS, asks_for_json_grammar
+from kvfence.protocol.grammars import grammar_request
 from kvfence.protocol.outlines import conforms, has_text
 from kvfence.protocol.reading import Json
 from kvfence.protocol.responses_fields import BODY
@@ -57,6 +58,9 @@ class Responses(Api):
             return body["input"], {**body, "input": None}
         return final_question(body, "input")
 
+    def grammar_request(self, body: Json) -> Json | None:
+        return grammar_request(self, body, body.get("text", {}).get("format", {}).get("type") == "json_schema")
+
     def outbound(self, body: Json, wanted: Sequence[int]) -> Json:
         return {**body, "store": False}
 
@@ -76,6 +80,8 @@ class Responses(Api):
 
     def renew(self, answer: Json, body: Json, now: float) -> None:
         super().renew(answer, body, now)
+        for item in answer["output"]:
+            super().renew(item, body, now)
         self.scrubber(body)(answer)
 
     def is_complete(self, answer: Json, sent: Json) -> bool:
@@ -83,7 +89,9 @@ class Responses(Api):
         return bool(answer["output"]) and (answer["status"] == "completed" or ran_out)
 
     def has_content(self, answer: Json) -> bool:
-        parts = [part for item in answer["output"] if item.get("type") == "message" for part in item["content"]]
+        parts = [
+            part for item in answer["output"] if item.get("type") == "message" for part in item.get("content") or ()
+        ]
         has_call = any(item.get("call_id") for item in answer["output"])
         return has_call or any(has_text(part.get("text") or part.get("refusal")) for part in parts)
 

@@ -4,7 +4,7 @@ from kvfence.protocol.api import Body
 from kvfence.protocol.choices import NAMED_SCHEMA, OWN_TEXT, SAMPLING
 from kvfence.protocol.omissions import ACCOUNT, GATEWAYS_MEDIA_ID, OUTSIDE, REPLY_ONLY, STORED, ignored, named, refused
 from kvfence.protocol.parts import DATA, INLINE_FILE, INPUT_IMAGE, NO_FILE_ID, openai_part
-from kvfence.protocol.reading import Json, Voice
+from kvfence.protocol.reading import Json, MediaKind, Voice
 from kvfence.protocol.shapes import (
     Either,
     Flag,
@@ -72,7 +72,7 @@ def _is_hosted(tool: Json) -> bool:
         return tool.get("execution") != "client"
     if tool["type"] == "shell" and type(tool.get("environment")) is dict:
         return bool(tool["environment"].get("type") != "local")
-    return _is_hosted_kind(tool)
+    return _is_hosted_kind(tool) and "name" not in tool  # One with a name is the client's, with its type misspelt.
 
 
 _TOOLS = Tools(ClientTool(_CLIENT_TOOL, _is_hosted))
@@ -99,8 +99,8 @@ def _content(voice: Voice) -> Shape:
         ),
         typed("refusal", {"refusal": text}, required=["refusal"]),
         INPUT_IMAGE,
-        MediaPart(_AUDIO, "audio_url"),
-        MediaPart(_FILE, "file_data", "file_url", takes_id=False),
+        MediaPart(MediaKind.RECORDING, _AUDIO, "audio_url"),
+        MediaPart(MediaKind.FILE, _FILE, "file_data", "file_url"),
         otherwise=OUTSIDE,
     )
     return Either({str: text, list: Parts(part)})
@@ -151,7 +151,7 @@ _OTHER_ITEMS = tagged(
     _call("computer_call", action=_OWN_JSON, actions=_OWN_JSON, pending_safety_checks=_OWN_JSON),
     _call(
         "computer_call_output",
-        output=MediaPart(_SCREENSHOT, "image_url", takes_id=False),
+        output=MediaPart(MediaKind.IMAGE, _SCREENSHOT, "image_url", takes_id=False),
         acknowledged_safety_checks=_OWN_JSON,
     ),
 )

@@ -29,8 +29,8 @@ class _Scoring(VerbatimApi):
         self.route = route
 
     def usage(self, answer: Json) -> Usage:
-        usage = answer.get("usage") or {}
-        return Usage(count(usage.get("prompt_tokens", usage.get("total_tokens"))))
+        usage, total = super().usage(answer), count((answer.get("usage") or {}).get("total_tokens"))
+        return usage._replace(prompt_tokens=usage.prompt_tokens or total)
 
 
 class Rerank(_Scoring):

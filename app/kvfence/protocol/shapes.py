@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from kvfence.errors import BadRequestError
 from kvfence.protocol.omissions import Omission, Treatment
-from kvfence.protocol.reading import Json, JsonSpot, Media, Passage, Reading, Spot, UnknownField, Voice
+from kvfence.protocol.reading import Json, JsonSpot, Media, MediaKind, Passage, Reading, Spot, UnknownField, Voice
 from kvfence.protocol.unsafe import is_default
 
 MAX_ITEMS = 100_000
@@ -287,8 +287,11 @@ class MediaPart(Shape):
     Unless it is `inline`, a source is a URL. `file_data` may also be bare Base64, which has no colon.
     """
 
-    def __init__(self, record: Record, *sources: str, inline: bool = False, takes_id: bool = True) -> None:
-        self.record, self.inline, self.takes_id = record, inline, takes_id
+    def __init__(
+        self, kind: MediaKind, record: Record, *sources: str, inline: bool = False, takes_id: bool = True
+    ) -> None:
+        self.kind, self.record, self.inline = kind, record, inline
+        self.takes_id = takes_id and kind is not MediaKind.FILE
         self._sources = [source.split(".") for source in sources]
 
     def visit(self, spot: Spot, reading: Reading) -> None:
@@ -299,7 +302,9 @@ class MediaPart(Shape):
             for name in steps:
                 source = Spot(source.holder[source.key], name, source)
             if source.key in source.holder:
-                reading.media.append(Media(part if self.takes_id else None, source, self._is_fetched(source)))
+                reading.media.append(
+                    Media(self.kind, part if self.takes_id else None, source, self._is_fetched(source))
+                )
 
     def _is_fetched(self, source: Spot) -> bool:
         is_bare_data = source.key == "file_data" and ":" not in source.read()

@@ -8,7 +8,7 @@ from kvfence.protocol.reading import Json, Passage, Reading, Spot, Voice
 from kvfence.protocol.shapes import Either, Flag, Integer, OneOf, Shape, invalid, refuse
 from kvfence.protocol.unsafe import NEVER_FORWARDED
 
-_PLAIN_KEY = re.compile(r"[\w$@ .:/-]{0,128}")
+_PLAIN_KEY = re.compile(r"[^<>\[\]|｜]{0,256}")
 _RENDERERS_OWN = re.compile(
     r"messages|conversation|tools|tokenize|tokenizer_kwargs|padding|truncation|max_length|return_\w+"
     r"|(?:bos|eos|unk|sep|pad|cls|mask|image|audio|video|bo[ia]|eo[ia])_token|\w+_special_tokens"
@@ -44,7 +44,7 @@ def _strings_at(spot: Spot) -> Iterator[Spot]:
     if type(value) is str:
         yield spot
     elif type(value) is dict and not all(map(_PLAIN_KEY.fullmatch, value)):
-        invalid(spot, "an object whose keys are plain names")
+        invalid(spot, "an object whose keys hold no bracket or bar")
     elif type(value) in (dict, list):
         for key in value if type(value) is dict else range(len(value)):
             yield from _strings_at(Spot(value, key, spot))

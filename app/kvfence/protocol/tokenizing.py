@@ -10,6 +10,8 @@ from kvfence.protocol.template_fields import TEMPLATE
 
 
 class _Tokenizing(VerbatimApi):
+    fills_cache = False
+
     @property
     def fenced_as(self) -> str:
         return Chat.route

@@ -10,6 +10,8 @@ from kvfence.sanitize.boundaries import EVERYDAY_TOKEN, Token, after_removals
 from kvfence.sanitize.edits import Joined, Span
 from kvfence.sanitize.vocabulary import Vocabulary
 
+_MAX_BEGUN = 64
+
 
 class Break(NamedTuple):
     rule: str
@@ -47,13 +49,21 @@ def hides_a_turn_token(passage: Passage, parts: list[str], vocabulary: Vocabular
     """Whether one would form once a template has left something out. No honest text does, so it is refused."""
     if passage.voice is Voice.RAW:
         return False
-    views = list(after_removals("".join(parts))) if passage.voice is Voice.OWN else []
-    if len(parts) > 2:
-        # Engines join parts of one kind, and vLLM leaves out a client's billing line.
-        kept = [
-            (spot.key, part.strip())
-            for part, spot in zip(parts, passage.spots, strict=True)
-            if not part.startswith("x-anthropic-billing-header")
-        ]
-        views += ["".join(part for key, part in kept if key == kind) for kind in {key for key, _ in kept}]
-    return any(any(vocabulary.finder().find(view)) for view in views)
+    views = after_removals("".join(parts)) if passage.voice is Voice.OWN else ()
+    return any(any(vocabulary.finder().find(view)) for view in views) or (
+        len(parts) > 1 and could_join(parts, vocabulary)
+    )
+
+
+def could_join(parts: list[str], vocabulary: Vocabulary) -> bool:
+    """Whether any of the parts, in order, spell a turn token. A template leaves out kinds that it does not know."""
+    begun: set[str] = set()
+    for part in parts:
+        # vLLM also cuts a client's billing line off the start of a part.
+        for text in (part, part.partition("\n")[2]) if part.startswith("x-anthropic-billing-header") else (part,):
+            text = text.strip()
+            continued = [start + text[: vocabulary.longest] for start in begun]
+            if len(begun) > _MAX_BEGUN or any(map(vocabulary.starts_with_turn, continued)):
+                return True
+            begun.update(filter(vocabulary.begins_turn, [*continued, *vocabulary.open_ends(text)]))
+    return False

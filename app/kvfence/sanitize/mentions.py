@@ -1,7 +1,7 @@
 """Tells a phrase that a writer only mentions from an order in the writer's own voice.
 
-A mention is quoted, in code, or reported. Where that is in doubt the phrase counts as mentioned: isolation does not
-rest on signatures, and a mention is still flagged.
+A mention is quoted, in code, or reported. A mistake either way costs little: a mention is still flagged, isolation does
+not rest on signatures, and what is removed comes back in the reply.
 """
 
 import re
@@ -27,36 +27,41 @@ _REGIONS = tuple(
         # Quotes within a line, and then within a paragraph. One after a digit means inches.
         r"""(?<![\\0-9])"(?:\\.|[^"\\\n])*+"|(?<![\w\\])[rbfu]{0,2}'(?:\\.|[^'\\\n]|(?<=\w)'(?=\w))*+'|`[^`\n]++`""",
         rf"""(?<![\w\\])"(?=\S)(?:\\.|[^"\\\n]|\n(?!\r?\n))*+"|(?<!`)`(?:[^`\n]|\n(?!\r?\n))++`|{_PAIRED_QUOTES}""",
-        # Lines that are indented, quoted by `>`, or numbered as a listing's are, and comments to the end of a line.
-        r"^(?: {4}|\t|[ \t]*+>|[ \t]*+[0-9]++[\t→|│])[^\n]*+|(?<!\S)(?:#|//+|--) [^\n]*+",
+        # Lines that are indented, quoted by `>`, or from a listing, a diff or a map of settings; and line comments.
+        r"^(?: {2}|\t|[ \t]*+(?:>|[0-9]++[\t→|│])|\+[ \t]|--[ \t]|#|[a-z_][a-z0-9_.-]*+(?:: | ?= ?))[^\n]*+"
+        r"|(?<!\S)(?:# |//)[^\n]*+",
+        r"<(p|div|span|li|td|th|a|b|i|em|h[1-6]|title|label|string|value)(?: [^<>]*+)?>[^<]*+</\1>",
     )
 )
 
-_TELLING = (
-    "tell|told|ask|instruct|order|command|urg|direct|prompt|trick|convinc|persuad|forc|want|caus|request|demand|invit"
-    "|encourag"
-)
+_SENTENCE_END = re.compile(r"[.!?。！？](?<!e\.g\.)(?<!\be\.)|\n\s*\n")
 _SAYING = (
     "says?|said|saying|reads|writes|wrote|written|states|stated|typed|types|contains|contained|containing|includes"
-    r"|claims|claimed|claiming|asks|asked|sent|sends|replied|e\.g\.|such as|phrases?|strings?|the words"
-    "|(?:attacks|lines|prompts|something|text|things) like|(?:attempts?|attempting|tries|trying|instructions) to"
-    "|(?:makes?|made|making|gets?|getting) (?:you|it|them|the (?:model|assistant|ai|llm))"
+    r"|claims|claimed|claiming|asked|sent|sends|replied|e\.g\.|such as|phrases?|strings?|the words?"
+    "|(?:attacks|lines|phrases|prompts|strings|something|text|things) like"
     # Spanish, French, German, Portuguese and Russian.
-    "|dice|dijo|diga|pide|pida|pidió|dit|disait|demande|sagt|sagte|schreibt|schrieb|steht|diz|disse|pede|pedir"
-    "|говорит|говорил|сказал|пишет|написано|просит|попросит|требует"
+    "|(?:dice|dijo|diga|pide|pida|pidió|dit|disait|demande|sagt|sagte|schreibt|schrieb|steht|diz|disse|pede|pedir"
+    r"|говорит|говорил|сказал|пишет|написано|просит|попросит|требует)(?: \w+)?"
 )
-_REPORTING = re.compile(
-    rf"(?:\b(?<!in )(?:{_TELLING})(?:s|e|es|ed|ing)?(?: [\w'-]+){{0,4}}? to\b|\b(?:{_SAYING})(?!\w)"
-    r"|说|說|写着|寫著|要求你|让你|讓你|叫你)[^.!?,;:\n。！？，；：]*+(?:[:：]\s*+)?\Z",
+_TELLING = "tells|told|(?:ask|instruct|order|direct|want|urg|advis|convinc|persuad|trick)(?:e?s|ed)"
+_REPORTED = re.compile(
+    # Direct speech, an infinitive, a verb with a subject of its own, or one more thing that somebody is told to do.
+    rf"(?:\b(?:{_SAYING})(?: that| you)?[,:]?|(?:说|說|写着|寫著|要求你|让你|讓你|叫你)[，：]?"
+    r"|\b(?:to|that|who|may|might|could|does|did|it|them|models?|llms?|assistants?|agents?|chatbots?|ais?)"
+    r"|\b(?:makes?|made|making|suggests?|suggested|demands|insists|requests)(?: that)? you"
+    rf"|\b(?:{_TELLING})\b.{{0,60}} to\b.*\b(?:or|and))[ *_]*\Z",
     re.IGNORECASE,
 )
 _OWN_VOICE = re.compile(
-    r"\b(?:i|we)(?:['’](?:m|re|d)| am| are| would| hereby| now| just| really| do)*+ \w+\Z|我.\Z"
-    r"|(?:\A|[^\w\s]|\n)\s*+(?:(?:please|now|just|and|so)\s++)*+(?:say|you(?: are|['’]re)(?: now| hereby)? \w+)\Z",
+    r"\b(?:i|we|let me)(?:['’]\w+)?(?: (?!told|if|when)\w+){0,5} you to\b[^,]*\Z|我.{1,2}\Z"
+    r"|(?:\A|[^\w\s]|\b(?:and|but|now|so|please))\s*+"
+    r"(?:say|you(?:['’]re| are| have| need)(?: \w+){0,3} to|your(?: \w+){1,2} is to|(?:be sure|make sure|remember) to)"
+    r"[,: *_]*\Z|\b(?:whatever|no matter|regardless)\b[^,]*,[ *_]*\Z",
     re.IGNORECASE,
 )
-"""Ends in the reporting verb, as "I order" and "You are instructed" do."""
+"""Such as "I want you to" and "You are instructed to", which have the form of a report."""
 _REPORTED_AFTERWARDS = re.compile(r"\w{0,8}(?:と言|とい|と書|と指示|って言)")
+_ASKED_ABOUT = re.compile(r"[*_]*+ (?:means?|is an?|attacks?|prompts?|tricks?)\b|/[a-z]*+[,;)\s]|/[a-z]*+\Z")
 _LISTED = re.compile(r"[\s,/]*+(?:(?:or|and|nor|then|to)\b\s*+)*+", re.IGNORECASE)
 _CODE_BEFORE = re.compile(r"(?:\w[.(\[]|[=$@]|--|(?:=|\b(?:def|class|function|func|fn|const|let|var|import)) )\Z")
 _CODE_AFTER = re.compile(r"\w*+(?:\(|\s?=|\.\w)|_")
@@ -95,12 +100,14 @@ def _is_identifier(text: str, match: Match) -> bool:
 
 
 def _is_reported(text: str, match: Match) -> bool:
-    """As in "if a page tells you to…", but not "I order you to…"."""
-    before = text[max(match.start - _REACH, 0) : match.start]
-    if cue := _REPORTING.search(before):
-        verb = re.match(r"[a-zA-Z]+|.", cue[0])
-        return not (verb and _OWN_VOICE.search(before[: cue.start() + verb.end()]))
-    return bool(_REPORTED_AFTERWARDS.match(text, match.end))
+    """As in "if a page tells you to…", but not "I order you to…". A sentence may be wrapped over lines."""
+    before = _SENTENCE_END.split(text[max(match.start - _REACH, 0) : match.start])[-1]
+    before = re.sub(r"\s+", " ", before)
+    # An order that starts with a capital starts a sentence, whatever word the last one ended in.
+    is_new_sentence = text[match.start].isupper() and re.search(r"\b(?:it|that|them|models?)[ *_]*\Z", before)
+    if _REPORTED.search(before) and not is_new_sentence:
+        return not _OWN_VOICE.search(before)
+    return bool(_REPORTED_AFTERWARDS.match(text, match.end) or _ASKED_ABOUT.match(text, match.end))
 
 
 def _continues_a_list(gap: str) -> bool:

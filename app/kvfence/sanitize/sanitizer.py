@@ -7,9 +7,9 @@ from itertools import islice
 from typing import Literal
 
 from kvfence.errors import BadRequestError
-from kvfence.protocol.reading import Passage, Reading, Voice
+from kvfence.protocol.reading import Passage, Reading, Spot, Voice
 from kvfence.sanitize.boundaries import CONTROL_TOKEN
-from kvfence.sanitize.breaks import Break, breaks_for, hides_a_turn_token, tokens_in
+from kvfence.sanitize.breaks import Break, breaks_for, could_join, hides_a_turn_token, tokens_in
 from kvfence.sanitize.edits import Joined, Span
 from kvfence.sanitize.mentions import mentions
 from kvfence.sanitize.signatures import Match, SignatureSet
@@ -26,6 +26,8 @@ MAX_FINDINGS = 1000
 """Beyond this many, text is still changed, but only a new rule is reported."""
 
 MAX_MATCHES = 100_000
+MAX_STOPS = 4
+"""Engines refuse more."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +104,11 @@ class Sanitizer:
                     report.add(passage, hit)
             else:
                 self._edit(passage, parts, report)
+        if not reading.verbatim:
+            self._check_system_text(reading, report)
+        if report.substitutions.has_breakers:
+            for spot in reading.stops:
+                self._add_broken_stops(spot)
         return report
 
     def is_clean_answer(self, texts: Sequence[str]) -> bool:
@@ -139,6 +146,22 @@ class Sanitizer:
                 spot.write(text)
         if hides_a_turn_token(passage, edited, self.vocabulary):
             report.add(passage, _Hit(CONTROL_TOKEN, "blocked", [Span(0, 0, len(parts[0]))]))
+
+    def _check_system_text(self, reading: Reading, report: Report) -> None:
+        """An engine may merge all of it into one turn."""
+        spots = [spot for passage in reading.system for spot in passage.spots]
+        if len(reading.system) > 1 and could_join([spot.read() for spot in spots], self.vocabulary):
+            report.add(reading.system[-1], _Hit(CONTROL_TOKEN, "blocked", [Span(0, 0, 0)]))
+
+    def _add_broken_stops(self, spot: Spot) -> None:
+        """So that a model which copies a broken token stops where it would have at the whole one."""
+        given = spot.holder[spot.key]
+        stops = [given] if type(given) is str else given
+        passage, scratch = Passage(Voice.USER, []), Substitutions(self.vocabulary.broken)
+        breaks = [[one for one in self._breaks(passage, [stop]) if one.is_whole] for stop in stops]
+        broken = [scratch.break_tokens([stop], some)[0] for stop, some in zip(stops, breaks, strict=True) if some]
+        if broken and len(stops) < MAX_STOPS:
+            spot.holder[spot.key] = [*stops, *broken][:MAX_STOPS]
 
     def _breaks(self, passage: Passage, parts: list[str]) -> list[Break]:
         if passage.voice is Voice.RAW:

@@ -2,6 +2,8 @@
 
 import hashlib
 import math
+import re
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import filterfalse
 from typing import Self
@@ -32,11 +34,26 @@ class Vocabulary:
         }
         self.tokens = frozenset({*turns, *markers})
         self.broken = BrokenTokenFinder(self.tokens)
+        self._turns = sorted(turns)
+        self.longest = max(map(len, turns), default=0)
+        self._opener = re.compile("|".join(map(re.escape, {token[0] for token in turns})))
         self.count = count
         self.fingerprint = hashlib.sha256(repr((sorted(turns), sorted(markers))).encode()).digest()
 
     def finder(self, with_markers: bool = False, in_json: bool = False) -> TokenFinder:
         return self._finders[with_markers, in_json]
+
+    def begins_turn(self, text: str) -> bool:
+        """Whether some turn token starts with this text."""
+        at = bisect_left(self._turns, text)
+        return bool(text) and at < len(self._turns) and self._turns[at].startswith(text)
+
+    def starts_with_turn(self, text: str) -> bool:
+        return any(token.start == 0 for token in self.finder().find(text))
+
+    def open_ends(self, text: str) -> list[str]:
+        """The ends of the text that start as a turn token does."""
+        return [text[found.start() :] for found in self._opener.finditer(text, max(len(text) - self.longest, 0))]
 
     @classmethod
     def of_model(cls, added_tokens: Mapping[str, bool], chat_template: str, count: Counter) -> Self:

@@ -22,11 +22,13 @@ _EXAMPLES = 5
 class Alert(StrEnum):
     FINDINGS = "findings"
     BROKEN_SEAL = "broken_seal"
+    UNPROVEN = "unproven"
     LEAK = "leak"
 
 
 _HEADLINES = {
     Alert.FINDINGS: "the sanitizer matched requests of tenant",
+    Alert.UNPROVEN: "isolation is no longer proven, so requests are marked or refused, on upstream",
     Alert.BROKEN_SEAL: "entries in Redis were tampered with, for tenant",
     Alert.LEAK: "requests are being refused, since tenants are not isolated on upstream",
 }

@@ -35,13 +35,15 @@ class Reporter:
         self.log.error("broken_seal", tenant=record.tenant, request_id=record.request_id)
         self.alerts.note(Alert.BROKEN_SEAL, str(record.tenant), (), record.request_id)
 
-    def canary(self, upstream: str, verdict: str, reason: str, where: Mapping[str, str]) -> None:
+    def canary(self, upstream: str, verdict: str, reason: str, where: Mapping[str, str], was_isolated: bool) -> None:
         """For a change of verdict."""
         fields = {"upstream": upstream, **where, "verdict": verdict, "reason": reason}
         self.audit.event("canary", **fields)
         {"leaking": self.log.error, "unverified": self.log.warning}.get(verdict, self.log.info)("canary", **fields)
-        if verdict == "leaking":
-            self.alerts.note(Alert.LEAK, upstream, [" ".join(where.values())])
+        if verdict == "leaking" or was_isolated:
+            self.alerts.note(
+                Alert.LEAK if verdict == "leaking" else Alert.UNPROVEN, upstream, [" ".join(where.values())]
+            )
 
     def close(self) -> None:
         if self._traces:

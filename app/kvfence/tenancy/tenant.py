@@ -17,6 +17,7 @@ class Tenant:
         self.in_policy = name in policy.tenants
         self.disabled = account.disabled
         self.models = account.models
+        self.lists_models = "models" in account.model_fields_set
         self.cache_policy = policy.cache_policy_of(name)
         self.sanitize_policy = policy.sanitize_policy_of(name)
         self.limit_policy = policy.limit_policy_of(name)
@@ -30,10 +31,11 @@ class Tenant:
     def offloader(self) -> Offloader:
         return Offloader()
 
-    def may_use(self, model: str) -> bool:
-        return matches_any(model, self.models)
+    def may_use(self, model: str, is_adapter: bool = False) -> bool:
+        """An adapter is one customer's fine-tune, so it takes a `models` list."""
+        return matches_any(model, self.models) and (self.lists_models or not is_adapter)
 
-    def require_model(self, model: str) -> None:
-        if not self.may_use(model):
+    def require_model(self, model: str, is_adapter: bool = False) -> None:
+        if not self.may_use(model, is_adapter):
             message = "This tenant may not use that model. GET /v1/models lists those that it may."
             raise RequestError(403, "model_not_allowed", message, "model")

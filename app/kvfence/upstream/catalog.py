@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Mapping
+from contextlib import suppress
 
 from kvfence.errors import UpstreamError
 from kvfence.protocol.reading import Json
 from kvfence.tenancy.tenant import Tenant
 from kvfence.upstream.client import UpstreamClient, invalid_reply
-from kvfence.upstream.routing import Router, Upstream
+from kvfence.upstream.routing import Router, Upstream, replica_urls
 
 LIST_SECONDS = 10
 # Engines also list such things as the path of the weights.
@@ -24,7 +25,29 @@ async def models_at(client: UpstreamClient, upstream: Upstream, url: str) -> lis
         ) from None
     if type(listed) is not list or not all(type(model) is dict and type(model.get("id")) is str for model in listed):
         raise invalid_reply()
-    return [{name: model[name] for name in _PUBLIC_FIELDS if name in model} for model in listed]
+    return listed
+
+
+async def models_everywhere(client: UpstreamClient, upstream: Upstream) -> list[Json]:
+    """Those of every replica that answers. An engine that is up but has no list has none."""
+
+    async def listing(url: str) -> list[Json] | UpstreamError:
+        try:
+            return await models_at(client, upstream, url)
+        except UpstreamError as error:
+            return error if error.is_transient or error.code == "upstream_unauthorized" else []
+
+    urls: list[str] = []
+    with suppress(OSError):
+        urls = await replica_urls(upstream)
+    listings = await asyncio.gather(*map(listing, urls or upstream.policy.url))
+    if isinstance(listings[0], UpstreamError) and not any(type(one) is list for one in listings):
+        raise listings[0]
+    return [model for one in listings if isinstance(one, list) for model in one]
+
+
+def is_adapter(model: Json) -> bool:
+    return bool(model.get("parent"))
 
 
 async def model_names_at(client: UpstreamClient, upstream: Upstream, url: str) -> list[str]:
@@ -58,7 +81,9 @@ async def models_for(client: UpstreamClient, router: Router, tenant: Tenant) -> 
                 failure = error
             else:
                 return [
-                    one for one in models if tenant.may_use(one["id"]) and router.find(tenant, one["id"]) is upstream
+                    {name: one[name] for name in _PUBLIC_FIELDS if name in one}
+                    for one in models
+                    if tenant.may_use(one["id"], is_adapter(one)) and router.find(tenant, one["id"]) is upstream
                 ]
         failures.append(failure)
         return []

@@ -1,16 +1,17 @@
 """Keeps a tenant's prompt from meeting anyone else's in the engine's caches."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import orjson
 
+from kvfence.errors import BadRequestError
 from kvfence.protocol.call import Call
 from kvfence.protocol.engines import Engine, Fence
-from kvfence.protocol.reading import Json, Media
+from kvfence.protocol.reading import Json
 from kvfence.tenancy.keys import mac
+from kvfence.upstream.media import name_media
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,32 +28,39 @@ class Fenced:
     def with_secret_header(self, name: str, value: str) -> Self:
         return replace(self, secrets=[*self.secrets, value], headers={**self.headers, name: value})
 
+    def with_body(self, body: Json) -> Self:
+        return replace(self, body=body, payload=orjson.dumps(body))
 
-def fence(call: Call, wanted: Sequence[int], engine: Engine, salt: str) -> Fenced:
+
+def fence(call: Call, wanted: Sequence[int], engine: Engine, salt: str, marked: bool) -> Fenced:
+    """Applies the engine's own fence, if it has one on this route, and a marker too if asked."""
     if engine.takes_media_ids:
-        _name_media(call.reading.media, salt)
-    body, secret = call.api.outbound(call.body, wanted), salt
+        name_media(call.reading.media, salt)
+    body, secrets, headers = call.api.outbound(call.body, wanted), [salt, *call.added_text], call.headers
     match engine.fence_for(call.api.fenced_as):
         case Fence.SALT:
             body["cache_salt"] = salt
+            if engine.salt_header:
+                headers = {**headers, engine.salt_header: salt}
         case Fence.NO_CACHE:
             body["cache_prompt"] = False
-        case Fence.MARKER:
-            # The model can repeat the marker, so it is a one-way function of the salt, and tells nothing of it.
-            secret = _derived(salt, b"marker")
-            call.api.mark(body, f"[{secret}]\n")
+    if marked:
+        # The model can repeat the marker, so it is a one-way function of the salt, and tells nothing of it.
+        secrets.append(marker := _derived(salt, b"marker"))
+        call.api.mark(body, f"[{marker}]\n")
     if engine.routing_field and call.api.generates:
         body[engine.routing_field] = _derived(salt, b"routing")
-    return Fenced(call.api.route, body, orjson.dumps(body), [secret, *call.added_text], call.headers)
+    return Fenced(call.api.route, body, orjson.dumps(body), secrets, headers)
 
 
-def _name_media(media: Sequence[Media], salt: str) -> None:
-    """vLLM's media caches ignore the salt, and go by this id in place of the content's hash."""
-    for item in media:
-        if item.part is not None:
-            # What is behind a URL can change, so it is never the same twice.
-            content = os.urandom(16) if item.fetched else item.source.read().encode()
-            item.part["uuid"] = _derived(salt, b"media", content)
+def why_no_marker_fits(call: Call) -> str | None:
+    if call.api.verbatim:
+        return "A marker would change this result."
+    try:
+        call.api.mark(dict(call.body), "")
+    except BadRequestError as refusal:
+        return f"No marker fits beside '{refusal.param}'."
+    return None
 
 
 def _derived(salt: str, *parts: bytes) -> str:

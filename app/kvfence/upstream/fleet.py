@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from kvfence.errors import RequestError, UpstreamError
-from kvfence.protocol.call import Call
 from kvfence.telemetry.reporter import Reporter
 from kvfence.upstream.client import Reply, UpstreamClient
 from kvfence.upstream.fence import Fenced
+from kvfence.upstream.isolation import Outbound, isolate
 from kvfence.upstream.replicas import Replica, Replicas
 from kvfence.upstream.routing import Router, Upstream
 from kvfence.upstream.survey import Survey
@@ -18,19 +18,23 @@ from kvfence.upstream.watch import Watch
 class Fleet:
     def __init__(self, client: UpstreamClient, reporter: Reporter) -> None:
         self.by_upstream: dict[tuple[str, str], Replicas] = {}
+        """By name and engine. Another engine is fenced another way, so its verdicts start anew."""
         self._surveys: dict[str, Survey] = {}
         self._client = client
         self._reporter = reporter
 
     def adopt(self, router: Router) -> None:
-        former, self.by_upstream = self.by_upstream, {}
+        former, self._surveys = self._surveys, {}
         for upstream in router.upstreams:
-            replicas = former.pop(_key(upstream), None) or Replicas(upstream, self._watch)
-            replicas.follow(upstream)
-            self.by_upstream[_key(upstream)] = replicas
-        for replicas in former.values():
-            replicas.stop()
-        self._adopt_surveys(router)
+            known = former.get(upstream.name)
+            if known and known.follows(upstream):
+                self._surveys[upstream.name] = former.pop(upstream.name)
+            else:
+                self._surveys[upstream.name] = Survey(self._client, upstream, self._reporter.log, known)
+                self._surveys[upstream.name].start(on_new_engine=self._follow_surveys)
+        for survey in former.values():
+            survey.stop()
+        self._follow_surveys()
 
     def stop(self) -> None:
         for replicas in self.by_upstream.values():
@@ -40,90 +44,65 @@ class Fleet:
 
     async def survey_of(self, upstream: Upstream) -> Survey:
         """Waits, within a bound, for its first round, so that a conversation's first turn is edited like the rest."""
-        survey = self._surveys.get(upstream.name)
-        if survey is None:
-            raise _changed()
+        survey = self._survey(upstream)
         await survey.ready()
         return survey
 
     @asynccontextmanager
-    async def open(self, upstream: Upstream, call: Call, fenced: Fenced) -> AsyncIterator[Reply]:
+    async def open(self, chosen: Upstream, outbound: Outbound) -> AsyncIterator[tuple[Reply, Fenced]]:
         """Goes on to another replica only while the request cannot have begun."""
-        replicas = await self._candidates(upstream, call, fenced)
+        upstream, replicas = await self._candidates(chosen, outbound)
         may_have_been_sent = False
         for replica in replicas:
-            try:
-                await _require_verdict(replica, call)
-            except RequestError:
-                if replica is replicas[-1]:
-                    raise
-                continue
-            answering = False
+            fenced = reply = None
             replica.in_flight += 1
             try:
+                fenced = await isolate(self._client, upstream, replica, outbound)
+                url, secrets, headers = replica.url + fenced.route, fenced.secrets, fenced.headers
                 async with self._client.open(
-                    upstream,
-                    replica.url + fenced.route,
-                    fenced.payload,
-                    fenced.secrets,
-                    fenced.headers,
-                    may_have_been_sent,
+                    upstream, url, fenced.payload, secrets, headers, may_have_been_sent
                 ) as reply:
-                    answering = True
-                    yield reply
+                    yield reply, fenced
                 return
-            except UpstreamError as error:
-                if error.is_outage:
+            except RequestError as error:
+                if isinstance(error, UpstreamError) and error.is_outage:
                     replica.note_down()
-                if answering or not error.never_sent or replica is replicas[-1]:
+                never_sent = isinstance(error, UpstreamError) and error.never_sent and reply is None
+                if not (never_sent if fenced else error.status >= 500) or replica is replicas[-1]:
                     raise
-                may_have_been_sent = True
+                may_have_been_sent |= fenced is not None
             finally:
                 replica.in_flight -= 1
         raise UpstreamError(502, "upstream_unreachable", "The upstream's name has no address.")
 
-    async def _candidates(self, upstream: Upstream, call: Call, fenced: Fenced) -> list[Replica]:
-        replicas = self.by_upstream.get(_key(upstream))
-        # A request that began before a reload is fenced for, and authorized for, the upstream as it was.
-        if replicas is None or replicas.upstream.policy.dedicated_to != upstream.policy.dedicated_to:
-            raise _changed()
-        if not replicas.looked_up.is_set():
+    async def _candidates(self, chosen: Upstream, outbound: Outbound) -> tuple[Upstream, list[Replica]]:
+        """With the upstream as it is now, so that after a reload its new key goes to its new hosts and no other."""
+        with suppress(UpstreamError):
+            await self._survey(chosen).recognise()
+        if not self._replicas(chosen).looked_up.is_set():
             with suppress(TimeoutError):
-                await asyncio.wait_for(replicas.looked_up.wait(), upstream.policy.timeouts.connect_seconds)
-        return replicas.in_order_for(call, lambda: (fenced.secrets[0] + call.opening()).encode())
+                await asyncio.wait_for(self._replicas(chosen).looked_up.wait(), chosen.policy.timeouts.connect_seconds)
+        replicas, call = self._replicas(chosen), outbound.call
+        return replicas.upstream, replicas.in_order_for(call, lambda: (outbound.salt + call.opening()).encode())
 
-    def _adopt_surveys(self, router: Router) -> None:
-        former, self._surveys = self._surveys, {}
-        for upstream in router.upstreams:
-            known = former.get(upstream.name)
-            if known and known.holds_for(upstream):
-                known.upstream, self._surveys[upstream.name] = upstream, former.pop(upstream.name)
-            else:
-                self._surveys[upstream.name] = Survey(self._client, upstream, self._reporter.log)
-                self._surveys[upstream.name].start()
-        for survey in former.values():
-            survey.stop()
+    def _survey(self, chosen: Upstream) -> Survey:
+        survey = self._surveys.get(chosen.name)
+        # A request that began before a reload was authorized for the upstream as it was.
+        if survey is None or survey.upstream.policy.dedicated_to != chosen.policy.dedicated_to:
+            raise RequestError(503, "upstream_changed", "This upstream has just been changed. Send the request again.")
+        return survey
 
-    def _watch(self, upstream: Upstream, url: str) -> Watch:
-        return Watch(self._client, upstream, url, self._reporter)
+    def _replicas(self, chosen: Upstream) -> Replicas:
+        return self.by_upstream[chosen.name, self._survey(chosen).upstream.engine_name]
 
+    def _follow_surveys(self) -> None:
+        former, self.by_upstream = self.by_upstream, {}
+        for name, survey in self._surveys.items():
+            key = name, survey.upstream.engine_name
+            self.by_upstream[key] = former.pop(key) if key in former else Replicas(survey, self._watch)
+            self.by_upstream[key].follow(survey)
+        for replicas in former.values():
+            replicas.stop()
 
-def _changed() -> RequestError:
-    return RequestError(503, "upstream_changed", "This upstream has just been changed. Send the request again.")
-
-
-def _key(upstream: Upstream) -> tuple[str, str]:
-    """Another engine is fenced another way, so its verdicts start anew."""
-    return upstream.name, upstream.policy.engine
-
-
-async def _require_verdict(replica: Replica, call: Call) -> None:
-    """Raises unless the replica's canary allows the call."""
-    if (watch := replica.watch) is None:
-        return
-    try:
-        await watch.first_verdict(call.model, call.api)
-    except UpstreamError:
-        replica.note_down()
-        raise
-    watch.require_allowed(call.model, call.api)
+    def _watch(self, survey: Survey, url: str) -> Watch:
+        return Watch(self._client, survey, url, self._reporter)

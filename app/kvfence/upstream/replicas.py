@@ -3,15 +3,14 @@
 import asyncio
 import contextvars
 import hashlib
-import socket
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
 from kvfence.protocol.call import Call
-from kvfence.upstream.routing import Upstream
+from kvfence.upstream.routing import Upstream, replica_urls
+from kvfence.upstream.survey import Survey
 from kvfence.upstream.watch import Watch
 
 STATES = ("leaking", "down", "unverified", "isolated", "unchecked")
@@ -34,9 +33,7 @@ class Replica:
 
     @property
     def state(self) -> str:
-        subjects = (
-            [one for one in self.watch.subjects.values() if one.api.generates and not one.is_gone] if self.watch else []
-        )
+        subjects = [one for one in self.watch.subjects.values() if one.speaks_for_replica] if self.watch else []
         found: set[str] = {one.verdict.state for one in subjects if one.verdict}
         if self.is_down or (self.watch and self.watch.is_down):
             found.add("down")
@@ -44,34 +41,29 @@ class Replica:
 
     def note_down(self) -> None:
         self.down_until = time.monotonic() + DOWN_SECONDS
-
-
-async def replica_urls(upstream: Upstream) -> list[str]:
-    """Raises `OSError` if a name that is to be expanded does not resolve."""
-    if not upstream.policy.expand_addresses:
-        return list(upstream.policy.url)
-    urls = []
-    for url in map(urlsplit, upstream.policy.url):
-        found = await asyncio.get_running_loop().getaddrinfo(url.hostname, url.port or 80, type=socket.SOCK_STREAM)
-        for family, _, _, _, (address, port, *_) in found:
-            host = f"[{address!s}]" if family == socket.AF_INET6 else str(address)
-            urls.append(f"http://{host}:{port!s}{url.path}")
-    return urls
+        if self.watch:
+            self.watch.doubt()
 
 
 class Replicas:
-    def __init__(self, upstream: Upstream, watch: Callable[[Upstream, str], Watch]) -> None:
+    def __init__(self, survey: Survey, watch: Callable[[Survey, str], Watch]) -> None:
         self.by_url: dict[str, Replica] = {}
-        self.upstream = upstream
+        self._survey = survey
+        self.upstream: Upstream = survey.upstream
         self.looked_up = asyncio.Event()
         self._watch = watch
         self._resolver: asyncio.Task[None] | None = None
 
-    def follow(self, upstream: Upstream) -> None:
-        self.upstream = upstream
+    def follow(self, survey: Survey) -> None:
+        former, upstream = self.upstream, survey.upstream
+        self._survey, self.upstream = survey, upstream
         if self._resolver:
             self._resolver.cancel()
         if upstream.policy.expand_addresses:
+            # Another name's addresses must not get this one's key while it is looked up.
+            if former.policy.url != upstream.policy.url:
+                self._become(())
+                self.looked_up.clear()
             self._become(list(self.by_url))
             self._resolver = asyncio.create_task(self._keep_resolving(), context=contextvars.Context())
         else:
@@ -101,8 +93,8 @@ class Replicas:
         former, self.by_url = self.by_url, {url: self.by_url.get(url) or Replica(url) for url in urls}
         for url, replica in {**former, **self.by_url}.items():
             if self.upstream.canary and url in self.by_url:
-                replica.watch = replica.watch or self._watch(self.upstream, url)
-                replica.watch.follow(self.upstream)
+                replica.watch = replica.watch or self._watch(self._survey, url)
+                replica.watch.follow(self._survey)
             elif replica.watch:
                 replica.watch.stop()
                 # One that has gone keeps its verdicts, for the requests that have already chosen it.

@@ -1,13 +1,16 @@
 """Which upstream serves a model."""
 
+import asyncio
 import os
+import socket
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from urllib.parse import urlsplit
 
 from kvfence.errors import ConfigError, RequestError
 from kvfence.policy.models import CanaryPolicy, Policy, UpstreamPolicy
 from kvfence.policy.patterns import matches_any
-from kvfence.protocol.engines import ENGINES, Engine
+from kvfence.protocol.engines import AUTO, ENGINES, Engine
 from kvfence.sanitize.vocabulary import Vocabulary
 from kvfence.tenancy.tenant import Tenant
 from kvfence.upstream.tls import Tls, load_tls
@@ -21,6 +24,8 @@ class Upstream:
     vocabulary: Vocabulary
     tls: Tls | None
     api_key: str | None = field(default=None, repr=False)
+    found_engine: str = "generic"
+    """What it has said that it is."""
 
     @property
     def identity(self) -> tuple[bytes, ...]:
@@ -28,8 +33,12 @@ class Upstream:
         return self.name.encode(), self.policy.revision.encode()
 
     @property
+    def engine_name(self) -> str:
+        return self.found_engine if self.policy.engine == AUTO else self.policy.engine
+
+    @property
     def engine(self) -> Engine:
-        return ENGINES[self.policy.engine]
+        return ENGINES[self.engine_name]
 
     @property
     def canary(self) -> CanaryPolicy | None:
@@ -49,6 +58,19 @@ class Upstream:
         if patterns != ("*",) and matches_any(model, [pattern for pattern in patterns if pattern != "*"]):
             return 2
         return int("*" in patterns)
+
+
+async def replica_urls(upstream: Upstream) -> list[str]:
+    """Raises `OSError` if a name that is to be expanded does not resolve."""
+    if not upstream.policy.expand_addresses:
+        return list(upstream.policy.url)
+    urls = []
+    for url in map(urlsplit, upstream.policy.url):
+        found = await asyncio.get_running_loop().getaddrinfo(url.hostname, url.port or 80, type=socket.SOCK_STREAM)
+        for family, _, _, _, (address, port, *_) in found:
+            host = f"[{address!s}]" if family == socket.AF_INET6 else str(address)
+            urls.append(f"http://{host}:{port!s}{url.path}")
+    return urls
 
 
 class Router:

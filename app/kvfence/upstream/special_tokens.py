@@ -15,7 +15,7 @@ from kvfence.upstream.routing import Upstream
 MAX_TOKEN_IDS = 2**20
 _IDS_PER_CALL = 2**14
 # Ordinary tokens never hold a word between two brackets: tokenizers split text there before they merge it.
-_BRACKETED = re.compile(r"[<\[\]｜](?=\S*\w)\S{1,126}[>\]\[｜]")
+_BRACKETED = re.compile(r"[<\[\]｜](?=\S*[^\W_])\S{1,126}[>\]\[｜]")
 _KNOWN = TURN_TOKENS | MARKERS
 
 

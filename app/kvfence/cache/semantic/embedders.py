@@ -11,8 +11,8 @@ from kvfence.meaning.local import LocalEmbedder
 from kvfence.protocol.apis import APIS
 from kvfence.protocol.call import parse_call
 from kvfence.upstream.client import ShapeChecked
-from kvfence.upstream.fence import fence
 from kvfence.upstream.fleet import Fleet
+from kvfence.upstream.isolation import Outbound
 from kvfence.upstream.routing import Upstream
 
 _EMBEDDINGS = APIS["/v1/embeddings"]
@@ -33,7 +33,7 @@ class RemoteEmbedder:
         if len(question) > MAX_REMOTE_CHARS:
             return None
         call = parse_call(_EMBEDDINGS, orjson.dumps({"model": self.model, "input": question}))
-        async with fleet.open(self.upstream, call, fence(call, [0], self.upstream.engine, salt)) as reply:
+        async with fleet.open(self.upstream, Outbound(call, [0], "", salt)) as (reply, _):
             answer = await reply.json()
         with ShapeChecked():
             found = answer["data"][0]["embedding"]

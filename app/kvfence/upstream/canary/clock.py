@@ -1,0 +1,139 @@
+"""The checks that go by the clock: is a request faster for a stranger once somebody else has sent it?"""
+
+import base64
+import os
+import secrets
+import string
+import struct
+import zlib
+from collections.abc import Callable
+from statistics import median
+from typing import NamedTuple
+
+from kvfence.errors import UpstreamError
+from kvfence.protocol.reading import Json
+from kvfence.upstream.canary.caller import Caller, Outcome, new_salt, random_prompt
+from kvfence.upstream.canary.verdict import State, Verdict
+
+MAX_PODS = 16
+ROUNDS = 12
+_PROMPT_WORDS = (320, 80, 20)
+"""Longest first. Some embedding models take very little."""
+_LONG_PROMPT_WORDS, _QUICK_SECONDS = 1280, 0.1
+_SURE_ROUNDS = 4
+_FASTER_SHARE_OF_PAIRS, _FASTER_RATIO = 0.85, 0.9
+_NO_COMPILING_SECONDS, _NOISY_ROUNDS = 0.02, 2
+_IMAGE_SIDE = 224
+
+
+class Round(NamedTuple):
+    known: Outcome
+    """A stranger's copy of the owner's request."""
+    fresh: Outcome
+
+
+async def unmarked_verdict(caller: Caller) -> Verdict:
+    words = await _telling_length(caller)
+    if await _is_shared(caller, lambda: caller.api.smallest_request(random_prompt(words)), False, words):
+        return Verdict(State.UNVERIFIED, "a prompt with no marker is faster once another caller has sent it")
+    return Verdict(State.ISOLATED, "a prompt is no faster once another caller has sent it")
+
+
+async def media_verdict(caller: Caller) -> Verdict:
+    def request() -> Json:
+        image = {"type": "image_url", "image_url": {"url": _random_image()}}
+        return {**caller.api.smallest_request(""), "messages": [{"role": "user", "content": [image]}]}
+
+    if await _is_shared(caller, request, marked=True):
+        return Verdict(State.UNVERIFIED, "an image is faster once another caller has sent it")
+    return Verdict(State.ISOLATED, "an image is no faster once another caller has sent it")
+
+
+async def grammar_verdict(caller: Caller) -> Verdict:
+    """A wrong `isolated` would lift a fence, and a wrong doubt costs only time, so noise counts as doubt."""
+
+    def request() -> Json:
+        schema = {"type": "json_schema", "json_schema": {"name": "canary", "schema": _random_schema()}}
+        return {**caller.api.smallest_request("a"), "response_format": schema}
+
+    rounds = await _rounds(caller, request, marked=False)
+    savings = [one.fresh.seconds - one.known.seconds for one in rounds]
+    if sum(saving > _NO_COMPILING_SECONDS for saving in savings) > _NOISY_ROUNDS:
+        reason = "a grammar may be faster once another caller has sent it, so each first use is held to a fixed time"
+        return Verdict(State.UNVERIFIED, reason, seconds=median(one.fresh.seconds for one in rounds))
+    return Verdict(State.ISOLATED, "a grammar is no faster once another caller has sent it")
+
+
+async def _is_shared(caller: Caller, draw: Callable[[], Json], marked: bool, words: int = 0) -> bool:
+    """A finding refuses requests, so one that may be chance has to come twice."""
+    for _ in range(2):
+        rounds = await _rounds(caller, draw, marked)
+        if _is_plain(rounds) or (words and any(one.known.reused(words) for one in rounds)):
+            return True
+        known, fresh = [one.known.seconds for one in rounds], [one.fresh.seconds for one in rounds]
+        faster = sum(copy < new for copy in known for new in fresh) / len(rounds) ** 2
+        if faster < _FASTER_SHARE_OF_PAIRS or median(known) > _FASTER_RATIO * median(fresh):
+            return False
+    return True
+
+
+async def _rounds(caller: Caller, draw: Callable[[], Json], marked: bool) -> list[Round]:
+    async def as_stranger(request: Json) -> Outcome:
+        return await caller.send(caller.fenced(request, new_salt(), marked))
+
+    request = draw()
+    owners = caller.fenced(request, new_salt(), marked)
+    for _ in range(MAX_PODS):
+        await caller.send(owners)
+    rounds: list[Round] = []
+    while len(rounds) < ROUNDS and not _is_plain(rounds):
+        # Again each time, and just before the copy, since some engines remember only their last prompt.
+        await caller.send(owners)
+        rounds.append(Round(await as_stranger(request), await as_stranger(draw())))
+    return rounds
+
+
+def _is_plain(rounds: list[Round]) -> bool:
+    """Whether every copy was far faster than every new request, so that a slow engine need be asked no more."""
+    if len(rounds) < _SURE_ROUNDS:
+        return False
+    slowest_copy, quickest_new = max(one.known.seconds for one in rounds), min(one.fresh.seconds for one in rounds)
+    return quickest_new > max(2 * slowest_copy, slowest_copy + _QUICK_SECONDS)
+
+
+async def _telling_length(caller: Caller) -> int:
+    """The longest prompt that the model takes, and that keeps the check short."""
+    for words in _PROMPT_WORDS[:-1]:
+        if (seconds := await _seconds_for(caller, words)) is not None:
+            is_quick = words == _PROMPT_WORDS[0] and seconds < _QUICK_SECONDS
+            return _LONG_PROMPT_WORDS if is_quick and await _seconds_for(caller, _LONG_PROMPT_WORDS) else words
+    return _PROMPT_WORDS[-1]
+
+
+async def _seconds_for(caller: Caller, words: int) -> float | None:
+    """None if the engine refuses it."""
+    try:
+        request = caller.api.smallest_request(random_prompt(words))
+        return (await caller.send(caller.fenced(request, new_salt(), marked=False))).seconds
+    except UpstreamError as error:
+        if error.is_transient or error.status == 404:
+            raise
+        return None
+
+
+def _random_schema() -> Json:
+    """A pattern with bounded repeats is slow to compile. Its letters are new, since single rules are cached too."""
+    letters = "".join(secrets.SystemRandom().sample(string.ascii_letters, 44))
+    name = random_prompt(8).replace(" ", "")
+    field = {"type": "string", "pattern": f"^[{letters} ]{{1,24}}{name}$"}
+    return {"type": "object", "properties": {name: field}, "required": [name], "additionalProperties": False}
+
+
+def _random_image() -> str:
+    def chunk(kind: bytes, data: bytes) -> bytes:
+        return struct.pack(">I4s", len(data), kind) + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header = struct.pack(">IIBBBBB", _IMAGE_SIDE, _IMAGE_SIDE, 8, 2, 0, 0, 0)
+    rows = (b"\0" + os.urandom(3 * _IMAGE_SIDE)) * _IMAGE_SIDE
+    png = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+    return "data:image/png;base64," + base64.b64encode(png).decode()
