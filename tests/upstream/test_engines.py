@@ -58,6 +58,27 @@ async def test_the_marker_precedes_a_pinned_prompt_and_the_first_tools_descripti
     assert re.fullmatch(MARKER, tool["description"])
 
 
+@pytest.mark.parametrize("in_parts", [False, True])
+@pytest.mark.parametrize(
+    ("route", "field", "part"),
+    [(CHAT, "messages", "text"), ("/v1/messages", "messages", "text"), ("/v1/responses", "input", "input_text")],
+)
+async def test_the_first_turn_is_marked_once_others_follow_it(start, upstream, route, field, part, in_parts):
+    """Mistral's templates put the system text in the last user turn."""
+    gateway = await start(main={"engine": "ollama"})
+    first = {"role": "user", "content": [{"type": part, "text": "One"}] if in_parts else "One"}
+    later = [{"role": "assistant", "content": "Two"}, {"role": "user", "content": "Three"}]
+    limit = {"max_tokens": 5} if field == "messages" else {}
+    await gateway.post({"model": "m", field: [first], **limit}, path=route)
+    assert upstream.last[field][-1] == first
+    await gateway.post({"model": "m", field: [first, *later], **limit}, path=route)
+    opened, *rest = upstream.last[field][-3:]
+    text = "".join(one["text"] for one in opened["content"]) if in_parts else opened["content"]
+    assert re.fullmatch(MARKER + "One", text)
+    assert rest == later
+    assert not in_parts or {one["type"] for one in opened["content"]} == {part}
+
+
 async def test_nothing_shows_or_skips_the_marker(start, upstream):
     gateway = await start(main={"engine": "generic"})
     for fields in [{"prompt": [1, 2]}, {"prompt": "x", "echo": True}, {"prompt": "x", "suffix": "y"}]:

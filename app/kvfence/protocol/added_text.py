@@ -58,8 +58,17 @@ def refuse_own_system_turns(turns: Sequence[Json], path: str) -> None:
             raise BadRequestError("system_prompt_pinned", message, f"{path}[{index}].role")
 
 
-def prefixed(content: str | list[Json], marker: str) -> str | list[Json]:
-    return marker + content if isinstance(content, str) else [{"type": "text", "text": marker}, *content]
+def prefixed(content: str | list[Json], marker: str, part_type: str = "text") -> str | list[Json]:
+    return marker + content if isinstance(content, str) else [{"type": part_type, "text": marker}, *content]
+
+
+def opened_with(marker: str, turns: list[Json], part_type: str = "text") -> list[Json]:
+    """Some templates, such as Mistral's, move the system text to the last turn, so the first needs its own marker."""
+    for index, turn in enumerate(turns[:-1]):
+        if turn.get("role") == "user":
+            opened = {**turn, "content": prefixed(turn.get("content", ""), marker, part_type)}
+            return [*turns[:index], opened, *turns[index + 1 :]]
+    return turns
 
 
 def described_with(marker: str, tool: Json) -> Json:

@@ -231,7 +231,7 @@ class VerbatimApi(Api):
         """Nothing here follows instructions."""
 
     def mark(self, sent: Json, marker: str) -> None:
-        """A marker would change the result, or show in it, so an engine with no salt gets these unfenced."""
+        """A marker would change the result, or show in it, so these are served only where the canary sees no reuse."""
 
 
 def _scrub(hidden: frozenset[str], reply: Json) -> bool:

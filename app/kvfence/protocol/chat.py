@@ -6,6 +6,7 @@ from types import MappingProxyType
 from kvfence.protocol.added_text import (
     described_with,
     first_described_with,
+    opened_with,
     prefixed,
     refuse_around_added_text,
     refuse_around_marker,
@@ -48,7 +49,7 @@ class Chat(ChoicesApi):
         first, *rest = sent["messages"]
         if first["role"] not in ("system", "developer"):
             first, rest = {"role": "system", "content": ""}, sent["messages"]
-        sent["messages"] = [{**first, "content": prefixed(first["content"], marker)}, *rest]
+        sent["messages"] = [{**first, "content": prefixed(first["content"], marker)}, *opened_with(marker, rest)]
         if tools := sent.get("tools"):
             kind = "function" if "function" in tools[0] else "custom"
             sent["tools"] = [{**tools[0], kind: described_with(marker, tools[0][kind])}, *tools[1:]]

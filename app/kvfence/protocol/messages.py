@@ -10,6 +10,7 @@ from kvfence.protocol import messages_stream
 from kvfence.protocol.added_text import (
     PINNED,
     first_described_with,
+    opened_with,
     prefixed,
     refuse_around_added_text,
     refuse_around_marker,
@@ -45,6 +46,7 @@ class _AnthropicApi(Api):
     def mark(self, sent: Json, marker: str) -> None:
         refuse_around_marker(sent)
         sent["system"] = prefixed(sent.get("system", ""), marker)
+        sent["messages"] = opened_with(marker, sent["messages"])
         if tools := sent.get("tools"):
             sent["tools"] = first_described_with(marker, tools, "input_schema")
 

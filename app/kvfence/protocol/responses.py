@@ -9,6 +9,7 @@ from kvfence.protocol import responses_stream
 from kvfence.protocol.added_text import (
     PINNED,
     first_described_with,
+    opened_with,
     refuse_around_added_text,
     refuse_around_marker,
     refuse_open_last_item,
@@ -47,6 +48,8 @@ class Responses(Api):
         refuse_around_marker(sent)
         refuse_open_last_item(sent["input"])
         sent["instructions"] = marker + sent.get("instructions", "")
+        if type(sent["input"]) is list:
+            sent["input"] = opened_with(marker, sent["input"], "input_text")
         if tools := sent.get("tools"):
             sent["tools"] = first_described_with(marker, tools, "name")
 
