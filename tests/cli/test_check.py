@@ -2,6 +2,7 @@ import asyncio
 import sys
 
 import pytest
+from redis import Redis
 
 from kvfence.check.redis import check_redis
 from kvfence.check.run import results
@@ -9,7 +10,7 @@ from kvfence.meaning import runtime
 from kvfence.policy import DEFAULT_ENTAILMENT_MODEL
 from kvfence.policy.models import CachePolicy
 from tests.support.gateway import base_policy, merged, write_policy
-from tests.support.redis import redis_server
+from tests.support.redis import documented_user, redis_server
 
 
 @pytest.fixture
@@ -66,3 +67,28 @@ async def test_redis_is_weighed_against_the_sum_of_the_quotas(maxmemory, evictio
         (result,) = await check_redis(server.url, [CachePolicy(max_bytes="10MiB", max_entries=100)] * 2)
     assert (result.level, words in result.finding, bool(result.fix)) == (level, True, level != "ok")
     assert (await check_redis(server.url, []))[0].level == "fault"
+
+
+@pytest.mark.parametrize(
+    ("rights", "levels"),
+    [
+        ("", ["ok"]),
+        ("-publish", ["ok", "warning"]),
+        ("resetchannels", ["ok", "warning"]),
+        *[(denied, ["fault"]) for denied in ("-@read -@write", "-get", "-set", "-evalsha", "-zadd", "-hrandfield")],
+        ("-hscan", ["fault"]),
+        ("resetkeys ~other:*", ["fault"]),
+    ],
+)
+async def test_a_redis_user_must_be_able_to_do_what_the_gateway_does(rights, levels):
+    with redis_server(config=documented_user(rights)) as server, Redis.from_url(server.url) as redis:
+        found = await check_redis(server.url.replace("//", "//kvfence:PASSWORD@"), [])
+        assert [result.level for result in found] == levels
+        assert "PASSWORD" not in str(found)
+        assert "fault" in levels or redis.keys() == []
+
+
+async def test_a_full_redis_is_a_fault():
+    with redis_server("--maxmemory", "1") as server:
+        (result,) = await check_redis(server.url, [])
+    assert (result.level, "maxmemory" in result.finding) == ("fault", True)

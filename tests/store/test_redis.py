@@ -54,6 +54,7 @@ def log():
         ("redis+cluster://:hunter2@[::1]:1,[::1]:2/3", "only database 0"),
         ("redis+cluster://127.0.0.1?ssl=hunter2", "wrong value"),
         ("redis+cluster://127.0.0.1?ssl_ca_certs=hunter2", "unknown option"),
+        ("redis://:hunter2@127.0.0.1?replicas=-1", "wrong value"),
         ("redis://127.0.0.1?hunter2=1", "unknown option"),
         ("redis://127.0.0.1?socket_timeout=hunter2", "wrong value"),
     ],
@@ -185,7 +186,8 @@ async def test_an_interrupted_erase_is_finished_later(redis_store, redis, tenant
     scope = tenants.scope()
     await put(redis_store, scope, many(2000))
     erasing = asyncio.create_task(redis_store.erase(scope))
-    await asyncio.sleep(0)
+    while not erasing.done() and not redis.exists(root_of(scope) + "retired"):  # noqa: ASYNC110
+        await asyncio.sleep(0)
     erasing.cancel()
     await redis_store.begin(scope, [])
     assert await present(redis_store, scope, many(2000)) == []

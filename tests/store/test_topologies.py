@@ -3,21 +3,17 @@
 import asyncio
 import signal
 import subprocess
-from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
-import structlog
-from redis import Redis
 from redis.crc import key_slot
 
 from kvfence.errors import ConfigError, StoreUnavailableError
 from kvfence.store.contract import Found, Holdings
-from kvfence.store.redis import RedisStore, lane, link
-from kvfence.store.redis.inspection import memory_of_each_primary
+from kvfence.store.redis import lane, link
+from kvfence.store.redis.inspection import memory_of_each_primary, missing_rights, try_each_primary
 from tests.store.support import many, present, put, root_of
 from tests.support.gateway import HIT, MISS, chat, eventually
-from tests.support.redis import free_port, redis_server
+from tests.support.redis import documented_user, free_port, kill
 
 HOST = "127.0.0.1"
 SHARDS = [range(5000), range(5000, 11000), range(11000, 16384)]
@@ -26,28 +22,6 @@ SHARDS = [range(5000), range(5000, 11000), range(11000, 16384)]
 @pytest.fixture(autouse=True)
 def _quick_refresh(monkeypatch):
     monkeypatch.setattr(link, "REFRESH_SECONDS", 0.1)
-
-
-@pytest.fixture
-def serve():
-    """Returns a server and a client of it."""
-    with ExitStack() as servers:
-
-        def serve(*args, login=None, **options):
-            server = servers.enter_context(redis_server(*args, **options))
-            return server, servers.enter_context(Redis(HOST, server.port, protocol=2, **login or {}))
-
-        yield serve
-
-
-@pytest.fixture
-def open_store(serve, stack):
-    def open_store(url):
-        store = RedisStore(url, structlog.get_logger())
-        stack.push_async_callback(store.close)
-        return store
-
-    return open_store
 
 
 @pytest.fixture
@@ -65,19 +39,8 @@ def serve_tls(serve, tls, *args, config="", **login):
     return serve("--port", "0", "--tls-port", str(port), *args, port=port, config=tls[0] + config, login=tls[2] | login)
 
 
-def documented_user(*more_rights):
-    manual = (Path(__file__).parents[2] / "docs/storage.md").read_text()
-    rule = next(line for line in manual.splitlines() if line.startswith("ACL SETUSER"))
-    return " ".join([rule.replace("ACL SETUSER", "user"), *more_rights]) + "\n"
-
-
 def generation_key(scope):
     return root_of(scope) + "generation"
-
-
-def kill(server):
-    server.process.kill()
-    server.process.wait()
 
 
 async def hits_return(gateway, question):
@@ -97,7 +60,9 @@ async def reachable_again(store, scope):
 
 
 async def cluster(serve):
-    config = "cluster-enabled yes\ncluster-require-full-coverage no\n" + documented_user("+cluster|slots")
+    config = "cluster-enabled yes\ncluster-require-full-coverage no\n" + documented_user(
+        "+cluster|slots +cluster|nodes"
+    )
     buses = [free_port() for _ in SHARDS]
     nodes = [serve("--cluster-port", str(bus), config=config) for bus in buses]
     for epoch, ((_, client), slots) in enumerate(zip(nodes, SHARDS, strict=True), 1):
@@ -218,6 +183,9 @@ async def test_a_cluster_is_resharded_and_loses_a_node(serve, open_store, start,
     nodes, url = await cluster(serve)
     store, stale, gateway = open_store(url), open_store(url), await start(redis_url=url)
     assert len(await memory_of_each_primary(url)) == 3
+    await try_each_primary(url)
+    assert await missing_rights(url) == []
+    assert all("cmdstat_hrandfield" in client.info("commandstats") for _, client in nodes)
     await hits_return(gateway, "before")
     moving, staying, doomed = (tenant_on(tenants, shard) for shard in range(3))
     await stale.begin(moving, [])
@@ -281,6 +249,21 @@ async def test_a_cluster_failover_over_tls(serve, tls, open_store, tenants):
     await reachable_again(store, scope)
     assert await present(store, scope, "x") == ["x"]
     await eventually(lambda: not store._link.is_down)
+
+
+async def test_a_cluster_replica_that_is_away_is_counted(serve, open_store, tenants):
+    config, buses = "cluster-enabled yes\nrepl-diskless-sync-delay 0\n", [free_port(), free_port()]
+    (primary, client), (replica, follower) = (serve("--cluster-port", str(bus), config=config) for bus in buses)
+    client.execute_command("CLUSTER", "ADDSLOTS", *range(16384))
+    follower.execute_command("CLUSTER", "MEET", HOST, primary.port, buses[0])
+    await eventually(lambda: follower.execute_command("CLUSTER", "SLOTS"))
+    follower.execute_command("CLUSTER", "REPLICATE", client.execute_command("CLUSTER", "MYID"))
+    await eventually(lambda: b"slave" in client.execute_command("CLUSTER", "NODES"))
+    kill(replica)
+    await eventually(lambda: client.info("replication")["connected_slaves"] == 0)
+    store, scope = open_store(f"redis+cluster://{HOST}:{primary.port}"), tenants.scope()
+    await reachable_again(store, scope)
+    assert await store.replicate(scope) == (0, 1)
 
 
 async def migrate(slot, source, target, meanwhile):

@@ -42,6 +42,17 @@ def redis_server(*extra_args: str, port: int | None = None, config: str = "") ->
             process.wait()
 
 
+def kill(server: RedisServer) -> None:
+    server.process.kill()
+    server.process.wait()
+
+
+def documented_user(*more_rights: str) -> str:
+    manual = (Path(__file__).parents[2] / "docs/storage.md").read_text()
+    rule = next(line for line in manual.splitlines() if line.startswith("ACL SETUSER"))
+    return " ".join([rule.replace("ACL SETUSER", "user"), *more_rights]) + "\n"
+
+
 def _program() -> str:
     return shutil.which("redis-server") or shutil.which("valkey-server") or "redis-server"
 

@@ -59,11 +59,16 @@ class Page:
 class Health:
     is_down: bool = False
     errors: int = 0
+    cause: str = ""
+    """Why it is down."""
 
 
 class Store(Protocol):
     @property
     def health(self) -> Health: ...
+
+    async def run(self) -> None:
+        """Keeps this process and the store agreed on every tenant's newest generation, until it is cancelled."""
 
     async def begin(self, scope: Scope, ids: Sequence[str], claim: Claim | None = None) -> Found:
         """Looks the ids up, and rules on the claim, for which no ids count as a miss.
@@ -94,7 +99,7 @@ class Store(Protocol):
         """Replaces the tenant's generation, and returns what it then deleted. Raises `StoreUnavailableError`."""
 
     async def replicate(self, scope: Scope) -> tuple[int, int]:
-        """Waits briefly. Returns how many of the store's replicas have every write so far, and how many there are."""
+        """Waits briefly. Returns how many of the store's replicas have every write so far, and how many should."""
 
     async def tally(self, scope: Scope, amounts: Mapping[str, int]) -> dict[str, int]:
         """Adds to the tenant's counts, and returns them. They go once it has been idle for a TTL."""

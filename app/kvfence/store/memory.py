@@ -143,6 +143,9 @@ class MemoryStore:
         self._shelves: dict[str, _Shelf] = {}
         self._timers: dict[str, tuple[int, asyncio.TimerHandle]] = {}
 
+    async def run(self) -> None:
+        """No other process shares this store, so there is nothing to agree on."""
+
     async def begin(self, scope: Scope, ids: Sequence[str], claim: Claim | None = None) -> Found:
         with self._shelf(scope) as shelf:
             shelf.settle(scope.policy, now_ms(self._clock))

@@ -25,6 +25,7 @@ class TenantKeys:
     lookup: bytes = field(repr=False)
     sealing: bytes = field(repr=False)
     salt: bytes = field(repr=False)
+    generation: bytes = field(repr=False)
     phase: int = field(repr=False)
     """Spreads the moments at which tenants' salts turn over."""
 
@@ -43,5 +44,6 @@ class Keyring:
             lookup=self.derive("lookup", tenant),
             sealing=self.derive("sealing", tenant),
             salt=self.derive("engine salt", tenant),
+            generation=self.derive("generation", tenant),
             phase=int.from_bytes(self.derive("salt phase", tenant)[:4]),
         )

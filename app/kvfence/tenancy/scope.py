@@ -37,6 +37,10 @@ class Scope:
         """Each entry has a key of its own, so it opens nowhere but where it was written."""
         return mac(self._keys.sealing, self._circle, generation, entry_id.encode())
 
+    def generation_mac(self, stamp: bytes) -> bytes:
+        """Proves that a gateway made the generation. It is the same in all of the tenant's scopes."""
+        return mac(self._keys.generation, stamp)
+
     def engine_salt(self, generation: bytes, now: float) -> str:
         """Changes with an erase and once per TTL, which puts the older blocks in the engine out of reach."""
         if not self.policy.prefix_cache:

@@ -92,6 +92,8 @@ def _database(path: str) -> str:
 def _options(url: str) -> dict[str, Any]:
     options: dict[str, Any] = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
     options |= {"protocol": 2, **parse_url(url), "decode_responses": False}
+    if not options.get("replicas", "0").isdecimal():
+        raise ValueError
     tls = options.pop("ssl", "false").lower()
     if tls not in ("true", "false") or (tls == "true" and "path" in options):
         raise ValueError

@@ -6,21 +6,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from redis.asyncio import Redis
 from redis.crc import key_slot
 from redis.exceptions import MovedError, RedisError
 
 from kvfence.errors import StoreUnavailableError
 from kvfence.store.redis.lane import Lane
 from kvfence.store.redis.pipeline import Argument
+from kvfence.store.redis.replication import Replication
 from kvfence.store.redis.scripts import Script
 from kvfence.store.redis.topology import Address, Routes, Topology
 from kvfence.telemetry.logs import Log
 
 REFRESH_SECONDS = 1.0
-REPLICATION_SECONDS = 1.0
-
-REWRITE = "return redis.call('PEXPIRE', KEYS[1], 60000) + redis.call('PERSIST', KEYS[1])"
-"""WAIT covers only what precedes its own connection's last write. This changes nothing, and works when full."""
 
 
 class Link:
@@ -31,7 +29,9 @@ class Link:
         """Calls that failed, or that a breaker refused."""
         self.is_down = False
         """Whether any primary is out of reach or refusing calls."""
+        self.cause = ""
         self._topology = topology
+        self._replication = Replication(topology)
         self._log = log
         self._routes: Routes = []
         self._lanes: dict[Address, Lane] = {}
@@ -39,6 +39,18 @@ class Link:
         self._watcher: asyncio.Task[None] | None = None
         self._looked = asyncio.Event()
         self._closed = False
+
+    @property
+    def is_closed(self) -> bool:
+        return self._closed
+
+    async def primaries(self) -> list[Address]:
+        await self._start()
+        return list(filter(None, dict.fromkeys(self._routes)))
+
+    def connect(self, address: Address) -> Redis:
+        """Returns a client apart from the lanes, which the caller must close."""
+        return self._topology.connect(address)
 
     async def run(self, script: Script, key: str, arguments: Sequence[Argument], *, insist: bool) -> Any:
         """Raises `StoreUnavailableError`, in which case the script may or may not have run.
@@ -52,14 +64,19 @@ class Link:
             raise
 
     async def wait_for_replicas(self, key: str) -> tuple[int, int]:
-        """Takes a generation's key. Returns the replicas that have every write so far, and the replicas connected."""
+        """Takes a generation's key. Returns the replicas that have every write so far, and those that should."""
         try:
-            async with asyncio.timeout(REPLICATION_SECONDS + self._topology.timeout):
-                await self._start()
-                return await self._count_replicas(self._lane_of(key), key)
+            await self._start()
+            lane = self._lane_of(key)
+            return await self._replication.confirm(self._address_of(key), lane.client, key)
         except (StoreUnavailableError, RedisError, OSError):
             self.errors += 1
             raise StoreUnavailableError from None
+
+    async def note_replicas(self) -> None:
+        """A primary forgets a replica that has gone, so the replicas are counted while they are there."""
+        counts = [self._replication.count_connected(address, lane.client) for address, lane in self._lanes.items()]
+        await asyncio.gather(*counts, return_exceptions=True)
 
     async def close(self) -> None:
         self._closed = True
@@ -84,25 +101,14 @@ class Link:
             self._routes[reply.slot_id] = (reply.host, reply.port)
         raise StoreUnavailableError
 
-    async def _count_replicas(self, lane: Lane, key: str) -> tuple[int, int]:
-        """On another connection of the pool, since WAIT blocks the one that it is sent on."""
-        connected = (await lane.client.info("replication"))["connected_slaves"]
-        if not connected:
-            return 0, 0
-        keys = self._topology.keys_for(key)
-        patience = 0.8 * min(REPLICATION_SECONDS, self._topology.timeout)
-        pipeline = lane.client.pipeline(transaction=False)
-        pipeline.execute_command("EVAL", REWRITE, len(keys), *keys)
-        pipeline.execute_command("WAIT", connected, max(1, int(patience * 1000)))
-        written, acknowledged = await pipeline.execute()
-        if not written:
-            raise StoreUnavailableError
-        return acknowledged, connected
-
-    def _lane_of(self, key: str) -> Lane:
+    def _address_of(self, key: str) -> Address:
         address = self._routes[key_slot(key.encode())] if self._routes else None
         if address is None or self._closed:
             raise StoreUnavailableError
+        return address
+
+    def _lane_of(self, key: str) -> Lane:
+        address = self._address_of(key)
         if address not in self._lanes:
             self._lanes[address] = Lane(self._topology.connect(address), self._report)
         return self._lanes[address]
@@ -138,7 +144,9 @@ class Link:
     def _report(self) -> None:
         fault = self._fault or next((lane.fault for lane in self._lanes.values() if lane.fault), None)
         if fault and not self.is_down:
-            self._log.warning("store_unavailable", cause=self._topology.describe(fault))
+            self.cause = self._topology.describe(fault)
+            self._log.warning("store_unavailable", cause=self.cause)
         elif self.is_down and not fault:
+            self.cause = ""
             self._log.info("store_recovered")
         self.is_down = fault is not None

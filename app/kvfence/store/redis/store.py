@@ -1,7 +1,8 @@
 """The store contract on Redis. Each script does a bounded amount of work, and says whether more is left."""
 
+import asyncio
 import time
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
@@ -11,39 +12,53 @@ from kvfence.errors import StoreUnavailableError
 from kvfence.store.claims import Claim, Settlement
 from kvfence.store.contract import Clock, Found, Health, Holdings, Note, Page, Written
 from kvfence.store.meters import Meters
+from kvfence.store.redis.announcements import listen
 from kvfence.store.redis.client import client_for
+from kvfence.store.redis.generations import Generations
 from kvfence.store.redis.link import Link
 from kvfence.store.redis.pipeline import Argument
 from kvfence.store.redis.scripts import Script
 from kvfence.store.redis.wire import admission_from, claim_text, settlement_text
-from kvfence.store.terms import new_generation, now_ms, ttl_ms
+from kvfence.store.terms import now_ms, ttl_ms
 from kvfence.telemetry.logs import Log
 from kvfence.tenancy.scope import Scope
 
 IDS_PER_CALL = 128
 WRITE_SECONDS = 10
 UPKEEP_SECONDS = 60
+SYNC_SECONDS = 1.0
+TENANTS_PER_SYNC = 256
+SWEEP_SECONDS = 0.5
+"""What a sync may spend on deleting, since the other tenants wait for their turn meanwhile."""
+MAX_ATTEMPTS = 8
+"""A call is sent again each time that it finds another generation than it named."""
 
 
 class RedisStore:
     def __init__(self, url: str, log: Log, clock: Clock = time.time) -> None:
         self._link = Link(client_for(url), log)
         self._clock = clock
-        self._last_seen: defaultdict[str, bytes] = defaultdict(new_generation)
-        self._begin, self._finish, self._tidy, self._erase = map(Script.load, ("begin", "finish", "tidy", "erase"))
-        self._notes, self._renew, self._tally = map(Script.load, ("notes", "renew", "tally"))
+        self._generations = Generations(clock)
+        self._unswept: set[str] = set()
+        """The namespaces in which this process has overruled a generation, whose entries may still be there."""
+        self._erasing: Counter[str] = Counter()
+        self._begin, self._finish, self._tidy, self._sweep = map(Script.load, ("begin", "finish", "tidy", "sweep"))
+        self._notes, self._renew, self._tally, self._sync = map(Script.load, ("notes", "renew", "tally", "sync"))
         self._local = Meters()
 
     @property
     def health(self) -> Health:
-        return Health(self._link.is_down, self._link.errors)
+        return Health(self._link.is_down, self._link.errors, self._link.cause)
+
+    async def run(self) -> None:
+        await asyncio.gather(listen(self._link, self._generations.announced), self._sync_in_turn())
 
     async def begin(self, scope: Scope, ids: Sequence[str], claim: Claim | None = None) -> Found:
         try:
             return await self._look_up(scope, ids, claim)
         except StoreUnavailableError:
             admission = self._local.admit(scope, claim, True, self._clock(), local=True) if claim else None
-            return Found(self._last_seen[scope.namespace], [None] * len(ids), False, admission)
+            return Found(self._generations.current(scope), [None] * len(ids), False, admission)
 
     async def renew(self, scope: Scope, claim: Claim) -> None:
         self._local.renew(scope, claim, self._clock())
@@ -94,19 +109,17 @@ class RedisStore:
         raise StoreUnavailableError
 
     async def erase(self, scope: Scope) -> Holdings:
-        successor = [new_generation().hex()]
-        deleted = Holdings()
-        for _ in _rounds(UPKEEP_SECONDS):
-            # It insists, since an erase has no fallback.
-            _, (done, entries, size) = await self._run(self._erase, scope, *successor, insist=True)
-            deleted = Holdings(deleted.entries + entries, deleted.bytes + size)
-            if done:
-                return deleted
-            successor = []
-        raise StoreUnavailableError
+        # The successor must be newer than what Redis holds. It insists, since an erase has no fallback.
+        await self._run(self._sync, scope, insist=True)
+        self._generations.advance(scope)
+        self._erasing[scope.namespace] += 1
+        try:
+            return await self._sweep_retired(scope, UPKEEP_SECONDS)
+        finally:
+            self._erasing[scope.namespace] -= 1
 
     async def replicate(self, scope: Scope) -> tuple[int, int]:
-        return await self._link.wait_for_replicas(_generation_key(scope))
+        return await self._link.wait_for_replicas(key_of(scope))
 
     async def tally(self, scope: Scope, amounts: Mapping[str, int]) -> dict[str, int]:
         pairs: list[tuple[Argument, Argument]] = list(amounts.items())
@@ -118,6 +131,31 @@ class RedisStore:
 
     async def close(self) -> None:
         await self._link.close()
+
+    async def _sync_in_turn(self) -> None:
+        """Puts newer generations back after a rollback, and learns those whose announcement was missed."""
+        due: list[Scope] = []
+        while not self._link.is_closed:
+            await asyncio.sleep(SYNC_SECONDS)
+            due = due or self._generations.scopes
+            batch, due = due[:TENANTS_PER_SYNC], due[TENANTS_PER_SYNC:]
+            await asyncio.gather(self._link.note_replicas(), *map(self._sync_one, batch), return_exceptions=True)
+
+    async def _sync_one(self, scope: Scope) -> None:
+        await self._run(self._sync, scope)
+        # An erase does its own sweeping, since its receipt counts what it deleted.
+        if scope.namespace in self._unswept and not self._erasing[scope.namespace]:
+            await self._sweep_retired(scope, SWEEP_SECONDS)
+
+    async def _sweep_retired(self, scope: Scope, seconds: float) -> Holdings:
+        deleted = Holdings()
+        for _ in _rounds(seconds):
+            _, (done, entries, size) = await self._run(self._sweep, scope, insist=True)
+            deleted = Holdings(deleted.entries + entries, deleted.bytes + size)
+            if done:
+                self._unswept.discard(scope.namespace)
+                return deleted
+        raise StoreUnavailableError
 
     async def _look_up(self, scope: Scope, ids: Sequence[str], claim: Claim | None) -> Found:
         """The claim goes with the last batch of ids, when it is known whether any before have missed."""
@@ -139,16 +177,24 @@ class RedisStore:
         self, script: Script, scope: Scope, *arguments: Argument, insist: bool = False
     ) -> tuple[bytes, list[Any]]:
         """Returns the tenant's generation, and the script's own reply."""
-        policy, namespace = scope.policy, scope.namespace
+        policy, overruled = scope.policy, b""
         terms = (ttl_ms(policy), policy.eviction, policy.max_entries, int(policy.max_bytes))
-        common = (self._last_seen[namespace].hex(), now_ms(self._clock), *terms)
-        stored, reply = await self._link.run(script, _generation_key(scope), (*common, *arguments), insist=insist)
-        generation = self._last_seen[namespace] = bytes.fromhex(stored.decode())
-        return generation, reply
+        for _ in range(MAX_ATTEMPTS):
+            generation = self._generations.current(scope)
+            common = ((generation + overruled).hex(), now_ms(self._clock), *terms)
+            reply = await self._link.run(script, key_of(scope), (*common, *arguments), insist=insist)
+            if isinstance(reply, list):
+                self._generations.confirm(scope, generation)
+                return generation, reply
+            overruled = bytes.fromhex(reply.decode())
+            self._generations.observe(scope, overruled)
+            if overruled != self._generations.current(scope):
+                self._unswept.add(scope.namespace)
+        raise StoreUnavailableError
 
 
-def _generation_key(scope: Scope) -> str:
-    return f"kvf:1:{{{scope.namespace}}}:generation"
+def key_of(scope: Scope, name: str = "generation") -> str:
+    return f"kvf:1:{{{scope.namespace}}}:{name}"
 
 
 def _rounds(seconds: float) -> Iterator[None]:

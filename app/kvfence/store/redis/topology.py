@@ -1,5 +1,6 @@
 """Finds out which server is the primary for which keys."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from typing import Any
 from urllib.parse import unquote
@@ -14,14 +15,22 @@ Routes = list[Address | None]
 
 
 class Topology(ABC):
+    right_to_list_replicas = ""
+
     def __init__(self, seeds: list[Address], options: dict[str, Any]) -> None:
         self._seeds = seeds
         self._options = options
         self._secrets = [value for name, value in options.items() if name.endswith("password")]
         self.timeout: float = options["socket_timeout"]
+        self.replicas = int(options.pop("replicas")) if "replicas" in options else None
+        """How many each primary should have, if the URL says."""
 
     @abstractmethod
     async def routes(self) -> Routes: ...
+
+    async def registered_replicas(self, primary: Redis) -> int | None:
+        """How many replicas could take this primary's place, connected or not. None if nobody keeps a list."""
+        return None
 
     def connect(self, address: Address, **changes: Any) -> Redis:
         place = {} if "path" in self._options else {"host": address[0], "port": address[1]}
@@ -86,10 +95,21 @@ class _Discovered(Topology):
 
 
 class Sentinel(_Discovered):
+    right_to_list_replicas = "+sentinel|replicas on the sentinels"
+
     def __init__(self, seeds: list[Address], options: dict[str, Any], service: str) -> None:
         super().__init__(seeds, options)
         self._service = unquote(service)
         self._login = {"db": 0, **{name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}}
+
+    async def registered_replicas(self, primary: Redis) -> int | None:
+        """Any sentinel may lead a failover, so the one that knows of most replicas counts."""
+        asked = [_command(informant, "SENTINEL", "REPLICAS", self._service) for informant in self._informants.values()]
+        replies = await asyncio.gather(*asked, return_exceptions=True)
+        counts = [len(reply) for reply in replies if isinstance(reply, list)]
+        if not counts:
+            raise replies[0]
+        return max(counts)
 
     async def _ask(self, informant: Redis, _host: str) -> Routes:
         primary = await _command(informant, "SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._service)
@@ -99,6 +119,14 @@ class Sentinel(_Discovered):
 
 
 class Cluster(_Discovered):
+    right_to_list_replicas = "+cluster|nodes"
+
+    async def registered_replicas(self, primary: Redis) -> int | None:
+        """It reads CLUSTER NODES, since CLUSTER SLOTS leaves out a replica that has failed."""
+        nodes = [line.split() for line in (await _command(primary, "CLUSTER", "NODES")).splitlines()]
+        own_ids = [node_id for node_id, _, flags, *_ in nodes if b"myself" in flags]
+        return sum(primary_id in own_ids for _, _, _, primary_id, *_ in nodes)
+
     def keys_for(self, key: str) -> tuple[str, ...]:
         """With a key that never exists, Redis refuses the whole script while the slot is migrating.
 

@@ -22,4 +22,4 @@ for i = OWN + 1, #ARGV do
 end
 close()
 if ARGV[OWN] ~= '' then reply[1] = admit(ARGV[OWN], missed) end
-return { generation, reply }
+return reply

@@ -40,4 +40,4 @@ end
 close()
 -- With the last of the entries, so that a waiter who finds the lease gone finds them all.
 if ARGV[OWN + 3] ~= '' and (handled == ARGV[OWN + 4] + 0 or ARGV[OWN] ~= generation) then settle(ARGV[OWN + 3]) end
-return { generation, { handled, stored, evicted } }
+return { handled, stored, evicted }

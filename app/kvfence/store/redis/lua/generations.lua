@@ -1,8 +1,13 @@
 -- The start of every script: its arguments, the tenant's keys, and deleting a whole generation.
 -- KEYS[1] is the generation's key. Every other key is derived from it, and shares its hash tag.
--- Every script replies {generation, {...}}. Times are the gateway's, in milliseconds.
+-- Times are the gateway's, in milliseconds.
+--
+-- A script runs only in the generation that the gateway names, since only the gateway can tell a newer one from an
+-- older or forged one. If Redis holds another, the script does nothing, and replies with that one as a string. The
+-- gateway then adopts it, or calls again and names it as overruled.
 
-local proposed, now, ttl, eviction = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3]), ARGV[4]
+local generation, overruled = ARGV[1]:sub(1, 32), ARGV[1]:sub(33)
+local now, ttl, eviction = tonumber(ARGV[2]), tonumber(ARGV[3]), ARGV[4]
 local max_entries, max_bytes = tonumber(ARGV[5]), tonumber(ARGV[6])
 local OWN = 7 -- where a script's own arguments start
 local BATCH = 256 -- entries that one step of upkeep may touch
@@ -74,8 +79,23 @@ local function sweep_retired()
   return call('EXISTS', retired) == 0, entries, bytes
 end
 
-local generation = try('GET', KEYS[1])
-if type(generation) ~= 'string' or #generation ~= #proposed or generation:find('[^0-9a-f]') then
-  generation = proposed
+local function replace(former)
+  -- A full Redis lets a script write once it has deleted something.
+  call('DEL', KEYS[1])
   call('SET', KEYS[1], generation)
+  size_of('SCARD', retired)
+  call('SADD', retired, former)
+  call('PEXPIRE', retired, math.max(call('PTTL', retired), call('PTTL', keys_of(former).records), ttl))
+  -- An erase goes through even if the user may not publish.
+  try('PUBLISH', 'kvf:1:generations', root:match('{(.*)}') .. ' ' .. generation)
+end
+
+do
+  local held = try('GET', KEYS[1])
+  if type(held) ~= 'string' or #held ~= #generation or held:find('[^0-9a-f]') then
+    call('SET', KEYS[1], generation)
+  elseif held ~= generation then
+    if held ~= overruled then return held end
+    replace(held)
+  end
 end

@@ -13,4 +13,4 @@ for i = 1, #listed, 2 do
   end
   reply[1], reply[2] = ('%d'):format(math.ceil(listed[i + 1])), i == 2 * PAGE - 1 and 1 or 0
 end
-return { generation, reply }
+return reply

@@ -4,4 +4,4 @@ if call('PTTL', root .. 'tally') > ttl then call('PEXPIRE', root .. 'tally', ttl
 local swept = sweep_retired()
 local settled = open()
 close()
-return { generation, { swept and settled and 1 or 0, count, bytes } }
+return { swept and settled and 1 or 0, count, bytes }
