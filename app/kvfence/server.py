@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from functools import partial
 
 import httpx
@@ -26,7 +27,8 @@ from kvfence.pipeline.overview import Overview
 from kvfence.pipeline.snapshot import Snapshot, SnapshotBuilder
 from kvfence.pipeline.steps import Pipeline
 from kvfence.pipeline.vitals import Vitals
-from kvfence.policy.live import LivePolicy
+from kvfence.policy.live import LivePolicy, Rejection
+from kvfence.policy.models import Policy
 from kvfence.settings import Settings
 from kvfence.store.contract import Clock
 from kvfence.store.opening import open_store
@@ -46,7 +48,7 @@ class Gateway:
     ) -> None:
         self.log, self.drain, self.queues = open_log(), Drain(), Queues()
         builder = SnapshotBuilder(settings)
-        self.policy = LivePolicy(settings.policy, builder, self.log)
+        self.policy = LivePolicy(settings.policy, builder, self.log, narrow=_with_tenants_of)
         self._signer = Signer(builder.keyring)
         self._connect(settings, transport, clock, stack)
         self._open_doors(settings, clock)
@@ -83,7 +85,7 @@ class Gateway:
 
         self._vitals = Vitals(store, self.queues, fleet, reporter)
         self._overview = Overview(self._current, store, reporter.tally, self.queues, fleet)
-        api = admin_api(self._overview, lambda name: self._current().directory.tenant_named(name), erase_tenant)
+        api = admin_api(self._overview, self.policy, erase_tenant)
         admin_key = settings.admin_key.get_secret_value() if settings.admin_key else None
         self.admin = admin_app(reporter.metrics, self._vitals, api, admin_key)
 
@@ -99,14 +101,22 @@ class Gateway:
 
         def on_reload(snapshot: Snapshot) -> None:
             loop.call_soon_threadsafe(adopt, snapshot)
-            self._reporter.audit.event("policy_reload", policy=snapshot.fingerprint)
+            self._reporter.policy_reload(snapshot.fingerprint)
+
+        def on_rejection(rejection: Rejection) -> None:
+            self._reporter.policy_rejected(self._current().fingerprint, rejection)
 
         adopt(self._current())
         stack.push_async_callback(self._overview.publish)
-        for work in (retention, self.semantic, self._vitals, self._overview):
+        for work in (self._store, retention, self.semantic, self._vitals, self._overview):
             stack.callback(loop.create_task(work.run()).cancel)
-        self.policy.start(on_reload)
+        self.policy.start(on_reload, on_rejection)
         stack.callback(self.policy.stop)
+
+
+def _with_tenants_of(snapshot: Snapshot, policy: Policy) -> Snapshot:
+    directory = snapshot.directory.with_tenants_of(policy)
+    return replace(snapshot, policy=policy, fingerprint=policy.fingerprint, directory=directory)
 
 
 @asynccontextmanager

@@ -35,6 +35,13 @@ groups:
         annotations:
           summary: "Redis does not answer, so every request is a miss and limits hold per process."
 
+      - alert: KvfencePolicyStale
+        expr: kvfence_policy_stale == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The policy's files are rejected, so an older policy is in force. Run kvfence status."
+
       - alert: KvfenceBrokenSeals
         expr: increase(kvfence_broken_seals_total[15m]) > 0
         labels: {severity: critical}

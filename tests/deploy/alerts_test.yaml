@@ -1,5 +1,17 @@
 rule_files: [../../deploy/monitoring/alerts.yaml]
 tests:
+  - name: a policy that stays stale fires, and clears
+    interval: 1m
+    input_series:
+      - {series: 'kvfence_policy_stale{instance="1"}', values: 0 1 1 1 0}
+    alert_rule_test:
+      - {eval_time: 1m, alertname: KvfencePolicyStale, exp_alerts: []}
+      - eval_time: 3m
+        alertname: KvfencePolicyStale
+        exp_alerts:
+          - exp_labels: {instance: "1", severity: critical}
+            exp_annotations: {summary: "The policy's files are rejected, so an older policy is in force. Run kvfence status."}
+      - {eval_time: 4m, alertname: KvfencePolicyStale, exp_alerts: []}
   - name: a leak that one of two gateways sees fires at once, and clears
     interval: 1m
     input_series:

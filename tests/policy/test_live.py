@@ -76,7 +76,7 @@ def test_a_file_that_is_still_growing_is_not_adopted_even_on_request(watch, file
 
 @pytest.mark.parametrize(
     ("text", "reason"),
-    [("tenants: {", "not valid YAML"), ("tenants: {explosive: }", "RuntimeError"), (None, "no such file")],
+    [("tenants: {", "not valid YAML"), ("tenants: {a: , explosive: }", "RuntimeError"), (None, "no such file")],
 )
 def test_a_bad_edit_keeps_the_old_value_and_is_logged_once(watch, file, logger, text, reason):
     live = watch(file)

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from typing import Any
 
-from kvfence.errors import StoreUnavailableError
+from kvfence.errors import BadRequestError, StoreUnavailableError
 from kvfence.store.contract import Store
 from kvfence.telemetry.audit import AuditLog
 from kvfence.tenancy.scope import Scope
@@ -12,6 +12,13 @@ from kvfence.tenancy.tenant import Tenant
 
 Erase = Callable[[Tenant, str], Awaitable[dict[str, Any]]]
 """`erase`, with its store and audit log given."""
+
+
+def require_no_parameters(query: str) -> None:
+    """A parameter would be meant to narrow the erase, so ignoring it would erase more than was asked for."""
+    if query:
+        message = "This route erases the whole tenant, and takes no query parameter. Nothing was erased."
+        raise BadRequestError("unknown_parameter", message)
 
 
 async def erase(store: Store, audit: AuditLog, tenant: Tenant, by: str) -> dict[str, Any]:

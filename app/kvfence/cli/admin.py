@@ -16,15 +16,18 @@ CaFile = Annotated[Path | None, Option(help="Verify the admin port's certificate
 def status(
     url: Url = None, ca_file: CaFile = None, as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False
 ) -> None:
-    """Show each tenant's figures and each upstream's state. Needs KVFENCE_ADMIN_KEY."""
+    """Show each tenant's figures, each upstream's state, and whether the policy is stale. Needs KVFENCE_ADMIN_KEY."""
     from kvfence.cli.admin_client import call
-    from kvfence.cli.tables import show_status
+    from kvfence.cli.tables import show_stale_policy, show_status
 
-    figures = {**call("GET", "/upstreams", url, ca_file), **call("GET", "/tenants", url, ca_file)}
+    figures = {}
+    for path in ("/policy", "/upstreams", "/tenants"):
+        figures.update(call("GET", path, url, ca_file))
     if as_json:
         echo(json.dumps(figures, indent=2))
     else:
         show_status(figures)
+        show_stale_policy(figures["policy"])
 
 
 def erase(
@@ -40,5 +43,5 @@ def erase(
     if not receipt["in_policy"] and not receipt["entries"]:
         echo("That tenant is not in the policy, and had nothing stored. Check the name.", err=True)
     if receipt["redis_replicas_confirmed"] < receipt["redis_replicas"]:
-        echo("Not every Redis replica confirmed the erase in time. Run it again.", err=True)
+        echo("A Redis replica is away, or did not confirm the erase in time. Bring it back, and erase again.", err=True)
         raise Exit(1)

@@ -50,11 +50,13 @@ def new(
 def list_keys(policy: PolicyPath = DEFAULT_POLICY) -> None:
     """List each key's id, tenant, status, expiry and name."""
     from kvfence.policy.loader import load_policy
+    from kvfence.policy.salvage import tombstone_of
 
     rows = [("ID", "TENANT", "STATUS", "EXPIRES", "NAME")]
     for name, tenant in load_policy(policy).tenants.items():
         for key in tenant.keys:
             status = "expired" if _has_passed(key.expires) else "disabled" if tenant.disabled else "active"
+            status = "revoked" if key.digest == tombstone_of(key.digest) else status
             rows.append((key.id, name, status, key.expires.isoformat() if key.expires else "never", key.name or "-"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
@@ -65,10 +67,16 @@ def revoke(
     key_id: Annotated[str, typer.Argument(metavar="ID", help="As in `key list` and the audit record.")],
     policy: PolicyPath = DEFAULT_POLICY,
 ) -> None:
-    """Remove a key from the policy."""
+    """Remove a key from the policy, even one that has a mistake elsewhere."""
     from kvfence.policy.edit import revoke_key
+    from kvfence.policy.loader import load_policy
 
-    typer.echo(f"Revoked key {key_id} of {revoke_key(policy, key_id)}.", err=True)
+    tenant = revoke_key(policy, key_id)
+    typer.echo(f"Revoked key {key_id} of {tenant}." if tenant else f"Revoked key {key_id}.", err=True)
+    try:
+        load_policy(policy)
+    except ConfigError as error:
+        typer.echo(f"Running gateways apply that, but still reject the rest of the policy:\n{error}", err=True)
 
 
 def _has_passed(moment: datetime | None) -> bool:

@@ -23,6 +23,13 @@ def wide_console() -> Console:
     return console if console.is_terminal else Console(width=200)
 
 
+def show_stale_policy(policy: dict[str, Any]) -> None:
+    if policy["stale"]:
+        headline = f"The policy is stale: its files have been rejected since {policy['since']}."
+        lines = [policy["reason"], *(f"In force all the same: {change}." for change in policy["withdrawn"])]
+        wide_console().print(Text(headline, "bold red"), *map(Text, lines), sep="\n")
+
+
 def show_status(figures: dict[str, Any]) -> None:
     tenants = Table("Tenant", "Entries", "Size", "Hit rate", *_COUNTS, box=box.SIMPLE_HEAD)
     for one in figures["tenants"]:

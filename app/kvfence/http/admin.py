@@ -2,16 +2,17 @@
 
 import asyncio
 import hmac
-from collections.abc import Callable
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from kvfence.cache.erase import Erase
+from kvfence.cache.erase import Erase, require_no_parameters
 from kvfence.errors import RequestError
 from kvfence.http.framework import bare_app
 from kvfence.pipeline.overview import Overview
+from kvfence.pipeline.snapshot import Snapshot
 from kvfence.pipeline.vitals import Vitals
+from kvfence.policy.live import LivePolicy
 from kvfence.protocol.reading import Json
 from kvfence.telemetry.metrics import Metrics
 from kvfence.tenancy.directory import credential_in
@@ -37,15 +38,25 @@ def admin_app(metrics: Metrics, vitals: Vitals, api: APIRouter, admin_key: str |
     return app
 
 
-def admin_api(overview: Overview, tenant_named: Callable[[str], Tenant], erase: Erase) -> APIRouter:
+def admin_api(overview: Overview, policy: LivePolicy[Snapshot], erase: Erase) -> APIRouter:
     api = APIRouter()
+
+    def tenant_named(name: str) -> Tenant:
+        return policy.current.directory.tenant_named(name)
+
+    @api.get("/policy", summary="The policy in force in this process, and why its files were rejected, if they were")
+    async def policy_state() -> Json:
+        rejection = policy.rejection
+        state = {"fingerprint": policy.current.fingerprint, "stale": rejection is not None}
+        return {"policy": state | (rejection._asdict() if rejection else {})}
 
     @api.get("/tenants", summary="Every tenant's figures, summed over replicas")
     async def tenants() -> Json:
         return {"tenants": await overview.tenants()}
 
     @api.delete("/tenants/{id:path}/cache", summary="Erase a tenant, even one that has left the policy")
-    async def erase_tenant(id: str) -> Json:
+    async def erase_tenant(request: Request, id: str) -> Json:
+        require_no_parameters(request.url.query)
         tenant = tenant_named(id)
         return {**await erase(tenant, "admin"), "in_policy": tenant.in_policy}
 

@@ -1,4 +1,4 @@
-"""Adds and revokes keys. An edit is saved only if the policy that results differs by exactly that key."""
+"""Adds and revokes keys. An edit of a valid policy is saved only if the result differs by exactly that key."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,9 +8,12 @@ import yaml
 
 from kvfence.errors import ConfigError
 from kvfence.policy import splice
+from kvfence.policy.contents import read_contents
 from kvfence.policy.files import PolicyFile, read_files
 from kvfence.policy.loader import policy_from
 from kvfence.policy.models import ApiKey, Policy, TenantPolicy
+from kvfence.policy.revocation import digest_with_id, without_key
+from kvfence.policy.salvage import Salvage
 from kvfence.policy.syntax import parse
 from kvfence.policy.writing import locked, save
 
@@ -31,34 +34,44 @@ def add_key(path: Path, tenant: str, digest: str, name: str | None = None, expir
     return tenant not in policy.tenants
 
 
-def revoke_key(path: Path, key_id: str) -> str:
-    """Takes a key's id or its whole digest, and returns its tenant."""
-    read_files(path)
+def revoke_key(path: Path, key_id: str) -> str | None:
+    """Takes a key's id or its whole digest, and returns its tenant, unless a mistake in the policy hides that."""
+    if not read_contents(path).files:
+        read_files(path)
     with locked(path):
-        files = read_files(path)
-        policy = policy_from(files)
-        tenant, index = _find_key(policy, key_id)
-        file, root = _home_of(tenant, files)
-        node = splice.node_at(root, ("tenants", tenant, "keys")) if root else None
-        edited = file.with_text(splice.remove(file.text, node, index)) if node else file
-        keys = policy.tenants[tenant].keys
-        _save_if_exact(edited, files, _with_keys(policy, tenant, keys[:index] + keys[index + 1 :]), tenant)
+        files, fault = read_contents(path)
+        try:
+            policy = policy_from(files)
+        except ConfigError:
+            return _revoke_despite_mistakes(files, key_id, fault)
+        return _revoke_despite_mistakes(files, key_id, fault) if fault else _revoke_exactly(files, policy, key_id)
+
+
+def _revoke_exactly(files: Sequence[PolicyFile], policy: Policy, key_id: str) -> str:
+    places = {
+        key.digest: (name, index) for name, tenant in policy.tenants.items() for index, key in enumerate(tenant.keys)
+    }
+    tenant, index = places[digest_with_id(places, key_id)]
+    file, root = _home_of(tenant, files)
+    node = splice.node_at(root, ("tenants", tenant, "keys")) if root else None
+    edited = file.with_text(splice.remove(file.text, node, index)) if node else file
+    keys = policy.tenants[tenant].keys
+    _save_if_exact(edited, files, _with_keys(policy, tenant, keys[:index] + keys[index + 1 :]), tenant)
     return tenant
 
 
-def _find_key(policy: Policy, key_id: str) -> tuple[str, int]:
-    wanted = key_id.strip().lower().removeprefix("sha256:")
-    found = [
-        (name, index)
-        for name, tenant in policy.tenants.items()
-        for index, key in enumerate(tenant.keys)
-        if wanted == key.id or f"sha256:{wanted}" == key.digest
-    ]
-    if not found:
-        raise ConfigError("No key has that id. `kvfence key list` shows the ids.")
-    if len(found) > 1:
-        raise ConfigError("Several keys have that id. Give the whole digest instead.")
-    return found[0]
+def _revoke_despite_mistakes(files: Sequence[PolicyFile], key_id: str, fault: str | None) -> str | None:
+    salvage = Salvage(files)
+    try:
+        digest = digest_with_id(salvage.digests, key_id)
+    except ConfigError as error:
+        raise ConfigError(f"{error} {fault}" if fault else str(error)) from None
+    edits = [edited for file in files if (edited := without_key(file, digest)) != file]
+    if not edits:
+        raise ConfigError("Nothing was changed, because that key's digest is not written plainly. Remove it by hand.")
+    for edited in edits:
+        save(edited)
+    return next((name for name, entries in salvage.entries.items() if digest in str(entries).lower()), None)
 
 
 def _home_of(tenant: str, files: Sequence[PolicyFile]) -> tuple[PolicyFile, yaml.Node | None]:

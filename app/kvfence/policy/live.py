@@ -2,42 +2,63 @@
 
 import threading
 from collections.abc import Callable
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from structlog.typing import FilteringBoundLogger
 
 from kvfence.errors import ConfigError, KvfenceError
-from kvfence.policy.files import PolicyFile, read_files
+from kvfence.policy.contents import Contents, read_contents
+from kvfence.policy.files import read_files
 from kvfence.policy.loader import policy_from
 from kvfence.policy.models import Policy
+from kvfence.policy.withdrawal import withdraw, withdrawn
 
 T = TypeVar("T")
-_Snapshot = tuple[PolicyFile, ...] | str
-"""The files, or why they could not be read."""
+MAX_LISTED = 100
+
+
+class Rejection(NamedTuple):
+    """Why the policy in force is not the one in the files."""
+
+    reason: str
+    since: str
+    """When the files were first rejected after the last good policy."""
+    withdrawn: list[str]
+    """The access that has been taken away all the same, up to `MAX_LISTED` items."""
 
 
 class LivePolicy(Generic[T]):
     """Compares content, not times or inodes, so it works alike for an editor, a ConfigMap and a network mount."""
 
     def __init__(
-        self, path: Path, build: Callable[[Policy], T], log: FilteringBoundLogger, poll_seconds: float = 0.4
+        self,
+        path: Path,
+        build: Callable[[Policy], T],
+        log: FilteringBoundLogger,
+        poll_seconds: float = 0.4,
+        narrow: Callable[[T, Policy], T] | None = None,
     ) -> None:
+        """`narrow` changes only the tenants of what was built, so it works even where `build` would now fail."""
         self._path = path
         self._build = build
+        self._narrow = narrow or (lambda _, policy: build(policy))
         self._log = log
         self._poll_seconds = poll_seconds
         self._reload_requested = False
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
-        files = read_files(path)
-        self._last_seen: _Snapshot = files
-        self._last_tried: _Snapshot = files
-        self.current = build(policy_from(files))
+        self._accepted_files = read_files(path)
+        self._last_seen = self._last_tried = Contents(self._accepted_files)
+        self._accepted = self._in_force = policy_from(self._accepted_files)
+        self.current = build(self._accepted)
+        self.rejection: Rejection | None = None
 
-    def start(self, on_change: Callable[[T], None]) -> None:
-        """`on_change` runs on the watching thread, after `current` is replaced."""
-        self._thread = threading.Thread(target=self._watch, args=(on_change,), name="kvfence-policy", daemon=True)
+    def start(self, on_change: Callable[[T], None], on_rejection: Callable[[Rejection], None] = lambda _: None) -> None:
+        """Both run on the watching thread, after `current` and `rejection` are set."""
+        callbacks = (on_change, on_rejection)
+        self._thread = threading.Thread(target=self._watch, args=callbacks, name="kvfence-policy", daemon=True)
         self._thread.start()
 
     def request_reload(self) -> None:
@@ -50,34 +71,47 @@ class LivePolicy(Generic[T]):
             self._thread.join(timeout=5)
 
     def poll(self) -> bool:
-        """Looks at the files once, and says whether `current` was replaced."""
-        previous, self._last_seen = self._last_seen, self._snapshot()
+        """Looks at the files once, and says whether their policy was adopted."""
+        previous, self._last_seen = self._last_seen, read_contents(self._path)
         still_being_written = self._last_seen != previous
         if still_being_written or (self._last_seen == self._last_tried and not self._reload_requested):
             return False
         self._reload_requested = False
         self._last_tried = self._last_seen
         try:
-            if isinstance(self._last_seen, str):
-                raise ConfigError(self._last_seen)
-            self.current = self._build(policy_from(self._last_seen))
+            self._adopt(self._last_seen)
         except Exception as error:
-            self._log.error("policy_rejected", reason=_reason(error), outcome="the previous policy stays in force")
-            return False
-        return True
+            self._reject(self._last_seen, _reason(error))
+        return self.rejection is None
 
-    def _snapshot(self) -> _Snapshot:
+    def _adopt(self, contents: Contents) -> None:
+        if contents.fault:
+            raise ConfigError(contents.fault)
+        policy = policy_from(contents.files)
+        self.current = self._build(policy)
+        self._accepted_files, self._accepted, self._in_force, self.rejection = contents.files, policy, policy, None
+
+    def _reject(self, contents: Contents, reason: str) -> None:
+        """Withdrawals add up, so that a further mistake cannot bring a revoked key back."""
+        self._log.error("policy_rejected", reason=reason, outcome="the previous policy stays in force")
+        since = self.rejection.since if self.rejection else f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
         try:
-            return read_files(self._path)
-        except ConfigError as error:
-            return str(error)
+            narrowed = withdraw(self._in_force, self._accepted_files, contents)
+            if narrowed.tenants != self._in_force.tenants:
+                self.current, self._in_force = self._narrow(self.current, narrowed), narrowed
+        except Exception as error:
+            self._log.error("policy_withdrawal_failed", reason=_reason(error))
+        self.rejection = Rejection(reason, since, list(withdrawn(self._accepted, self._in_force))[:MAX_LISTED])
 
-    def _watch(self, on_change: Callable[[T], None]) -> None:
+    def _watch(self, on_change: Callable[[T], None], on_rejection: Callable[[Rejection], None]) -> None:
         while not self._stopped.wait(self._poll_seconds):
             # Whatever fails, the thread must live: a later edit may revoke a key.
             try:
+                reported = self.rejection
                 if self.poll():
                     on_change(self.current)
+                elif self.rejection and self.rejection is not reported:
+                    on_rejection(self.rejection)
             except Exception as error:
                 self._log.error("policy_watch_failed", reason=_reason(error))
 

@@ -21,6 +21,7 @@ _EXAMPLES = 5
 
 class Alert(StrEnum):
     FINDINGS = "findings"
+    STALE_POLICY = "stale_policy"
     BROKEN_SEAL = "broken_seal"
     UNPROVEN = "unproven"
     LEAK = "leak"
@@ -29,6 +30,7 @@ class Alert(StrEnum):
 _HEADLINES = {
     Alert.FINDINGS: "the sanitizer matched requests of tenant",
     Alert.UNPROVEN: "isolation is no longer proven, so requests are marked or refused, on upstream",
+    Alert.STALE_POLICY: "an edit of the policy was rejected, and the one in force is",
     Alert.BROKEN_SEAL: "entries in Redis were tampered with, for tenant",
     Alert.LEAK: "requests are being refused, since tenants are not isolated on upstream",
 }

@@ -31,6 +31,7 @@ class Metrics:
         self._first_token = self._histograms("first_token", "Time to a streamed miss's first event", _WAITS, "upstream")
         self._overhead = self._histograms("overhead", "Time in the gateway and its store", _OVERHEADS, "outcome")
         self.store_up = self._gauge("store_up", "1 while the store answers", "livemin")
+        self.policy_stale = self._gauge("policy_stale", "1 while the policy's files are rejected", "livemax")
         self.queued = self._gauge("queued_requests", "Requests in the fair queue", "livesum", "upstream")
         self.running = self._gauge("upstream_requests", "Calls to the engine in flight", "livesum", "upstream")
         self.replicas = self._gauge("replicas", "Replicas by canary verdict, or down", "livemax", "upstream", "state")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from kvfence.policy.live import Rejection
 from kvfence.sanitize.boundaries import EVERYDAY_TOKEN
 from kvfence.telemetry.alerts import Alert, Alerts
 from kvfence.telemetry.audit import AuditLog, AuditRecord
@@ -29,6 +30,16 @@ class Reporter:
             self._traces.add(record)
         if record.findings and (rules := {found.rule for found in record.findings} - {EVERYDAY_TOKEN}):
             self.alerts.note(Alert.FINDINGS, str(record.tenant), rules, record.request_id)
+
+    def policy_reload(self, fingerprint: str) -> None:
+        self.metrics.policy_stale.set(0)
+        self.audit.event("policy_reload", policy=fingerprint)
+
+    def policy_rejected(self, fingerprint: str, rejection: Rejection) -> None:
+        """The reason names files and tenants, so it stays out of the alert, which leaves the host."""
+        self.metrics.policy_stale.set(1)
+        self.audit.event("policy_rejected", policy=fingerprint, **rejection._asdict())
+        self.alerts.note(Alert.STALE_POLICY, fingerprint)
 
     def broken_seal(self, record: AuditRecord) -> None:
         self.metrics.broken_seals.inc()

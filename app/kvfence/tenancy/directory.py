@@ -1,8 +1,10 @@
 """Turns a credential into a tenant."""
 
 import asyncio
+import copy
 from collections.abc import Mapping
 from concurrent import futures
+from typing import Self
 
 from kvfence.policy.models import Policy
 from kvfence.tenancy.api_keys import digest_of
@@ -23,9 +25,19 @@ class Directory:
     """The tenants of one version of the policy."""
 
     def __init__(self, policy: Policy, keyring: Keyring, key_sets: KeySets) -> None:
-        self.tenants = {name: Tenant(name, policy, keyring) for name in policy.tenants}
-        self._policy, self._keyring = policy, keyring
+        self._keyring = keyring
         self._trusted = [Trusted(issuer, key_sets.of(issuer.jwks_url, issuer.jwks_file)) for issuer in policy.jwt]
+        self._enrol(policy)
+
+    def with_tenants_of(self, policy: Policy) -> Self:
+        """It keeps the issuers' keys, and so reads no file that could have gone."""
+        directory = copy.copy(self)
+        directory._enrol(policy)
+        return directory
+
+    def _enrol(self, policy: Policy) -> None:
+        self._policy = policy
+        self.tenants = {name: Tenant(name, policy, self._keyring) for name in policy.tenants}
         self._by_digest = {
             key.digest: Identity(self.tenants[name], key.id, key.expires.timestamp() if key.expires else None)
             for name, account in policy.tenants.items()
