@@ -13,13 +13,20 @@ from redis import Redis
 from kvfence.errors import ConfigError
 from kvfence.http.listener import listening
 from kvfence.pipeline import overview
-from tests.support.gateway import ANY_PORT, CHAT, HIT, MISS, base_policy, chat, eventually, key_of
+from kvfence.tenancy.api_keys import digest_of
+from tests.support.gateway import ANY_PORT, CHAT, HIT, MISS, base_policy, chat, eventually, key_of, merged, write_policy
 from tests.support.process import gateway_process
 from tests.support.redis import redis_server
 from tests.support.upstream import completion, held_answer
 
 ADMIN_KEY = "the-admin-key-of-these-tests"
-ROUTES = [("GET", "/tenants"), ("GET", "/tenants/a"), ("GET", "/upstreams"), ("DELETE", "/tenants/a/cache")]
+ROUTES = [
+    ("GET", "/tenants"),
+    ("GET", "/tenants/a"),
+    ("GET", "/upstreams"),
+    ("GET", "/policy"),
+    ("DELETE", "/tenants/a/cache"),
+]
 
 
 async def admin(gateway, method, path, key=ADMIN_KEY):
@@ -106,6 +113,57 @@ async def test_a_tenant_that_has_left_the_policy_can_be_erased_and_replicas_conf
         await eventually(confirmed)
         assert (receipts[0]["entries"], receipts[0]["in_policy"], receipts[0]["redis_replicas"]) == (1, False, 1)
         assert copy.keys("*:e:*") == []
+
+
+@pytest.mark.parametrize("query", ["user=alice", "user", "request_id=1", "=", "dry_run=true"])
+async def test_an_erase_with_a_parameter_erases_nothing(start, query):
+    gateway = await start(admin_key=ADMIN_KEY)
+    await gateway.post()
+    own = await gateway.request("DELETE", f"/v1/cache?{query}")
+    for reply in (own, await admin(gateway, "DELETE", f"/tenants/a/cache?{query}")):
+        assert (reply.status_code, reply.json()["error"]["code"]) == (400, "unknown_parameter")
+    assert await gateway.status_of() == HIT
+
+
+async def test_a_stale_policy_shows_everywhere_and_a_key_is_revoked_all_the_same(start, new_upstream, stack):
+    hook = await new_upstream()
+    gateway = await start({"alerts": {"webhook_url": hook.url}}, admin_key=ADMIN_KEY)
+    url, path = await stack.enter_async_context(listening(gateway.app.admin, ANY_PORT)), gateway.settings.policy
+
+    async def kvfence(*arguments):
+        command, variables = [sys.executable, "-m", "kvfence", *arguments], {"KVFENCE_ADMIN_KEY": ADMIN_KEY}
+        options = {"env": os.environ | variables, "capture_output": True, "text": True, "check": True}
+        return await asyncio.to_thread(subprocess.run, command, **options)
+
+    async def is_stale():
+        return "kvfence_policy_stale 1.0" in (await admin(gateway, "GET", "/metrics")).text
+
+    assert not await is_stale()
+    write_policy(path, {**gateway.policy, "limit_polcy": {"default": {}}})
+    await eventually(lambda: gateway.audit("policy_rejected"))
+    assert (await is_stale(), (await gateway.post()).status_code) == (True, 200)
+    await eventually(lambda: any(call.body["kind"] == "stale_policy" for call in hook.received))
+
+    key_id = digest_of(key_of("a"))[7:19]
+    assert "did you mean limit_policy" in (await kvfence("key", "revoke", key_id, "--policy", path)).stderr
+    await eventually(lambda: gateway.audit("policy_rejected")[-1]["withdrawn"] == [f"key {key_id} of a revoked"])
+    assert [(await gateway.post(tenant=tenant)).status_code for tenant in "ab"] == [401, 200]
+    shown = (await kvfence("status", "--url", url)).stdout
+    assert all(words in shown for words in ("policy is stale", "limit_polcy", f"key {key_id} of a revoked"))
+    assert gateway.audit("policy_reload") == []
+
+    path.write_text(path.read_text().replace("limit_polcy", "limit_policy"))
+    await eventually(lambda: gateway.audit("policy_reload"))
+    assert (await is_stale(), (await admin(gateway, "GET", "/policy")).json()["policy"]["stale"]) == (False, False)
+    assert (await gateway.post()).status_code == 401
+
+
+async def test_a_suspension_holds_though_the_last_good_policy_could_not_be_built_again(start, pem):
+    gateway = await start({"upstreams": {"other": {"url": "https://127.0.0.1:1", "canary": False, "tls": pem}}})
+    await asyncio.to_thread(os.remove, pem["ca_file"])
+    write_policy(gateway.settings.policy, merged(gateway.policy, {"tenants": {"a": {"disabled": True}}}))
+    await eventually(lambda: gateway.audit("policy_rejected"))
+    assert [(await gateway.request("GET", "/v1/cache", tenant)).status_code for tenant in "ab"] == [403, 200]
 
 
 @pytest.fixture

@@ -142,6 +142,14 @@ async def test_under_user_scope_the_subject_is_the_user(gateway):
         assert (await gateway.request(method, "/v1/cache", headers=bearer(token()))).status_code == 403
 
 
+@pytest.mark.parametrize("subject", ["ann", None])
+async def test_no_token_erases_the_tenant_whatever_the_scope(gateway, subject):
+    await gateway.post()
+    reply = await gateway.request("DELETE", "/v1/cache", headers=bearer(token(sub=subject)))
+    assert (reply.status_code, reply.json()["error"]["code"]) == (403, "end_user_token")
+    assert await gateway.status_of() == HIT
+
+
 async def test_an_upstream_can_verify_the_tenant_with_the_published_key(start, upstream):
     gateway = await start(main={"assert_tenant": True})
     reply = await gateway.post(chat(user="ann"), headers={"x-kvfence-assertion": "forged"})

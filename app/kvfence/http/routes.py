@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi import FastAPI, Request
 
-from kvfence.cache.erase import Erase
+from kvfence.cache.erase import Erase, require_no_parameters
 from kvfence.errors import RequestError
 from kvfence.http.drain import Drain
 from kvfence.http.framework import bare_app
@@ -36,8 +36,12 @@ def _exchange(request: Request) -> Exchange:
 def _for_whole_tenant(request: Request) -> Exchange:
     exchange = _exchange(request)
     if exchange.identity.is_end_user:
-        raise RequestError(403, "end_user_token", "This route acts on all of the tenant's users. Use an API key.")
+        raise _end_user_token()
     return exchange
+
+
+def _end_user_token() -> RequestError:
+    return RequestError(403, "end_user_token", "This route acts on all of the tenant's users. Use an API key.")
 
 
 def _add_health(app: FastAPI, drain: Drain) -> None:
@@ -78,5 +82,9 @@ def _add_cache(app: FastAPI, store: Store, erase: Erase) -> None:
 
     @app.delete("/v1/cache", summary="Erase this tenant's cached answers, and change its salt")
     async def erase_cache(request: Request) -> dict[str, Any]:
-        exchange = _for_whole_tenant(request)
+        exchange = _exchange(request)
+        # Nothing in a token tells an end user's from the tenant's own.
+        if exchange.identity.token is not None:
+            raise _end_user_token()
+        require_no_parameters(request.url.query)
         return await erase(exchange.tenant, exchange.record.request_id)
