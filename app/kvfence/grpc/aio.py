@@ -4,6 +4,7 @@ import asyncio
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
 from typing import Any
 
 import grpc
@@ -11,7 +12,7 @@ from grpc import StatusCode
 
 from kvfence.errors import RequestError
 from kvfence.grpc import threaded
-from kvfence.grpc.call import Call
+from kvfence.grpc.call import Call, Limit
 from kvfence.grpc.current import CURRENT
 from kvfence.grpc.replies import ReplyCache
 from kvfence.grpc.service import Interceptor, behaviour_of, with_behaviour
@@ -55,11 +56,12 @@ class _CheckedContext:
         message = await self._context.read()
         if message is not grpc.aio.EOF:
             await self.check(message)
+            await _await_limit(self._call, self._context, self._call.limit_message)
             self._call.salt(message)
         return message
 
     async def write(self, reply: Any) -> None:
-        for ready in self._call.replies.take(reply):
+        for ready in self._call.outgoing(reply):
             await self._context.write(ready)
 
     async def messages(self) -> AsyncIterator[Any]:
@@ -72,7 +74,15 @@ class _CheckedContext:
         try:
             await call.identity.tenant.offloader.run(size, lambda: call.check(message, is_first))
         except RequestError as error:
-            await self._context.abort(*call.refusal(error))
+            await self._context.abort(*call.refusal(error, self._context))
+
+
+async def _await_limit(call: Call, context: Any, limit: Limit) -> None:
+    try:
+        if ruling := limit():
+            await asyncio.shield(asyncio.wrap_future(ruling))
+    except RequestError as error:
+        await context.abort(*call.refusal(error, context))
 
 
 @asynccontextmanager
@@ -91,9 +101,11 @@ async def _admitted(call: Call, handler: Any, request: Any, context: Any) -> Asy
         try:
             CURRENT.set(call.admit(await call.terms.directory.identify(call.credential)))
         except RequestError as error:
-            await context.abort(*call.refusal(error))
+            await context.abort(*call.refusal(error, context))
         if not handler.request_streaming:
             await checked.check(request)
+        # A hit needs no slot and no tokens, so a cached method takes them only when it misses.
+        await _await_limit(call, context, partial(call.limit, "never" if call.method.cached else "always"))
         yield start
         for reply in call.replies.rest():
             await context.write(reply)
@@ -108,8 +120,13 @@ async def _admitted(call: Call, handler: Any, request: Any, context: Any) -> Asy
 def _returning(call: Call, handler: Any, replies: ReplyCache | None) -> Callable[[Any, Any], Awaitable[Any]]:
     async def behaviour(request: Any, context: Any) -> Any:
         async with _admitted(call, handler, request, context) as start:
-            reply = await (replies.answer(call, request, context, start) if replies else start())
-            return call.replies.take(reply)[0]
+
+            async def on_miss() -> Any:
+                await _await_limit(call, context, call.limit)
+                return await start()
+
+            reply = await (replies.answer(call, request, context, on_miss) if replies else start())
+            return call.outgoing(reply)[0]
 
     return behaviour
 
@@ -120,7 +137,7 @@ def _yielding(call: Call, handler: Any) -> Callable[[Any, Any], Awaitable[None]]
     async def behaviour(request: Any, context: Any) -> None:
         async with _admitted(call, handler, request, context) as start, aclosing(start()) as replies:
             async for reply in replies:
-                for ready in call.replies.take(reply):
+                for ready in call.outgoing(reply):
                     await context.write(ready)
 
     return behaviour

@@ -1,22 +1,32 @@
 """One call, from its credential to its audit record."""
 
 import time
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, Literal
 
 from grpc import StatusCode
 
-from kvfence.errors import RequestError
+from kvfence.errors import RequestError, StoreUnavailableError
 from kvfence.grpc.current import CurrentTenant, salt_of
-from kvfence.grpc.methods import Method, reading_of, spots_at
+from kvfence.grpc.limiter import CallLimits
+from kvfence.grpc.methods import Method, reading_of, spots_at, string_spots
 from kvfence.grpc.restoring import ReplyRestorer
 from kvfence.grpc.service import Service
 from kvfence.sanitize.sanitizer import Sanitizer
 from kvfence.sanitize.substitutions import Substitutions
+from kvfence.sanitize.vocabulary import estimate_tokens
 from kvfence.telemetry.audit import MAX_CLIENT_ID_CHARS, MAX_FINDINGS, AuditRecord
 from kvfence.tenancy.directory import credential_in
 from kvfence.tenancy.identity import Identity
 
-_CODES = {400: StatusCode.INVALID_ARGUMENT, 401: StatusCode.UNAUTHENTICATED, 403: StatusCode.PERMISSION_DENIED}
+_CODES = {
+    400: StatusCode.INVALID_ARGUMENT,
+    401: StatusCode.UNAUTHENTICATED,
+    403: StatusCode.PERMISSION_DENIED,
+    429: StatusCode.RESOURCE_EXHAUSTED,
+}
 _HTTP_STATUSES = {
     **dict.fromkeys(["INVALID_ARGUMENT", "FAILED_PRECONDITION", "OUT_OF_RANGE"], 400),
     **dict.fromkeys(["ALREADY_EXISTS", "ABORTED"], 409),
@@ -32,6 +42,8 @@ _HTTP_STATUSES = {
 }
 _DEADLINE_SLACK_SECONDS = 0.05
 
+Limit = Callable[[], Future[None] | None]
+
 
 class Call:
     identity: Identity
@@ -46,6 +58,9 @@ class Call:
         self.code: StatusCode | None = None
         """Set when the interceptor itself ends the call."""
         self._service = service
+        self._limits: CallLimits | None = None
+        self._message_tokens = 0
+        self._reply_tokens = self._reply_tokens_paid = 0
         self._substitutions = Substitutions(service.vocabulary.broken)
         # A client that streams too may wait for each reply before it sends more.
         self.replies = ReplyRestorer(self._substitutions, handler.response_streaming and not handler.request_streaming)
@@ -58,6 +73,9 @@ class Call:
         self.identity, record = identity, self.record
         record.tenant, record.key_id = identity.tenant.id, identity.key_id
         identity.require_active(time.time())
+        limits = identity.tenant.limit_policy
+        if limits.requests_per_minute or limits.tokens_per_minute or limits.max_concurrency:
+            self._limits = CallLimits(self._service.limiter.store, identity.tenant, record.request_id)
         first_hops_id = identity.token and identity.token.request_id
         record.client_request_id = first_hops_id or record.client_request_id
         return CurrentTenant(identity, first_hops_id or record.request_id, self._service.signer)
@@ -74,6 +92,34 @@ class Call:
             report = self.sanitizer.clean(reading_of(message, self.method), self._substitutions)
             self.record.findings = [*self.record.findings, *report.findings][:MAX_FINDINGS]
             report.require_unblocked()
+            self._message_tokens = report.estimated_tokens
+
+    def limit(self, reserve: Literal["never", "always"] = "always") -> Future[None] | None:
+        """Applies the limits to the call. The future raises the refusal, and there is none if there are no limits."""
+        if self._limits is None:
+            return None
+        return self._service.limiter.submit(self._limits.admit(self._message_tokens, reserve))
+
+    def limit_message(self) -> Future[None] | None:
+        """Applies `tokens_per_minute` to the message of a client's stream that was just checked."""
+        if not (self._limits and self._counts_tokens):
+            return None
+        return self._service.limiter.submit(self._limits.charge(self._message_tokens, self._take_reply_tokens()))
+
+    def outgoing(self, reply: Any) -> list[Any]:
+        """Counts a reply's tokens, and returns the replies that can go out now."""
+        if self._counts_tokens:
+            self._reply_tokens += estimate_tokens([spot.read() for spot in string_spots(reply)])
+        return self.replies.take(reply)
+
+    @property
+    def _counts_tokens(self) -> bool:
+        return bool(self.method.text and self.identity.tenant.limit_policy.tokens_per_minute)
+
+    def _take_reply_tokens(self) -> int:
+        """Only `outgoing` writes the total, since a handler may read and reply on two threads."""
+        paid, self._reply_tokens_paid = self._reply_tokens_paid, self._reply_tokens
+        return self._reply_tokens_paid - paid
 
     def salt(self, message: Any) -> None:
         """The client's own value is mixed in beneath the tenant's."""
@@ -81,12 +127,17 @@ class Call:
             spot = next(spots_at(message, self.method.salt))
             spot.write(salt_of(self.identity, spot.read()))
 
-    def refusal(self, error: RequestError) -> tuple[StatusCode, str]:
+    def refusal(self, error: RequestError, context: Any) -> tuple[StatusCode, str]:
+        if error.status == 429:
+            context.set_trailing_metadata(tuple(error.headers.items()))
         self.code, self.record.error = _CODES.get(error.status, StatusCode.UNAVAILABLE), error.code
         return self.code, error.message
 
     def end(self, context: Any, outcome: StatusCode) -> None:
         """`outcome` is the status if neither the interceptor nor the handler has set one."""
+        if self._limits:
+            with suppress(StoreUnavailableError):
+                self._service.limiter.submit(self._limits.settle(self._take_reply_tokens()))
         remaining = context.time_remaining()
         if outcome is StatusCode.CANCELLED and remaining is not None and remaining < _DEADLINE_SLACK_SECONDS:
             outcome = StatusCode.DEADLINE_EXCEEDED

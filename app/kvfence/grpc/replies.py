@@ -36,8 +36,11 @@ class ReplyCache:
         """The request has been sanitized, and still holds the client's own salt, if any."""
         record, scope, method = call.record, call.identity.scope(), str(call.record.route)
         material = (method.encode(), call.sanitizer.fingerprint, request.SerializeToString(deterministic=True))
+        # The service applies the system prompt, so a changed one makes the stored replies stale.
+        pinned = call.identity.tenant.sanitize_policy.system_prompt
+        entry_id = scope.entry_id(*material, *([pinned.encode()] if pinned else []))
         bypass = why_never_cached(scope, flagged=bool(record.findings))
-        lookup = await self._cache.look_up(scope, [scope.entry_id(*material)], CacheControl(), bypass)
+        lookup = await self._cache.look_up(scope, [entry_id], CacheControl(), bypass)
         record.cache, record.cache_reason = lookup.outcome, lookup.reason
         if lookup.reason is Reason.BROKEN_SEAL:
             self._service.reporter.broken_seal(record)

@@ -1,13 +1,14 @@
 """What both flavours of interceptor share: the policy, the audit log, and the methods' descriptions."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import grpc
 
+from kvfence.grpc.limiter import Limiter
 from kvfence.grpc.methods import Method, reply_class_of
-from kvfence.policy.live import LivePolicy
+from kvfence.policy.live import LivePolicy, Rejection
 from kvfence.policy.models import Policy
 from kvfence.policy.patterns import matches_any
 from kvfence.policy.rulebook import Rulebook
@@ -35,6 +36,9 @@ class Terms:
     directory: Directory
     rulebook: Rulebook
 
+    def with_tenants_of(self, policy: Policy) -> "Terms":
+        return replace(self, policy=policy, directory=self.directory.with_tenants_of(policy))
+
 
 class Service:
     def __init__(self, settings: Settings, methods: Mapping[str, Method], exempt: Sequence[str], issuer: str) -> None:
@@ -46,23 +50,31 @@ class Service:
         keyring, key_sets, log = Keyring(settings.secret.get_secret_value()), KeySets(), open_log()
         self.signer = Signer(keyring, issuer)
         self.terms = LivePolicy(
-            settings.policy, lambda policy: Terms(policy, Directory(policy, keyring, key_sets), Rulebook(policy)), log
+            settings.policy,
+            lambda policy: Terms(policy, Directory(policy, keyring, key_sets), Rulebook(policy)),
+            log,
+            narrow=Terms.with_tenants_of,
         )
+        self.limiter = Limiter(settings.redis_url, log)
         self.reporter = Reporter(log, settings.audit_log, lambda: self.terms.current.policy.alerts.webhook_url)
         self.on_reload: Callable[[Terms], object] | None = None
-        self.terms.start(self._reloaded)
+        self.terms.start(self._reloaded, self._rejected)
 
     def is_exempt(self, method: str) -> bool:
         return matches_any(method, self._exempt)
 
     def close(self) -> None:
         self.terms.stop()
+        self.limiter.close()
         self.reporter.close()
 
     def _reloaded(self, terms: Terms) -> None:
-        self.reporter.audit.event("policy_reload", policy=terms.policy.fingerprint)
+        self.reporter.policy_reload(terms.policy.fingerprint)
         if self.on_reload:
             self.on_reload(terms)
+
+    def _rejected(self, rejection: Rejection) -> None:
+        self.reporter.policy_rejected(self.terms.current.policy.fingerprint, rejection)
 
 
 class Interceptor:

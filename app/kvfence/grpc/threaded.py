@@ -9,8 +9,9 @@ import grpc
 from grpc import StatusCode
 
 from kvfence.errors import ConfigError, RequestError
-from kvfence.grpc.call import Call
+from kvfence.grpc.call import Call, Limit
 from kvfence.grpc.current import CURRENT
+from kvfence.grpc.limiter import STEP_SECONDS
 from kvfence.grpc.service import Interceptor, Service, behaviour_of, with_behaviour
 
 
@@ -45,19 +46,21 @@ def guarded(handler: Any, call: Call) -> Any:
             variables.run(CURRENT.set, call.admit(call.terms.directory.identify_blocking(call.credential)))
         except RequestError as error:
             _abort(call, context, error)
-        checked = _checked(call, request if handler.request_streaming else [request], context)
-        return variables.run(behaviour, checked if handler.request_streaming else next(checked), context)
+        if handler.request_streaming:
+            _await_limit(call, context, call.limit)
+            return variables.run(behaviour, _checked(call, request, context, call.limit_message), context)
+        return variables.run(behaviour, next(_checked(call, [request], context, call.limit)), context)
 
     def one_reply(request: Any, context: Any) -> Any:
         with _audited(call, context):
-            return call.replies.take(enter(request, context))[0]
+            return call.outgoing(enter(request, context))[0]
 
     def many_replies(request: Any, context: Any) -> Iterator[Any]:
         with _audited(call, context):
             replies = enter(request, context)
             try:
                 while (reply := variables.run(next, replies, None)) is not None:
-                    yield from call.replies.take(reply)
+                    yield from call.outgoing(reply)
                 yield from call.replies.rest()
             finally:
                 variables.run(getattr(replies, "close", lambda: None))
@@ -65,18 +68,27 @@ def guarded(handler: Any, call: Call) -> Any:
     return with_behaviour(handler, many_replies if handler.response_streaming else one_reply)
 
 
-def _checked(call: Call, messages: Iterable[Any], context: Any) -> Iterator[Any]:
+def _checked(call: Call, messages: Iterable[Any], context: Any, limit: Limit) -> Iterator[Any]:
     for number, message in enumerate(messages):
         try:
             call.check(message, is_first=number == 0)
         except RequestError as error:
             _abort(call, context, error)
+        _await_limit(call, context, limit)
         call.salt(message)
         yield message
 
 
+def _await_limit(call: Call, context: Any, limit: Limit) -> None:
+    try:
+        if ruling := limit():
+            ruling.result(2 * STEP_SECONDS)
+    except RequestError as error:
+        _abort(call, context, error)
+
+
 def _abort(call: Call, context: Any, error: RequestError) -> NoReturn:
-    context.abort(*call.refusal(error))
+    context.abort(*call.refusal(error, context))
     raise error  # For a plain function on `grpc.aio`, abort() returns.
 
 
