@@ -53,14 +53,13 @@ async def test_it_can_be_made_to_hide_cached_tokens(engine):
     assert (await chat(engine)).json()["usage"]["prompt_tokens_details"] is None
 
 
-async def test_time_is_spent_on_uncached_tokens_only(monkeypatch):
+async def test_time_is_spent_on_uncached_tokens_only():
     slept = []
 
     async def sleep(seconds):
         slept.append(seconds)
 
-    monkeypatch.setattr("asyncio.sleep", sleep)
-    engine = SimulatedEngine(seconds_per_token=2)
+    engine = SimulatedEngine(seconds_per_token=2, sleep=sleep)
     for _ in range(2):
         await engine.prefill(LONG.split(), "salt")
     assert slept == [200, 8]

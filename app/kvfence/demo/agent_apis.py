@@ -83,6 +83,7 @@ class AgentApis:
     async def _generate(self, body: ChatBody) -> tuple[Answer, int, int]:
         """With the number of prompt tokens, and of those reported as cached."""
         (prompt,) = body.prompts()
+        await self._engine.prepare(body.model_dump())
         cached = await self._engine.prefill(prompt, body.cache_salt)
         return body.answers(prompt)[0], len(prompt), cached if self._engine.reports_cached_tokens else 0
 

@@ -29,6 +29,8 @@ class Engine(Protocol):
 
     def serves(self, model: str) -> bool: ...
 
+    async def prepare(self, body: Json) -> None: ...
+
     async def prefill(self, prompt: Sequence[Token], salt: str | None) -> int: ...
 
 
@@ -81,6 +83,7 @@ class OpenAiApi:
         return JSONResponse(self._head(body, "embd", "list") | {"data": data, "usage": usage})
 
     async def _generate(self, body: GenerationBody, prompts: list[list[Token]]) -> tuple[list[Answer], Json]:
+        await self._engine.prepare(body.model_dump())
         answers = [answer for prompt in prompts for answer in body.answers(prompt)]
         return answers, await self._prefill(body, prompts, sum(len(answer.pieces) for answer in answers))
 

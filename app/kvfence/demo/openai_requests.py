@@ -21,7 +21,9 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class GenerationBody(Body):
+class GenerationBody(Body, extra="allow"):
+    """Other fields are kept unchecked, since each API asks for a grammar in fields of its own."""
+
     n: Annotated[int, Field(ge=1, le=128)] | None = None
     max_tokens: MaxTokens = None
     max_completion_tokens: MaxTokens = None
