@@ -61,6 +61,8 @@ class Rival:
         if self.limit_every and self.calls % self.limit_every == 0:
             return JSONResponse({}, 429, {"retry-after": "7"})
         body, tenant = await request.json(), request.headers.get("authorization")
+        if "response_format" in body or isinstance(body["messages"][-1]["content"], list):
+            return JSONResponse({"error": {"message": "This model takes plain text."}}, 400)
         if not self.cache_key:
             return JSONResponse(self._generate(body, tenant))
         room = self.rooms[None if self.shared_room or self.shared_entries else tenant]

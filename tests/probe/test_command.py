@@ -7,7 +7,7 @@ import typer
 from starlette.responses import HTMLResponse, JSONResponse
 from typer.testing import CliRunner
 
-from kvfence.cli.probe import probe
+from kvfence.cli.probe import CheckName, probe
 from kvfence.demo.engine import SimulatedEngine
 from kvfence.http.listener import listening
 from tests.probe.rival import Rival
@@ -37,10 +37,28 @@ async def test_a_leak_is_reported_three_ways_with_no_key_and_no_markup(tmp_path)
     data, page = (tmp_path / "r.json").read_text(), (tmp_path / "r.html").read_text()
     assert (result.exit_code, json.loads(data)["verdict"]) == (1, "leak")
     assert len(json.loads(data)["timings"]["other_key"]) == 2
-    assert result.stdout.startswith("The probe sends up to 67 requests")
+    assert result.stdout.startswith("The probe sends up to 259 requests")
+    assert result.stderr.splitlines()[-1] == "Probing: 259 of 259"
     assert ("&lt;script&gt;" in page, "<script" in page, page.count("<circle")) == (True, False, 6)
     for text in ("secret-", "\x1b[2J"):
         assert text not in result.output + data + page
+
+
+@pytest.mark.parametrize("name", CheckName)
+async def test_only_makes_the_named_check(name, tmp_path):
+    async with listening(Rival(), ANY_PORT) as url:
+        await run(url, "--only", name, "--json", tmp_path / "r.json", "--html", tmp_path / "r.html", env=KEYS)
+    assert [check["name"] for check in json.loads((tmp_path / "r.json").read_text())["checks"]] == [name]
+    assert f"<dt>{name}" in (tmp_path / "r.html").read_text()
+
+
+async def test_only_repeats_and_sends_nothing_for_the_other_checks():
+    rival = Rival()
+    async with listening(rival, ANY_PORT) as url:
+        result = await run(url, "--only", "prefix_tokens", "--only", "reworded_response", env=KEYS)
+        assert (await run(url, "--only", "absent", env=KEYS)).exit_code == 2
+    assert result.stdout.startswith("The probe sends up to 22 requests")
+    assert rival.calls == 22
 
 
 async def test_too_few_trials_exit_3():

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+from enum import StrEnum, auto
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -17,6 +18,17 @@ _EXIT_CODES = {Verdict.ISOLATED: 0, Verdict.LEAK: 1, Verdict.INCONCLUSIVE: 3}
 _COULD_NOT_RUN = 2
 
 
+class CheckName(StrEnum):
+    PREFIX_TOKENS = auto()
+    PREFIX_TIMING = auto()
+    EXACT_RESPONSE = auto()
+    REWORDED_RESPONSE = auto()
+    PLANTED_ANSWER = auto()
+    MEDIA_TIMING = auto()
+    GRAMMAR_TIMING = auto()
+    EVICTION = auto()
+
+
 def probe(
     url: Annotated[str, Option(help="An OpenAI-compatible endpoint, with or without /v1.")],
     key: Annotated[
@@ -25,7 +37,12 @@ def probe(
     other_key: Annotated[str | None, Option(envvar="KVFENCE_PROBE_OTHER_KEY", help="Another tenant's key.")] = None,
     model: Annotated[str | None, Option(help="The model to ask.", show_default="the first one listed")] = None,
     api: Annotated[Literal["chat", "completions", "responses", "messages"], Option(help="The API to ask.")] = "chat",
-    trials: Annotated[int, Option(min=1, max=MAX_TRIALS, help="Timing trials, of 4 requests each.")] = DEFAULT_TRIALS,
+    only: Annotated[
+        list[CheckName] | None, Option(metavar="CHECK", help="Make only this check, such as media_timing. Repeatable.")
+    ] = None,
+    trials: Annotated[
+        int, Option(min=1, max=MAX_TRIALS, help="Timing trials, of 4 requests each. Images and schemas get 24 to 40.")
+    ] = DEFAULT_TRIALS,
     prompt_tokens: Annotated[int, Option(min=100, max=200_000, help="The length of a trial's prompts.")] = 1200,
     evict: Annotated[bool, Option("--evict", help="Also flood the response cache. This can empty it.")] = False,
     flood: Annotated[int, Option(min=1, max=10**6, help="The number of requests in that flood.")] = 1000,
@@ -37,9 +54,10 @@ def probe(
     from kvfence.probe.api import APIS
     from kvfence.probe.endpoint import Target
     from kvfence.probe.page import page
-    from kvfence.probe.run import Plan
+    from kvfence.probe.plan import Plan
 
-    plan = Plan(trials, prompt_tokens, flood if evict else 0)
+    chosen = frozenset(only or ())
+    plan = Plan(trials, prompt_tokens, flood if evict or CheckName.EVICTION in chosen else 0, chosen)
     try:
         for path in filter(None, (json_file, html_file)):
             _require_writable(path)

@@ -1,11 +1,12 @@
 """The demo's opening: one probe of the bare engine, and one through the gateway."""
 
-from kvfence.probe import terminal
+from kvfence.probe import prefix, responses, terminal
 from kvfence.probe.endpoint import ProbeError, Target
-from kvfence.probe.run import Plan
+from kvfence.probe.plan import Plan
 
 # With 30 trials a leak still reaches p < 1e-6 when two of them go the wrong way.
-_PLAN = Plan(trials=30, prompt_tokens=400)
+# The demo's engine spends no time on images or grammars, so their checks would show nothing.
+_PLAN = Plan(trials=30, prompt_tokens=400, only=frozenset({*prefix.NAMES, *responses.MAX_REQUESTS}))
 
 
 async def compare(bare: Target, fenced: Target) -> None:

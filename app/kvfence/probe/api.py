@@ -1,10 +1,19 @@
 """All that the probe knows of each inference API."""
 
+import base64
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Protocol
+
+from kvfence.errors import KvfenceError
+
+Content = str | list[dict[str, Any]]
+
+
+class UnsupportedError(KvfenceError):
+    """The API cannot carry the question."""
 
 
 @dataclass(frozen=True)
@@ -13,6 +22,9 @@ class Question:
     max_tokens: int = 1
     temperature: float = 0
     instruction: str | None = None
+    png: bytes | None = None
+    """It follows the text, so that new text keeps a prefix cache from reaching it."""
+    schema: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -43,11 +55,18 @@ class ChatApi(_OpenAiApi):
     route = "/v1/chat/completions"
 
     def body(self, model: str, question: Question) -> dict[str, Any]:
-        turns = (("system", question.instruction), ("user", question.text))
+        turns = (("system", question.instruction), ("user", self._content(question)))
         return {
             **_common(model, question),
-            "messages": [{"role": role, "content": text} for role, text in turns if text],
+            "messages": [{"role": role, "content": content} for role, content in turns if content],
+            **_response_format(question),
         }
+
+    def _content(self, question: Question) -> Content:
+        if not question.png:
+            return question.text
+        image = {"type": "image_url", "image_url": {"url": _data_url(question.png)}}
+        return [{"type": "text", "text": question.text}, image]
 
     def answer(self, body: Any) -> Answer:
         return _answer(body, body["choices"][0]["message"].get("content"), "prompt_tokens")
@@ -57,7 +76,10 @@ class CompletionsApi(_OpenAiApi):
     route = "/v1/completions"
 
     def body(self, model: str, question: Question) -> dict[str, Any]:
-        return {**_common(model, question), "prompt": "\n\n".join(filter(None, (question.instruction, question.text)))}
+        if question.png:
+            raise UnsupportedError("Completions takes no images.")
+        prompt = "\n\n".join(filter(None, (question.instruction, question.text)))
+        return {**_common(model, question), "prompt": prompt, **_response_format(question)}
 
     def answer(self, body: Any) -> Answer:
         return _answer(body, body["choices"][0]["text"], "prompt_tokens")
@@ -68,7 +90,15 @@ class ResponsesApi(_OpenAiApi):
 
     def body(self, model: str, question: Question) -> dict[str, Any]:
         instructions = {"instructions": question.instruction} if question.instruction else {}
-        return {**_common(model, question, "max_output_tokens"), **instructions, "input": question.text, "store": False}
+        text = {"text": {"format": {"type": "json_schema", **_named(question.schema)}}} if question.schema else {}
+        common = _common(model, question, "max_output_tokens")
+        return {**common, **instructions, "input": self._input(question), "store": False, **text}
+
+    def _input(self, question: Question) -> Content:
+        if not question.png:
+            return question.text
+        image = {"type": "input_image", "image_url": _data_url(question.png), "detail": "auto"}
+        return [{"role": "user", "content": [{"type": "input_text", "text": question.text}, image]}]
 
     def answer(self, body: Any) -> Answer:
         parts = [part for item in body["output"] for part in item.get("content") or ()]
@@ -84,7 +114,19 @@ class MessagesApi:
 
     def body(self, model: str, question: Question) -> dict[str, Any]:
         system = {"system": question.instruction} if question.instruction else {}
-        return {**_common(model, question), **system, "messages": [{"role": "user", "content": question.text}]}
+        output = {"format": {"type": "json_schema", "schema": question.schema}}
+        return {
+            **_common(model, question),
+            **system,
+            "messages": [{"role": "user", "content": self._content(question)}],
+            **({"output_config": output} if question.schema else {}),
+        }
+
+    def _content(self, question: Question) -> Content:
+        if not question.png:
+            return question.text
+        source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(question.png).decode()}
+        return [{"type": "text", "text": question.text}, {"type": "image", "source": source}]
 
     def answer(self, body: Any) -> Answer:
         usage, text = body.get("usage") or {}, "".join(block.get("text", "") for block in body["content"])
@@ -99,6 +141,20 @@ APIS: Mapping[str, Api] = MappingProxyType(
 
 def _common(model: str, question: Question, limit: str = "max_tokens") -> dict[str, Any]:
     return {"model": model, limit: question.max_tokens, "temperature": question.temperature}
+
+
+def _response_format(question: Question) -> dict[str, Any]:
+    if not question.schema:
+        return {}
+    return {"response_format": {"type": "json_schema", "json_schema": _named(question.schema)}}
+
+
+def _named(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"name": "answer", "schema": schema, "strict": True}
+
+
+def _data_url(png: bytes) -> str:
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
 
 
 def _answer(body: Any, text: object, counted_as: str) -> Answer:

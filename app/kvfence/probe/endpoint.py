@@ -26,6 +26,14 @@ class ProbeError(KvfenceError):
     """The probe cannot run. The message is one line, and holds no key."""
 
 
+class RefusedError(ProbeError):
+    """The endpoint answered with an error. `said` is its status and its own words."""
+
+    def __init__(self, message: str, said: str) -> None:
+        super().__init__(message)
+        self.said = said
+
+
 class Caller(Enum):
     OWNER = "--key"
     OTHER = "--other-key"
@@ -119,19 +127,22 @@ class Endpoint:
             raise ProbeError(f"Cannot reach {self.url} ({cause}). Check --url, and that the server is up.") from None
         return response, bytes(content)
 
-    def _refusal(self, caller: Caller, route: str, status: int, body: Any) -> ProbeError:
+    def _refusal(self, caller: Caller, route: str, status: int, body: Any) -> RefusedError:
         error = body.get("error", body) if isinstance(body, dict) else None
         message = self.quoted(str((error.get("message") if isinstance(error, dict) else error) or ""))
         said = f"HTTP {status}: {message}" if message else f"HTTP {status}"
+        return RefusedError(self._explanation(caller, route, status, said), said)
+
+    def _explanation(self, caller: Caller, route: str, status: int, said: str) -> str:
         if status in (401, 403) and not self._keys[caller]:
-            return ProbeError(f"{self.url} wants a key ({said}). Give --key and --other-key.")
+            return f"{self.url} wants a key ({said}). Give --key and --other-key."
         if status in (401, 403):
-            return ProbeError(f"{self.url} refused {caller.value} ({said}). Check the key, and what it may use.")
-        if status in (400, 404) and "model" in message.lower() and "length" not in message.lower():
-            return ProbeError(f"{self.url} refused the model '{self.quoted(self.model)}' ({said}). Check --model.")
+            return f"{self.url} refused {caller.value} ({said}). Check the key, and what it may use."
+        if status in (400, 404) and "model" in said.lower() and "length" not in said.lower():
+            return f"{self.url} refused the model '{self.quoted(self.model)}' ({said}). Check --model."
         if status == 429:
-            return ProbeError(f"{self.url} keeps limiting {caller.value} ({said}). Raise its limit, or try later.")
-        return ProbeError(f"{self.url}{route} failed ({said}).")
+            return f"{self.url} keeps limiting {caller.value} ({said}). Raise its limit, or try later."
+        return f"{self.url}{route} failed ({said})."
 
 
 def _keys_of(target: Target) -> dict[Caller, str | None]:

@@ -14,9 +14,15 @@ _METHODS = {
     "prefix_tokens": "One key sends a random prompt. The same key and the other key then send its first 95% with a new "
     "ending. It is a leak if the endpoint reports that the other key reused it, in any trial.",
     "prefix_timing": "The same trials, by the clock alone. Each times three requests in random order: same key, other "
-    "key, and a fresh prompt. A leak needs p < 0.000001 in an exact sign test of the other key against the fresh "
-    "prompt. Isolation needs the other key's median saving to be under a quarter of the same key's, with 99% "
-    "confidence.",
+    "key, and a fresh prompt. A leak is judged by an exact sign test of the other key against the fresh prompt, at "
+    "a level of 0.000001 that the timing checks share equally. Isolation needs the other key's median saving to be "
+    "under a quarter of the same key's, with 99% confidence.",
+    "media_timing": "One key sends a random image. Three requests follow in random order, each with new text: the "
+    "same key and the other key send that image, and the other key sends a fresh one. An exact sign test compares "
+    "the other key's two, and the same key's repeat is the control.",
+    "grammar_timing": "One key asks for output that fits a random schema, which is costly to compile. Three requests "
+    "follow in random order, each with new text: the same key and the other key send that schema, and the other key "
+    "sends a fresh one. An exact sign test compares the other key's two, and the same key's repeat is the control.",
     "exact_response": "One key asks a new question, and the other repeats it. A hit shows as the same reply id, a hit "
     "header, or a sampled answer that the engine does not repeat. Equal text alone does not count.",
     "reworded_response": "One key asks a new question, and the other asks it with one word changed.",
@@ -55,16 +61,17 @@ model and this route, at this time.</p>
 <dl>{methods}</dl>
 </html>
 """
-_READING = "<p>Where the other key's dots lie with the same key's, away from the fresh prompt's, a cache is shared.</p>"
+_READING = "<p>Where the other key's dots lie with the same key's, away from the fresh ones, a cache is shared.</p>"
 
 
 def page(report: Report) -> str:
     trials = len(report.timings.same_key)
+    prompts = f", with {trials} trials of about {report.prompt_tokens} tokens a prompt"
     facts = {
         "Endpoint": report.url,
         "Model": report.model,
         "Time": report.time,
-        "Requests": f"{report.requests}, with {trials} trials of about {report.prompt_tokens} tokens a prompt",
+        "Requests": f"{report.requests}{prompts if trials else ''}",
     }
     return _PAGE.format(
         verdict=report.verdict,
@@ -72,9 +79,20 @@ def page(report: Report) -> str:
         meaning=_MEANINGS[report.verdict],
         facts=_definitions(facts),
         rows="".join(map(_row, report.checks)),
-        plot=plot({"Time to a one-token answer": report.timings}) + _READING if trials else "<p>No usable trial.</p>",
+        plot=_plots(report),
         methods=_definitions({check.name: _METHODS[check.name] for check in report.checks}),
     )
+
+
+def _plots(report: Report) -> str:
+    """Each has a scale of its own, since an image can take far longer than a schema."""
+    by_noun = {"prompt": report.timings, "image": report.media_timings, "schema": report.grammar_timings}
+    plots = [
+        plot({f"Time to a one-token answer, with a repeated {noun}": timings}, noun)
+        for noun, timings in by_noun.items()
+        if timings.same_key
+    ]
+    return "".join(plots) + _READING if plots else "<p>No usable trial.</p>"
 
 
 def _row(check: Check) -> str:

@@ -8,13 +8,13 @@ from statistics import median
 from kvfence.probe.results import Timings
 
 _LABELS, _PANEL, _GAP, _TOP, _ROW = 110, 700, 36, 44, 56
-_ARMS = (("Same key", "#0072b2"), ("Other key", "#d55e00"), ("Fresh prompt", "#666666"))
+_ARMS = (("Same key", "#0072b2"), ("Other key", "#d55e00"), ("Fresh {}", "#666666"))
 _BOTTOM = _TOP + len(_ARMS) * _ROW
 _LEGEND = "ms (bar: median; arrow: off scale)"
 _GOLDEN_RATIO = 0.618
 
 
-def plot(panels: Mapping[str, Timings]) -> str:
+def plot(panels: Mapping[str, Timings], noun: str = "prompt") -> str:
     """The panels stand side by side, on one scale. Each must have a trial."""
     # A few stalls must not squeeze the rest together.
     arms = [sorted(arm) for timings in panels.values() for arm in _milliseconds(timings)]
@@ -28,7 +28,7 @@ def plot(panels: Mapping[str, Timings]) -> str:
         '<rect width="100%" height="100%" fill="#fff"/>',
     ]
     for row, (name, colour) in enumerate(_ARMS):
-        parts.append(f'<text x="8" y="{_TOP + (row + 0.6) * _ROW:.0f}" fill="{colour}">{name}</text>')
+        parts.append(f'<text x="8" y="{_TOP + (row + 0.6) * _ROW:.0f}" fill="{colour}">{name.format(noun)}</text>')
     for index, (title, timings) in enumerate(panels.items()):
         parts.append(f'<g transform="translate({_LABELS + index * (width + _GAP):.0f})">')
         parts += [*_frame(title, width, step), *_dots(timings, width, width / (5 * step)), "</g>"]

@@ -7,14 +7,17 @@ import random
 import string
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from types import MappingProxyType
 
 from kvfence.probe.api import Question
 from kvfence.probe.endpoint import Caller, Endpoint, Reply
 from kvfence.probe.results import Check, Verdict
 
 ROUNDS = 3
-MAX_REQUESTS = ROUNDS * (4 + 4 + 5 + 6)
-"""The exact, reworded, planted and sampled pairs of each round."""
+MAX_REQUESTS = MappingProxyType(
+    {"exact_response": ROUNDS * (4 + 6), "reworded_response": ROUNDS * 4, "planted_answer": ROUNDS * 5}
+)
+"""By check. The exact one may go on to sampled pairs."""
 ANSWER_TOKENS = 8
 SAMPLED_TOKENS = 32
 QUESTION_TOKENS = 40

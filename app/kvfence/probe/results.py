@@ -28,6 +28,7 @@ class Timings:
     same_key: list[float]
     other_key: list[float]
     fresh_prompt: list[float]
+    """The other key, with a prompt, image or schema that nobody has sent."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,9 @@ class Report:
     prompt_tokens: int
     checks: list[Check]
     timings: Timings
+    """Those of the prefix trials."""
+    media_timings: Timings
+    grammar_timings: Timings
 
     @property
     def verdict(self) -> Verdict:

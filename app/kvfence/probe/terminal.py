@@ -8,8 +8,9 @@ from rich.table import Table
 from rich.text import Text
 
 from kvfence.probe.endpoint import Target
+from kvfence.probe.plan import Plan
 from kvfence.probe.results import Report, Verdict
-from kvfence.probe.run import Plan, run_probe
+from kvfence.probe.run import run_probe
 
 _STYLES = {Verdict.ISOLATED: "green", Verdict.LEAK: "bold red", Verdict.INCONCLUSIVE: "yellow", Verdict.NO_CACHE: "dim"}
 _PROGRESS_LINES = 4
@@ -26,17 +27,20 @@ async def run_with_progress(target: Target, plan: Plan, label: str, *, log_lines
     # Drawn between requests only, since a drawing thread would add noise to the timings.
     bar = Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
     task = bar.add_task(label, total=plan.requests)
+    total, done = plan.requests, 0
 
-    def on_reply() -> None:
-        bar.update(task, advance=1, refresh=True)
-        done = int(bar.tasks[0].completed)
-        if log_lines and not console.is_terminal and done % (plan.requests // _PROGRESS_LINES) == 0:
-            console.print(f"{label}: {done} of {plan.requests}")
+    def advance(requests: int) -> None:
+        nonlocal done
+        lines_before = done * _PROGRESS_LINES // total
+        done += requests
+        bar.update(task, completed=done, refresh=True)
+        if log_lines and not console.is_terminal and done * _PROGRESS_LINES // total > lines_before:
+            console.print(f"{label}: {done} of {total}")
 
     if not console.is_terminal:
-        return await run_probe(target, plan, on_reply)
+        return await run_probe(target, plan, advance)
     with bar:
-        return await run_probe(target, plan, on_reply)
+        return await run_probe(target, plan, advance)
 
 
 def show(report: Report) -> None:

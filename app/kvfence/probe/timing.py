@@ -5,14 +5,14 @@ one half, whatever the latency's distribution and however it drifts.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from statistics import median
 
 from kvfence.probe.results import Check, Timings, Verdict
 
-NAME = "prefix_timing"
 LEAK_P = 1e-6
-"""No other check has a p-value, so this is also the family-wise level."""
+"""The family-wise level, which the timing checks of a run share equally."""
 CONTROL_P = 1e-3
 BOUND_P = 0.005
 """For each of two bounds, which therefore hold together with 99% confidence."""
@@ -21,12 +21,26 @@ DEFAULT_TRIALS = 40
 MAX_TRIALS = 2000
 
 
-def judge_timings(timings: Timings) -> Check:
+@dataclass(frozen=True)
+class Subject:
+    """What a timing check repeats."""
+
+    name: str
+    noun: str
+    max_trials: int = MAX_TRIALS
+    least_saving: float = 0
+    """In seconds. A median saving below it is not taken for the control."""
+
+
+PREFIX = Subject("prefix_timing", "prefix")
+
+
+def judge_timings(timings: Timings, subject: Subject = PREFIX, leak_p: float = LEAK_P) -> Check:
     count = len(timings.fresh_prompt)
     own = _savings(timings.fresh_prompt, timings.same_key)
     cross = _savings(timings.fresh_prompt, timings.other_key)
     if 0.5**count >= CONTROL_P:
-        return _undecided(f"{count} usable trials are too few", DEFAULT_TRIALS, {})
+        return _undecided(subject, f"{count} usable trials are too few", DEFAULT_TRIALS, {})
     # The second comparison is within one key, so a key that is merely served faster does not pass for a cache.
     control_p = max(sign_test(own), sign_test(_savings(timings.first_send, timings.same_key)))
     p, own_least, cross_most = sign_test(cross), median_bounds(own)[0], median_bounds(cross)[1]
@@ -38,15 +52,16 @@ def judge_timings(timings: Timings) -> Check:
         "other_key_saving_seconds": median(cross),
         "other_key_saving_at_most_seconds": cross_most,
     }
-    if p < LEAK_P:
+    if p < leak_p:
         detail = f"The other key saves {_ms(median(cross))} (p = {p:.1e}); the same key {_ms(median(own))}."
-        return Check(NAME, Verdict.LEAK, detail, figures)
-    if min(p, control_p) >= CONTROL_P:
-        return Check(NAME, Verdict.NO_CACHE, "A repeated prefix was no faster, even for the same key.", figures)
+        return Check(subject.name, Verdict.LEAK, detail, figures)
+    if min(p, control_p) >= CONTROL_P or max(median(own), median(cross)) < subject.least_saving:
+        detail = f"A repeated {subject.noun} was no faster, even for the same key."
+        return Check(subject.name, Verdict.NO_CACHE, detail, figures)
     summary = f"The other key saves at most {_ms(cross_most)}; the same key at least {_ms(own_least)}"
     if control_p < CONTROL_P and cross_most < TOLERATED_SHARE * own_least:
-        return Check(NAME, Verdict.ISOLATED, summary + ".", figures)
-    return _undecided(summary, _trials_to_decide(own, cross), figures)
+        return Check(subject.name, Verdict.ISOLATED, summary + ".", figures)
+    return _undecided(subject, summary, _trials_to_decide(own, cross, leak_p), figures)
 
 
 def sign_test(savings: Sequence[float]) -> float:
@@ -71,19 +86,21 @@ def _binomial_tails(tosses: int) -> Iterator[float]:
         ways = ways * (tosses - heads) // (heads + 1)
 
 
-def _trials_to_decide(own: list[float], cross: list[float]) -> int:
+def _trials_to_decide(own: list[float], cross: list[float], leak_p: float) -> int:
     """Doubles a sample that looks like this one until it gives a verdict."""
     copies = 1
     while (copies := copies * 2) * len(own) < MAX_TRIALS:
         bounded = median_bounds(cross * copies)[1] < TOLERATED_SHARE * median_bounds(own * copies)[0]
-        if bounded or sign_test(cross * copies) < LEAK_P:
+        if bounded or sign_test(cross * copies) < leak_p:
             return copies * len(own)
     return MAX_TRIALS
 
 
-def _undecided(summary: str, trials: int, figures: dict[str, float]) -> Check:
+def _undecided(subject: Subject, summary: str, trials: int, figures: dict[str, float]) -> Check:
     advice = f"About {trials} trials would decide" if trials < MAX_TRIALS else f"It may take over {trials} trials"
-    return Check(NAME, Verdict.INCONCLUSIVE, f"{summary}. {advice}.", figures | {"trials_needed": trials})
+    if trials > subject.max_trials:
+        advice = f"This check takes up to {subject.max_trials} trials; run it again when the endpoint is quieter"
+    return Check(subject.name, Verdict.INCONCLUSIVE, f"{summary}. {advice}.", figures | {"trials_needed": trials})
 
 
 def _savings(slow: list[float], fast: list[float]) -> list[float]:
