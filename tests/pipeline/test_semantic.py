@@ -241,5 +241,6 @@ async def test_only_the_default_entailment_model_may_be_missing_and_no_reload_wa
 
 async def test_the_probe_finds_semantic_hits_for_the_same_key_and_none_across_keys(start):
     gateway = await start(cache=ON)
-    report = await run_probe(Target(gateway.url, key_of("a"), key_of("b")), Plan(trials=5, prompt_tokens=100))
+    plan = Plan(trials=5, prompt_tokens=100, only=frozenset({"reworded_response"}))
+    report = await run_probe(Target(gateway.url, key_of("a"), key_of("b")), plan)
     assert {check.name: check.verdict for check in report.checks}["reworded_response"] == "isolated"

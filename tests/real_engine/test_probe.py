@@ -1,21 +1,34 @@
+"""Each leak is found directly, and none through a gateway whose policy names only the URL."""
+
+import os
+
 import pytest
 
+from kvfence.probe.api import APIS
 from kvfence.probe.endpoint import Target
 from kvfence.probe.run import Plan, run_probe
-from tests.support.gateway import key_of
+from tests.support.gateway import eventually, key_of
 
-PLAN = Plan(trials=40, prompt_tokens=400)
-
-pytestmark = pytest.mark.timeout(600)
+pytestmark = pytest.mark.timeout(1200)
 
 
-async def test_the_bare_engine_leaks_by_tokens_and_by_timing_alone(vllm_url):
-    tokens, timing, *responses = (await run_probe(Target(vllm_url), PLAN)).checks
-    assert (tokens.verdict, timing.verdict) == ("leak", "leak")
-    assert {check.verdict for check in responses} == {"no cache seen"}
-
-
-async def test_through_kvfence_only_a_tenants_own_prompts_are_reused(gateway):
-    report = await run_probe(Target(gateway.url, key_of("a"), key_of("b")), PLAN)
-    assert report.checks[0].figures == {"trials": 40, "same_key_hits": 40, "other_key_hits": 0}
-    assert report.verdict == "isolated", report.checks
+@pytest.mark.parametrize(
+    ("engine", "api", "check"),
+    [
+        ("VLLM", "chat", "prefix_timing"),
+        ("VLLM", "responses", "prefix_tokens"),
+        ("VLLM", "chat", "grammar_timing"),
+        ("VLLM_VISION", "chat", "media_timing"),
+        ("VLLM_VISION", "messages", "media_timing"),
+        ("OLLAMA", "chat", "prefix_timing"),
+    ],
+)
+async def test_a_leak_of_the_bare_engine_is_closed(start, engine, api, check):
+    url = os.environ.get(name := f"KVFENCE_TEST_{engine}_URL") or pytest.skip(f"{name} is not set")
+    plan = Plan(trials=30, prompt_tokens=300, only=frozenset({check}))
+    (direct,) = (await run_probe(Target(url, api=APIS[api]), plan)).checks
+    gateway = await start(main={"url": url, "canary": True}, cache={"ttl_seconds": 10**8})
+    await eventually(lambda: gateway.audit("canary"), 300)
+    (fenced,) = (await run_probe(Target(gateway.url, key_of("a"), key_of("b"), api=APIS[api]), plan)).checks
+    print(engine, api, check, "directly:", direct.figures, "through the gateway:", fenced.figures, sep="\n")
+    assert (direct.verdict, fenced.verdict) == ("leak", "isolated"), (direct, fenced)

@@ -2,13 +2,13 @@ import httpx
 import openai
 import pytest
 
-from kvfence.pipeline import forwarding
+from kvfence.upstream import isolation
 from tests.support.gateway import HIT, MISS, chat, eventually
 
 
 async def test_two_tenants_share_the_engine_and_no_cache(gateway, vllm_url, model, long_text, monkeypatch):
-    sent, fence = [], forwarding.fence
-    monkeypatch.setattr(forwarding, "fence", lambda *args: sent.append(fence(*args)) or sent[-1])
+    sent, fence = [], isolation.fence
+    monkeypatch.setattr(isolation, "fence", lambda *args: sent.append(fence(*args)) or sent[-1])
 
     async def ask(tenant, question, **extra):
         messages = [{"role": "system", "content": long_text}, {"role": "user", "content": question}]

@@ -16,7 +16,7 @@ MIN_HOLD_SECONDS, MAX_HOLD_SECONDS = 1.5, 10
 REMEMBERED_PER_TENANT = 64
 """Few, so that a tenant cannot push a grammar out of the engine's cache while the gateway still takes it for warm."""
 REMEMBERED_SECONDS = 600
-_HOLD_PER_CANARY = 4
+_HOLD_PER_CANARY = 8
 
 
 def hold_seconds(canary_seconds: float) -> float:
