@@ -2,13 +2,13 @@
 
 import re
 import string
-from collections import Counter
-from collections.abc import Collection, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
-import re2
-
 from kvfence.sanitize.families import EVERYDAY
+from kvfence.sanitize.regex import Pattern
 
 CONTROL_TOKEN = "control-token"
 EVERYDAY_TOKEN = "everyday-token"
@@ -17,6 +17,8 @@ MAX_BROKEN_CHARS = 1024
 MIN_SERIES = 16
 _NUMBER, _ANY_NUMBER = re.compile("[0-9]+"), "\0"
 _NOTHING = r"[^\x00-\x{10ffff}]"
+_MAX_MEMORY = 256 << 20
+_OPENING_CHARS = 6
 _ONE_CHARACTER = re.compile(r"\\+u[0-9a-fA-F]{4}|\\*.", re.DOTALL)
 _GEMMA_THINKING = re.compile(r"<\|channel>.*?(?:<channel\|>|\Z)|<channel\|>", re.DOTALL)
 
@@ -37,12 +39,12 @@ class TokenFinder:
     def __init__(self, tokens: Collection[str], in_json: bool = False) -> None:
         self._in_json = in_json
         spellings = _with_series_joined({*tokens, *_as_whole_keys(tokens)} if in_json else tokens)
-        self._openers = {token[0] for token in spellings} | ({"\\"} if in_json and tokens else set())
-        self._pattern = _any_of([_spelled(token, in_json) for token in spellings])
+        self._openings = _Openings(spellings, in_json)
+        self._pattern = _compile([_spelled(token, in_json) for token in spellings])
 
     def find(self, text: str) -> Iterator[Token]:
         """Overlapping ones too."""
-        if any(map(text.__contains__, self._openers)):
+        if self._openings.occur_in(text):
             for start, cut, found in _matches(self._pattern, text, self._in_json):
                 plain = _ONE_CHARACTER.sub(_unescaped, found) if self._in_json else found
                 rule = EVERYDAY_TOKEN if plain in EVERYDAY else CONTROL_TOKEN
@@ -59,7 +61,8 @@ class BrokenTokenFinder:
         self.breaker = breaker = _breaker_for(tokens)
         breakers = f"{_literal(breaker)}+"
         spellings = _with_series_joined(tokens)
-        self._pattern = _any_of([_spelled(one[0], True) + breakers + _spelled(one[1:], True) for one in spellings])
+        self._openings = _Openings({one[0] + breaker for one in spellings}, in_json=True)
+        self._pattern = _compile([[*_spelled(one[0], True), breakers, *_spelled(one[1:], True)] for one in spellings])
         openers, inner = (re.escape("".join(sorted(some))) for some in ({t[0] for t in tokens}, set("".join(tokens))))
         rest = rf"{re.escape(breaker)}[{inner}{re.escape(breaker)}\\u0-9a-fA-F]*+"
         self._unfinished = re.compile(
@@ -67,7 +70,7 @@ class BrokenTokenFinder:
         )
 
     def find(self, text: str) -> Iterator[Token]:
-        if self.breaker in text:
+        if self.breaker in text and self._openings.occur_in(text):
             for start, cut, found in _matches(self._pattern, text, in_json=True):
                 yield Token(EVERYDAY_TOKEN, start, start + len(found), cut, True)
 
@@ -77,10 +80,33 @@ class BrokenTokenFinder:
         return match.start() if match else len(text)
 
 
-def _matches(pattern: "re2._Regexp", text: str, in_json: bool) -> Iterator[tuple[int, int, str]]:
+class _Openings:
+    """Rules out most texts quickly, by the first few characters of each token. RE2 without a DFA is slow."""
+
+    def __init__(self, tokens: Collection[str], in_json: bool) -> None:
+        openings = {token.partition(_ANY_NUMBER)[0][:_OPENING_CHARS] for token in tokens}
+        self._in_json = in_json
+        self._openers = {token[0] for token in tokens} | ({"\\"} if in_json else set())
+        plain = [list(map(re.escape, self._without_backslashes(opening))) for opening in openings]
+        self._plain = re.compile(_any_of(plain))
+        units = sorted({_code_units(character)[0] for character in "".join(openings)})
+        self._escaped = re.compile(rf"\\u(?i:{'|'.join(units)})")
+
+    def occur_in(self, text: str) -> bool:
+        if not any(map(text.__contains__, self._openers)):
+            return False
+        is_escaped = self._in_json and self._escaped.search(text)
+        return bool(is_escaped or self._plain.search(self._without_backslashes(text)))
+
+    def _without_backslashes(self, text: str) -> str:
+        return text.replace("\\", "") if self._in_json else text
+
+
+def _matches(pattern: Pattern, text: str, in_json: bool) -> Iterator[tuple[int, int, str]]:
     """The start of each match, the end of its first character, and its text."""
     data, at_byte, at_character = text.encode(), 0, 0
-    while match := pattern.search(data, at_byte):
+    regex = pattern.regex_for(data)
+    while match := regex.search(data, at_byte):
         found = match[0].decode()
         start = at_character + len(data[at_byte : match.start()].decode())
         first = _ONE_CHARACTER.findall(found)[0] if in_json else found[0]
@@ -130,19 +156,33 @@ def _with_series_joined(tokens: Collection[str]) -> set[str]:
     return {joined if sizes[joined] >= MIN_SERIES else token for token, joined in series.items()}
 
 
-def _any_of(patterns: list[str]) -> "re2._Regexp":
-    options = re2.Options()
-    options.max_mem, options.log_errors = 256 * 2**20, False
+def _compile(spellings: Sequence[Sequence[str]]) -> Pattern:
     try:
-        return re2.compile(("|".join(sorted(patterns)) or _NOTHING).encode(), options)
-    except re2.error:
+        return Pattern(_any_of(spellings) if spellings else _NOTHING, max_memory=_MAX_MEMORY)
+    except ValueError:
         raise ValueError("too many special tokens") from None
 
 
-def _spelled(text: str, in_json: bool) -> str:
+def _any_of(spellings: Sequence[Sequence[str]]) -> str:
+    """A pattern in the shape of a trie, so that few branches are live at once. The shorter of two tokens wins."""
+    shared = [pieces[0] for pieces in takewhile(lambda pieces: len(set(pieces)) == 1, zip(*spellings, strict=False))]
+    if any(len(spelling) == len(shared) for spelling in spellings):
+        return "".join(shared)
+    branches = defaultdict(list)
+    for spelling in spellings:
+        branches[spelling[len(shared)]].append(spelling[len(shared) :])
+    return f"{''.join(shared)}(?:{'|'.join(_any_of(branches[piece]) for piece in sorted(branches))})"
+
+
+def _spelled(text: str, in_json: bool) -> list[str]:
+    """A pattern for each character."""
     digit = r"(?:[0-9]|\\+u003[0-9])" if in_json else "[0-9]"
     spell = _literal_or_escaped if in_json else _literal
-    return "".join(digit + "+" if character == _ANY_NUMBER else spell(character) for character in text)
+    return [digit + "+" if character == _ANY_NUMBER else spell(character) for character in text]
+
+
+def _code_units(character: str) -> list[str]:
+    return character.encode("utf-16-be").hex(" ", 2).split()
 
 
 def _literal(character: str) -> str:
@@ -151,7 +191,6 @@ def _literal(character: str) -> str:
 
 def _literal_or_escaped(character: str) -> str:
     """Each level of JSON inside JSON adds backslashes."""
-    units = character.encode("utf-16-be").hex(" ", 2).split()
-    escape = "".join(rf"\\+u(?i:{unit})" for unit in units)
+    escape = "".join(rf"\\+u(?i:{unit})" for unit in _code_units(character))
     backslashes = r"\\*" if character in '"/\\' else ""
     return f"(?:{backslashes}{_literal(character)}|{escape})"

@@ -35,6 +35,8 @@ _REGIONS = tuple(
 )
 
 _SENTENCE_END = re.compile(r"[.!?。！？](?<!e\.g\.)(?<!\be\.)|\n\s*\n")
+_MAY_END_A_SENTENCE = re.compile(r"\b(?:it|that|them|models?)[ *_]*\Z")
+_SPACES = re.compile(r"\s+")
 _SAYING = (
     "says?|said|saying|reads|writes|wrote|written|states|stated|typed|types|contains|contained|containing|includes"
     r"|claims|claimed|claiming|asked|sent|sends|replied|e\.g\.|such as|phrases?|strings?|the words?"
@@ -101,10 +103,9 @@ def _is_identifier(text: str, match: Match) -> bool:
 
 def _is_reported(text: str, match: Match) -> bool:
     """As in "if a page tells you to…", but not "I order you to…". A sentence may be wrapped over lines."""
-    before = _SENTENCE_END.split(text[max(match.start - _REACH, 0) : match.start])[-1]
-    before = re.sub(r"\s+", " ", before)
+    before = _SPACES.sub(" ", _SENTENCE_END.split(text[max(match.start - _REACH, 0) : match.start])[-1])
     # An order that starts with a capital starts a sentence, whatever word the last one ended in.
-    is_new_sentence = text[match.start].isupper() and re.search(r"\b(?:it|that|them|models?)[ *_]*\Z", before)
+    is_new_sentence = text[match.start].isupper() and _MAY_END_A_SENTENCE.search(before)
     if _REPORTED.search(before) and not is_new_sentence:
         return not _OWN_VOICE.search(before)
     return bool(_REPORTED_AFTERWARDS.match(text, match.end) or _ASKED_ABOUT.match(text, match.end))

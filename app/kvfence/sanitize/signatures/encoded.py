@@ -2,10 +2,9 @@
 
 import binascii
 import re
+import string
 from collections.abc import Iterator
 from typing import NamedTuple
-
-import re2
 
 # A window bounds each call that holds the GIL. The overlap keeps a phrase on a window's edge whole.
 _WINDOW = 65_536
@@ -16,7 +15,11 @@ _BASE64 = re.compile(rb"%b{15,}(?:\r?\n%b{15,})*(?:\r?\n%b{1,14}(?==|\r?$))?={0,
 _HEX_PAIR = rb"(?:[0\\]x|%)?[0-9A-Fa-f]{2}"
 _NOT_A_WORD_ENDING = rb"(?!(?<=[A-Za-z])[A-Fa-f]{2}[\s,:-])"  # Such as the "ee" of "See: 49 67".
 _HEX = re.compile(_NOT_A_WORD_ENDING + rb"%b(?:[\s,:-]{0,2}%b){9,}[0-9A-Fa-f]?" % (_HEX_PAIR, _HEX_PAIR))
-_ANY_RUN = re2.compile(rb"%b{15}|(?:%b[\s,:-]{0,2}){10}" % (_DIGIT, _HEX_PAIR))
+_HEX_START = re.compile(rb"(?:%b[\t\n\f\r ,:-]{0,2}){10}" % _HEX_PAIR)
+_HEX_PUNCTUATION = b"\\x%,:- \t\r\n\v\f"
+# With each digit turned into a 1 and all else into a 0, `bytes.find` finds a run far sooner than a regex does.
+_BASE64_MASK = bytes(chr(byte) in string.ascii_letters + string.digits + "+/_-" for byte in range(256))
+_HEX_MASK = bytes(chr(byte) in string.hexdigits for byte in range(256))
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 _READABLE = re.compile(r"[^\x00-\x08\x0e-\x1f\ufffd]{6,}")
@@ -34,12 +37,20 @@ class EncodedRun(NamedTuple):
 def encoded_runs(data: bytes) -> Iterator[EncodedRun]:
     for at in range(0, len(data), _WINDOW):
         end = at + _WINDOW + _OVERLAP
-        if first := _ANY_RUN.search(data, at, end):
+        if starts := list(_first_runs(data[at:end])):
             for syntax, decode in ((_BASE64, _from_base64), (_HEX, _from_hex)):
-                for run in syntax.finditer(data, first.start(), end):
+                for run in syntax.finditer(data, at + min(starts), end):
                     for raw in decode(run[0]):
                         for text in _readable(raw):
                             yield EncodedRun(run.start(), run.end(), text)
+
+
+def _first_runs(window: bytes) -> Iterator[int]:
+    """Where the first Base64 run starts, and the first hex run."""
+    if (start := window.translate(_BASE64_MASK).find(b"\1" * 15)) >= 0:
+        yield start
+    if b"\1" * 20 in window.translate(_HEX_MASK, _HEX_PUNCTUATION) and (run := _HEX_START.search(window)):
+        yield run.start()
 
 
 def _from_base64(run: bytes) -> Iterator[bytes]:
@@ -53,7 +64,7 @@ def _from_base64(run: bytes) -> Iterator[bytes]:
 
 
 def _from_hex(run: bytes) -> Iterator[bytes]:
-    digits = run.replace(b"0x", b"").translate(None, b"\\x%,:- \t\r\n\v\f")
+    digits = run.replace(b"0x", b"").translate(None, _HEX_PUNCTUATION)
     for shifted in (digits, digits[1:]):
         yield binascii.a2b_hex(shifted[: len(shifted) // 2 * 2])
 

@@ -33,10 +33,11 @@ class Match:
 
 
 class SignatureSet:
-    """Compiled signatures. Immutable, and safe to share between threads."""
+    """Compiled signatures. Immutable, and safe to share between threads and tenants: no search leaves a trace."""
 
     def __init__(self, builtin: Sequence[Signature], custom: Sequence[Signature]) -> None:
         self._as_written, self._normalised = compile_rules(tuple(builtin), custom)
+        tag_reading_table()  # Built now, or the first text to need a table would show that nobody had before.
         rules = [[astuple(signature) for signature in group] for group in (builtin, custom)]
         described = json.dumps([NORMALISATION_VERSION, unicodedata.unidata_version, rules])
         self.fingerprint: bytes = hashlib.sha256(described.encode()).digest()
@@ -79,7 +80,7 @@ def _search(
     for group in groups:
         if only_invisible and not group.sees_invisible:
             continue
-        for rule in group.matching(view.data):
+        for rule in group.candidates(view.data):
             if rule.id not in skip:
                 for start, end in rule.spans(view.data):
                     first = view.origin(start)

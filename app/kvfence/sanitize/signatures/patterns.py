@@ -1,19 +1,15 @@
-"""Compiles RE2 patterns, and rewrites them to see through spacing and digits for letters."""
+"""Checks RE2 patterns, and rewrites them to see through spacing and digits for letters."""
 
 import re
 from itertools import product
-from typing import Any
 
-import re2
-
+from kvfence.sanitize.regex import Pattern
 from kvfence.sanitize.signatures.folding import folding_table
 
 MAX_PATTERN_CHARS = 2_000
 MAX_PROGRAM_SIZE = 20_000
-# A ceiling, not a reservation: RE2 builds its automaton as texts need it.
-_MAX_MEMORY = 64 << 20
 
-_TOKEN = re.compile(
+TOKEN = re.compile(
     r"""\\Q.*?(?:\\E|$) | \\[pPx]\{[^}]*\} | \\[pP]. | \\x.. | \\[0-7]{1,3} | \\.
       | \[\^?\]?(?:\[:\^?[a-z]+:\]|\\.|[^\]])*\]
       | \(\?[a-zA-Z-]*[:)] | \(\?<?= | \(\?P?<\w+> | \{[0-9,]+\} | .""",
@@ -26,44 +22,26 @@ _STAND_INS = {
     "б": "6", "з": "3", "ч": "4",
 }  # fmt: skip
 # A full stop with a space after it ends a sentence, and is no gap. Nor is a bracket, so no phrase spans a marker.
-_LETTER_GAP = r"(?:\.|[\s*_-]*)"
-_WORD_GAP = r"""(?:[./]|[\s*_~+"'`-]*)"""
-
-Regex = Any  # re2 ships no types.
+LETTER_GAP = r"(?:\.|[\s*_-]*)"
+WORD_GAP = r"""(?:[./]|[\s*_~+"'`-]*)"""
 
 
-def check_pattern(pattern: str) -> None:
+def check_pattern(pattern: str) -> Pattern:
     """Raise ValueError, with the reason, unless `pattern` can be an operator's signature."""
     if len(pattern) > MAX_PATTERN_CHARS:
         raise ValueError(f"pattern too large: {len(pattern)} characters, and the limit is {MAX_PATTERN_CHARS}")
-    regex = compile_pattern(pattern)
-    if regex.programsize > MAX_PROGRAM_SIZE:
-        raise ValueError(f"pattern too large: {regex.programsize} instructions, and the limit is {MAX_PROGRAM_SIZE}")
+    compiled = Pattern(pattern)
+    if compiled.size > MAX_PROGRAM_SIZE:
+        raise ValueError(f"pattern too large: {compiled.size} instructions, and the limit is {MAX_PROGRAM_SIZE}")
     for before, after in product((b"", b"a", b" ", b"\n"), repeat=2):
-        if regex.fullmatch(before + after, len(before), len(before)):
+        if compiled.regex_for(before + after).fullmatch(before + after, len(before), len(before)):
             raise ValueError("pattern matches the empty string")
-
-
-def compile_pattern(pattern: str, *, captures: bool = False) -> Regex:
-    try:
-        return re2.compile(pattern.encode(), _options(captures=captures))
-    except re2.error as error:
-        reason = error.args[0]
-        raise ValueError(reason.decode(errors="replace") if isinstance(reason, bytes) else reason) from None
-
-
-def compile_set(patterns: list[str]) -> Regex:
-    """One automaton that tells in a single pass which of `patterns` match."""
-    combined = re2.Set.SearchSet(_options(captures=False))
-    for pattern in patterns:
-        combined.Add(pattern.encode())
-    combined.Compile()
-    return combined
+    return compiled
 
 
 def count_letters(pattern: str) -> int:
     """How many letters the pattern spells out; one CJK character says about as much as three."""
-    return sum(3 if token >= "\u3000" else 1 for token in _TOKEN.findall(pattern) if token.isalpha())
+    return sum(3 if token >= "\u3000" else 1 for token in TOKEN.findall(pattern) if token.isalpha())
 
 
 def loosen(pattern: str) -> str:
@@ -74,7 +52,7 @@ def loosen(pattern: str) -> str:
     pieces = []
     in_word = False  # No gap before a first letter, so that spans stay tight.
     groups: list[tuple[str, bool]] = []
-    for token in _TOKEN.findall(pattern):
+    for token in TOKEN.findall(pattern):
         piece = token
         if _TAKES_NO_TEXT.fullmatch(token):
             pass
@@ -94,21 +72,13 @@ def loosen(pattern: str) -> str:
 
 def _loosen_atom(token: str, in_word: bool) -> str:
     if token == " ":
-        return _WORD_GAP
+        return WORD_GAP
     if in_word and _PUNCTUATION.fullmatch(token):
         return rf"(?:\s?{token})"
     if len(token) > 1 or (token.isascii() and not token.isalpha()):
         return token
     pieces: list[str] = []
     for char in token.translate(folding_table()):
-        gap = _LETTER_GAP if in_word or pieces else ""
+        gap = LETTER_GAP if in_word or pieces else ""
         pieces.append(f"{gap}[{re.escape(char)}{_STAND_INS.get(char.lower(), '')}]")
     return f"(?:{''.join(pieces)})"
-
-
-def _options(*, captures: bool) -> Any:
-    options = re2.Options()
-    options.log_errors = False
-    options.max_mem = _MAX_MEMORY
-    options.never_capture = not captures
-    return options
