@@ -46,3 +46,8 @@ def test_a_broken_model_says_what_is_wrong(folder):
     (folder / "model.onnx").write_text("not a model")
     with pytest.raises(ConfigError, match="cannot be run"):
         LocalEmbedder(str(folder))
+
+
+def test_the_session_keeps_nothing_by_input_shape(embedder):
+    options = embedder._session.get_session_options()
+    assert (options.enable_mem_pattern, options.enable_cpu_mem_arena) == (False, False)

@@ -5,6 +5,8 @@ import re
 from kvfence.meaning.english import ENDINGS, FUNCTION_WORDS, NEGATIONS, stem, stems, words
 
 _SHARED_LETTERS = 4
+_DERIVED = re.compile(r"(?<=...)(?:ers?|est|ly)$")
+_DOUBLED = re.compile(r"(?<=(.))\1$")
 # Words that say whether, when, where and how many.
 _EXACT = NEGATIONS | words("""
     before after during since until till ago again already yet early late soon then today tomorrow yesterday
@@ -75,8 +77,8 @@ _ALTERNATIVES = """
 
 def _root(word: str) -> str:
     """Coarser than a stem, since too wide a match costs only a miss: "bigger" is "big", and "seller" is "sell"."""
-    bare = re.sub(r"(?<=...)(?:ers?|est|ly)$", "", word)
-    return re.sub(r"(.)\1$", r"\1", stem(bare).removesuffix("e"))
+    bare = _DERIVED.sub("", word)
+    return _DOUBLED.sub("", stem(bare).removesuffix("e"))
 
 
 _POLES = tuple(frozenset(_root(pair.split("/")[side]) for pair in _OPPOSITES.split()) for side in (0, 1))

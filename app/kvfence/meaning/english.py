@@ -2,6 +2,13 @@
 
 import re
 
+_PLURAL = re.compile(r"(?<=...)(?<![su])s$")
+_ED_OR_ING = re.compile(r"(?<!e)ed$|(?<!eer)ing$")
+_VOWEL = re.compile("[aeiouy]")
+_DOUBLED = re.compile(r"(?<=..([bgmnprt]))\1$")
+_BRITISH_IS = re.compile(r"(?<=....)is(?=$|ation)")
+_FINAL_Y = re.compile(r"(?<=..)y$")
+
 
 def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -11,13 +18,13 @@ def stem(word: str) -> str:
     """Inflections only: a fuller stemmer would join "universe" and "university"."""
     if not word.isalpha() or word in _NOT_INFLECTED:
         return word
-    word = re.sub(r"(?<=...)(?<![su])s$", "", word)
-    if (root := re.sub(r"(?<!e)ed$|(?<!eer)ing$", "", word)) != word and len(root) > 1 and re.search("[aeiouy]", root):
+    word = _PLURAL.sub("", word)
+    if (root := _ED_OR_ING.sub("", word)) != word and len(root) > 1 and _VOWEL.search(root):
         # "hoping" is from "hope", and "hopping" from "hop"
-        word = root + "e" if _SHORT.fullmatch(root) else re.sub(r"(?<=..)([bgmnprt])\1$", r"\1", root)
+        word = root + "e" if _SHORT.fullmatch(root) else _DOUBLED.sub("", root)
     if len(word) > 3 and not _SHORT.fullmatch(word[:-1]):
         word = word.removesuffix("e")
-    return re.sub(r"(?<=..)y$", "i", re.sub(r"(?<=....)is(?=$|ation)", "iz", word))
+    return _FINAL_Y.sub("i", _BRITISH_IS.sub("iz", word))
 
 
 def stems(text: str) -> frozenset[str]:

@@ -6,7 +6,8 @@ import orjson
 
 from kvfence.errors import ConfigError
 from kvfence.meaning.deberta import MAX_TOKENS, Deberta, is_deberta_v3
-from kvfence.meaning.runtime import Tokenizer, first_file, loading
+from kvfence.meaning.runtime import first_file, loading
+from kvfence.upstream.tokenizer import Tokenizer
 
 _KIND = "a DeBERTa-v3 model for natural language inference"
 _LABELS = ("entailment", "contradiction")

@@ -9,7 +9,8 @@ import orjson
 from numpy.typing import NDArray
 
 from kvfence.errors import ConfigError
-from kvfence.meaning.runtime import Tokenizer, first_file, loading, new_session
+from kvfence.meaning.runtime import first_file, loading, new_session
+from kvfence.upstream.tokenizer import Tokenizer
 
 _KIND = "a sentence model exported to ONNX"
 _WEIGHTS = ("onnx/model_quantized.onnx", "model_quantized.onnx", "onnx/model.onnx", "model.onnx")

@@ -10,11 +10,12 @@ from kvfence.meaning import english
 from kvfence.meaning.expressions import EXPRESSIONS
 
 _Rewrites = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
+_YOUR = re.compile(r"\byour")
 
 
 def _impersonal(found: re.Match[str]) -> str:
     """The "you" of "How do you reset your password?" is anyone."""
-    return "how can i " + re.sub(r"\byour", "my", found[1])
+    return "how can i " + _YOUR.sub("my", found[1])
 
 
 def _active(found: re.Match[str]) -> str:

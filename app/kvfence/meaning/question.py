@@ -13,6 +13,8 @@ from kvfence.meaning.phrasing import plain
 _TOKEN = re.compile(r"'s\b|(?<!\w)[-.]?\d+(?:[.,:/-]\d+)*|(?:(?<!\w)\.)?\w+(?:[.:@]\w+)*[+#]*|[^\w\s.,;:?!()'\"/–—-]")
 _SENTENCE_END = re.compile(r"(?:[?!;:]|(?<!\bvs)(?<!\.\w)\.)\s+\w")  # not in "vs." or "U.S."
 _CLAUSE_OPENING = re.compile(r"(?:^\W*|[,.:;?!] )(\w+)")
+_VERSUS = re.compile(r"(?i)\b(?:vs|versus)\b")
+_ASKS_FOR_MINE = re.compile(r"(?i)wh(?!y)\w+ (?:(?:is|are|was|were) my\b|my .* (?:is|are|was|were)\W*$)")
 _STRAIGHT_QUOTES = str.maketrans("‘’“”−", "''\"\"-")
 # An object is not its subject: "Do I owe the bank?", "Does the bank owe me?"
 _PRONOUNS = "i my myself we our, me, you your yourself, he his, him, she her, they their, them, someone anyone"
@@ -95,12 +97,12 @@ def parse(text: str) -> Question:
     asks = tuple({"which": "what", "whom": "who"}.get(w, w) for w in grammar if w in english.QUESTION_WORDS)
     if _is_yes_or_no(prose, asks):
         asks = ("whether best" if "best" in tokens else "whether", *asks)  # "Is it good?" asks less
-    if re.search(r"(?i)\b(?:vs|versus)\b", prose):
+    if _VERSUS.search(prose):
         literals += ("vs",)
     if english.AUXILIARIES.isdisjoint(grammar) and _opens_in_past(tokens[:3]):
         grammar.append("did")
     persons = [_PERSONS[word] for word in grammar if word in _PERSONS]
-    if re.match(r"(?i)wh(?!y)\w+ (?:(?:is|are|was|were) my\b|my .* (?:is|are|was|were)\W*$)", prose):
+    if _ASKS_FOR_MINE.match(prose):
         persons.append("mine")  # "What is my credit score?" does not ask what one is
     return Question(
         text,

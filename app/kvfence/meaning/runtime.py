@@ -1,4 +1,4 @@
-"""What the local models share: their files, tokenizers and sessions.
+"""What the local models share: their files and sessions.
 
 A ConfigError continues the name of the setting that gave the model.
 """
@@ -9,20 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-import tokenizers
 from numpy.typing import NDArray
 
 from kvfence.errors import ConfigError
 from kvfence.upstream.hub import model_file
-
-
-class Tokenizer:
-    def __init__(self, path: Path) -> None:
-        self._compiled = tokenizers.Tokenizer.from_file(str(path)).compile()
-
-    def ids(self, text: str, *, special: bool = True) -> list[int]:
-        text = text.encode(errors="replace").decode()
-        return list(self._compiled.encode(text, add_special_tokens=special, padding=None, truncation=None).ids)
 
 
 def first_file(model: str, *names: str, kind: str) -> Path:
@@ -43,6 +33,9 @@ def new_session(
     """On one thread: the caller's. `weights` are those that the graph marks as external."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
+    # ONNX Runtime would keep a memory plan for each input shape, and an arena as large as the longest text needed.
+    # Either would show, by the clock, the lengths of other tenants' questions.
+    options.enable_mem_pattern = options.enable_cpu_mem_arena = False
     options.log_severity_level = 4
     values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in (weights or {}).items()}
     if values:

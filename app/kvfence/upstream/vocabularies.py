@@ -1,7 +1,5 @@
 """Loads the tokenizers that the policy names, each once."""
 
-from collections.abc import Sequence
-
 import orjson
 
 from kvfence.errors import ConfigError
@@ -24,25 +22,20 @@ class Vocabularies:
 
 def _load(model: str) -> Vocabulary:
     try:
-        from tokenizers import Tokenizer
+        from kvfence.upstream.tokenizer import Tokenizer
     except ImportError:
         raise ConfigError("needs the tokenizer extra; in kvfence's checkout, run: pip install '.[tokenizer]'") from None
     path = model_file(model, "tokenizer.json")
     if path is None:
         raise ConfigError("has no tokenizer.json; name a model or a folder that has one")
     try:
-        tokenizer = Tokenizer.from_file(str(path)).compile()
+        tokenizer = Tokenizer(path)
         added = {token["content"]: token["special"] for token in orjson.loads(path.read_bytes())["added_tokens"]}
         template = _chat_template(model)
     except (OSError, ValueError, LookupError):
         raise ConfigError("has files that cannot be read as a tokenizer; fetch them again") from None
-
-    def count(texts: Sequence[str]) -> int:
-        encodings = tokenizer.encode_batch(list(texts), add_special_tokens=False, padding=None, truncation=None)
-        return sum(map(len, encodings))
-
     try:
-        return Vocabulary.of_model(added, template, count)
+        return Vocabulary.of_model(added, template, tokenizer.count)
     except ValueError as error:
         raise ConfigError(f"has {error}; leave it out") from None
 
