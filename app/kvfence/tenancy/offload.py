@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import TypeVar
 
-INLINE_BYTES = 32 * 2**10
+INLINE_BYTES = 8 * 2**10
 Result = TypeVar("Result")
 
 
