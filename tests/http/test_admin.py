@@ -125,6 +125,13 @@ async def test_an_erase_with_a_parameter_erases_nothing(start, query):
     assert await gateway.status_of() == HIT
 
 
+async def test_an_erase_with_a_body_erases_nothing(gateway):
+    await gateway.post()
+    assert (await gateway.request("DELETE", "/v1/cache", json={"user": "alice"})).status_code == 400
+    assert await gateway.status_of() == HIT
+    assert (await gateway.request("DELETE", "/v1/cache", json={})).status_code == 200
+
+
 async def test_a_stale_policy_shows_everywhere_and_a_key_is_revoked_all_the_same(start, new_upstream, stack):
     hook = await new_upstream()
     gateway = await start({"alerts": {"webhook_url": hook.url}}, admin_key=ADMIN_KEY)

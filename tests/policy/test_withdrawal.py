@@ -102,6 +102,12 @@ def test_a_mistake_alone_locks_nobody_out(live, main, text):
     assert stale(live) == ALL
 
 
+def test_a_failed_write_that_empties_the_files_locks_nobody_out(live, main):
+    for file in main.parent.glob("*.yaml"):
+        file.write_text("")
+    assert stale(live) == ALL
+
+
 def test_a_deleted_file_removes_its_tenants(live, main):
     main.with_name("other.yaml").write_text("typo: 1")
     main.unlink()

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.timeout(1200)
 )
 async def test_a_leak_of_the_bare_engine_is_closed(start, engine, api, check):
     url = os.environ.get(name := f"KVFENCE_TEST_{engine}_URL") or pytest.skip(f"{name} is not set")
-    plan = Plan(trials=30, prompt_tokens=300, only=frozenset({check}))
+    plan = Plan(trials=60, prompt_tokens=300, only=frozenset({check}))
     (direct,) = (await run_probe(Target(url, api=APIS[api]), plan)).checks
     gateway = await start(main={"url": url, "canary": True}, cache={"ttl_seconds": 10**8})
     await eventually(lambda: gateway.audit("canary"), 300)

@@ -4,8 +4,9 @@ import re
 
 import pytest
 
+from kvfence.policy.models import UpstreamPolicy
 from kvfence.protocol.engines import ENGINES
-from kvfence.upstream import survey
+from kvfence.upstream.routing import Upstream
 from tests.support.apis import CASES
 from tests.support.gateway import CHAT, chat, eventually
 from tests.support.upstream import JSONResponse, held_answer, is_marked
@@ -107,7 +108,8 @@ async def test_a_dedicated_upstream_serves_its_tenant_alone_and_always(start, up
         (["sglang"], "sglang"),
         (["library"], "ollama"),
         (["llamacpp"], "llamacpp"),
-        (["system", "openai"], "openai"),
+        (["system"], "generic"),
+        (["openai"], "generic"),
         (["vllm", "somebody"], "generic"),
         ([None], "generic"),
         ([], "generic"),
@@ -123,10 +125,19 @@ async def test_an_engine_is_recognised_by_what_it_says_of_itself(start, upstream
     assert gateway.app._overview.upstreams()[0]["engine"] == engine
 
 
-async def test_a_paid_api_that_is_recognised_is_sent_no_canary(start, upstream):
-    upstream.pages["/v1/models"] = {"data": [{"id": "m", "owned_by": "system"}]}
-    await (await start({"upstreams": {"paid": {"url": upstream.url, "models": ["m"]}}})).post()
-    assert len(upstream.received) == 1
+@pytest.mark.parametrize(("host", "engine"), [("api.openai.com", "openai"), ("api.openai.com.example", "generic")])
+def test_only_openais_own_host_is_taken_for_it_and_spared_the_canary(host, engine):
+    upstream = Upstream("main", UpstreamPolicy(url=f"https://{host}"), None, None)
+    assert (upstream.engine_name, upstream.canary is None) == (engine, engine == "openai")
+
+
+async def test_one_failed_listing_does_not_change_the_engine(start, upstream):
+    gateway = await start()
+    await gateway.post()
+    upstream.pages["/v1/models"] = JSONResponse({}, 500)
+    await gateway.post(chat(model="unlisted"))
+    await gateway.post(chat("again"))
+    assert "cache_salt" in upstream.last
 
 
 @pytest.mark.parametrize("route", ["/v1/responses", "/v1/messages"])
@@ -154,8 +165,7 @@ def listing(*adapters):
     return {"data": [{"id": name, "owned_by": "vllm", "parent": "m" * (name != "m")} for name in ("m", *adapters)]}
 
 
-async def test_only_a_tenant_with_a_list_of_models_gets_an_adapter(start, upstream, new_upstream, monkeypatch):
-    monkeypatch.setattr(survey, "RELIST_SECONDS", 0)
+async def test_only_a_tenant_with_a_list_of_models_gets_an_adapter(start, upstream, new_upstream):
     other = await new_upstream()
     upstream.pages["/v1/models"] = other.pages["/v1/models"] = listing("tuned")
     main = {"url": [upstream.url, other.url], "aliases": {"fast": "tuned"}}

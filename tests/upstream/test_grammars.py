@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+from collections import defaultdict
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -60,6 +62,14 @@ def with_the_secret(upstream):
         (CHAT, {"tools": [{"function": FUNCTION}], "tool_choice": "required"}),
         (CHAT, {"tools": [{"function": FUNCTION}], "tool_choice": {"function": {"name": "f"}}}),
         (CHAT, {"tools": [{"function": {**FUNCTION, "strict": True}}]}),
+        (CHAT, {"tools": [{"function": FUNCTION}], "parallel_tool_calls": False}),
+        (
+            MESSAGES,
+            {
+                "tools": [{"name": "f", "input_schema": SCHEMA}],
+                "tool_choice": {"type": "auto", "disable_parallel_tool_use": True},
+            },
+        ),
         ("/v1/completions", {"structured_outputs": {"choice": ["secret"]}}),
         (RESPONSES, {"text": {"format": {"type": "json_schema", "name": "s", "schema": SCHEMA}}}),
         (RESPONSES, {"tools": [{"type": "function", **FUNCTION, "strict": True}]}),
@@ -129,3 +139,19 @@ async def test_a_tenant_that_floods_or_waits_is_held_again_and_pushes_out_nobody
     assert [await is_held(tenant, b"0") for tenant in "ab"] == [True, False]
     holds.clock.now += grammars.REMEMBERED_SECONDS + 1
     assert await is_held("b", b"0")
+
+
+@pytest.mark.parametrize("pods", [1, 4])
+async def test_every_pod_compiles_it_though_the_engine_reports_no_reuse(start, upstream, monkeypatch, holds, pods):
+    turns = defaultdict(count)
+
+    def on_the_next_pod(body):
+        grammar = json.dumps(body["response_format"]) if "response_format" in body else None
+        return grammar and (grammar, next(turns[grammar]) % pods)
+
+    upstream.engine = ClockedEngine(monkeypatch)
+    upstream.engine.shared_key = on_the_next_pod
+    gateway = await start(main={"canary": True, "engine": "generic"})
+    await gateway.post({**CASES[CHAT].ask("a tenant"), "model": MODEL, **FORMAT})
+    compiling = len(with_the_secret(upstream)) - 1
+    assert pods <= compiling <= 3 * pods

@@ -1,12 +1,15 @@
 """The salt goes alone only while it is proven. Otherwise a marker goes too, and where none fits the clock decides."""
 
+import random
+
 import pytest
 from starlette.responses import PlainTextResponse
 
 from kvfence.demo.engine import MODEL
+from kvfence.upstream import watch
 from tests.support.apis import CASES
 from tests.support.clocked import ClockedEngine
-from tests.support.gateway import CHAT
+from tests.support.gateway import CHAT, eventually
 from tests.support.upstream import is_marked
 
 RESPONSES = "/v1/responses"
@@ -74,3 +77,44 @@ async def test_where_no_marker_fits_the_clock_decides(
     gateway = await start(main={"canary": True, "engine": engine})
     assert await asked(gateway, upstream, route, body) == outcome
     assert ("dedicated_to" in (await gateway.post({**body, "model": MODEL}, path=route)).text) == (outcome[0] == 503)
+
+
+class BusyEngine(ClockedEngine):
+    """Other traffic has pushed the prompt out before half of the calls."""
+
+    def __init__(self, monkeypatch, seed):
+        super().__init__(monkeypatch)
+        self.draws = random.Random(seed)
+
+    async def prefill(self, *args, **options):
+        self.caches = self.draws.random() < 0.5
+        return await super().prefill(*args, **options)
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_a_busy_engine_that_shares_does_not_pass_by_the_clock(start, upstream, monkeypatch, seed):
+    upstream.engine = BusyEngine(monkeypatch, seed)
+    gateway = await start(main={"canary": True, "engine": "generic"})
+    assert await asked(gateway, upstream, "/v1/embeddings", {"input": "a tenant"}) == (503, None)
+
+
+async def test_ollama_is_not_believed_to_cache_nothing(start, upstream, monkeypatch):
+    upstream.engine = ClockedEngine(monkeypatch, caches=False)
+    gateway = await start(main={"canary": True, "engine": "ollama"})
+    assert await asked(gateway, upstream, "/v1/completions", {"prompt": "a tenant", "echo": True}) == (503, None)
+
+
+async def test_a_model_that_stays_down_leaves_the_others_proven(start, upstream, monkeypatch):
+    monkeypatch.setattr(watch, "HEARTBEAT_SECONDS", 0.02)
+    engine, refused = ClockedEngine(monkeypatch, reports_on=CASES), []
+
+    async def serve(scope, receive, send):
+        is_down = b'"down"' in upstream.received[-1].raw
+        refused.extend([1] * is_down)
+        await (PlainTextResponse("", 503) if is_down else engine)(scope, receive, send)
+
+    upstream.pages["/v1/models"] = {"data": [{"id": name, "owned_by": "vllm"} for name in (MODEL, "down")]}
+    upstream.pages[CHAT] = serve
+    await start(main={"canary": True})
+    await eventually(lambda: len(refused) > 8)
+    assert sum(MODEL.encode() in sent.raw for sent in upstream.received if sent.path == CHAT) <= 2 * 17

@@ -1,6 +1,6 @@
 """Erases a tenant, and says what was done."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -14,10 +14,10 @@ Erase = Callable[[Tenant, str], Awaitable[dict[str, Any]]]
 """`erase`, with its store and audit log given."""
 
 
-def require_no_parameters(query: str) -> None:
+def require_no_parameters(query: str, headers: Mapping[str, str]) -> None:
     """A parameter would be meant to narrow the erase, so ignoring it would erase more than was asked for."""
-    if query:
-        message = "This route erases the whole tenant, and takes no query parameter. Nothing was erased."
+    if query or int(headers.get("content-length", 0)) > len("{}") or "transfer-encoding" in headers:
+        message = "This route erases the whole tenant, and takes no parameter or body. Nothing was erased."
         raise BadRequestError("unknown_parameter", message)
 
 

@@ -49,7 +49,9 @@ def _engine(upstream: Upstream) -> Result:
     named, found = upstream.policy.engine, upstream.found_engine
     if named not in (AUTO, found) and "generic" not in (named, found):
         return Result(upstream.name, "warning", f"The policy says {named}, and it says {found}.", "Remove `engine:`.")
-    how = "as the policy says" if named != AUTO else "unknown to kvfence" if found == "generic" else "by its own word"
+    how = "as the policy says" if named != AUTO else "by its own word"
+    if named == AUTO and upstream.engine_name == "generic":
+        how = "unknown to kvfence"
     return Result(upstream.name, "ok", f"Engine: {upstream.engine_name}, {how}.")
 
 

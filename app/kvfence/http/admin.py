@@ -56,7 +56,7 @@ def admin_api(overview: Overview, policy: LivePolicy[Snapshot], erase: Erase) ->
 
     @api.delete("/tenants/{id:path}/cache", summary="Erase a tenant, even one that has left the policy")
     async def erase_tenant(request: Request, id: str) -> Json:
-        require_no_parameters(request.url.query)
+        require_no_parameters(request.url.query, request.headers)
         tenant = tenant_named(id)
         return {**await erase(tenant, "admin"), "in_policy": tenant.in_policy}
 

@@ -86,5 +86,5 @@ def _add_cache(app: FastAPI, store: Store, erase: Erase) -> None:
         # Nothing in a token tells an end user's from the tenant's own.
         if exchange.identity.token is not None:
             raise _end_user_token()
-        require_no_parameters(request.url.query)
+        require_no_parameters(request.url.query, request.headers)
         return await erase(exchange.tenant, exchange.record.request_id)

@@ -44,7 +44,7 @@ class Salvage:
         """Each tenant's entries, of which a mistake may have made several."""
         self.digests: set[str] = set()
         self.legible: set[Path] = set()
-        """The files that are empty, or whose `tenants` section could be read."""
+        """The files whose `tenants` section could be read. An empty one is more likely a failed write than a wish."""
         self._names: set[str] = set()
         self._illegible_text = ""
         for file in files:
@@ -63,7 +63,7 @@ class Salvage:
             sections, left_out = None, file.text
         self._illegible_text += _COMMENT.sub("", left_out) + "\n"
         tenants = sections.get("tenants") if sections else None
-        if isinstance(tenants, dict) or not (sections or left_out):
+        if isinstance(tenants, dict):
             self.legible.add(file.path)
         for name, entry in tenants.items() if isinstance(tenants, dict) else ():
             self.entries.setdefault(name, []).append(entry)

@@ -46,6 +46,8 @@ class Engine:
     """A route that reports cached tokens even when the others do not."""
     salt_header: str | None = None
     """It takes the salt in this header, on routes whose body has no place for one too."""
+    always_shares: bool = False
+    """Its prompt cache has no salt and no switch, so a clock that sees no reuse has only been disturbed."""
     has_adapters: bool = False
     takes_media_ids: bool = False
     hashes_image_files: bool = False
@@ -59,6 +61,7 @@ class Engine:
 
 
 AUTO = "auto"
+OPENAI_HOST = "api.openai.com"
 _NEVER_SHOWN = "this engine reports no cached tokens; test it with `kvfence probe`, or use dedicated_to"
 
 ENGINES = MappingProxyType(
@@ -137,13 +140,19 @@ ENGINES = MappingProxyType(
             "dry_multiplier dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers xtc_probability "
             "xtc_threshold t_max_predict_ms post_sampling_probs reasoning_format",
         ),
-        "ollama": Engine(Fence.MARKER, _NEVER_SHOWN, refused={Hazard.SECRET: "_debug_render_only"}, owners="library"),
+        "ollama": Engine(
+            Fence.MARKER,
+            _NEVER_SHOWN,
+            refused={Hazard.SECRET: "_debug_render_only"},
+            owners="library",
+            always_shares=True,
+        ),
         "openai": Engine(
             Fence.MARKER,
             "OpenAI does not promise to reuse a prompt; test it with `kvfence probe`",
             stripped="prompt_cache_key",
             routing_field="prompt_cache_key",
-            owners="openai openai-internal openai-dev system",
+            # It has no owners, since other gateways and engines list their models under OpenAI's names.
             paid=True,
         ),
         "generic": Engine(Fence.MARKER, "have the engine report cached tokens, or test it with `kvfence probe`"),

@@ -22,10 +22,13 @@ def grammar_request(api: Api, body: Json, has_schema: bool) -> Json | None:
 
 
 def _constrains_tools(body: Json) -> bool:
-    """A call that is forced is held to its tool's schema, and so is any call to a strict tool."""
+    """A call that is forced is held to its tool's schema, as is one to a strict tool, or one that must be alone."""
     choice = body.get("tool_choice", "auto")
     mode = choice.get("type", "function") if type(choice) is dict else choice
     if mode == "none" or not body.get("tools"):
         return False
     tools = [inner for tool in body["tools"] for inner in (tool, tool.get("function", {}), *tool.get("tools", ()))]
-    return mode != "auto" or any(tool.get("strict") or tool.get("format") for tool in tools)
+    is_single = body.get("parallel_tool_calls") is False or (
+        type(choice) is dict and choice.get("disable_parallel_tool_use")
+    )
+    return mode != "auto" or bool(is_single) or any(tool.get("strict") or tool.get("format") for tool in tools)

@@ -12,6 +12,7 @@ from kvfence.protocol.call import Call
 from kvfence.protocol.engines import Fence
 from kvfence.protocol.reading import MediaKind, Reading
 from kvfence.tenancy.keys import mac
+from kvfence.upstream.canary.clock import MAX_PODS
 from kvfence.upstream.canary.verdict import Channel, State
 from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.fence import Fenced, fence, why_no_marker_fits
@@ -35,6 +36,11 @@ class Outbound(NamedTuple):
     signed: Callable[[Fenced, Upstream], Fenced] = lambda fenced, upstream: fenced
 
 
+class _Hold(NamedTuple):
+    seconds: float
+    pods: int
+
+
 async def isolate(client: UpstreamClient, upstream: Upstream, replica: Replica, outbound: Outbound) -> Fenced:
     """Raises if the request cannot be fenced there."""
     call, watch = outbound.call, replica.watch
@@ -46,12 +52,11 @@ async def isolate(client: UpstreamClient, upstream: Upstream, replica: Replica, 
     if watch:
         marked = await _needs_marker(watch, call, marked)
         await _require_fenced_media(watch, upstream, call)
-        if (request := call.api.grammar_request(call.body)) and (hold := _grammar_hold(watch, call)):
+        if (request := call.api.grammar_request(call.body)) and (hold := await _grammar_hold(watch, call)):
             compiling = fenced(replace(call, body=request, reading=Reading()), [0])
             digest = mac(outbound.salt.encode(), call.api.route.encode(), orjson.dumps(request))
-            pods = watch.verdict(call.model, call.api).pods
             await watch.grammars.warm(
-                outbound.tenant, digest, lambda: _compile(client, upstream, replica, compiling, pods), hold
+                outbound.tenant, digest, lambda: _compile(client, upstream, replica, compiling, hold.pods), hold.seconds
             )
     return fenced(call, outbound.wanted)
 
@@ -81,10 +86,14 @@ async def _require_fenced_media(watch: Watch, upstream: Upstream, call: Call) ->
         await watch.require_isolated(call.model, FIRST_API, Channel.MEDIA, "The request holds an image.")
 
 
-def _grammar_hold(watch: Watch, call: Call) -> float | None:
-    """It applies until the canary has shown that nothing is shared, so no request waits for that verdict."""
+async def _grammar_hold(watch: Watch, call: Call) -> _Hold | None:
+    """It applies until the canary has shown that nothing is shared, so that verdict is awaited only to count pods."""
     verdict = watch.verdict(call.model, FIRST_API, Channel.GRAMMAR)
-    return None if verdict.state is State.ISOLATED else hold_seconds(verdict.seconds)
+    if not (pods := watch.verdict(call.model, call.api).pods):
+        verdict = await watch.first_verdict(call.model, FIRST_API, Channel.GRAMMAR)
+    if verdict.state is State.ISOLATED:
+        return None
+    return _Hold(hold_seconds(verdict.seconds), pods or verdict.pods or MAX_PODS)
 
 
 async def _compile(client: UpstreamClient, upstream: Upstream, replica: Replica, fenced: Fenced, pods: int) -> None:

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from kvfence.errors import ConfigError, RequestError
 from kvfence.policy.models import CanaryPolicy, Policy, UpstreamPolicy
 from kvfence.policy.patterns import matches_any
-from kvfence.protocol.engines import AUTO, ENGINES, Engine
+from kvfence.protocol.engines import AUTO, ENGINES, OPENAI_HOST, Engine
 from kvfence.sanitize.vocabulary import Vocabulary
 from kvfence.tenancy.tenant import Tenant
 from kvfence.upstream.tls import Tls, load_tls
@@ -34,7 +34,9 @@ class Upstream:
 
     @property
     def engine_name(self) -> str:
-        return self.found_engine if self.policy.engine == AUTO else self.policy.engine
+        if self.policy.engine != AUTO:
+            return self.policy.engine
+        return "openai" if urlsplit(self.policy.url[0]).hostname == OPENAI_HOST else self.found_engine
 
     @property
     def engine(self) -> Engine:

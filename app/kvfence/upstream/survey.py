@@ -21,7 +21,7 @@ from kvfence.upstream.special_tokens import TokenLearner
 INTERVAL_SECONDS = 60
 RETRY_SECONDS = 5
 RELIST_SECONDS = 1
-"""A name that is not in the list has it fetched again, at most this often: it may be a new adapter."""
+"""How often an engine that has listed no models is asked again for a request's sake."""
 FIRST_ROUND_SECONDS = 10
 """How long after the start a request may wait for it."""
 ROUND_SECONDS = 120
@@ -79,7 +79,8 @@ class Survey:
     async def is_adapter(self, model: str) -> bool:
         if not self.upstream.engine.has_adapters and self._is_recognised:
             return model in self._adapters
-        if model not in self.models and time.monotonic() - self._listed_at > RELIST_SECONDS:
+        # A name that is not in the list may be an adapter that has just been loaded.
+        if model not in self.models and (self.models or time.monotonic() - self._listed_at > RELIST_SECONDS):
             with suppress(UpstreamError):
                 await self._list()
         # SGLang also takes an adapter as `base:adapter`.
@@ -133,6 +134,8 @@ class Survey:
         except UpstreamError as error:
             return error
         self._listed_at, self._is_recognised = time.monotonic(), True
+        if not listed:
+            return None  # One failed listing does not make it another engine.
         self.models = list(dict.fromkeys(model["id"] for model in listed if self.upstream.serves(model["id"])))
         # An adapter that is missing may only be on a replica that is away, so it is not forgotten.
         self._adapters.difference_update(model["id"] for model in listed)

@@ -118,7 +118,7 @@ class Watch:
 
     async def require_allowed(self, model: str, api: Api) -> None:
         """Raises `UpstreamError` if the engine is not up yet."""
-        verdict = await self._first_verdict(model, api, Channel.PREFIX)
+        verdict = await self.first_verdict(model, api, Channel.PREFIX)
         # A route that generates nothing may have been proven by the clock alone, which a known leak outweighs.
         if verdict.state is State.ISOLATED and not (api.verbatim and self._any_leak()):
             return
@@ -128,13 +128,13 @@ class Watch:
             raise _refusal("upstream_unverified", f"is not proven to isolate tenants: {verdict.reason}", verdict)
 
     async def require_isolated(self, model: str, api: Api, channel: Channel, why: str) -> None:
-        verdict = await self._first_verdict(model, api, channel)
+        verdict = await self.first_verdict(model, api, channel)
         if verdict.unknown_model:
             raise model_not_found()
         if verdict.state is not State.ISOLATED:
             raise _refusal("upstream_unverified", f"cannot isolate this request: {verdict.reason}", verdict, why)
 
-    async def _first_verdict(self, model: str, api: Api, channel: Channel) -> Verdict:
+    async def first_verdict(self, model: str, api: Api, channel: Channel) -> Verdict:
         """Waits for it, within a bound."""
         subject = self._subject(model, api, channel)
         if subject and subject.verdict is None:
@@ -154,14 +154,18 @@ class Watch:
         subject = self.subjects.get((model, api.fenced_as, channel))
         if subject:
             subject.used = True
-        elif not self._stopped and (model in self._listed or self._unlisted() < MAX_UNLISTED):
+        elif not self._stopped and (self._is_listed(model) or self._unlisted() < MAX_UNLISTED):
             subject = Subject(model, APIS[api.fenced_as], channel)
             self.subjects[subject.key] = subject
             self._spawn(self._keep_checking(subject))
         return subject
 
     def _unlisted(self) -> int:
-        return sum(model not in self._listed for model, *_ in self.subjects)
+        return sum(not self._is_listed(model) for model, *_ in self.subjects)
+
+    def _is_listed(self, model: str) -> bool:
+        """Ollama lists a name with its default tag."""
+        return model in self._listed or f"{model}:latest" in self._listed
 
     async def _keep_listing(self) -> None:
         while True:
@@ -208,7 +212,8 @@ class Watch:
             self._adopt(subject, verdict)
         except UpstreamError as error:
             outage = error
-            self.doubt()
+            if not subject.is_down:  # One model that stays away must not keep the others unproven.
+                self.doubt()
             subject.wanted.clear()
         subject.is_down = outage is not None
         subject.attempt.set_result(outage)

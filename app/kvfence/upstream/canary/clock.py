@@ -22,6 +22,7 @@ _PROMPT_WORDS = (320, 80, 20)
 _LONG_PROMPT_WORDS, _QUICK_SECONDS = 1280, 0.1
 _SURE_ROUNDS = 4
 _FASTER_SHARE_OF_PAIRS, _FASTER_RATIO = 0.85, 0.9
+_FAR_FASTER_COPIES, _FAR_FASTER_RATIO = 2, 0.5
 _NO_COMPILING_SECONDS, _NOISY_ROUNDS = 0.02, 2
 _IMAGE_SIDE = 224
 
@@ -33,6 +34,8 @@ class Round(NamedTuple):
 
 
 async def unmarked_verdict(caller: Caller) -> Verdict:
+    if caller.api.generates and caller.upstream.engine.always_shares:
+        return Verdict(State.UNVERIFIED, "this engine reuses any caller's prompt")
     words = await _telling_length(caller)
     if await _is_shared(caller, lambda: caller.api.smallest_request(random_prompt(words)), False, words):
         return Verdict(State.UNVERIFIED, "a prompt with no marker is faster once another caller has sent it")
@@ -56,41 +59,52 @@ async def grammar_verdict(caller: Caller) -> Verdict:
         schema = {"type": "json_schema", "json_schema": {"name": "canary", "schema": _random_schema()}}
         return {**caller.api.smallest_request("a"), "response_format": schema}
 
-    rounds = await _rounds(caller, request, marked=False)
+    warming, rounds = await _rounds(caller, request, marked=False)
     savings = [one.fresh.seconds - one.known.seconds for one in rounds]
     if sum(saving > _NO_COMPILING_SECONDS for saving in savings) > _NOISY_ROUNDS:
         reason = "a grammar may be faster once another caller has sent it, so each first use is held to a fixed time"
-        return Verdict(State.UNVERIFIED, reason, seconds=median(one.fresh.seconds for one in rounds))
+        known, fresh = median(one.known.seconds for one in rounds), median(one.fresh.seconds for one in rounds)
+        # Each pod compiled the owner's grammar once.
+        pods = sum(one.seconds > (known + fresh) / 2 for one in warming)
+        return Verdict(State.UNVERIFIED, reason, pods=max(pods, 1), seconds=fresh)
     return Verdict(State.ISOLATED, "a grammar is no faster once another caller has sent it")
 
 
 async def _is_shared(caller: Caller, draw: Callable[[], Json], marked: bool, words: int = 0) -> bool:
     """A finding refuses requests, so one that may be chance has to come twice."""
     for _ in range(2):
-        rounds = await _rounds(caller, draw, marked)
+        _, rounds = await _rounds(caller, draw, marked)
         if _is_plain(rounds) or (words and any(one.known.reused(words) for one in rounds)):
             return True
-        known, fresh = [one.known.seconds for one in rounds], [one.fresh.seconds for one in rounds]
-        faster = sum(copy < new for copy in known for new in fresh) / len(rounds) ** 2
-        if faster < _FASTER_SHARE_OF_PAIRS or median(known) > _FASTER_RATIO * median(fresh):
+        if not _copies_are_faster(rounds):
             return False
     return True
 
 
-async def _rounds(caller: Caller, draw: Callable[[], Json], marked: bool) -> list[Round]:
+def _copies_are_faster(rounds: list[Round]) -> bool:
+    """Most of them by a little, or a few by far: on a busy engine, other traffic often pushes the original out."""
+    known, fresh = [one.known.seconds for one in rounds], [one.fresh.seconds for one in rounds]
+    faster = sum(copy < new for copy in known for new in fresh) / len(rounds) ** 2
+    far_faster = sum(copy < _FAR_FASTER_RATIO * min(fresh) for copy in known)
+    is_mostly_faster = faster >= _FASTER_SHARE_OF_PAIRS and median(known) <= _FASTER_RATIO * median(fresh)
+    return is_mostly_faster or far_faster >= _FAR_FASTER_COPIES
+
+
+async def _rounds(caller: Caller, draw: Callable[[], Json], marked: bool) -> tuple[list[Outcome], list[Round]]:
+    """With the owner's first calls."""
+
     async def as_stranger(request: Json) -> Outcome:
         return await caller.send(caller.fenced(request, new_salt(), marked))
 
     request = draw()
     owners = caller.fenced(request, new_salt(), marked)
-    for _ in range(MAX_PODS):
-        await caller.send(owners)
+    warming = [await caller.send(owners) for _ in range(MAX_PODS)]
     rounds: list[Round] = []
     while len(rounds) < ROUNDS and not _is_plain(rounds):
         # Again each time, and just before the copy, since some engines remember only their last prompt.
         await caller.send(owners)
         rounds.append(Round(await as_stranger(request), await as_stranger(draw())))
-    return rounds
+    return warming, rounds
 
 
 def _is_plain(rounds: list[Round]) -> bool:

@@ -26,7 +26,7 @@ class Verdict:
     passing: bool = False
     """Its cause may soon be gone, so it is worth checking again early."""
     unknown_model: bool = False
-    pods: int = 1
-    """How many ranks or pods stand behind the URL, each with caches of its own."""
+    pods: int = 0
+    """How many ranks or pods stand behind the URL, each with caches of its own. Zero if they were not counted."""
     seconds: float = 0
     """How long the engine took over a new request of this kind."""
