@@ -7,6 +7,7 @@ from kvfence.errors import ConfigError
 from kvfence.policy.edit import revoke_key
 from kvfence.policy.live import LivePolicy
 from kvfence.policy.loader import load_policy
+from tests.support.gateway import eventually
 
 A, B, C, NEW = ("sha256:" + letter * 64 for letter in "abcd")
 GOOD = f"""\
@@ -102,10 +103,10 @@ def test_a_mistake_alone_locks_nobody_out(live, main, text):
     assert stale(live) == ALL
 
 
-def test_a_failed_write_that_empties_the_files_locks_nobody_out(live, main):
-    for file in main.parent.glob("*.yaml"):
-        file.write_text("")
-    assert stale(live) == ALL
+async def test_a_failed_write_that_empties_the_file_locks_nobody_out(gateway):
+    gateway.settings.policy.write_text("")
+    await eventually(lambda: gateway.app.policy.rejection)
+    assert (await gateway.post()).status_code == 200
 
 
 def test_a_deleted_file_removes_its_tenants(live, main):
