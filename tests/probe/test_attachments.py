@@ -85,7 +85,7 @@ async def test_a_refusal_at_the_start_is_quoted_and_the_probe_goes_on(status, re
 
 
 async def test_a_later_refusal_leaves_only_that_check_undecided():
-    report = await Site(refuses=lambda calls, key: calls == 11 and 500, **COSTLY).probe()
+    report = await Site(refuses=lambda calls, key: calls == 15 and 500, **COSTLY).probe()
     assert verdicts(report) == ["inconclusive", "leak"]
     assert report.checks[0].detail.startswith("Trial 3 was refused")
 
@@ -108,7 +108,7 @@ async def test_the_timing_checks_of_a_run_share_the_level(monkeypatch):
 @pytest.mark.parametrize(("asked", "made"), [(1, 24), (30, 30), (2000, 40)])
 def test_trials_are_capped_and_can_reach_a_leak(asked, made):
     plan = Plan(asked, 100)
-    assert plan.stages["media_timing"].requests == plan.stages["grammar_timing"].requests == 4 * made
+    assert plan.stages["media_timing"].requests == plan.stages["grammar_timing"].requests == 6 * made
     assert 0.5**made < plan.leak_p == 1e-6 / 3
 
 

@@ -11,7 +11,7 @@ from kvfence.probe.endpoint import Caller, Endpoint, Reply
 from kvfence.probe.responses import same_id
 from kvfence.probe.results import Timings
 
-REQUESTS_PER_TRIAL = 4
+REQUESTS_PER_TRIAL = 6
 
 Secret = TypeVar("Secret")
 
@@ -43,7 +43,13 @@ async def run_trial(
         ("fresh_prompt", Caller.OTHER, fresh),
     ]
     draws.shuffle(arms)
-    return Trial(first_send, **{name: await endpoint.ask(caller, question(sent)) for name, caller, sent in arms})
+    replies: dict[str, Reply] = {}
+    for name, caller, sent in arms:
+        if replies:
+            # Some engines, such as Ollama, remember only their last prompt, so each arm follows the owner's.
+            await endpoint.ask(Caller.OWNER, question(secret))
+        replies[name] = await endpoint.ask(caller, question(sent))
+    return Trial(first_send, **replies)
 
 
 def timings_of(trials: list[Trial]) -> Timings:
