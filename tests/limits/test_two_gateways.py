@@ -29,7 +29,7 @@ class Engine:
     async def reply(self, request):
         body = await request.json()
         self.asked.append(body)
-        word = body["messages"][0]["content"].split()[0]
+        word = body["messages"][-1]["content"].split()[0]
         if word == "fail":
             return web.json_response({}, status=500)
         if word in ("cut", "stall"):

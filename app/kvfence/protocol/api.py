@@ -117,6 +117,10 @@ class Api(ABC):
         """Whether this request's text is scored and not obeyed, so that it is not edited."""
         return self.verbatim
 
+    def keyed(self, body: Json) -> Json:
+        """A new body that holds only what can change the answer."""
+        return {name: value for name, value in body.items() if name not in self.unkeyed}
+
     def end_user(self, body: Json) -> str | None:
         return body.get("safety_identifier") or body.get("user")
 

@@ -69,7 +69,7 @@ class Call:
         return (asked[0], orjson.dumps(asked[1])) if asked else None
 
     def _keyed(self) -> Json:
-        keyed = {name: value for name, value in self.body.items() if name not in self.api.unkeyed}
+        keyed = self.api.keyed(self.body)
         if self.alias:
             keyed[" alias"] = self.alias
         return {**keyed, " headers": self.headers} if self.headers else keyed

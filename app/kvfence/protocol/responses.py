@@ -34,6 +34,12 @@ class Responses(Api):
     body = BODY
     unkeyed = Api.unkeyed | {"metadata"}
 
+    def keyed(self, body: Json) -> Json:
+        keyed = super().keyed(body)
+        if type(items := keyed.get("input")) is list:
+            keyed["input"] = [_without_own_id(item) for item in items]
+        return keyed
+
     def pin(self, body: Json, system_prompt: str) -> None:
         if body.get("instructions"):
             raise BadRequestError("system_prompt_pinned", f"{PINNED}. Send no instructions.", "instructions")
@@ -137,3 +143,10 @@ class Responses(Api):
         """The flat fields are the API's; `error` is what makes the SDKs raise."""
         body = self.error_body(error)
         return encode_event({**body["error"], **body, "type": "error"}, "error")
+
+
+def _without_own_id(item: Json) -> Json:
+    """A hit's items have new ids, which an agent sends back in its next turn. An output's id may name its call."""
+    if "id" not in item or item.get("type", "").endswith("_output"):
+        return item
+    return {name: value for name, value in item.items() if name != "id"}
