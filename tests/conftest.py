@@ -2,6 +2,7 @@ import os
 from contextlib import AsyncExitStack
 
 import pytest
+from fastapi.dependencies import models as fastapi_models
 
 from kvfence.http.listener import listening
 from tests.support.gateway import ANY_PORT, base_policy, merged, running_gateway
@@ -13,6 +14,15 @@ from tests.support.upstream import Upstream
 def _no_settings_from_outside(monkeypatch):
     for name in [name for name in os.environ if name.startswith("KVFENCE_") and "_TEST_" not in name]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def _no_gateways_kept():
+    """FastAPI caches what it learns of each route's function, and so would keep gigabytes of stopped gateways."""
+    yield
+    for cache in vars(fastapi_models).values():
+        if hasattr(cache, "cache_clear"):
+            cache.cache_clear()
 
 
 @pytest.fixture(scope="session")
