@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import AsyncExitStack
 
@@ -16,13 +17,17 @@ def _no_settings_from_outside(monkeypatch):
         monkeypatch.delenv(name)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # so that the collection before each test has little to walk
+
+
 @pytest.fixture(autouse=True)
-def _no_gateways_kept():
-    """FastAPI caches what it learns of each route's function, and so would keep gigabytes of stopped gateways."""
-    yield
+def _stopped_gateways_freed():
+    """One that loaded a model holds 300 MB, in reference cycles and in FastAPI's caches of route functions."""
     for cache in vars(fastapi_models).values():
         if hasattr(cache, "cache_clear"):
             cache.cache_clear()
+    gc.collect()
 
 
 @pytest.fixture(scope="session")
