@@ -94,8 +94,24 @@ class Settings(BaseSettings):
     grace_seconds: Annotated[float, Field(ge=0, le=86_400)] = 25
     audit_log: Path | None = None
     max_body_bytes: Annotated[int, Field(ge=1, le=2**32), BeforeValidator(parse_size)] = 32 * 2**20
+    max_memory: Annotated[int, Field(ge=2**24, le=2**44), BeforeValidator(parse_size)] | None = None
     cors_origins: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_parse_origins)] = ()
     trusted_proxies: Annotated[Networks, NoDecode, BeforeValidator(_parse_networks)] = ()
+
+    @property
+    def store_memory(self) -> int:
+        """The in-process store's part of the memory budget."""
+        return self._memory_budget // 4
+
+    @property
+    def request_memory(self) -> int:
+        """The part of the memory budget that is for requests and replies in flight."""
+        return self._memory_budget - self.store_memory
+
+    @property
+    def _memory_budget(self) -> int:
+        """By default it is 1 GiB, or more where the largest body that is allowed would not fit."""
+        return self.max_memory or max(2**30, 32 * self.max_body_bytes)
 
     @field_validator("secret")
     @classmethod
