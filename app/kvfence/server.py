@@ -65,7 +65,7 @@ class Gateway:
     ) -> None:
         self._reporter = Reporter(self.log, settings.audit_log, lambda: self._current().policy.alerts.webhook_url)
         stack.callback(self._reporter.close)
-        self._store = open_store(settings.redis_url, self.log, clock)
+        self._store = open_store(settings.redis_url, self.log, clock, settings.store_memory)
         stack.push_async_callback(self._store.close)
         self._client = UpstreamClient(transport or PooledTransport())
         stack.push_async_callback(self._client.close)

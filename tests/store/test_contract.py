@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from kvfence.store.claims import Claim
 from kvfence.store.contract import Holdings, Written
 from kvfence.store.terms import MAX_HITS
 from tests.store.support import keys_of, many, only_generation_left, present, put
@@ -19,6 +20,26 @@ async def test_a_full_embeddings_batch(store, tenants):
     scope, entries = tenants.scope(), {f"id{number}": b"%d" % number for number in range(2048)}
     assert await put(store, scope, entries) == Written(stored=2048)
     assert list((await store.begin(scope, ["new", *entries])).values) == [None, *entries.values()]
+
+
+@pytest.mark.parametrize("count", [2, 300])
+async def test_values_are_withheld_only_past_the_size_asked_for(store, tenants, count):
+    scope, entries, claim = tenants.scope(), many(count, b"12345"), Claim("r", True, "on_miss")
+    await put(store, scope, entries)
+    found = await store.begin(scope, list(entries), claim, 5 * count - 1)
+    assert (found.values, found.withheld, found.admission.ruling) == ([None] * count, 5 * count, "counted")
+    found = await store.begin(scope, ["new", *entries], claim, 0)
+    assert (found.withheld, found.admission.ruling) == (5 * count, "reserved")
+    found = await store.begin(scope, list(entries), claim, 5 * count)
+    assert (found.values, found.withheld, found.admission.ruling) == (list(entries.values()), 0, "counted")
+
+
+async def test_a_withheld_value_is_not_used(store, tenants):
+    scope = tenants.scope(max_entries=2, eviction="lfu")
+    await put(store, scope, dict.fromkeys("xy", b"v"))
+    await store.begin(scope, ["x"], max_bytes=0)
+    await put(store, scope, {"z": b"v"})
+    assert await present(store, scope, "xyz") == ["y", "z"]
 
 
 @pytest.mark.parametrize("chosen", ["at first", "later"])

@@ -21,7 +21,9 @@ class ReplyCache:
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._store = open_store(service.settings.redis_url, service.reporter.log, time.time)
+        self._store = open_store(
+            service.settings.redis_url, service.reporter.log, time.time, service.settings.store_memory
+        )
         self._cache = ResponseCache(self._store, time.time)
         retention, loop = Retention(self._store), asyncio.get_running_loop()
 

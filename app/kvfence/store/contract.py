@@ -26,6 +26,8 @@ class Found(NamedTuple):
     reachable: bool = True
     admission: Admission | None = None
     """The answer to the claim, if there was one."""
+    withheld: int = 0
+    """The total size of the values, if that was more than the caller would take. Every value is then None."""
 
 
 class Written(NamedTuple):
@@ -70,9 +72,12 @@ class Store(Protocol):
     async def run(self) -> None:
         """Keeps this process and the store agreed on every tenant's newest generation, until it is cancelled."""
 
-    async def begin(self, scope: Scope, ids: Sequence[str], claim: Claim | None = None) -> Found:
+    async def begin(
+        self, scope: Scope, ids: Sequence[str], claim: Claim | None = None, max_bytes: int | None = None
+    ) -> Found:
         """Looks the ids up, and rules on the claim, for which no ids count as a miss.
 
+        Values that total more than `max_bytes` are withheld, and do not count as used. The ruling is the same.
         A store that cannot be reached answers with misses, the last generation it saw, and this process's own count.
         """
 

@@ -18,6 +18,7 @@ from kvfence.store.meters import Meters
 from kvfence.store.terms import MAX_HITS, new_generation, now_ms, ttl_ms
 from kvfence.tenancy.scope import Scope
 
+DEFAULT_CAPACITY = 256 * 2**20
 _PAGE = 128
 
 
@@ -134,7 +135,8 @@ class _Shelf:
 class MemoryStore:
     health = Health()
 
-    def __init__(self, clock: Clock = time.time) -> None:
+    def __init__(self, clock: Clock = time.time, capacity: int = DEFAULT_CAPACITY) -> None:
+        self._capacity = capacity
         self._clock = clock
         self._generations: defaultdict[str, bytes] = defaultdict(new_generation)
         self._tallies: dict[str, tuple[float, Counter[str]]] = {}
@@ -146,12 +148,16 @@ class MemoryStore:
     async def run(self) -> None:
         """No other process shares this store, so there is nothing to agree on."""
 
-    async def begin(self, scope: Scope, ids: Sequence[str], claim: Claim | None = None) -> Found:
+    async def begin(
+        self, scope: Scope, ids: Sequence[str], claim: Claim | None = None, max_bytes: int | None = None
+    ) -> Found:
         with self._shelf(scope) as shelf:
             shelf.settle(scope.policy, now_ms(self._clock))
-            values = [shelf.get(entry_id) for entry_id in ids]
-        admission = self._meters.admit(scope, claim, not values or None in values, self._clock()) if claim else None
-        return Found(self._generations[scope.namespace], values, admission=admission)
+            sizes = [len(shelf.entries[entry_id].value) for entry_id in ids if entry_id in shelf.entries]
+            withheld = sum(sizes) if max_bytes is not None and sum(sizes) > max_bytes else 0
+            values = [None if withheld else shelf.get(entry_id) for entry_id in ids]
+        admission = self._meters.admit(scope, claim, not ids or len(sizes) < len(ids), self._clock()) if claim else None
+        return Found(self._generations[scope.namespace], values, True, admission, withheld)
 
     async def renew(self, scope: Scope, claim: Claim) -> None:
         self._meters.renew(scope, claim, self._clock())

@@ -32,6 +32,7 @@ SWEEP_SECONDS = 0.5
 """What a sync may spend on deleting, since the other tenants wait for their turn meanwhile."""
 MAX_ATTEMPTS = 8
 """A call is sent again each time that it finds another generation than it named."""
+_ANY_SIZE = 2**53
 
 
 class RedisStore:
@@ -53,9 +54,11 @@ class RedisStore:
     async def run(self) -> None:
         await asyncio.gather(listen(self._link, self._generations.announced), self._sync_in_turn())
 
-    async def begin(self, scope: Scope, ids: Sequence[str], claim: Claim | None = None) -> Found:
+    async def begin(
+        self, scope: Scope, ids: Sequence[str], claim: Claim | None = None, max_bytes: int | None = None
+    ) -> Found:
         try:
-            return await self._look_up(scope, ids, claim)
+            return await self._look_up(scope, ids, claim, _ANY_SIZE if max_bytes is None else max_bytes)
         except StoreUnavailableError:
             admission = self._local.admit(scope, claim, True, self._clock(), local=True) if claim else None
             return Found(self._generations.current(scope), [None] * len(ids), False, admission)
@@ -157,21 +160,34 @@ class RedisStore:
                 return deleted
         raise StoreUnavailableError
 
-    async def _look_up(self, scope: Scope, ids: Sequence[str], claim: Claim | None) -> Found:
+    async def _look_up(self, scope: Scope, ids: Sequence[str], claim: Claim | None, max_bytes: int) -> Found:
+        """Several batches are measured first, since none may be sent if they are too large together."""
+        if len(ids) <= IDS_PER_CALL or max_bytes == _ANY_SIZE:
+            return await self._read(scope, ids, claim, max_bytes)
+        measured = await self._read(scope, ids, claim, -1)
+        if not measured.withheld or measured.withheld > max_bytes:
+            return measured
+        return (await self._read(scope, ids, None, max_bytes))._replace(admission=measured.admission)
+
+    async def _read(self, scope: Scope, ids: Sequence[str], claim: Claim | None, max_bytes: int) -> Found:
         """The claim goes with the last batch of ids, when it is known whether any before have missed."""
         generations: set[bytes] = set()
         values: list[bytes | None] = []
+        total = 0
         for start in range(0, len(ids) or 1, IDS_PER_CALL):
-            if claim and claim.reserve == "on_miss" and None in values:
-                claim = claim._replace(reserve="always")
             claiming = claim_text(scope, claim) if claim and start + IDS_PER_CALL >= len(ids) else ""
-            generation, (ruling, *found) = await self._run(
-                self._begin, scope, claiming, *ids[start : start + IDS_PER_CALL]
+            generation, (ruling, missed, size, *found) = await self._run(
+                self._begin, scope, claiming, max_bytes - total, *ids[start : start + IDS_PER_CALL]
             )
+            if claim and claim.reserve == "on_miss" and missed:
+                claim = claim._replace(reserve="always")
             generations.add(generation)
             values += found
+            total += size
         admission = admission_from(ruling) if claim else None
-        return Found(generation, values if len(generations) == 1 else [None] * len(ids), True, admission)
+        if total > max_bytes or len(generations) > 1:
+            return Found(generation, [None] * len(ids), True, admission, total if total > max_bytes else 0)
+        return Found(generation, values, True, admission)
 
     async def _run(
         self, script: Script, scope: Scope, *arguments: Argument, insist: bool = False

@@ -1,24 +1,39 @@
--- Takes a claim (or an empty string), then ids. Replies with the admission, then a value or nil for each id.
+-- Takes a claim (or an empty string), the most bytes to send, then ids.
+-- Replies {admission, missed, bytes found}, then, unless those are too many, a value or nil for each id.
+-- Only a value that is sent counts as used.
 
-local function look_up(id)
+local records = {}
+
+local function size_of_entry(id)
   local record = count > 0 and not damaged and record_of(id)
-  if not record or not outlives_cut(id, record) then return false end
-  local value = try('GET', keys.entry .. id)
-  if type(value) ~= 'string' then
+  if not record or not outlives_cut(id, record) then return nil end
+  local size = try('STRLEN', keys.entry .. id)
+  if type(size) ~= 'number' or (size == 0 and call('EXISTS', keys.entry .. id) == 0) then
     drop(id, record)
-    return false
+    return nil
   end
+  records[id] = record
+  return size
+end
+
+local function use(id)
+  local record = records[id]
+  if not record then return false end
   tick = tick + 1
   record.used, record.hits = tick, math.min(record.hits + 1, MAX_HITS)
   file(id, record)
-  return value
+  return call('GET', keys.entry .. id)
 end
 
 open()
-local reply, missed = { '' }, #ARGV == OWN
-for i = OWN + 1, #ARGV do
-  reply[#reply + 1] = look_up(ARGV[i])
-  missed = missed or not reply[#reply]
+local missed, total = #ARGV == OWN + 1, 0
+for i = OWN + 2, #ARGV do
+  local size = size_of_entry(ARGV[i])
+  missed, total = missed or not size, total + (size or 0)
+end
+local reply = { '', missed and 1 or 0, total }
+if total <= ARGV[OWN + 1] + 0 then
+  for i = OWN + 2, #ARGV do reply[#reply + 1] = use(ARGV[i]) end
 end
 close()
 if ARGV[OWN] ~= '' then reply[1] = admit(ARGV[OWN], missed) end
