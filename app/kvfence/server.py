@@ -34,7 +34,9 @@ from kvfence.store.contract import Clock
 from kvfence.store.opening import open_store
 from kvfence.telemetry.logs import open_log
 from kvfence.telemetry.reporter import Reporter
+from kvfence.telemetry.tasks import start_supervised
 from kvfence.tenancy.assertions import Signer
+from kvfence.upstream.catalog import ModelCatalog
 from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.fleet import Fleet
 from kvfence.upstream.transport import PooledTransport
@@ -78,7 +80,7 @@ class Gateway:
         self.semantic = SemanticFinder(cache, store, fleet, clock, self.log)
         forwarder = Forwarder(fleet, self.queues, self._signer, clock)
         pipeline = Pipeline(store, cache, self.semantic, fleet, forwarder, reporter)
-        routes = public_routes(store, self._client, erase_tenant, self._signer, self.drain)
+        routes = public_routes(store, ModelCatalog(self._client), erase_tenant, self._signer, self.drain)
         inference = InferenceRoutes(routes, pipeline, settings.max_body_bytes)
         tenants = TenantMiddleware(inference, self._current, self.drain, reporter, settings.trusted_proxies)
         self._public = with_cors(tenants, settings.cors_origins)
@@ -108,8 +110,9 @@ class Gateway:
 
         adopt(self._current())
         stack.push_async_callback(self._overview.publish)
+        stack.callback(self.semantic.close)
         for work in (self._store, retention, self.semantic, self._vitals, self._overview):
-            stack.callback(loop.create_task(work.run()).cancel)
+            stack.callback(start_supervised(type(work).__name__, work.run, self.log).cancel)
         self.policy.start(on_reload, on_rejection)
         stack.callback(self.policy.stop)
 

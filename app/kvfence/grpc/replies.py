@@ -1,7 +1,6 @@
 """Caches the replies of unary methods, in the tenant's partition."""
 
 import asyncio
-import contextvars
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -14,6 +13,7 @@ from kvfence.grpc.call import Call, code_set_on
 from kvfence.grpc.methods import string_spots
 from kvfence.grpc.service import Service, Terms
 from kvfence.store.opening import open_store
+from kvfence.telemetry.tasks import start_supervised
 
 
 class ReplyCache:
@@ -32,7 +32,7 @@ class ReplyCache:
 
         service.on_reload = apply
         apply(service.terms.current)
-        self._retaining = loop.create_task(retention.run(), context=contextvars.Context())
+        self._retaining = start_supervised("Retention", retention.run, service.reporter.log)
 
     async def answer(self, call: Call, request: Any, context: Any, handle: Callable[[], Awaitable[Any]]) -> Any:
         """The request has been sanitized, and still holds the client's own salt, if any."""

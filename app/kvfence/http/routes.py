@@ -13,15 +13,14 @@ from kvfence.pipeline.exchange import Exchange
 from kvfence.pipeline.overview import holdings_of
 from kvfence.store.contract import Store
 from kvfence.tenancy.assertions import Signer
-from kvfence.upstream.catalog import models_for
-from kvfence.upstream.client import UpstreamClient
+from kvfence.upstream.catalog import ModelCatalog
 from kvfence.upstream.routing import model_not_found
 
 
-def public_routes(store: Store, client: UpstreamClient, erase: Erase, signer: Signer, drain: Drain) -> FastAPI:
+def public_routes(store: Store, catalog: ModelCatalog, erase: Erase, signer: Signer, drain: Drain) -> FastAPI:
     app = bare_app("kvfence")
     _add_health(app, drain)
-    _add_models(app, client)
+    _add_models(app, catalog)
     _add_cache(app, store, erase)
     app.get("/.well-known/jwks.json", summary="The key that signs assertions of the tenant")(signer.jwks)
     describe_inference(app)
@@ -59,17 +58,17 @@ def _add_health(app: FastAPI, drain: Drain) -> None:
         return {"status": "ok"}
 
 
-def _add_models(app: FastAPI, client: UpstreamClient) -> None:
+def _add_models(app: FastAPI, catalog: ModelCatalog) -> None:
     @app.get("/v1/models", summary="List the models that this tenant may use")
     async def list_models(request: Request) -> dict[str, Any]:
         exchange = _exchange(request)
-        return {"object": "list", "data": await models_for(client, exchange.snapshot.router, exchange.tenant)}
+        return {"object": "list", "data": await catalog.models_for(exchange.snapshot.router, exchange.tenant)}
 
     @app.get("/v1/models/{id:path}", summary="Describe one model")
     async def get_model(request: Request, id: str) -> dict[str, Any]:
         exchange = _exchange(request)
         exchange.tenant.require_model(id)
-        for model in await models_for(client, exchange.snapshot.router, exchange.tenant):
+        for model in await catalog.models_for(exchange.snapshot.router, exchange.tenant):
             if model["id"] == id:
                 return model
         raise model_not_found()

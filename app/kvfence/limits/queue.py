@@ -2,10 +2,13 @@
 
 Each tenant has a virtual clock that runs by its tokens over its weight, and a free slot goes to the one
 furthest behind. No clock counts as behind the last one served, so an idle tenant saves nothing up.
+
+A slot cannot be taken back, so the last eighth go only to tenants that hold fewer slots than are still free.
 """
 
 import asyncio
 import itertools
+import math
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
@@ -16,8 +19,8 @@ from kvfence.errors import RequestError
 from kvfence.tenancy.tenant import Tenant
 
 MAX_WAITING = 1024
-MAX_WAITING_BYTES = 256 * 2**20
 MAX_WAIT_SECONDS = 300
+RESERVED_SHARE = 1 / 8
 
 
 @dataclass(eq=False, slots=True)
@@ -25,7 +28,6 @@ class Turn:
     tokens: int
     """An estimate, which its holder corrects."""
     weight: float
-    size: int
     waited: float = 0
 
 
@@ -34,7 +36,7 @@ class _Lane:
     clock: float = 0
     last_served: int = 0
     waiting: dict[Turn, asyncio.Future[None]] = field(default_factory=dict)
-    bytes: int = 0
+    running: int = 0
 
 
 class FairQueue:
@@ -52,12 +54,11 @@ class FairQueue:
 
     async def enter(self, tenant: str, turn: Turn) -> None:
         lane = self._lanes[tenant]
-        if self.running < self.capacity and not self._backlogged:
+        if not self._backlogged and self._may_start(lane):
             return self._start(lane, turn)
-        if len(lane.waiting) >= MAX_WAITING or (lane.waiting and lane.bytes + turn.size > MAX_WAITING_BYTES):
+        if len(lane.waiting) >= MAX_WAITING:
             raise _busy("queue_full", "This tenant has too many requests waiting for the upstream.")
         granted = lane.waiting[turn] = asyncio.get_running_loop().create_future()
-        lane.bytes += turn.size
         self._backlogged.add(lane)
         self._fill_slots()
         began = time.monotonic()
@@ -72,7 +73,9 @@ class FairQueue:
             raise _busy("queue_timeout", f"The request waited {MAX_WAIT_SECONDS} s for the upstream.")
 
     def leave(self, tenant: str, turn: Turn, estimate: int) -> None:
-        self._lanes[tenant].clock += (turn.tokens - estimate) / turn.weight
+        lane = self._lanes[tenant]
+        lane.clock += (turn.tokens - estimate) / turn.weight
+        lane.running -= 1
         self.running -= 1
         self._fill_slots()
 
@@ -83,9 +86,13 @@ class FairQueue:
         else:
             self._unlist(self._lanes[tenant], turn)
 
+    def _may_start(self, lane: _Lane) -> bool:
+        free = self.capacity - self.running
+        return free > math.ceil(self.capacity * RESERVED_SHARE) or lane.running < free
+
     def _fill_slots(self) -> None:
-        while self._backlogged and self.running < self.capacity:
-            lane = min(self._backlogged, key=lambda lane: (max(lane.clock, self._now), lane.last_served))
+        while self.running < self.capacity and (eligible := list(filter(self._may_start, self._backlogged))):
+            lane = min(eligible, key=lambda lane: (max(lane.clock, self._now), lane.last_served))
             turn, granted = next(iter(lane.waiting.items()))
             self._unlist(lane, turn)
             self._start(lane, turn)
@@ -94,11 +101,11 @@ class FairQueue:
     def _start(self, lane: _Lane, turn: Turn) -> None:
         self._now = max(lane.clock, self._now)
         lane.clock, lane.last_served = self._now + turn.tokens / turn.weight, next(self._order)
+        lane.running += 1
         self.running += 1
 
     def _unlist(self, lane: _Lane, turn: Turn) -> None:
         del lane.waiting[turn]
-        lane.bytes -= turn.size
         if not lane.waiting:
             self._backlogged.discard(lane)
 
@@ -108,8 +115,8 @@ class Queues:
         self.by_upstream: defaultdict[str, FairQueue] = defaultdict(FairQueue)
 
     @asynccontextmanager
-    async def turn(self, upstream: str, capacity: int, tenant: Tenant, tokens: int, size: int) -> AsyncIterator[Turn]:
-        queue, turn = self.by_upstream[upstream], Turn(tokens, tenant.limit_policy.weight, size)
+    async def turn(self, upstream: str, capacity: int, tenant: Tenant, tokens: int) -> AsyncIterator[Turn]:
+        queue, turn = self.by_upstream[upstream], Turn(tokens, tenant.limit_policy.weight)
         queue.capacity = capacity
         await queue.enter(tenant.id, turn)
         try:

@@ -1,16 +1,18 @@
 """Takes a miss to the engine: queue, isolate, forward."""
 
 import time
+from contextlib import AbstractAsyncContextManager
 
 from kvfence.cache.responses import Lookup
 from kvfence.errors import RequestError, UpstreamError
-from kvfence.limits.queue import Queues
+from kvfence.limits.queue import Queues, Turn
 from kvfence.limits.ticket import Ticket
 from kvfence.pipeline.exchange import Exchange
 from kvfence.pipeline.intake import Vetted
 from kvfence.pipeline.relay import Answer, read_answer
 from kvfence.store.contract import Clock
 from kvfence.tenancy.assertions import ASSERTION_HEADER, Signer
+from kvfence.tenancy.tenant import Tenant
 from kvfence.upstream.fence import Fenced
 from kvfence.upstream.fleet import Fleet
 from kvfence.upstream.isolation import Outbound
@@ -25,13 +27,14 @@ class Forwarder:
         self._signer = signer
         self._clock = clock
 
+    def turn(self, tenant: Tenant, upstream: Upstream, tokens: int) -> AbstractAsyncContextManager[Turn]:
+        return self._queues.turn(upstream.name, upstream.policy.max_concurrency, tenant, tokens)
+
     async def forward(self, exchange: Exchange, request: Vetted, lookup: Lookup, ticket: Ticket) -> Answer:
         reserved, ticket.spent, left = ticket.spent, 0, time.perf_counter()
         upstream, tenant, began = request.upstream, exchange.tenant, False
         try:
-            async with self._queues.turn(
-                upstream.name, upstream.policy.max_concurrency, tenant, ticket.estimate, request.size
-            ) as turn:
+            async with self.turn(tenant, upstream, ticket.estimate) as turn:
                 exchange.record.measures.queue_wait = turn.waited
                 outbound, ticket.spent = await self._outbound(exchange, request, lookup), reserved
                 async with self._fleet.open(upstream, outbound) as (reply, fenced):

@@ -1,5 +1,7 @@
 """The order of the steps."""
 
+from functools import partial
+
 import orjson
 
 from kvfence.cache.outcome import Outcome, Reason, cache_status
@@ -68,7 +70,8 @@ class Pipeline:
     async def _look_up(self, exchange: Exchange, request: Vetted, lookup: Lookup, ticket: Ticket) -> None:
         record, headers = exchange.record, exchange.responder.headers
         await self._admitter.admit(lookup, ticket, request.call.streamed)
-        await self._semantic.look_up(lookup, request.call, request.id_of, exchange.snapshot.semantic)
+        turn = partial(self._forwarder.turn, exchange.tenant)
+        await self._semantic.look_up(lookup, request.call, request.id_of, exchange.snapshot.semantic, turn)
         record.cache, record.cache_reason = lookup.outcome, lookup.reason
         record.measures.elsewhere += ticket.waited
         headers.update(ticket.headers())

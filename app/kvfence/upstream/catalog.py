@@ -1,8 +1,11 @@
 """The models that a tenant can use, as the upstreams list them."""
 
 import asyncio
+import contextvars
+import time
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 from kvfence.errors import UpstreamError
 from kvfence.protocol.reading import Json
@@ -11,6 +14,7 @@ from kvfence.upstream.client import UpstreamClient, invalid_reply
 from kvfence.upstream.routing import Router, Upstream, replica_urls
 
 LIST_SECONDS = 10
+CACHED_SECONDS = 5
 # Engines also list such things as the path of the weights.
 _PUBLIC_FIELDS = ("id", "object", "created", "owned_by", "max_model_len")
 
@@ -69,26 +73,46 @@ def _with_aliases(models: list[Json], aliases: Mapping[str, str]) -> list[Json]:
     return [*(model for model in models if model["id"] not in aliases), *aliased]
 
 
-async def models_for(client: UpstreamClient, router: Router, tenant: Tenant) -> list[Json]:
-    """An upstream that is down is left out, unless all are."""
-    failures: list[UpstreamError] = []
+class _Listing(NamedTuple):
+    upstream: Upstream
+    expires: float
+    models: asyncio.Task[list[Json] | UpstreamError]
 
-    async def served_by(upstream: Upstream) -> list[Json]:
+
+class ModelCatalog:
+    """Asks an upstream for its models at most once in `CACHED_SECONDS`, however many tenants ask."""
+
+    def __init__(self, client: UpstreamClient) -> None:
+        self._client = client
+        self._listings: dict[str, _Listing] = {}
+
+    async def models_for(self, router: Router, tenant: Tenant) -> list[Json]:
+        """An upstream that is down is left out, unless all are."""
+        upstreams = list(router.open_to(tenant))
+        listings = await asyncio.gather(*[asyncio.shield(self._listing(upstream).models) for upstream in upstreams])
+        failures = [one for one in listings if isinstance(one, UpstreamError)]
+        if failures and len(failures) == len(listings):
+            first = failures[0]
+            raise UpstreamError(first.status, first.code, first.message, headers=first.headers)
+        return [
+            {name: model[name] for name in _PUBLIC_FIELDS if name in model}
+            for upstream, models in zip(upstreams, listings, strict=True)
+            if isinstance(models, list)
+            for model in models
+            if tenant.may_use(model["id"], is_adapter(model)) and router.find(tenant, model["id"]) is upstream
+        ]
+
+    def _listing(self, upstream: Upstream) -> _Listing:
+        known, now = self._listings.get(upstream.name), time.monotonic()
+        if known is None or known.upstream is not upstream or (known.expires <= now and known.models.done()):
+            models = asyncio.create_task(self._fetch(upstream), context=contextvars.Context())
+            known = self._listings[upstream.name] = _Listing(upstream, now + CACHED_SECONDS, models)
+        return known
+
+    async def _fetch(self, upstream: Upstream) -> list[Json] | UpstreamError:
         for url in upstream.policy.url:
             try:
-                models = _with_aliases(await models_at(client, upstream, url), upstream.policy.aliases)
+                return _with_aliases(await models_at(self._client, upstream, url), upstream.policy.aliases)
             except UpstreamError as error:
                 failure = error
-            else:
-                return [
-                    {name: one[name] for name in _PUBLIC_FIELDS if name in one}
-                    for one in models
-                    if tenant.may_use(one["id"], is_adapter(one)) and router.find(tenant, one["id"]) is upstream
-                ]
-        failures.append(failure)
-        return []
-
-    listings = await asyncio.gather(*map(served_by, router.open_to(tenant)))
-    if failures and len(failures) == len(listings):
-        raise failures[0]
-    return [model for listing in listings for model in listing]
+        return failure

@@ -1,8 +1,8 @@
 """The live state of every upstream, which outlasts policy reloads."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 
 from kvfence.errors import RequestError, UpstreamError
 from kvfence.telemetry.reporter import Reporter
@@ -13,6 +13,9 @@ from kvfence.upstream.replicas import Replica, Replicas
 from kvfence.upstream.routing import Router, Upstream
 from kvfence.upstream.survey import Survey
 from kvfence.upstream.watch import Watch
+
+TakeTurn = Callable[[Upstream, int], AbstractAsyncContextManager[object]]
+"""Waits in an upstream's queue, on one tenant's behalf, for a call of so many tokens."""
 
 
 class Fleet:
@@ -99,7 +102,9 @@ class Fleet:
         former, self.by_upstream = self.by_upstream, {}
         for name, survey in self._surveys.items():
             key = name, survey.upstream.engine_name
-            self.by_upstream[key] = former.pop(key) if key in former else Replicas(survey, self._watch)
+            self.by_upstream[key] = (
+                former.pop(key) if key in former else Replicas(survey, self._watch, self._reporter.log)
+            )
             self.by_upstream[key].follow(survey)
         for replicas in former.values():
             replicas.stop()

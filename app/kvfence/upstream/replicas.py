@@ -1,7 +1,6 @@
 """One upstream's replicas: who they are, and the order in which a conversation tries them."""
 
 import asyncio
-import contextvars
 import hashlib
 import time
 from collections.abc import Callable, Iterable
@@ -9,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from kvfence.protocol.call import Call
+from kvfence.telemetry.logs import Log
+from kvfence.telemetry.tasks import start_supervised
 from kvfence.upstream.routing import Upstream, replica_urls
 from kvfence.upstream.survey import Survey
 from kvfence.upstream.watch import Watch
@@ -46,12 +47,13 @@ class Replica:
 
 
 class Replicas:
-    def __init__(self, survey: Survey, watch: Callable[[Survey, str], Watch]) -> None:
+    def __init__(self, survey: Survey, watch: Callable[[Survey, str], Watch], log: Log) -> None:
         self.by_url: dict[str, Replica] = {}
         self._survey = survey
         self.upstream: Upstream = survey.upstream
         self.looked_up = asyncio.Event()
         self._watch = watch
+        self._log = log
         self._resolver: asyncio.Task[None] | None = None
 
     def follow(self, survey: Survey) -> None:
@@ -65,7 +67,7 @@ class Replicas:
                 self._become(())
                 self.looked_up.clear()
             self._become(list(self.by_url))
-            self._resolver = asyncio.create_task(self._keep_resolving(), context=contextvars.Context())
+            self._resolver = start_supervised("Resolver", self._keep_resolving, self._log)
         else:
             self._become(upstream.policy.url)
             self.looked_up.set()

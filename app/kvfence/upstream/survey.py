@@ -12,6 +12,7 @@ from kvfence.protocol.engines import AUTO, recognised
 from kvfence.protocol.reading import UnknownField
 from kvfence.sanitize.vocabulary import Vocabulary
 from kvfence.telemetry.logs import Log
+from kvfence.telemetry.tasks import start_supervised
 from kvfence.upstream.catalog import is_adapter, models_everywhere
 from kvfence.upstream.client import ShapeChecked, UpstreamClient, suppress_lasting_errors
 from kvfence.upstream.request_fields import RequestFields, request_fields
@@ -52,7 +53,7 @@ class Survey:
 
     def start(self, on_new_engine: Callable[[], None]) -> None:
         self._on_new_engine = on_new_engine
-        self._task = asyncio.create_task(self._run(), context=contextvars.Context())
+        self._task = start_supervised("Survey", self._run, self._log)
         asyncio.get_running_loop().call_later(FIRST_ROUND_SECONDS, self._ready.set)
 
     def stop(self) -> None:

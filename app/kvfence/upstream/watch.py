@@ -1,16 +1,15 @@
 """Keeps one replica's canary verdicts up to date, and admits requests by them."""
 
 import asyncio
-import contextvars
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 from kvfence.errors import RequestError, UpstreamError
 from kvfence.protocol.api import Api
 from kvfence.protocol.apis import APIS
 from kvfence.telemetry.reporter import Reporter
+from kvfence.telemetry.tasks import start_supervised
 from kvfence.upstream.canary.caller import Caller
 from kvfence.upstream.canary.check import check
 from kvfence.upstream.canary.verdict import Channel, State, Verdict
@@ -77,7 +76,7 @@ class Watch:
         self._stopped = self._cannot_list = False
         self._doubts = 0
         self._tasks: set[asyncio.Task[None]] = set()
-        self._spawn(self._keep_listing())
+        self._spawn(self._keep_listing)
 
     @property
     def is_down(self) -> bool:
@@ -157,7 +156,7 @@ class Watch:
         elif not self._stopped and (self._is_listed(model) or self._unlisted() < MAX_UNLISTED):
             subject = Subject(model, APIS[api.fenced_as], channel)
             self.subjects[subject.key] = subject
-            self._spawn(self._keep_checking(subject))
+            self._spawn(lambda: self._keep_checking(subject))
         return subject
 
     def _unlisted(self) -> int:
@@ -243,8 +242,15 @@ class Watch:
         assert self._upstream.canary is not None
         return self._upstream.canary.interval_seconds
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work, context=contextvars.Context())
+    def _spawn(self, work: Callable[[], Awaitable[None]]) -> None:
+        async def doubting_on_crash() -> None:
+            try:
+                await work()
+            except Exception:
+                self.doubt()  # A proof stands only while it is being checked.
+                raise
+
+        task = start_supervised("Canary", doubting_on_crash, self._reporter.log)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 

@@ -10,8 +10,9 @@ from kvfence.cache.semantic.index import Vector
 from kvfence.meaning.local import LocalEmbedder
 from kvfence.protocol.apis import APIS
 from kvfence.protocol.call import parse_call
+from kvfence.sanitize.vocabulary import estimate_tokens
 from kvfence.upstream.client import ShapeChecked
-from kvfence.upstream.fleet import Fleet
+from kvfence.upstream.fleet import Fleet, TakeTurn
 from kvfence.upstream.isolation import Outbound
 from kvfence.upstream.routing import Upstream
 
@@ -29,11 +30,14 @@ class RemoteEmbedder:
     def identity(self) -> bytes:
         return repr((*self.upstream.identity, self.model)).encode()
 
-    async def embed(self, fleet: Fleet, question: str, salt: str) -> Vector | None:
+    async def embed(self, fleet: Fleet, turn: TakeTurn, question: str, salt: str) -> Vector | None:
         if len(question) > MAX_REMOTE_CHARS:
             return None
         call = parse_call(_EMBEDDINGS, orjson.dumps({"model": self.model, "input": question}))
-        async with fleet.open(self.upstream, Outbound(call, [0], "", salt)) as (reply, _):
+        async with (
+            turn(self.upstream, estimate_tokens([question])),
+            fleet.open(self.upstream, Outbound(call, [0], "", salt)) as (reply, _),
+        ):
             answer = await reply.json()
         with ShapeChecked():
             found = answer["data"][0]["embedding"]

@@ -22,7 +22,7 @@ from kvfence.meaning.language import is_comparable
 from kvfence.store.contract import Clock, Store
 from kvfence.telemetry.logs import Log
 from kvfence.tenancy.offload import Offloader
-from kvfence.upstream.fleet import Fleet
+from kvfence.upstream.fleet import Fleet, TakeTurn
 
 LOOKUP_SECONDS = 2.0
 MAX_LOOKUPS_PER_TENANT = 32
@@ -55,7 +55,7 @@ class SemanticEngine:
         self._in_flight: Counter[str] = Counter()
         self._quiet_until = 0.0
 
-    async def look_up(self, lookup: Lookup, question: Query, models: Models) -> None:
+    async def look_up(self, lookup: Lookup, question: Query, models: Models, turn: TakeTurn) -> None:
         """Turns the miss into a hit, or leaves it with the note to store. Any failure leaves it a plain miss."""
         namespace = lookup.scope.namespace
         if self._in_flight[namespace] >= MAX_LOOKUPS_PER_TENANT or not is_comparable(question.text):
@@ -63,7 +63,7 @@ class SemanticEngine:
         self._in_flight[namespace] += 1
         try:
             async with asyncio.timeout(LOOKUP_SECONDS):
-                await self._look_up(lookup, question, models)
+                await self._look_up(lookup, question, models, turn)
         except Exception as error:
             if self._clock() >= self._quiet_until:
                 self._quiet_until = self._clock() + _COMPLAIN_EVERY_SECONDS
@@ -76,9 +76,9 @@ class SemanticEngine:
         self.shelf.keep_only({})
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    async def _look_up(self, lookup: Lookup, question: Query, models: Models) -> None:
+    async def _look_up(self, lookup: Lookup, question: Query, models: Models, turn: TakeTurn) -> None:
         scope, generation = lookup.scope, lookup.generation
-        vector = await self._embed(lookup, question.text, models.embedder)
+        vector = await self._embed(lookup, question.text, models.embedder, turn)
         if vector is None:
             return
         feed = scope.entry_id(b"feed", models.embedder.identity)
@@ -99,9 +99,10 @@ class SemanticEngine:
             if lookup.outcome is Outcome.MISS and not lookup.reason:
                 index.remove(row.entry_id)
 
-    async def _embed(self, lookup: Lookup, text: str, embedder: Embedder) -> Vector | None:
+    async def _embed(self, lookup: Lookup, text: str, embedder: Embedder, turn: TakeTurn) -> Vector | None:
         if isinstance(embedder, RemoteEmbedder):
-            return await embedder.embed(self._fleet, text, lookup.scope.engine_salt(lookup.generation, self._clock()))
+            salt = lookup.scope.engine_salt(lookup.generation, self._clock())
+            return await embedder.embed(self._fleet, turn, text, salt)
         return await self._in_thread(lookup, lambda: embedder.embed(text))
 
     async def _in_thread(self, lookup: Lookup, work: Callable[[], Result]) -> Result:

@@ -12,7 +12,7 @@ from kvfence.store.contract import Clock, Store
 from kvfence.telemetry.logs import Log
 from kvfence.tenancy.scope import Scope
 from kvfence.tenancy.tenant import Tenant
-from kvfence.upstream.fleet import Fleet
+from kvfence.upstream.fleet import Fleet, TakeTurn
 
 if TYPE_CHECKING:
     from kvfence.cache.semantic.engine import SemanticEngine
@@ -25,7 +25,9 @@ class SemanticFinder:
         self._parts = (cache, store, fleet, clock, log)
         self.engine: SemanticEngine | None = None
 
-    async def look_up(self, lookup: Lookup, call: Call, id_of: Callable[[bytes], str], models: Models | None) -> None:
+    async def look_up(
+        self, lookup: Lookup, call: Call, id_of: Callable[[bytes], str], models: Models | None, turn: TakeTurn
+    ) -> None:
         """For a request that the exact cache did not answer."""
         wanted = lookup.scope.policy.semantic and lookup.outcome in (Outcome.MISS, Outcome.REQUEST)
         if not (models and wanted) or lookup.reason is Reason.STORE_UNAVAILABLE or not (asked := call.question()):
@@ -34,7 +36,7 @@ class SemanticFinder:
 
         self.engine = self.engine or SemanticEngine(*self._parts)
         text, rest = asked
-        await self.engine.look_up(lookup, Query(text, id_of(b"context " + rest)), models)
+        await self.engine.look_up(lookup, Query(text, id_of(b"context " + rest)), models, turn)
 
     def apply(self, tenants: Iterable[Tenant]) -> None:
         if self.engine:
@@ -42,11 +44,11 @@ class SemanticFinder:
             self.engine.shelf.keep_only({scope.namespace: scope for scope in scopes})
 
     async def run(self) -> None:
-        try:
-            while True:
-                await asyncio.sleep(SWEEP_SECONDS)
-                if self.engine:
-                    await self.engine.shelf.sweep()
-        finally:
+        while True:
+            await asyncio.sleep(SWEEP_SECONDS)
             if self.engine:
-                self.engine.close()
+                await self.engine.shelf.sweep()
+
+    def close(self) -> None:
+        if self.engine:
+            self.engine.close()
