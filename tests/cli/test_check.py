@@ -58,8 +58,8 @@ async def test_a_missing_default_entailment_model_is_a_warning_with_a_fix(tmp_pa
         ("0", "noeviction", "ok", "Reachable"),
         ("100mb", "noeviction", "ok", "Reachable"),
         ("100mb", "allkeys-lru", "warning", "evicts across tenants"),
-        ("20mb", "volatile-lru", "fault", "lets one tenant evict another"),
-        ("20mb", "noeviction", "fault", "fill it for the others"),
+        ("20mb", "volatile-lru", "warning", "evicts across tenants"),
+        ("20mb", "noeviction", "ok", "has 16 MiB for entries, so each tenant is sure of 6.00 MiB"),
     ],
 )
 async def test_redis_is_weighed_against_the_sum_of_the_quotas(maxmemory, eviction, level, words):
@@ -86,6 +86,16 @@ async def test_a_redis_user_must_be_able_to_do_what_the_gateway_does(rights, lev
         assert [result.level for result in found] == levels
         assert "PASSWORD" not in str(found)
         assert "fault" in levels or redis.keys() == []
+
+
+async def test_a_redis_without_maxmemory_is_weighed_against_its_host(redis_url):
+    (result,) = await check_redis(redis_url, [CachePolicy(max_bytes=2**50)])
+    assert (result.level, "Set maxmemory" in result.fix) == ("warning", True)
+
+
+async def test_the_in_process_store_is_weighed_against_the_sum_of_the_quotas():
+    (result,) = await check_redis(None, [CachePolicy()] * 4, 2**28)
+    assert (result.level, "each tenant is sure of 48 MiB" in result.finding) == ("ok", True)
 
 
 async def test_a_full_redis_is_a_fault():

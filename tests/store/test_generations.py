@@ -5,7 +5,7 @@ import secrets
 
 import pytest
 
-from kvfence.store.contract import Holdings, Written
+from kvfence.store.contract import Found, Holdings, Written
 from kvfence.store.redis import store as redis_store_module
 from kvfence.store.redis.announcements import CHANNEL
 from tests.store.support import FakeClock, keys_of, many, present, put, root_of
@@ -110,7 +110,7 @@ def earlier(redis, tenants, clock):
 
 async def test_an_earlier_releases_entries_are_read_counted_expired_and_erased(redis_store, redis, earlier, clock):
     scope, generation = earlier
-    assert await redis_store.begin(scope, ["old", "new"]) == (generation, [b"old", b"new"], True, None)
+    assert await redis_store.begin(scope, ["old", "new"]) == Found(generation, [b"old", b"new"])
     assert await redis_store.tidy(scope) == Holdings(2, 6)
     clock.now += 50
     assert await redis_store.finish(scope, generation, {"x": b"v"}) == Written(stored=1)

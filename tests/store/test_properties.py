@@ -1,6 +1,7 @@
 """Times are in hundreds of seconds, so that nothing expires by Redis's own clock while an example runs."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 import structlog
@@ -10,9 +11,13 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 
 from kvfence.store.memory import MemoryStore
 from kvfence.store.redis import RedisStore
+from kvfence.store.redis.capacity import capacity_of
+from kvfence.store.redis.store import key_of
 from tests.store.support import FakeClock, Tenants, put
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow])
+MAXMEMORY, CROWD = 16 * 2**20, 900
+"""So many tenants get a share of two entries each."""
 IDS = st.sampled_from("uvwxyz")
 LOOKUPS = st.lists(IDS, max_size=4)
 ENTRIES = st.dictionaries(IDS, st.binary(max_size=8), min_size=1, max_size=4)
@@ -28,10 +33,27 @@ TERMS = st.fixed_dictionaries(
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self, redis_url):
+    def __init__(self, redis_url, crowded):
         super().__init__()
         self.runner, self.clock, self.tenants = asyncio.Runner(), FakeClock(), Tenants()
-        self.stores = [MemoryStore(self.clock), RedisStore(redis_url, structlog.get_logger(), self.clock)]
+        in_memory = MemoryStore(self.clock, capacity_of(MAXMEMORY))
+        self.stores = [in_memory, RedisStore(redis_url, structlog.get_logger(), self.clock)]
+        if crowded:
+            self.runner.run(self.crowd())
+
+    async def crowd(self):
+        """Leaves each tenant a share of a few entries, and nothing to borrow.
+
+        The stores measure their use differently, so each is filled far past the point at which lending stops.
+        """
+        in_memory, in_redis = self.stores
+        filler = self.tenants.scope("filler", ttl_seconds=10**6)
+        await put(in_memory, filler, {"x": bytes(MAXMEMORY // 3)})
+        await in_redis.tidy(filler)
+        for number in range(CROWD):
+            idle = SimpleNamespace(namespace=f"idle{number}", policy=filler.policy)
+            in_memory._enrol(idle)
+            in_redis._capacities.enrol(key_of(idle), idle.policy)
 
     def each(self, action):
         return [self.runner.run(action(store)) for store in self.stores]
@@ -54,10 +76,10 @@ class Machine(RuleBasedStateMachine):
     def wait(self, seconds):
         self.clock.now += seconds
 
-    @rule(ids=LOOKUPS)
-    def begin(self, ids):
-        found = self.each(lambda store: store.begin(self.scope, ids))
-        assert found[0].values == found[1].values
+    @rule(ids=LOOKUPS, max_bytes=st.sampled_from([None, 0, 8]))
+    def begin(self, ids, max_bytes=None):
+        found = self.each(lambda store: store.begin(self.scope, ids, None, max_bytes))
+        assert (found[0].values, found[0].withheld) == (found[1].values, found[1].withheld)
         assert found[1].reachable
         self.generations = {store: each.generation for store, each in zip(self.stores, found, strict=True)}
 
@@ -95,9 +117,12 @@ class Machine(RuleBasedStateMachine):
         self.runner.close()
 
 
-def test_both_stores_behave_alike(redis_url):
+@pytest.mark.parametrize(("crowded", "examples"), [(False, 60), (True, 20)])
+def test_both_stores_behave_alike(serve, crowded, examples):
+    server, redis = serve("--maxmemory", str(MAXMEMORY))
+    redis.setrange("other data", MAXMEMORY // 4 * crowded, b"!")
     run_state_machine_as_test(
-        lambda: Machine(redis_url), settings=settings(SEEDED, max_examples=60, stateful_step_count=50)
+        lambda: Machine(server.url, crowded), settings=settings(SEEDED, max_examples=examples, stateful_step_count=50)
     )
 
 

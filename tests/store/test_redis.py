@@ -145,7 +145,7 @@ async def test_a_full_redis_is_logged_once_and_can_be_erased(log, tenants):
             for _ in range(3):
                 assert await put(store, scope, {"x": b"v"}) == Written()
             assert await store.erase(scope) == Holdings(300, 300)
-    assert log.events == ["store_unavailable"]
+    assert log.events == ["store_full"]
 
 
 async def test_lost_scripts_and_connections_go_unnoticed(log, redis_url, redis, tenants):

@@ -1,28 +1,28 @@
-"""Whether Redis stores and returns an entry, and whether its memory settings let one tenant push out another."""
+"""Whether Redis stores and returns an entry, and how much of the store each tenant can count on."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from kvfence.check.result import Result
 from kvfence.errors import ConfigError
 from kvfence.policy.models import CachePolicy
+from kvfence.store.memory import DEFAULT_CAPACITY
+from kvfence.store.redis.capacity import capacity_of
 from kvfence.store.redis.inspection import TrialError, memory_of_each_primary, missing_rights, try_each_primary
-
-_BOOKKEEPING_BYTES = 700
-"""Per entry: its key, its record and its places in two sorted sets."""
-_ALLOCATOR_SLACK = 1.25
+from kvfence.store.shares import Quotas, cost_of_quota
 
 
-async def check_redis(url: str | None, quotas: Iterable[CachePolicy]) -> list[Result]:
-    needed = sum(
-        quota.max_bytes * _ALLOCATOR_SLACK + quota.max_entries * _BOOKKEEPING_BYTES
-        for quota in quotas
-        if quota.max_entries
-    )
+async def check_redis(
+    url: str | None, quotas: Iterable[CachePolicy], memory_bytes: int = DEFAULT_CAPACITY
+) -> list[Result]:
+    costs = [cost_of_quota(quota) for quota in quotas]
     if url is None:
-        return [Result("store", "ok", f"In this process, where the quotas could take {_mib(needed)}.")]
+        return [Result("store", "ok", f"In this process. {_sizes(costs, memory_bytes)}")]
     try:
         primaries = await memory_of_each_primary(url)
+        if any(map(_is_full, primaries)):
+            finding = "It uses over four fifths of its maxmemory, so no tenant's cache can grow."
+            return [Result("redis", "fault", finding, "Raise maxmemory, or move other data out of this Redis.")]
         await try_each_primary(url)
         missing = await missing_rights(url)
     except TrialError as error:
@@ -34,7 +34,9 @@ async def check_redis(url: str | None, quotas: Iterable[CachePolicy]) -> list[Re
                 "redis", "fault", str(error), "Check KVFENCE_REDIS_URL, its user's rights, and that Redis is running."
             )
         ]
-    return [*(_judge(memory, needed / len(primaries)) for memory in primaries), *map(_lacking, missing)]
+    # The tenants of a Cluster are taken to be spread evenly over its shards.
+    judged = [_judge(memory, costs[shard :: len(primaries)]) for shard, memory in enumerate(primaries)]
+    return [*judged, *map(_lacking, missing)]
 
 
 def _lacking(rights: str) -> Result:
@@ -42,20 +44,34 @@ def _lacking(rights: str) -> Result:
     return Result("redis", "warning", finding, f"Grant {rights}.")
 
 
-def _judge(memory: Mapping[str, Any], needed: float) -> Result:
+def _is_full(memory: Mapping[str, Any]) -> bool:
+    limit = int(memory.get("maxmemory", 0))
+    used = int(memory.get("used_memory", 0)) - int(memory.get("mem_not_counted_for_evict", 0))
+    return limit > 0 and used > capacity_of(limit)
+
+
+def _judge(memory: Mapping[str, Any], costs: Sequence[int]) -> Result:
     limit, policy = int(memory.get("maxmemory", 0)), memory.get("maxmemory_policy", "noeviction")
-    room = limit or int(memory.get("total_system_memory", 0))
-    sizes = f"The quotas need up to {_mib(needed)}, and it has {_mib(room)}"
-    evicts = limit and policy != "noeviction"
-    if room and needed > room:
-        harm = f"{policy} lets one tenant evict another" if evicts else "some tenants can fill it for the others"
-        fix = f"Give it a maxmemory of {_mib(needed)} and noeviction, or lower max_bytes in cache_policy."
-        return Result("redis", "fault" if limit else "warning", f"{sizes}, so {harm}.", fix)
-    if evicts:
-        finding = f"{sizes}. If other data fills it, {policy} evicts across tenants."
+    host = int(memory.get("total_system_memory", 0))
+    if not limit and 0 < host < sum(costs):
+        finding = f"It has no maxmemory, and the quotas need up to {_mib(sum(costs))} of its host's {_mib(host)}."
+        return Result("redis", "warning", finding, "Set maxmemory, and the tenants will share that evenly.")
+    sizes = _sizes(costs, capacity_of(limit)) if limit else f"The quotas need up to {_mib(sum(costs))}."
+    if limit and policy != "noeviction":
+        finding = f"{sizes} If other data fills it, {policy} evicts across tenants."
         return Result("redis", "warning", finding, "Set maxmemory-policy to noeviction.")
-    return Result("redis", "ok", f"Reachable, and a trial entry was written, read and erased. {sizes}.")
+    return Result("redis", "ok", f"Reachable, and a trial entry was written, read and erased. {sizes}")
+
+
+def _sizes(costs: Sequence[int], capacity: int) -> str:
+    sizes = f"The quotas need up to {_mib(sum(costs))}, and it has {_mib(capacity)} for entries"
+    if sum(costs) <= capacity:
+        return f"{sizes}."
+    quotas = Quotas()
+    for number, cost in enumerate(costs):
+        quotas.set(str(number), cost)
+    return f"{sizes}, so each tenant is sure of {_mib(quotas.share_of(capacity).even)}."
 
 
 def _mib(size: float) -> str:
-    return f"{size / 2**20:,.0f} MiB"
+    return f"{size / 2**20:,.{0 if size >= 10 * 2**20 else 2}f} MiB"

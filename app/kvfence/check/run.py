@@ -30,7 +30,8 @@ async def results(policy_path: Path | None) -> AsyncIterator[Result]:
     yield Result("policy", "ok", f"Tenants: {len(policy.tenants)}. Upstreams: {len(policy.upstreams)}.")
     if snapshot.semantic and snapshot.semantic.warning:
         yield Result("semantic", "warning", snapshot.semantic.warning, WARNING_FIX)
-    for result in await check_redis(settings.redis_url, map(policy.cache_policy_of, policy.tenants)):
+    quotas = map(policy.cache_policy_of, policy.tenants)
+    for result in await check_redis(settings.redis_url, quotas, settings.store_memory):
         yield result
     for result in await check_upstreams(snapshot.router):
         yield result

@@ -6,6 +6,8 @@ A tenant's quota, TTL and eviction order come with each call, as `scope.policy`,
 - `lru` evicts the entry least recently written or hit, `fifo` the one written first, and `lfu` the one with the fewest
   hits, and among those the least recently used. Writing an id again makes a new entry.
 - An entry's size is the length of its value, and of its note if it has one. The two live and die together.
+- Where the quotas do not fit the store, a write also holds its tenant to a share (see `shares`), at the cost of that
+  tenant's entries alone. A share is kept for each tenant that has written or been tidied.
 """
 
 from collections.abc import Callable, Mapping, Sequence

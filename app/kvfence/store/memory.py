@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import itertools
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from kvfence.policy.models import CachePolicy
 from kvfence.store.claims import Claim, Settlement
 from kvfence.store.contract import Clock, Found, Health, Holdings, Note, Page, Written
 from kvfence.store.meters import Meters
+from kvfence.store.shares import Quotas, cost_of, cost_of_quota
 from kvfence.store.terms import MAX_HITS, new_generation, now_ms, ttl_ms
 from kvfence.tenancy.scope import Scope
 
@@ -60,6 +62,10 @@ class _Shelf:
         return Holdings(len(self.entries), self._bytes)
 
     @property
+    def cost(self) -> int:
+        return cost_of(len(self.entries), self._bytes)
+
+    @property
     def next_due_ms(self) -> int:
         return self._by_due[0][0]
 
@@ -73,7 +79,7 @@ class _Shelf:
         if policy.eviction != former.eviction:
             self._by_rank = SortedList(map(self._rank, self.entries.values()))
         self.expire(now)
-        return self._make_room(0, 0)
+        return self._make_room(0, 0, math.inf)
 
     def expire(self, now: int) -> None:
         while self.entries and self.next_due_ms <= now:
@@ -94,14 +100,14 @@ class _Shelf:
         notes = [(entry_id, note.value) for _, _, entry_id in listed if (note := self.entries[entry_id].note)]
         return Page(listed[-1][1] if listed else after, notes, more=len(listed) == _PAGE)
 
-    def admits(self, value: bytes, note: Note | None) -> bool:
-        return self._policy.max_entries > 0 and _size(value, note) <= self._policy.max_bytes
+    def admits(self, value: bytes, note: Note | None, max_cost: int) -> bool:
+        return self._fits(1, _size(value, note), max_cost)
 
-    def put(self, entry_id: str, value: bytes, now: int, note: Note | None, position: int) -> int:
+    def put(self, entry_id: str, value: bytes, now: int, note: Note | None, position: int, max_cost: int) -> int:
         """Returns how many it evicted. Room is made first, so that the new entry is never its own victim."""
         if entry_id in self.entries:
             self._drop(entry_id)
-        evicted = self._make_room(1, _size(value, note))
+        evicted = self._make_room(1, _size(value, note), max_cost)
         tick = next(self._ticks)
         entry = self.entries[entry_id] = _Entry(entry_id, value, now, now + ttl_ms(self._policy), tick, tick)
         if note:
@@ -112,9 +118,13 @@ class _Shelf:
         self._by_due.add((entry.due_ms, entry_id))
         return evicted
 
-    def _make_room(self, entries: int, size: int) -> int:
+    def _fits(self, entries: int, size: int, max_cost: float) -> bool:
+        policy = self._policy
+        return entries <= policy.max_entries and size <= policy.max_bytes and cost_of(entries, size) <= max_cost
+
+    def _make_room(self, entries: int, size: int, max_cost: float) -> int:
         before = len(self.entries)
-        while len(self.entries) + entries > self._policy.max_entries or self._bytes + size > self._policy.max_bytes:
+        while not self._fits(len(self.entries) + entries, self._bytes + size, max_cost):
             self._drop(self._by_rank[0][2])
         return before - len(self.entries)
 
@@ -137,6 +147,9 @@ class MemoryStore:
 
     def __init__(self, clock: Clock = time.time, capacity: int = DEFAULT_CAPACITY) -> None:
         self._capacity = capacity
+        self._quotas = Quotas()
+        self._used = 0
+        """The cost of all shelves but the one that is open."""
         self._clock = clock
         self._generations: defaultdict[str, bytes] = defaultdict(new_generation)
         self._tallies: dict[str, tuple[float, Counter[str]]] = {}
@@ -176,9 +189,11 @@ class MemoryStore:
         with self._shelf(scope) as shelf:
             stored, evicted = 0, shelf.settle(scope.policy, now)
             if generation == self._generations[scope.namespace]:
+                self._enrol(scope)
+                max_cost = self._quotas.share_of(self._capacity).allowance(shelf.cost, self._used + shelf.cost)
                 for entry_id, value in entries.items():
-                    if shelf.admits(value, note):
-                        evicted += shelf.put(entry_id, value, now, note, next(self._positions))
+                    if shelf.admits(value, note, max_cost):
+                        evicted += shelf.put(entry_id, value, now, note, next(self._positions), max_cost)
                         stored += 1
             return Written(stored, evicted)
 
@@ -187,6 +202,7 @@ class MemoryStore:
         return shelf.page(feed, after) if shelf and generation == self._generations[scope.namespace] else Page(after)
 
     async def tidy(self, scope: Scope) -> Holdings:
+        self._enrol(scope)
         with self._shelf(scope) as shelf:
             shelf.settle(scope.policy, now_ms(self._clock))
             return shelf.holdings
@@ -195,6 +211,7 @@ class MemoryStore:
         self._generations[scope.namespace] = new_generation()
         self._cancel_timer(scope.namespace)
         shelf = self._shelves.pop(scope.namespace, None) or _Shelf(scope.policy)
+        self._used -= shelf.cost
         shelf.expire(now_ms(self._clock))
         return shelf.holdings
 
@@ -214,11 +231,19 @@ class MemoryStore:
         for namespace in self._shelves:
             self._cancel_timer(namespace)
         self._shelves.clear()
+        self._used = 0
+
+    def _enrol(self, scope: Scope) -> None:
+        self._quotas.set(scope.namespace, cost_of_quota(scope.policy))
 
     @contextmanager
     def _shelf(self, scope: Scope) -> Iterator[_Shelf]:
         shelf = self._shelves.get(scope.namespace) or _Shelf(scope.policy)
-        yield shelf
+        self._used -= shelf.cost
+        try:
+            yield shelf
+        finally:
+            self._used += shelf.cost
         self._watch(scope.namespace, shelf)
 
     def _watch(self, namespace: str, shelf: _Shelf) -> None:
@@ -239,7 +264,9 @@ class MemoryStore:
     def _expire(self, namespace: str) -> None:
         del self._timers[namespace]
         shelf = self._shelves[namespace]
+        self._used -= shelf.cost
         shelf.expire(now_ms(self._clock))
+        self._used += shelf.cost
         self._watch(namespace, shelf)
 
     def _cancel_timer(self, namespace: str) -> None:

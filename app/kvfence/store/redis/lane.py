@@ -5,17 +5,17 @@ import contextvars
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from redis.asyncio import Redis
 from redis.exceptions import AskError, NoScriptError, ReadOnlyError, RedisError, TryAgainError
 
 from kvfence.errors import StoreUnavailableError
-from kvfence.store.redis.pipeline import Argument, Command, run_pipeline
-from kvfence.store.redis.scripts import Script
+from kvfence.store.redis.calls import Call, CallQueue, Pending
+from kvfence.store.redis.pipeline import Command, run_pipeline
 
 MAX_WAITING = 10_000
+"""For each tenant, so that one tenant's backlog fails no other's calls."""
 
 ROUND_TRIP_SECONDS = 10
 """Bounds a pipeline whose replies trickle in, each just within the socket's timeout."""
@@ -23,19 +23,7 @@ ROUND_TRIP_SECONDS = 10
 PROBE_SECONDS = 0.25
 
 REFUSAL_SECONDS = 5
-"""A full or read-only Redis refuses only some calls, so it has recovered only when it has refused none this long."""
-
-
-@dataclass(slots=True)
-class _Call:
-    script: Script
-    keys: Sequence[str]
-    arguments: Sequence[Argument]
-    reply: asyncio.Future[Any]
-
-    def command(self, with_source: bool) -> Command:
-        head = (b"EVAL", self.script.source) if with_source else (b"EVALSHA", self.script.sha)
-        return (*head, len(self.keys), *self.keys, *self.arguments)
+"""A read-only Redis refuses only some calls, so it has recovered only when it has refused none this long."""
 
 
 class Lane:
@@ -45,28 +33,33 @@ class Lane:
     After a failure the breaker is open until a probe succeeds, so no request is spent on finding out.
     """
 
-    def __init__(self, client: Redis, on_change: Callable[[], None]) -> None:
+    def __init__(self, client: Redis, keys_for: Callable[[str], Sequence[str]], on_change: Callable[[], None]) -> None:
         self.client = client
+        self._keys_for = keys_for
         self.fault: Exception | None = None
         self._on_change = on_change
-        self._waiting: list[_Call] = []
+        self._waiting = CallQueue()
         self._sender: asyncio.Task[None] | None = None
         self._prober: asyncio.Task[None] | None = None
         self._open = False
         self._suspect_until = 0.0
 
-    async def run(self, script: Script, keys: Sequence[str], arguments: Sequence[Argument], *, insist: bool) -> Any:
+    @property
+    def is_open(self) -> bool:
+        """Whether the breaker is open, so that calls fail at once."""
+        return self._open
+
+    async def run(self, call: Call) -> Any:
         """Where a Cluster redirects the call, the reply is that error, and the script has not run."""
-        if not insist and (self._open or len(self._waiting) >= MAX_WAITING):
+        waiting = self._waiting.length_for(call.key)
+        if waiting >= 2 * MAX_WAITING or (not call.insist and (self._open or waiting >= MAX_WAITING)):
             raise StoreUnavailableError
-        if len(self._waiting) >= 2 * MAX_WAITING:
-            raise StoreUnavailableError
-        call = _Call(script, keys, arguments, asyncio.get_running_loop().create_future())
-        self._waiting.append(call)
+        reply = asyncio.get_running_loop().create_future()
+        self._waiting.add(Pending(call, reply))
         if self._sender is None or self._sender.done():
             # An empty context, so that nothing of this request reaches the task's log lines.
             self._sender = asyncio.create_task(self._send_waiting(), context=contextvars.Context())
-        return await call.reply
+        return await reply
 
     async def close(self) -> None:
         try:
@@ -82,7 +75,7 @@ class Lane:
 
     async def _send_waiting(self) -> None:
         while self._waiting:
-            calls, self._waiting = self._waiting, []
+            calls = self._waiting.take_pipeline()
             try:
                 async with asyncio.timeout(ROUND_TRIP_SECONDS):
                     if unknown := await self._exchange(calls, with_source=False):
@@ -90,7 +83,7 @@ class Lane:
             except Exception as error:  # Whatever the client raises, requests go on without the cache.
                 self._trip(error)
                 # Those behind would only wait out the same timeout again.
-                calls, self._waiting = calls + self._waiting, []
+                calls += self._waiting.take_all()
             else:
                 self._note_success()
             finally:
@@ -98,9 +91,10 @@ class Lane:
                     if not call.reply.done():
                         call.reply.set_exception(StoreUnavailableError())
 
-    async def _exchange(self, calls: list[_Call], *, with_source: bool) -> list[_Call]:
+    async def _exchange(self, calls: list[Pending], *, with_source: bool) -> list[Pending]:
         """Delivers the replies, and returns the calls whose script Redis does not have."""
-        replies = await run_pipeline(self.client.connection_pool, [call.command(with_source) for call in calls])
+        commands = [self._command(call, with_source) for call, _ in calls]
+        replies = await run_pipeline(self.client.connection_pool, commands)
         unknown, demoted = [], None
         for call, reply in zip(calls, replies, strict=True):
             if isinstance(reply, NoScriptError):
@@ -117,6 +111,11 @@ class Lane:
             await self.client.connection_pool.disconnect(inuse_connections=False)
             raise demoted
         return unknown
+
+    def _command(self, call: Call, with_source: bool) -> Command:
+        head = (b"EVAL", call.script.source) if with_source else (b"EVALSHA", call.script.sha)
+        keys = self._keys_for(call.key)
+        return (*head, len(keys), *keys, *call.arguments)
 
     def _trip(self, error: Exception) -> None:
         self._open = True

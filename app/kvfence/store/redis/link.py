@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,10 +10,9 @@ from redis.crc import key_slot
 from redis.exceptions import MovedError, RedisError
 
 from kvfence.errors import StoreUnavailableError
-from kvfence.store.redis.lane import Lane
-from kvfence.store.redis.pipeline import Argument
+from kvfence.store.redis.calls import BULK_BYTES, Call
+from kvfence.store.redis.lane import ROUND_TRIP_SECONDS, Lane
 from kvfence.store.redis.replication import Replication
-from kvfence.store.redis.scripts import Script
 from kvfence.store.redis.topology import Address, Routes, Topology
 from kvfence.telemetry.logs import Log
 
@@ -22,7 +20,10 @@ REFRESH_SECONDS = 1.0
 
 
 class Link:
-    """Each primary has a lane of its own, so a dead or slow shard holds up no other."""
+    """Each primary has a lane of its own, so a dead or slow shard holds up no other.
+
+    Large values take a second lane, where they hold up no ordinary call, and whose failure is not an outage.
+    """
 
     def __init__(self, topology: Topology, log: Log) -> None:
         self.errors = 0
@@ -35,6 +36,7 @@ class Link:
         self._log = log
         self._routes: Routes = []
         self._lanes: dict[Address, Lane] = {}
+        self._bulk_lanes: dict[Address, Lane] = {}
         self._fault: Exception | None = None
         self._watcher: asyncio.Task[None] | None = None
         self._looked = asyncio.Event()
@@ -44,6 +46,11 @@ class Link:
     def is_closed(self) -> bool:
         return self._closed
 
+    @property
+    def routes(self) -> Routes:
+        """The list is replaced, never changed. It is empty until the routes are known."""
+        return self._routes
+
     async def primaries(self) -> list[Address]:
         await self._start()
         return list(filter(None, dict.fromkeys(self._routes)))
@@ -52,13 +59,10 @@ class Link:
         """Returns a client apart from the lanes, which the caller must close."""
         return self._topology.connect(address)
 
-    async def run(self, script: Script, key: str, arguments: Sequence[Argument], *, insist: bool) -> Any:
-        """Raises `StoreUnavailableError`, in which case the script may or may not have run.
-
-        With `insist`, it is tried even while the breaker is open.
-        """
+    async def run(self, call: Call) -> Any:
+        """Raises `StoreUnavailableError`, in which case the script may or may not have run."""
         try:
-            return await self._route(script, key, arguments, insist=insist)
+            return await self._route(call)
         except StoreUnavailableError:
             self.errors += 1
             raise
@@ -83,21 +87,23 @@ class Link:
         if self._watcher is not None:
             self._watcher.cancel()
             await asyncio.wait([self._watcher])
-        await asyncio.gather(*(lane.close() for lane in self._lanes.values()))
+        await asyncio.gather(*(lane.close() for lane in (*self._lanes.values(), *self._bulk_lanes.values())))
         await self._topology.close()
 
-    async def _route(self, script: Script, key: str, arguments: Sequence[Argument], *, insist: bool) -> Any:
+    async def _route(self, call: Call) -> Any:
         if not self._routes:
             await self._start()
-        if insist and not self._routes:
+        if call.insist and not self._routes:
             await self._look_up()
         for _ in range(2):
-            reply = await self._lane_of(key).run(script, self._topology.keys_for(key), arguments, insist=insist)
+            lane = self._bulk_lane_of(call.key) if call.size > BULK_BYTES else self._lane_of(call.key)
+            reply = await lane.run(call)
             if not isinstance(reply, Exception):
                 return reply
             # ASK is never followed: the target of a migration has only some of the tenant's keys.
             if not isinstance(reply, MovedError) or not reply.host:
                 break
+            self._routes = self._routes.copy()
             self._routes[reply.slot_id] = (reply.host, reply.port)
         raise StoreUnavailableError
 
@@ -110,8 +116,17 @@ class Link:
     def _lane_of(self, key: str) -> Lane:
         address = self._address_of(key)
         if address not in self._lanes:
-            self._lanes[address] = Lane(self._topology.connect(address), self._report)
+            self._lanes[address] = Lane(self._topology.connect(address), self._topology.keys_for, self._report)
         return self._lanes[address]
+
+    def _bulk_lane_of(self, key: str) -> Lane:
+        if self._lane_of(key).is_open:
+            raise StoreUnavailableError
+        address = self._address_of(key)
+        if address not in self._bulk_lanes:
+            client = self._topology.connect(address, socket_timeout=ROUND_TRIP_SECONDS)
+            self._bulk_lanes[address] = Lane(client, self._topology.keys_for, lambda: None)
+        return self._bulk_lanes[address]
 
     async def _start(self) -> None:
         """Only the first calls wait for the routes, and for one timeout at most."""
@@ -130,8 +145,9 @@ class Link:
         while not self._closed:
             await self._look_up()
             self._looked.set()
-            for address in self._lanes.keys() - set(self._routes):
-                await self._lanes.pop(address).close()
+            for lanes in (self._lanes, self._bulk_lanes):
+                for address in lanes.keys() - set(self._routes):
+                    await lanes.pop(address).close()
             self._report()
             await asyncio.sleep(REFRESH_SECONDS)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import Self
 
-SHARED = ("generations", "shelf", "limits")
+SHARED = ("generations", "share", "shelf", "limits")
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """The store contract on Redis. Each script does a bounded amount of work, and says whether more is left."""
 
 import asyncio
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,21 +10,23 @@ from itertools import chain
 from typing import Any
 
 from kvfence.errors import StoreUnavailableError
-from kvfence.store.claims import Claim, Settlement
+from kvfence.store.claims import Admission, Claim, Settlement
 from kvfence.store.contract import Clock, Found, Health, Holdings, Note, Page, Written
 from kvfence.store.meters import Meters
 from kvfence.store.redis.announcements import listen
+from kvfence.store.redis.batches import IDS_PER_CALL, batch_length
+from kvfence.store.redis.calls import BULK_BYTES, Call
+from kvfence.store.redis.capacity import Capacities
 from kvfence.store.redis.client import client_for
 from kvfence.store.redis.generations import Generations
 from kvfence.store.redis.link import Link
 from kvfence.store.redis.pipeline import Argument
 from kvfence.store.redis.scripts import Script
-from kvfence.store.redis.wire import admission_from, claim_text, settlement_text
+from kvfence.store.redis.wire import admission_from, claim_text, settlement_text, share_text
 from kvfence.store.terms import now_ms, ttl_ms
 from kvfence.telemetry.logs import Log
 from kvfence.tenancy.scope import Scope
 
-IDS_PER_CALL = 128
 WRITE_SECONDS = 10
 UPKEEP_SECONDS = 60
 SYNC_SECONDS = 1.0
@@ -32,12 +35,12 @@ SWEEP_SECONDS = 0.5
 """What a sync may spend on deleting, since the other tenants wait for their turn meanwhile."""
 MAX_ATTEMPTS = 8
 """A call is sent again each time that it finds another generation than it named."""
-_ANY_SIZE = 2**53
 
 
 class RedisStore:
     def __init__(self, url: str, log: Log, clock: Clock = time.time) -> None:
         self._link = Link(client_for(url), log)
+        self._capacities = Capacities(lambda: self._link.routes, log)
         self._clock = clock
         self._generations = Generations(clock)
         self._unswept: set[str] = set()
@@ -57,11 +60,20 @@ class RedisStore:
     async def begin(
         self, scope: Scope, ids: Sequence[str], claim: Claim | None = None, max_bytes: int | None = None
     ) -> Found:
+        limit = math.inf if max_bytes is None else max_bytes
         try:
-            return await self._look_up(scope, ids, claim, _ANY_SIZE if max_bytes is None else max_bytes)
+            generation, admission, found = await self._look_up(scope, ids, claim, int(min(limit, BULK_BYTES)))
         except StoreUnavailableError:
             admission = self._local.admit(scope, claim, True, self._clock(), local=True) if claim else None
             return Found(self._generations.current(scope), [None] * len(ids), False, admission)
+        unsent = [(index, size) for index, size in enumerate(found) if isinstance(size, int)]
+        if (total := sum(size for _, size in unsent)) > limit:
+            return Found(generation, [None] * len(ids), True, admission, total)
+        try:
+            generation, values = await self._fetch(scope, generation, ids, unsent) if unsent else (generation, found)
+        except StoreUnavailableError:
+            return Found(generation, [None] * len(ids), False, admission)
+        return Found(generation, values, True, admission)
 
     async def renew(self, scope: Scope, claim: Claim) -> None:
         self._local.renew(scope, claim, self._clock())
@@ -77,24 +89,18 @@ class RedisStore:
         settlement: Settlement | None = None,
     ) -> Written:
         head = (generation.hex(), note.feed, note.value) if note else (generation.hex(), "", "")
-        pending: list[tuple[Argument, Argument]] = list(entries.items())
         if settlement and settlement.local:
             self._local.settle(scope, settlement, self._clock())
             # Redis may have granted the claim too, with only its reply lost.
             settlement = Settlement(settlement.id, settlement.lease)
         settling = settlement_text(scope, settlement) if settlement else ""
-        stored = evicted = 0
-        with suppress(StoreUnavailableError):
-            for _ in _rounds(WRITE_SECONDS):
-                pairs = chain.from_iterable(pending[:IDS_PER_CALL])
-                latest, (handled, wrote, displaced) = await self._run(
-                    self._finish, scope, *head, settling, len(pending), *pairs
-                )
-                stored, evicted = stored + wrote, evicted + displaced
-                del pending[:handled]
-                if not pending or latest != generation:
-                    break
-        return Written(stored, evicted)
+        if len(entries) <= IDS_PER_CALL and sum(map(len, entries.values())) <= BULK_BYTES:
+            return await self._write(scope, generation, (*head, settling), list(entries.items()))
+        # A large write can fail or run out of time by itself, and the claim must be settled all the same.
+        written = await self._write(scope, generation, (*head, ""), list(entries.items()))
+        if settling:
+            await self._write(scope, generation, (*head, settling), [])
+        return written
 
     async def notes(self, scope: Scope, generation: bytes, feed: str, after: int) -> Page:
         try:
@@ -105,8 +111,10 @@ class RedisStore:
         return Page(int(position), list(zip(ids, flat[1::2], strict=True)), bool(more))
 
     async def tidy(self, scope: Scope) -> Holdings:
+        self._capacities.enrol(key_of(scope), scope.policy)
         for _ in _rounds(UPKEEP_SECONDS):
-            _, (done, entries, size) = await self._run(self._tidy, scope)
+            _, (done, entries, size, maxmemory) = await self._run(self._tidy, scope)
+            self._capacities.observe(key_of(scope), maxmemory, is_full=False)
             if done:
                 return Holdings(entries, size)
         raise StoreUnavailableError
@@ -160,37 +168,65 @@ class RedisStore:
                 return deleted
         raise StoreUnavailableError
 
-    async def _look_up(self, scope: Scope, ids: Sequence[str], claim: Claim | None, max_bytes: int) -> Found:
-        """Several batches are measured first, since none may be sent if they are too large together."""
-        if len(ids) <= IDS_PER_CALL or max_bytes == _ANY_SIZE:
-            return await self._read(scope, ids, claim, max_bytes)
-        measured = await self._read(scope, ids, claim, -1)
-        if not measured.withheld or measured.withheld > max_bytes:
-            return measured
-        return (await self._read(scope, ids, None, max_bytes))._replace(admission=measured.admission)
+    async def _look_up(
+        self, scope: Scope, ids: Sequence[str], claim: Claim | None, max_bytes: int
+    ) -> tuple[bytes, Admission | None, list[Any]]:
+        """Finds the values, or only their sizes if they are over `max_bytes` or take more than one batch.
 
-    async def _read(self, scope: Scope, ids: Sequence[str], claim: Claim | None, max_bytes: int) -> Found:
-        """The claim goes with the last batch of ids, when it is known whether any before have missed."""
-        generations: set[bytes] = set()
-        values: list[bytes | None] = []
-        total = 0
+        The claim goes with the last batch of ids, when it is known whether any before have missed.
+        """
+        max_bytes = max_bytes if len(ids) <= IDS_PER_CALL else -1
+        found: list[Any] = []
         for start in range(0, len(ids) or 1, IDS_PER_CALL):
-            claiming = claim_text(scope, claim) if claim and start + IDS_PER_CALL >= len(ids) else ""
-            generation, (ruling, missed, size, *found) = await self._run(
-                self._begin, scope, claiming, max_bytes - total, *ids[start : start + IDS_PER_CALL]
-            )
-            if claim and claim.reserve == "on_miss" and missed:
+            if claim and claim.reserve == "on_miss" and None in found:
                 claim = claim._replace(reserve="always")
-            generations.add(generation)
-            values += found
-            total += size
-        admission = admission_from(ruling) if claim else None
-        if total > max_bytes or len(generations) > 1:
-            return Found(generation, [None] * len(ids), True, admission, total if total > max_bytes else 0)
-        return Found(generation, values, True, admission)
+            claiming = claim_text(scope, claim) if claim and start + IDS_PER_CALL >= len(ids) else ""
+            generation, (ruling, *batch) = await self._run(
+                self._begin, scope, claiming, max_bytes, *ids[start : start + IDS_PER_CALL]
+            )
+            found += batch
+        return generation, admission_from(ruling) if claim else None, found
+
+    async def _fetch(
+        self, scope: Scope, generation: bytes, ids: Sequence[str], unsent: list[tuple[int, int]]
+    ) -> tuple[bytes, list[bytes | None]]:
+        """Takes the index and size of each value. A batch that has grown since it was measured counts as missing."""
+        values: list[bytes | None] = [None] * len(ids)
+        while unsent:
+            length = batch_length(size for _, size in unsent)
+            batch, unsent = dict(unsent[:length]), unsent[length:]
+            total = sum(batch.values())
+            latest, (_, *found) = await self._run(
+                self._begin, scope, "", total, *(ids[index] for index in batch), receives=total
+            )
+            if latest != generation:
+                return latest, [None] * len(ids)
+            for index, value in zip(batch, found, strict=True):
+                values[index] = value if isinstance(value, bytes) else None
+        return generation, values
+
+    async def _write(
+        self, scope: Scope, generation: bytes, head: Sequence[Argument], pending: list[tuple[str, bytes]]
+    ) -> Written:
+        key, capacities, written = key_of(scope), self._capacities, Written()
+        capacities.enrol(key, scope.policy)
+        with suppress(StoreUnavailableError):
+            for _ in _rounds(WRITE_SECONDS):
+                largest = capacities.largest_value(key)
+                pending = [entry for entry in pending if len(entry[1]) <= largest]
+                batch: Sequence[Sequence[Argument]] = pending[: batch_length(len(value) for _, value in pending)]
+                share = share_text(capacities.maxmemory(key), capacities.share(key))
+                latest, (handled, stored, evicted, maxmemory, is_full) = await self._run(
+                    self._finish, scope, *head, share, *chain.from_iterable(batch)
+                )
+                capacities.observe(key, maxmemory, is_full)
+                written, pending = Written(written.stored + stored, written.evicted + evicted), pending[handled:]
+                if not pending or latest != generation:
+                    break
+        return written
 
     async def _run(
-        self, script: Script, scope: Scope, *arguments: Argument, insist: bool = False
+        self, script: Script, scope: Scope, *arguments: Argument, insist: bool = False, receives: int = 0
     ) -> tuple[bytes, list[Any]]:
         """Returns the tenant's generation, and the script's own reply."""
         policy, overruled = scope.policy, b""
@@ -198,7 +234,7 @@ class RedisStore:
         for _ in range(MAX_ATTEMPTS):
             generation = self._generations.current(scope)
             common = ((generation + overruled).hex(), now_ms(self._clock), *terms)
-            reply = await self._link.run(script, key_of(scope), (*common, *arguments), insist=insist)
+            reply = await self._link.run(Call(script, key_of(scope), (*common, *arguments), insist, receives))
             if isinstance(reply, list):
                 self._generations.confirm(scope, generation)
                 return generation, reply

@@ -1,6 +1,7 @@
-"""Claims and their answers as the scripts take and give them: one string each, since every argument has a cost."""
+"""Claims, rulings and shares as the scripts take and give them: one string each, since every argument has a cost."""
 
 from kvfence.store.claims import Admission, Claim, Ruling, Settlement
+from kvfence.store.shares import Share
 from kvfence.tenancy.scope import Scope
 
 
@@ -18,3 +19,7 @@ def admission_from(text: bytes) -> Admission:
 def settlement_text(scope: Scope, done: Settlement) -> str:
     tokens = done.tokens if scope.limits.tokens_per_minute else 0
     return f"{done.id} {done.lease} {tokens} {done.reserved_at} {done.refund_from}"
+
+
+def share_text(maxmemory: int, share: Share) -> str:
+    return f"{maxmemory} {share.capacity} {share.even} {share.lending_limit}"

@@ -1,5 +1,5 @@
 -- Takes a claim (or an empty string), the most bytes to send, then ids.
--- Replies {admission, missed, bytes found}, then, unless those are too many, a value or nil for each id.
+-- Replies with the admission, then for each id nil, or its value, or its value's size if the values are too large.
 -- Only a value that is sent counts as used.
 
 local records = {}
@@ -26,14 +26,13 @@ local function use(id)
 end
 
 open()
-local missed, total = #ARGV == OWN + 1, 0
+local reply, missed, total = { '' }, #ARGV == OWN + 1, 0
 for i = OWN + 2, #ARGV do
   local size = size_of_entry(ARGV[i])
-  missed, total = missed or not size, total + (size or 0)
+  reply[i - OWN], missed, total = size or false, missed or not size, total + (size or 0)
 end
-local reply = { '', missed and 1 or 0, total }
 if total <= ARGV[OWN + 1] + 0 then
-  for i = OWN + 2, #ARGV do reply[#reply + 1] = use(ARGV[i]) end
+  for i = OWN + 2, #ARGV do reply[i - OWN] = use(ARGV[i]) end
 end
 close()
 if ARGV[OWN] ~= '' then reply[1] = admit(ARGV[OWN], missed) end

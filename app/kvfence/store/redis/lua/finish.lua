@@ -1,6 +1,7 @@
 -- Takes the generation that the request began in, a feed and a note (or two empty strings), a settlement (or an
--- empty string), the number of entries still to write, then the id and value of each of the next few.
--- Replies {handled, stored, evicted}. It stops at an entry that needs more than one batch of room.
+-- empty string), the tenant's share, then the id and value of each entry.
+-- Replies {handled, stored, evicted, maxmemory, full}. It stops at an entry that needs more than one batch of room,
+-- and handles none if the share is out of date.
 
 local stored = 0
 local feed, note = ARGV[OWN + 1] ~= '' and ARGV[OWN + 1] or nil, ARGV[OWN + 2]
@@ -15,12 +16,12 @@ local function announce(id)
 end
 
 -- Room is made first, so that the quota holds at every moment and the new entry is never its own victim.
-local function write(id, value)
+local function write(id, value, max_cost)
   local size = #value + #note
-  if max_entries == 0 or size > max_bytes then return true end
+  if max_entries == 0 or size > max_bytes or cost_of(1, size) > max_cost then return true end
   local former = not damaged and record_of(id)
   if former then drop(id, former) end
-  if not make_room(1, size) then return false end
+  if not make_room(1, size, max_cost) then return false end
   call('SET', keys.entry .. id, value, 'PX', ARGV[3])
   count, bytes, tick, stored, due_changed = count + 1, bytes + size, tick + 1, stored + 1, true
   file(id, { size = size, written = now, due = now + ttl, born = tick, used = tick, hits = 0, feed = feed })
@@ -30,14 +31,16 @@ local function write(id, value)
 end
 
 open()
-local handled = 0
-if ARGV[OWN] == generation then
+local handled, given = 0, (#ARGV - OWN - 4) / 2
+local max_cost, maxmemory, full = nil, ARGV[OWN + 4]:match('^%d+') + 0, false
+if given > 0 and ARGV[OWN] == generation then
+  max_cost, maxmemory, full = allowance(ARGV[OWN + 4], cost_of(count, bytes))
   for i = OWN + 5, #ARGV, 2 do
-    if not write(ARGV[i], ARGV[i + 1]) then break end
+    if not max_cost or not write(ARGV[i], ARGV[i + 1], max_cost) then break end
     handled = handled + 1
   end
 end
 close()
 -- With the last of the entries, so that a waiter who finds the lease gone finds them all.
-if ARGV[OWN + 3] ~= '' and (handled == ARGV[OWN + 4] + 0 or ARGV[OWN] ~= generation) then settle(ARGV[OWN + 3]) end
-return { handled, stored, evicted }
+if ARGV[OWN + 3] ~= '' and (handled == given or ARGV[OWN] ~= generation) then settle(ARGV[OWN + 3]) end
+return { handled, stored, evicted, maxmemory, full and 1 or 0 }

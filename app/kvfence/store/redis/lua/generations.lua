@@ -16,6 +16,12 @@ local call, try = redis.call, redis.pcall
 local root = KEYS[1]:sub(1, -#'generation' - 1)
 local retired = root .. 'retired'
 
+-- A full Redis lets a script write once it has deleted something, even a key that is not there. That keeps limits,
+-- leases and erases working, and share.lua keeps the entries from growing meanwhile.
+local probe = try('SET', KEYS[1] .. ':absent', '', 'XX')
+local out_of_memory = probe and probe.err and probe.err:find('OOM') ~= nil
+if out_of_memory then call('DEL', KEYS[1] .. ':absent') end
+
 local function keys_of(generation)
   local at = root .. generation
   return {
@@ -80,8 +86,6 @@ local function sweep_retired()
 end
 
 local function replace(former)
-  -- A full Redis lets a script write once it has deleted something.
-  call('DEL', KEYS[1])
   call('SET', KEYS[1], generation)
   size_of('SCARD', retired)
   call('SADD', retired, former)

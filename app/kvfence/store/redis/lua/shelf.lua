@@ -97,8 +97,8 @@ end
 
 -- Returns whether there is now room for so many more. Evicts nothing while expired entries may hold the room.
 local pruned = true
-local function make_room(entries, size)
-  while count + entries > max_entries or bytes + size > max_bytes do
+local function make_room(entries, size, max_cost)
+  while count + entries > max_entries or bytes + size > max_bytes or cost_of(count + entries, bytes + size) > max_cost do
     if damaged or not pruned or evicted >= BATCH then return false end
     local id = call('ZRANGE', keys.rank, 0, 0)[1]
     drop(id, id and record_of(id))
@@ -118,7 +118,7 @@ local function open()
   if cursor ~= '-' then adopt_terms() end
   pruned = prune()
   -- The ranks are mixed until the scan ends, so a lowered quota waits for it. A write does not.
-  return cursor == '-' and pruned and make_room(0, 0)
+  return cursor == '-' and pruned and make_room(0, 0, math.huge)
 end
 
 local function close()
