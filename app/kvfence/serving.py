@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
@@ -18,10 +19,11 @@ from prometheus_client.multiprocess import mark_process_dead
 
 from kvfence.errors import ConfigError
 from kvfence.heap import settle_heap
+from kvfence.http.client_socket import Connections
 from kvfence.http.listener import bind, listening, run_until_signal, server_tls
 from kvfence.server import gateway_app
 from kvfence.settings import Settings
-from kvfence.telemetry.logs import open_log
+from kvfence.telemetry.logs import open_log, queued_stderr
 from kvfence.telemetry.metrics import WORKERS_FOLDER
 
 RESTART_SECONDS = 1
@@ -32,7 +34,7 @@ def run(settings: Settings) -> None:
     sockets = [bind(address) for address in (settings.listen, settings.admin_listen) if address]
     if settings.workers == 1:
         return _serve(settings, sockets)
-    with tempfile.TemporaryDirectory(prefix="kvfence-metrics-") as folder:
+    with tempfile.TemporaryDirectory(prefix="kvfence-metrics-") as folder, queued_stderr():
         os.environ[WORKERS_FOLDER] = folder
         _Supervisor(settings, sockets).run()
 
@@ -46,9 +48,10 @@ def _serve(settings: Settings, sockets: Sequence[socket.socket]) -> None:
         async with gateway_app(settings) as gateway, AsyncExitStack() as stack:
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, gateway.policy.request_reload)
             settle_heap()
-            urls = {"url": await stack.enter_async_context(listening(gateway, sockets[0], tls=tls))}
+            listen = partial(listening, tls=tls, connections=Connections())
+            urls = {"url": await stack.enter_async_context(listen(gateway, sockets[0]))}
             for listener in sockets[1:]:
-                urls["admin_url"] = await stack.enter_async_context(listening(gateway.admin, listener, tls=tls))
+                urls["admin_url"] = await stack.enter_async_context(listen(gateway.admin, listener))
             gateway.log.info("listening", **urls, store="redis" if settings.redis_url else "memory", pid=os.getpid())
             await stop.wait()
             gateway.log.info("draining", grace_seconds=settings.grace_seconds)

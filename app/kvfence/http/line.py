@@ -4,6 +4,7 @@ import asyncio
 from types import TracebackType
 
 from kvfence.errors import KvfenceError
+from kvfence.http.client_socket import ClientSocket
 
 
 class ClientLeftError(KvfenceError):
@@ -11,17 +12,24 @@ class ClientLeftError(KvfenceError):
 
 
 class Line:
-    """Replies are written through it, and an app finds it in its scope.
+    """One request's reply is written through it, and an app finds it in its scope.
 
     As a context manager, it cancels the block and raises `ClientLeftError` when the client hangs up.
     """
 
-    def __init__(self, transport: asyncio.Transport) -> None:
+    def __init__(self, transport: ClientSocket) -> None:
         self._transport = transport
         self._holds_next = self._hung_up = False
         self._held = b""
+        self.is_authenticated = False
         self._serving: asyncio.Task[object] | None = None
         self.close, self.is_closing = transport.close, transport.is_closing
+
+    def authenticate(self, owner: str) -> None:
+        """Moves the connection from the keyless ones, which are shed first, to its owner's share."""
+        self.is_authenticated = True
+        self._transport.owner = owner
+        self._transport.wake()
 
     def hold_head(self) -> None:
         """Keeps the next write for the one after it, so that a reply's head goes out with the start of its body."""

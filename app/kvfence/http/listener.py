@@ -12,8 +12,12 @@ import uvloop
 from starlette.types import ASGIApp
 
 from kvfence.errors import ConfigError
+from kvfence.http.acceptor import Acceptor
+from kvfence.http.client_socket import ClientSocket, Connections
 from kvfence.http.connection import BoundedProtocol
+from kvfence.http.connection_table import raise_open_file_limit
 from kvfence.settings import Address, Settings
+from kvfence.telemetry.logs import queued_stderr
 
 # Longer than the 60 s for which load balancers commonly keep an idle connection.
 KEEP_ALIVE_SECONDS = 75
@@ -28,22 +32,34 @@ class _Server(uvicorn.Server):
 
 @asynccontextmanager
 async def listening(
-    app: ASGIApp, where: Address | socket.socket, grace_seconds: int = 1, tls: ssl.SSLContext | None = None
+    app: ASGIApp,
+    where: Address | socket.socket,
+    grace_seconds: int = 1,
+    tls: ssl.SSLContext | None = None,
+    connections: Connections | None = None,
 ) -> AsyncIterator[str]:
-    """Yields the base URL. On leaving, requests in flight get a grace period to finish."""
+    """Yields the base URL. On leaving, requests in flight get a grace period to finish.
+
+    Ports that are given the same `connections` share one set of limits.
+    """
     listener = bind(where) if isinstance(where, Address) else where
-    config = _config(app, grace_seconds)
+    shared, config = connections or Connections(), _config(app, grace_seconds)
     config.load()
-    config.ssl = tls
     server = _Server(config)
-    serving = asyncio.create_task(server.serve([listener]))
+    state = server.server_state
+    # uvicorn gets no socket. It keeps the Date header current, and winds the connections down at the end.
+    serving = asyncio.create_task(server.serve([]))
+    acceptor = Acceptor(listener, lambda: ClientSocket(BoundedProtocol(config, state, {}), shared, tls), shared)
     try:
         yield f"{'https' if tls else 'http'}://{Address(*listener.getsockname()[:2])}"
     finally:
         server.should_exit = True
+        await acceptor.close()
         await serving
-        if cancelled := server.server_state.tasks:
+        if cancelled := state.tasks:
             await asyncio.wait(cancelled, timeout=1)
+        for connection in list(state.connections):
+            connection.transport.abort()
 
 
 def run_until_signal(main: Callable[[asyncio.Event], Awaitable[None]]) -> None:
@@ -62,13 +78,16 @@ def run_until_signal(main: Callable[[asyncio.Event], Awaitable[None]]) -> None:
             loop.add_signal_handler(number, on_signal, number)
         await main(stop)
 
-    uvloop.run(run())
+    raise_open_file_limit()
+    with queued_stderr():
+        uvloop.run(run())
 
 
 def server_tls(settings: Settings) -> ssl.SSLContext | None:
     if settings.tls_cert is None:
         return None
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.options |= ssl.OP_NO_RENEGOTIATION
     try:
         context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
     except OSError as error:
@@ -100,7 +119,6 @@ def _config(app: ASGIApp, grace_seconds: int) -> uvicorn.Config:
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        backlog=_BACKLOG,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=grace_seconds,
     )

@@ -48,6 +48,7 @@ class TenantMiddleware:
         try:
             with self._drain:
                 scope["exchange"] = await self._admit(headers, record, responder)
+                scope["line"].authenticate(record.tenant)
                 await self._app(scope, receive, responder.send)
         except ClientLeftError:
             record.status = CLIENT_LEFT

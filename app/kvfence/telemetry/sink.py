@@ -1,12 +1,16 @@
 """Writes lines from a thread of its own, so that a slow disk or a full pipe never holds up a request."""
 
 import os
+import stat
 import sys
 import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
 
+from structlog.typing import FilteringBoundLogger
+
 from kvfence.errors import ConfigError
-from kvfence.telemetry.logs import Log
 
 MAX_BACKLOG_BYTES = 16 * 2**20
 _GATHER_SECONDS = 0.02
@@ -15,91 +19,127 @@ _CLOSE_SECONDS = 5
 _ATOMIC_PIPE_BYTES = 4096
 
 
-class LineSink:
-    """Appends to a file, or to stdout. Lines beyond the backlog are dropped, counted and reported."""
+class LineWriter:
+    """Owns a descriptor and a bounded queue for it. Lines that do not fit, or cannot be written, are counted."""
 
-    def __init__(self, path: Path | None, log: Log) -> None:
-        self._path = path
-        self._log = log
-        self._lines: list[bytes] = []
+    def __init__(
+        self, descriptor: int, max_backlog: int, close_seconds: float, on_written: Callable[[], None] = lambda: None
+    ) -> None:
+        self._descriptor = descriptor
+        self._max_backlog = max_backlog
+        self._close_seconds = close_seconds
+        self._on_written = on_written
+        # One buffer costs what its lines measure, whereas a line from orjson keeps the larger buffer it was built in.
+        self._queued = bytearray()
         self._backlog = 0
-        self._lock = threading.Lock()
+        # A signal handler or a finalizer may log while its thread holds the lock.
+        self._lock = threading.RLock()
         self._waiting = threading.Event()
         self._closing = threading.Event()
-        self._failing = False
         self.dropped = 0
-        try:
-            self._descriptor = self._open()
-        except OSError as error:
-            fix = "Set KVFENCE_AUDIT_LOG to a file in a writable folder."
-            raise ConfigError(f"The audit log {path} cannot be opened: {error.strerror}. {fix}") from None
-        self._writer = threading.Thread(target=self._run, name="kvfence-audit", daemon=True)
-        self._writer.start()
+        self._thread = threading.Thread(target=self._run, name="kvfence-log", daemon=True)
+        self._thread.start()
 
-    def msg(self, line: bytes) -> None:
+    def write(self, line: bytes) -> None:
         with self._lock:
-            fits = self._backlog + len(line) <= MAX_BACKLOG_BYTES
+            fits = self._backlog + len(line) <= self._max_backlog
             if fits:
-                self._lines.append(line)
+                self._queued += line
                 self._backlog += len(line)
         if not fits:
-            self._lose(1, "the audit log is not being read fast enough")
+            self._lose(1, "it is not being read fast enough")
         elif not self._waiting.is_set():
             self._waiting.set()
 
     def close(self) -> None:
+        """Waits a limited time for the queue to be written."""
         self._closing.set()
         self._waiting.set()
-        self._writer.join(_CLOSE_SECONDS)
+        self._thread.join(self._close_seconds)
+
+    def _run(self) -> None:
+        while self._queued or not self._closing.is_set():
+            if not self._closing.is_set():
+                self._waiting.wait()
+            self._closing.wait(_GATHER_SECONDS)
+            self._waiting.clear()
+            self._flush()
+        os.close(self._descriptor)
+
+    def _flush(self) -> None:
+        with self._lock:
+            lines, self._queued = self._queued, bytearray()
+        written, failure = 0, None
+        try:
+            self._prepare()
+            is_file = stat.S_ISREG(os.fstat(self._descriptor).st_mode)
+            while written < len(lines):
+                end = len(lines) if is_file else _end_of_batch(lines, written)
+                written += self._write_some(memoryview(lines)[written:end])
+        except OSError as error:
+            failure = error.strerror or type(error).__name__
+        with self._lock:
+            self._backlog -= len(lines)
+        if failure:
+            self._lose(lines.count(b"\n", written), failure)
+        else:
+            self._on_written()
+
+    def _write_some(self, data: memoryview) -> int:
+        try:
+            return os.write(self._descriptor, data)
+        except BlockingIOError:
+            # Another process that shares the pipe has made it non-blocking.
+            time.sleep(_GATHER_SECONDS)
+            return 0
+
+    def _prepare(self) -> None:
+        """Runs in the thread, before each batch."""
+
+    def _lose(self, count: int, reason: str) -> None:
+        with self._lock:
+            self.dropped += count
+
+
+class LineSink(LineWriter):
+    """Appends audit records to a file, or to stdout, and tells the log when it begins to lose them."""
+
+    def __init__(self, path: Path | None, log: FilteringBoundLogger) -> None:
+        self._path = path
+        self._log = log
+        self._failing = False
+        try:
+            descriptor = self._open()
+        except OSError as error:
+            fix = "Set KVFENCE_AUDIT_LOG to a file in a writable folder."
+            raise ConfigError(f"The audit log {path} cannot be opened: {error.strerror}. {fix}") from None
+        super().__init__(descriptor, MAX_BACKLOG_BYTES, _CLOSE_SECONDS, self._recover)
+
+    def msg(self, line: bytes) -> None:
+        """This is the name that structlog calls."""
+        self.write(line)
 
     def _open(self) -> int:
         if self._path is None:
             return os.dup(sys.stdout.fileno())
         return os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o640)
 
-    def _run(self) -> None:
-        closing = False
-        while not closing:
-            self._waiting.wait()
-            closing = self._closing.wait(_GATHER_SECONDS)
-            self._waiting.clear()
-            self._flush()
-            if self._closing.is_set():
-                self._waiting.set()
-        os.close(self._descriptor)
-
-    def _flush(self) -> None:
-        with self._lock:
-            lines, self._lines = self._lines, []
-        try:
-            self._follow_rotation()
-            for batch in [b"".join(lines)] if self._path else _batches(lines):
-                view = memoryview(batch)
-                while view:
-                    view = view[os.write(self._descriptor, view) :]
-            self._failing = False
-        except OSError as error:
-            self._lose(len(lines), error.strerror)
-        with self._lock:
-            self._backlog -= sum(map(len, lines))
-
-    def _follow_rotation(self) -> None:
+    def _prepare(self) -> None:
+        """Opens the file again if it has been rotated."""
         if self._path and not (self._path.exists() and os.path.samestat(self._path.stat(), os.fstat(self._descriptor))):
             old, self._descriptor = self._descriptor, self._open()
             os.close(old)
 
-    def _lose(self, count: int, reason: str | None) -> None:
-        self.dropped += count
+    def _recover(self) -> None:
+        self._failing = False
+
+    def _lose(self, count: int, reason: str) -> None:
+        super()._lose(count, reason)
         if not self._failing:
             self._failing = True
             self._log.error("audit_records_lost", reason=reason, lost_so_far=self.dropped)
 
 
-def _batches(lines: list[bytes]) -> list[bytes]:
-    batches = [b""]
-    for line in lines:
-        if len(batches[-1]) + len(line) > _ATOMIC_PIPE_BYTES:
-            batches.append(line)
-        else:
-            batches[-1] += line
-    return batches
+def _end_of_batch(lines: bytearray, start: int) -> int:
+    """A batch is as many whole lines as a pipe takes at once, or one line that is longer."""
+    return lines.rfind(b"\n", start, start + _ATOMIC_PIPE_BYTES) + 1 or lines.find(b"\n", start) + 1 or len(lines)
