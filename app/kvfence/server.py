@@ -36,6 +36,7 @@ from kvfence.telemetry.logs import open_log
 from kvfence.telemetry.reporter import Reporter
 from kvfence.telemetry.tasks import start_supervised
 from kvfence.tenancy.assertions import Signer
+from kvfence.tenancy.memory import MemoryBudget
 from kvfence.upstream.catalog import ModelCatalog
 from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.fleet import Fleet
@@ -49,6 +50,7 @@ class Gateway:
         self, settings: Settings, transport: httpx.AsyncBaseTransport | None, clock: Clock, stack: AsyncExitStack
     ) -> None:
         self.log, self.drain, self.queues = open_log(), Drain(), Queues()
+        self.memory = MemoryBudget(settings.request_memory)
         builder = SnapshotBuilder(settings)
         self.policy = LivePolicy(settings.policy, builder, self.log, narrow=_with_tenants_of)
         self._signer = Signer(builder.keyring)
@@ -79,7 +81,7 @@ class Gateway:
         cache, erase_tenant = ResponseCache(store, clock), partial(erase, store, reporter.audit)
         self.semantic = SemanticFinder(cache, store, fleet, clock, self.log)
         forwarder = Forwarder(fleet, self.queues, self._signer, clock)
-        pipeline = Pipeline(store, cache, self.semantic, fleet, forwarder, reporter)
+        pipeline = Pipeline(store, cache, self.semantic, fleet, forwarder, reporter, self.memory)
         routes = public_routes(store, ModelCatalog(self._client), erase_tenant, self._signer, self.drain)
         inference = InferenceRoutes(routes, pipeline, settings.max_body_bytes)
         tenants = TenantMiddleware(inference, self._current, self.drain, reporter, settings.trusted_proxies)

@@ -43,5 +43,5 @@ def _steps(snapshot, reporter, raw):
     exchange = Exchange(snapshot, identity, {}, record, AsgiResponder(None, record, None))
     call = parse(exchange, APIS[CHAT], raw)
     upstream = authorize(exchange, call)
-    vet(exchange, call, upstream, Survey(None, upstream, reporter.log), len(raw))
+    vet(exchange, call, upstream, Survey(None, upstream, reporter.log), len(raw), None)
     reporter.request(record)

@@ -10,7 +10,12 @@ from kvfence.cache.seal import Entry, seal, unseal
 from kvfence.protocol.api import MAX_ANSWER_BYTES
 from kvfence.store.claims import Admission, Claim, Settlement
 from kvfence.store.contract import Clock, Found, Note, Store
+from kvfence.tenancy.memory import Reservation
 from kvfence.tenancy.scope import Scope
+
+SMALL_ANSWER_BYTES = 16 * 2**10
+"""Up to this size, answers are fetched with no reservation, and are sealed and opened on the event loop."""
+_FETCHED_COPIES = 3
 
 OnRuling = Callable[[Admission], None]
 
@@ -30,6 +35,7 @@ class Lookup:
     entries: dict[int, Entry] = field(default_factory=dict)
     note: Callable[[float], Note] | None = None
     """Makes what the semantic cache wants stored with the answer, given the time of writing."""
+    memory: Reservation | None = None
 
     @classmethod
     def of(cls, scope: Scope, ids: Sequence[str], control: CacheControl, bypass: Reason | None) -> Self:
@@ -75,9 +81,7 @@ class ResponseCache:
         if lookup.outcome is Outcome.BYPASS:
             return
         lookup.reason = None
-        for index, sealed in enumerate(found.values):
-            if sealed is not None:
-                self._open(lookup, index, lookup.ids[index], sealed)
+        await self._open_all(lookup, lookup.ids, found.values)
         if len(lookup.entries) == len(lookup.ids):
             lookup.outcome = Outcome.HIT
         elif not lookup.reason:
@@ -93,9 +97,9 @@ class ResponseCache:
 
     async def adopt(self, lookup: Lookup, entry_id: str) -> bool:
         """Answers a request from the entry of another that means the same, if that entry still stands."""
-        found = await self._store.begin(lookup.scope, [entry_id])
-        if (sealed := found.values[0]) is not None and found.generation == lookup.generation:
-            self._open(lookup, 0, entry_id, sealed)
+        found = await self._begin(lookup, [entry_id], None, None)
+        if found.generation == lookup.generation:
+            await self._open_all(lookup, [entry_id], found.values)
         if lookup.entries:
             lookup.outcome, lookup.reason = Outcome.HIT, Reason.SEMANTIC
         elif not found.reachable:
@@ -111,10 +115,14 @@ class ResponseCache:
             lookup.reason = Reason.TOO_LARGE
             return await self.settle(lookup, settlement)
         ids = [lookup.ids[index] for index in lookup.missing]
-        sealed = {
-            entry_id: seal(scope.sealing_key(lookup.generation, entry_id), Entry(payload, now, request_id))
-            for entry_id, payload in zip(ids, payloads, strict=True)
-        }
+
+        def seal_all() -> dict[str, bytes]:
+            return {
+                entry_id: seal(scope.sealing_key(lookup.generation, entry_id), Entry(payload, now, request_id))
+                for entry_id, payload in zip(ids, payloads, strict=True)
+            }
+
+        sealed = seal_all() if _are_small(payloads) else await scope.offloader.in_thread(seal_all)
         written = await self._store.finish(
             scope, lookup.generation, sealed, lookup.note(now) if lookup.note else None, settlement
         )
@@ -128,10 +136,21 @@ class ResponseCache:
     async def _begin(
         self, lookup: Lookup, ids: Sequence[str], claim: Claim | None, on_ruling: OnRuling | None
     ) -> Found:
-        found = await self._store.begin(lookup.scope, ids, claim)
+        found = await self._store.begin(lookup.scope, ids, claim, SMALL_ANSWER_BYTES if lookup.memory else None)
         if on_ruling and found.admission:
             on_ruling(found.admission)
+        while lookup.memory and found.withheld:
+            await lookup.memory.hold("reply", _FETCHED_COPIES * found.withheld)
+            found = await self._store.begin(lookup.scope, ids, None, found.withheld)
         return found
+
+    async def _open_all(self, lookup: Lookup, ids: Sequence[str], values: Sequence[bytes | None]) -> None:
+        def open_all() -> None:
+            for index, sealed in enumerate(values):
+                if sealed is not None:
+                    self._open(lookup, index, ids[index], sealed)
+
+        open_all() if _are_small(values) else await lookup.scope.offloader.in_thread(open_all)
 
     def _open(self, lookup: Lookup, index: int, entry_id: str, sealed: bytes) -> None:
         entry = unseal(lookup.scope.sealing_key(lookup.generation, entry_id), sealed)
@@ -151,3 +170,7 @@ def _why_missed(lookup: Lookup, reachable: bool) -> Reason | None:
     if lookup.control.no_store:
         return Reason.NO_STORE
     return Reason.PARTIAL if lookup.entries else None
+
+
+def _are_small(values: Sequence[bytes | None]) -> bool:
+    return sum(map(len, filter(None, values))) <= SMALL_ANSWER_BYTES

@@ -1,11 +1,9 @@
 """The door onto the pipeline."""
 
-import time
-
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvfence.errors import RequestError
-from kvfence.http.body import read_body
+from kvfence.http.body import AsgiBody
 from kvfence.pipeline.exchange import Exchange
 from kvfence.pipeline.steps import Pipeline
 from kvfence.protocol.apis import APIS
@@ -26,8 +24,6 @@ class InferenceRoutes:
         if scope["method"] != "POST":
             raise RequestError(405, "method_not_allowed", "This route takes POST.", headers={"allow": "POST"})
         exchange: Exchange = scope["exchange"]
-        raw = await read_body(receive, exchange.headers, self._max_body_bytes)
-        measures = exchange.record.measures
-        measures.elsewhere += time.perf_counter() - measures.started
+        body = AsgiBody(receive, exchange, self._max_body_bytes)
         with scope["line"]:
-            await self._pipeline.serve(exchange, api, raw)
+            await self._pipeline.serve(exchange, api, body)

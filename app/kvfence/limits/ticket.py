@@ -18,12 +18,9 @@ _REFUSALS = {
 
 
 class Ticket:
-    def __init__(self, store: Store, scope: Scope, request_id: str, prompt_tokens: int, answer_tokens: int) -> None:
-        self.prompt_tokens = prompt_tokens
-        self.estimate = prompt_tokens + answer_tokens
-        # A generous max_tokens should not make a request impossible, so it reserves no more than the limit.
-        self._reserves = max(prompt_tokens, min(self.estimate, scope.limits.tokens_per_minute or 0))
-        self.spent = self._reserves
+    def __init__(self, store: Store, scope: Scope, request_id: str) -> None:
+        self.estimate = self._reserves = 0
+        self.spent = 0
         """What it pays for. Until the engine has said, that is what it reserved."""
         self.refused = False
         """The gateway turned it away after all, so it costs nothing."""
@@ -35,22 +32,38 @@ class Ticket:
         self._id = request_id
         self._claim: Claim | None = None
         self._counted_at = 0
-        self._settled = False
+        self._is_unanswered = self._settled = False
         self._renewal: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
     @property
     def is_reserved(self) -> bool:
         return self.admission is not None and self.admission.ruling is Ruling.RESERVED
 
+    @property
+    def is_at_request_limit(self) -> bool:
+        limit = self._scope.limits.requests_per_minute
+        return bool(limit and self.admission and self.admission.requests_used >= limit)
+
+    def price(self, prompt_tokens: int, answer_tokens: int) -> None:
+        self.estimate = prompt_tokens + answer_tokens
+        # A generous max_tokens should not make a request impossible, so it reserves no more than the limit.
+        self.spent = self._reserves = max(prompt_tokens, min(self.estimate, self._scope.limits.tokens_per_minute or 0))
+
+    def spend(self, prompt_tokens: int | None, completion_tokens: int | None, estimated: bool) -> None:
+        """A request that ends before the engine has counted pays no less than it reserved."""
+        self.spent = max((prompt_tokens or 0) + (completion_tokens or 0), self._reserves if estimated else 0)
+
     def claim(self, reserve: Literal["never", "on_miss", "always"], lease: str, may_wait: bool) -> Claim:
         """A waiter waits for the first holder only, so that a failure is not followed by a queue of single tries."""
-        waits_for = (self.admission.holder if self.admission else ANYONE) if may_wait else ""
+        waits_for = ((self.admission and self.admission.holder) or ANYONE) if may_wait else ""
+        self._is_unanswered = True
         self._claim = Claim(self._id, self.admission is None, reserve, self._reserves, lease, waits_for)
         return self._claim
 
     def take(self, admission: Admission) -> None:
         """Raises the 429 if it is a refusal."""
         is_first, self.admission = self.admission is None, admission
+        self._is_unanswered = False
         if admission.ruling in _REFUSALS:
             self.refused = True
             raise self._refusal(admission)
@@ -69,7 +82,7 @@ class Ticket:
             self._renewal.cancel()
         refund_from = self._counted_at if self.refused else 0
         # One that was cut off while it waited for the store may have been granted all the same.
-        may_hold = admission is None or admission.ruling in (Ruling.RESERVED, Ruling.WAIT)
+        may_hold = self._is_unanswered or self.is_reserved
         if not refund_from and not (may_hold and (claim.lease or limits.tokens_per_minute or limits.max_concurrency)):
             return None
         if admission is None:

@@ -6,9 +6,12 @@ from collections import Counter
 
 from kvfence.cache.outcome import Outcome, Reason
 from kvfence.cache.responses import Lookup, ResponseCache
+from kvfence.cache.rules import CacheControl
 from kvfence.limits.ticket import Ticket
 from kvfence.store.claims import Ruling
+from kvfence.tenancy.scope import Scope
 
+SMALL_BODY_BYTES = 64 * 2**10
 WAIT_SECONDS = 120
 MAX_WAITERS = 1024
 """Per tenant and process. More go on as ordinary misses, under the tenant's limits."""
@@ -19,9 +22,37 @@ class Admitter:
     def __init__(self, cache: ResponseCache) -> None:
         self._cache = cache
         self._waiters: Counter[str] = Counter()
+        self._at_limit: set[str] = set()
+        """The tenants that had no request left for the minute when they were last counted."""
+
+    async def count_before_read(self, scope: Scope, ticket: Ticket, body_bytes: int | None) -> None:
+        """This takes a call to the store, so a small request skips it unless its tenant is likely to be refused."""
+        is_small = body_bytes is not None and body_bytes <= SMALL_BODY_BYTES
+        if scope.limits.requests_per_minute and (not is_small or scope.namespace in self._at_limit):
+            try:
+                await self._cache.reserve(_nothing(scope), ticket.claim("never", "", may_wait=False), ticket.take)
+            finally:
+                self._note_limit(scope, ticket)
+
+    async def refund(self, scope: Scope, ticket: Ticket) -> None:
+        """For a request that the gateway refused before it was looked up."""
+        ticket.refused = True
+        await self._cache.settle(_nothing(scope), ticket.settlement())
 
     async def admit(self, lookup: Lookup, ticket: Ticket, streamed: bool) -> None:
         """Ends with a hit, or with the ticket reserved for a call to the engine, unless no call is allowed."""
+        try:
+            await self._admit(lookup, ticket, streamed)
+        finally:
+            self._note_limit(lookup.scope, ticket)
+
+    def _note_limit(self, scope: Scope, ticket: Ticket) -> None:
+        if ticket.is_at_request_limit:
+            self._at_limit.add(scope.namespace)
+        else:
+            self._at_limit.discard(scope.namespace)
+
+    async def _admit(self, lookup: Lookup, ticket: Ticket, streamed: bool) -> None:
         if lookup.control.only_if_cached:
             return await self._cache.read(lookup, ticket.claim("never", "", may_wait=False), ticket.take)
         lease = lookup.lease
@@ -52,3 +83,7 @@ class Admitter:
 
 def _is_waiting(ticket: Ticket) -> bool:
     return ticket.admission is not None and ticket.admission.ruling is Ruling.WAIT
+
+
+def _nothing(scope: Scope) -> Lookup:
+    return Lookup(scope, (), CacheControl())

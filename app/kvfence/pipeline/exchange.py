@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from kvfence.pipeline.snapshot import Snapshot
 from kvfence.telemetry.audit import AuditRecord
 from kvfence.tenancy.identity import Identity
+from kvfence.tenancy.memory import Reservation
 from kvfence.tenancy.tenant import Tenant
 
 
@@ -16,10 +17,22 @@ class Responder(Protocol):
     def keep_alive(self) -> None:
         """From now on, a stream's silences are filled with comments. The first one commits the reply to status 200."""
 
-    async def send_json(self, body: bytes) -> None: ...
+    async def send_json(self, body: bytes) -> None:
+        """Returns once the client has taken nearly all of it."""
+
+    async def send_json_part(self, part: bytes, last: bool = False) -> None:
+        """Sends it as it is."""
 
     async def send_events(self, events: bytes, last: bool = False) -> None:
         """Waits while the client is behind."""
+
+
+class RequestBody(Protocol):
+    size: int | None
+    """As its head declares it."""
+
+    async def read(self, memory: Reservation) -> bytearray:
+        """Reserves memory for it first."""
 
 
 class Exchange(NamedTuple):

@@ -2,14 +2,18 @@
 
 import time
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 
 from kvfence.cache.responses import Lookup
 from kvfence.errors import RequestError, UpstreamError
 from kvfence.limits.queue import Queues, Turn
 from kvfence.limits.ticket import Ticket
+from kvfence.pipeline.answer import Answer
 from kvfence.pipeline.exchange import Exchange
 from kvfence.pipeline.intake import Vetted
-from kvfence.pipeline.relay import Answer, read_answer
+from kvfence.pipeline.plain_reply import PlainReply
+from kvfence.pipeline.streamed_reply import StreamedReply
+from kvfence.protocol.api import Usage
 from kvfence.store.contract import Clock
 from kvfence.tenancy.assertions import ASSERTION_HEADER, Signer
 from kvfence.tenancy.tenant import Tenant
@@ -31,35 +35,46 @@ class Forwarder:
         return self._queues.turn(upstream.name, upstream.policy.max_concurrency, tenant, tokens)
 
     async def forward(self, exchange: Exchange, request: Vetted, lookup: Lookup, ticket: Ticket) -> Answer:
-        reserved, ticket.spent, left = ticket.spent, 0, time.perf_counter()
-        upstream, tenant, began = request.upstream, exchange.tenant, False
+        record, measures, left = exchange.record, exchange.record.measures, time.perf_counter()
+        ticket.spent = 0
         try:
-            async with self.turn(tenant, upstream, ticket.estimate) as turn:
-                exchange.record.measures.queue_wait = turn.waited
-                outbound, ticket.spent = await self._outbound(exchange, request, lookup), reserved
-                async with self._fleet.open(upstream, outbound) as (reply, fenced):
-                    began, exchange.record.upstream_status = True, 200
-                    answer = await read_answer(reply, request.call, fenced.body, exchange, ticket)
-                if answer.usage.prompt_tokens is not None:
-                    ticket.spent = turn.tokens = answer.usage.prompt_tokens + (answer.usage.completion_tokens or 0)
+            async with self.turn(exchange.tenant, request.upstream, ticket.estimate) as turn:
+                measures.queue_wait = turn.waited
+                try:
+                    return await self._call(exchange, request, lookup)
+                finally:
+                    ticket.spend(record.prompt_tokens, record.completion_tokens, record.estimated)
+                    turn.tokens = turn.tokens if record.estimated else ticket.spent
         except RequestError as error:
-            ticket.refused = not isinstance(error, UpstreamError)
-            if isinstance(error, UpstreamError) and not began:
-                exchange.record.upstream_status = error.upstream_status
-            # The engine did work for a call that timed out, and none for one that it never took.
-            if not began and error.status != 504:
-                ticket.spent = 0
+            ticket.refused = not isinstance(error, UpstreamError) and record.upstream_status is None
             raise
         finally:
-            measures = exchange.record.measures
             measures.forwarded = left, time.perf_counter()
             measures.elsewhere += measures.forwarded[1] - left
+
+    async def _call(self, exchange: Exchange, request: Vetted, lookup: Lookup) -> Answer:
+        """However it ends, the audit record has the tokens that the engine used, or an estimate of them."""
+        record, outbound = exchange.record, await self._outbound(exchange, request, lookup)
+        try:
+            async with self._fleet.open(request.upstream, outbound) as (reply, fenced):
+                record.upstream_status = 200
+                reader = StreamedReply if reply.is_stream and request.call.streamed else PlainReply
+                answer = await reader(reply, exchange, request, fenced.body, lookup.will_keep).read()
+        except RequestError as error:
+            if record.upstream_status is None:
+                record.upstream_status = error.upstream_status if isinstance(error, UpstreamError) else None
+                # The engine did work for a call that timed out, and none for one that it never took.
+                if error.status != 504 or (isinstance(error, UpstreamError) and error.never_sent):
+                    record.note_usage(Usage())
+            raise
+        record.note_usage(answer.usage)
         return answer
 
     async def _outbound(self, exchange: Exchange, request: Vetted, lookup: Lookup) -> Outbound:
         call, salt = request.call, request.scope.engine_salt(lookup.generation, self._clock())
+        offload = partial(exchange.tenant.offloader.run, request.size)
         if call.reading.media and not request.upstream.policy.dedicated_to:
-            await exchange.tenant.offloader.run(request.size, lambda: tag_images(call.reading.media, salt))
+            await offload(lambda: tag_images(call.reading.media, salt))
 
         def signed(fenced: Fenced, upstream: Upstream) -> Fenced:
             if not upstream.policy.assert_tenant:
@@ -68,4 +83,10 @@ class Forwarder:
             token = self._signer.sign(exchange.identity, upstream.name, exchange.record.request_id, user)
             return fenced.with_secret_header(ASSERTION_HEADER, token)
 
-        return Outbound(call, lookup.missing, request.scope.namespace, salt, signed)
+        def on_send() -> None:
+            exchange.record.note_usage(Usage().or_estimate(request.prompt_tokens, 0))
+
+        def on_release(payload_bytes: int) -> None:
+            request.memory.shrink("body", request.cost_once_sent + payload_bytes)
+
+        return Outbound(call, lookup.missing, request.scope.namespace, salt, signed, offload, on_send, on_release)

@@ -1,18 +1,25 @@
 """The steps before the cache: parse, authorize, sanitize."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 from urllib.parse import quote
 
+import orjson
+
 from kvfence.errors import BadRequestError
 from kvfence.pipeline.exchange import Exchange
 from kvfence.protocol.api import Api
+from kvfence.protocol.bodies import body_cost
 from kvfence.protocol.call import Call, parse_call
+from kvfence.protocol.json_size import JsonSize
 from kvfence.protocol.shapes import missing
 from kvfence.sanitize.sanitizer import Report, Sanitizer
 from kvfence.sanitize.substitutions import Substitutions
 from kvfence.sanitize.vocabulary import estimate_tokens
+from kvfence.tenancy.memory import Reservation
+from kvfence.tenancy.offload import INLINE_BYTES
 from kvfence.tenancy.scope import Scope
 from kvfence.upstream.fleet import Fleet
 from kvfence.upstream.media_hosts import require_allowed_hosts
@@ -34,22 +41,31 @@ class Vetted(NamedTuple):
     entry_ids: list[str]
     prompt_tokens: int
     """An estimate."""
+    answer_tokens: int
+    """The most that the answer is expected to have."""
     size: int
+    memory: Reservation
+    cost_once_sent: int
+    """The memory of what is kept of the body after that."""
 
 
-async def take_in(exchange: Exchange, api: Api, raw: bytes, fleet: Fleet) -> Vetted:
-    offloader = exchange.tenant.offloader
-    call = await offloader.run(len(raw), lambda: parse(exchange, api, raw))
+async def take_in(exchange: Exchange, api: Api, raw: bytearray, memory: Reservation, fleet: Fleet) -> Vetted:
+    """Empties `raw` once it is parsed."""
+    offloader, size = exchange.tenant.offloader, len(raw)
+    cost = body_cost(raw) if size <= INLINE_BYTES else await offloader.in_thread(lambda: body_cost(raw))
+    await memory.hold("body", cost)
+    call = await offloader.run(size, lambda: parse(exchange, api, raw))
+    raw.clear()
     if "model" not in call.body:
         call.body["model"] = await _only_model(exchange, fleet)
     upstream = authorize(exchange, call)
     survey = await fleet.survey_of(upstream)
     if not exchange.tenant.lists_models:
         exchange.tenant.require_model(call.alias or call.model, await survey.is_adapter(call.model))
-    return await offloader.run(len(raw), lambda: vet(exchange, call, upstream, survey, len(raw)))
+    return await offloader.run(size, lambda: vet(exchange, call, upstream, survey, size, memory))
 
 
-def parse(exchange: Exchange, api: Api, raw: bytes) -> Call:
+def parse(exchange: Exchange, api: Api, raw: bytes | bytearray) -> Call:
     call = parse_call(api, raw, exchange.tenant.sanitize_policy.extra_fields, exchange.headers)
     if call.reading.dropped:
         shown = [quote(name, safe="[]=")[:_MAX_NAME_BYTES] for name in call.reading.dropped]
@@ -80,7 +96,7 @@ def authorize(exchange: Exchange, call: Call) -> Upstream:
     return upstream
 
 
-def vet(exchange: Exchange, call: Call, upstream: Upstream, survey: Survey, size: int) -> Vetted:
+def vet(exchange: Exchange, call: Call, upstream: Upstream, survey: Survey, size: int, memory: Reservation) -> Vetted:
     policy, rulebook = exchange.tenant.sanitize_policy, exchange.snapshot.rulebook
     require_allowed_hosts(call.reading.media, policy.media_hosts)
     _require_droppable(call, survey, policy.unknown_fields == "reject")
@@ -91,10 +107,26 @@ def vet(exchange: Exchange, call: Call, upstream: Upstream, survey: Survey, size
     scope = exchange.identity.scope(call.api.end_user(call.body), call.client_salts)
     # An edited request is never cached, so keys need not depend on what this gateway has learnt so far.
     id_of = partial(scope.entry_id, *upstream.identity, call.api.route.encode(), configured.fingerprint)
-    entry_ids, tokens = [id_of(unit) for unit in call.keyed_units()], estimate_tokens(call.added_text)
     return Vetted(
-        call, upstream, sanitizer, report.substitutions, scope, id_of, entry_ids, report.estimated_tokens + tokens, size
+        call,
+        upstream,
+        sanitizer,
+        report.substitutions,
+        scope,
+        id_of,
+        entry_ids=[id_of(unit) for unit in call.keyed_units()],
+        prompt_tokens=report.estimated_tokens + estimate_tokens(call.added_text),
+        answer_tokens=call.api.answer_tokens(call.body),
+        size=size,
+        memory=memory,
+        cost_once_sent=_cost_once_sent(call, report) if size > INLINE_BYTES else 0,
     )
+
+
+def _cost_once_sent(call: Call, report: Report) -> int:
+    kept = orjson.dumps({name: value for name, value in call.body.items() if name not in call.api.conversation})
+    removed = sum(map(sys.getsizeof, report.substitutions.originals.values()))
+    return 2 * len(kept) + JsonSize().feed(kept).parsed_bytes + removed
 
 
 def _require_droppable(call: Call, survey: Survey, rejects_all: bool) -> None:

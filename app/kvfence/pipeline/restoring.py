@@ -1,36 +1,48 @@
 """Turns the sanitizer's edits back on their way to the client. A request with no edit never comes this way."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import orjson
 
 from kvfence.pipeline.exchange import Responder
+from kvfence.pipeline.intake import Vetted
 from kvfence.protocol.api import Api, Fragment
+from kvfence.protocol.json_pieces import load_json
 from kvfence.protocol.reading import Json
 from kvfence.protocol.sse import Event, EventDecoder, encode_event
 from kvfence.sanitize.restoring import JSON_FIELDS, Restorer, TextStream
-from kvfence.tenancy.offload import Offloader
 from kvfence.upstream.client import ShapeChecked
 
 
+def restorer_for(request: Vetted) -> Restorer | None:
+    if not request.substitutions.any_made:
+        return None
+    return Restorer(request.substitutions, request.call.api.answers_in_json(request.call.body))
+
+
 class RestoringResponder:
-    def __init__(self, responder: Responder, api: Api, restorer: Restorer, offloader: Offloader) -> None:
+    def __init__(self, responder: Responder, request: Vetted, restorer: Restorer) -> None:
         self.headers, self.keep_alive = responder.headers, responder.keep_alive
+        self.send_json_part = responder.send_json_part
         self._responder = responder
+        self._request = request
         self._restorer = restorer
-        self._events = EventRestorer(api, restorer)
-        self._offloader = offloader
+        self._events = EventRestorer(request.call.api, restorer)
 
     async def send_json(self, body: bytes) -> None:
-        def restored() -> bytes:
-            return orjson.dumps(self._restorer.restored(orjson.loads(body)))
-
-        await self._responder.send_json(await self._offloader.run(len(body), restored))
+        restored = await self._restored(len(body), lambda: orjson.dumps(self._restorer.restored(load_json(body))))
+        await self._responder.send_json(restored)
 
     async def send_events(self, events: bytes, last: bool = False) -> None:
-        with ShapeChecked():
-            restored = await self._offloader.run(len(events), lambda: self._events.restored(events, last))
+        restored = await self._restored(len(events), lambda: self._events.restored(events, last))
         await self._responder.send_events(restored, last)
+
+    async def _restored(self, size: int, work: Callable[[], bytes]) -> bytes:
+        with ShapeChecked():
+            restored = await self._request.scope.offloader.run(size, work)
+        # It may be far larger than what the engine wrote, and it exists already, so it cannot wait for room.
+        await self._request.memory.hold("restored", max(len(restored) - size, 0), seconds=0)
+        return restored
 
 
 class EventRestorer:

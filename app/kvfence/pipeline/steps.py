@@ -1,5 +1,6 @@
 """The order of the steps."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import orjson
@@ -11,17 +12,18 @@ from kvfence.cache.semantic.finder import SemanticFinder
 from kvfence.errors import RequestError
 from kvfence.limits.ticket import Ticket
 from kvfence.pipeline.admission import Admitter
-from kvfence.pipeline.exchange import Exchange
+from kvfence.pipeline.answer import REPLY_COPIES, REPLY_WAIT_SECONDS, Answer
+from kvfence.pipeline.exchange import Exchange, RequestBody
 from kvfence.pipeline.forwarding import Forwarder
 from kvfence.pipeline.intake import Vetted, take_in
-from kvfence.pipeline.relay import Answer
-from kvfence.pipeline.restoring import RestoringResponder
+from kvfence.pipeline.restoring import RestoringResponder, restorer_for
 from kvfence.protocol.api import Api, Usage
-from kvfence.protocol.call import Call
-from kvfence.sanitize.restoring import Restorer
+from kvfence.protocol.json_pieces import PIECE_BYTES
+from kvfence.protocol.json_size import JsonSize
 from kvfence.store.contract import Store
-from kvfence.telemetry.audit import AuditRecord
 from kvfence.telemetry.reporter import Reporter
+from kvfence.tenancy.memory import WAIT_SECONDS, MemoryBudget, Reservation
+from kvfence.tenancy.scope import Scope
 from kvfence.upstream.client import ShapeChecked
 from kvfence.upstream.fleet import Fleet
 
@@ -35,7 +37,9 @@ class Pipeline:
         fleet: Fleet,
         forwarder: Forwarder,
         reporter: Reporter,
+        budget: MemoryBudget,
     ) -> None:
+        self._budget = budget
         self._store = store
         self._cache = cache
         self._admitter = Admitter(cache)
@@ -44,28 +48,50 @@ class Pipeline:
         self._forwarder = forwarder
         self._reporter = reporter
 
-    async def serve(self, exchange: Exchange, api: Api, raw: bytes) -> None:
-        request = await take_in(exchange, api, raw, self._fleet)
-        exchange = _restoring(exchange, request)
-        lookup, ticket = self._open(exchange, request)
+    async def serve(self, exchange: Exchange, api: Api, body: RequestBody) -> None:
+        with self._budget.reservation(exchange.tenant.id) as memory:
+            request, ticket = await self._take_in(exchange, api, body, memory)
+            if restorer := restorer_for(request):
+                exchange = exchange._replace(responder=RestoringResponder(exchange.responder, request, restorer))
+            reply, is_ending = await self._reply(exchange, request, ticket)
+            memory.shrink("reply", len(reply))
+            if request.call.streamed:
+                await exchange.responder.send_events(reply, last=True)
+            elif is_ending:
+                await exchange.responder.send_json_part(reply, last=True)
+            else:
+                await exchange.responder.send_json(reply)
+
+    async def _take_in(
+        self, exchange: Exchange, api: Api, body: RequestBody, memory: Reservation
+    ) -> tuple[Vetted, Ticket]:
+        scope = Scope(exchange.tenant)
+        ticket = Ticket(self._store, scope, exchange.record.request_id)
+        try:
+            await self._admitter.count_before_read(scope, ticket, body.size)
+            request = await take_in(exchange, api, await body.read(memory), memory, self._fleet)
+        except RequestError:
+            await self._admitter.refund(scope, ticket)
+            raise
+        ticket.price(request.prompt_tokens, request.answer_tokens)
+        return request, ticket
+
+    async def _reply(self, exchange: Exchange, request: Vetted, ticket: Ticket) -> tuple[bytes, bool]:
+        """What is left to send, and whether that is only the end of a reply that has been relayed."""
+        control = CacheControl.parse(exchange.headers.get("cache-control"))
+        bypass = why_bypass(request.scope, request.call, flagged=bool(exchange.record.findings))
+        lookup = Lookup.of(request.scope, request.entry_ids, control, bypass)
+        lookup.memory = request.memory
         try:
             await self._look_up(exchange, request, lookup, ticket)
             answer = None if lookup.outcome is Outcome.HIT else await self._fetch(exchange, request, lookup, ticket)
         finally:
             await self._cache.settle(lookup, ticket.settlement())
         if answer is None:
-            await self._deliver_hit(exchange, request.call, lookup)
-        else:
-            await self._deliver(exchange, request.call, lookup, answer)
-
-    def _open(self, exchange: Exchange, request: Vetted) -> tuple[Lookup, Ticket]:
-        call, scope = request.call, request.scope
-        control = CacheControl.parse(exchange.headers.get("cache-control"))
-        bypass = why_bypass(scope, call, flagged=bool(exchange.record.findings))
-        ticket = Ticket(
-            self._store, scope, exchange.record.request_id, request.prompt_tokens, call.api.answer_tokens(call.body)
-        )
-        return Lookup.of(scope, request.entry_ids, control, bypass), ticket
+            return await self._hit(exchange, request, lookup), False
+        if answer.ending is not None:
+            return answer.ending, True
+        return (await self._render(request, lookup, answer.units))[0], False
 
     async def _look_up(self, exchange: Exchange, request: Vetted, lookup: Lookup, ticket: Ticket) -> None:
         record, headers = exchange.record, exchange.responder.headers
@@ -90,65 +116,36 @@ class Pipeline:
         if request.call.streamed:
             exchange.responder.keep_alive()
         answer = await self._forwarder.forward(exchange, request, lookup, ticket)
-        _note_usage(record, answer.usage)
         if lookup.will_keep:
-            if objection := answer.flaw or await _vet(exchange, request, answer):
-                lookup.reason = objection
+            if answer.flaw:
+                lookup.reason = answer.flaw
             else:
                 await self._cache.keep(lookup, answer.units, record.request_id, ticket.settlement())
             record.cache_reason, record.measures.evicted = lookup.reason, lookup.evicted
         return answer
 
-    async def _deliver_hit(self, exchange: Exchange, call: Call, lookup: Lookup) -> None:
+    async def _hit(self, exchange: Exchange, request: Vetted, lookup: Lookup) -> bytes:
         oldest = min(lookup.entries.values(), key=lambda entry: entry.written)
         exchange.responder.headers["age"] = str(int(self._cache.age_of(oldest)))
         exchange.record.stored_by = oldest.stored_by
-        _note_usage(exchange.record, await self._send_whole(exchange, call, lookup, []))
+        reply, usage = await self._render(request, lookup, ())
+        exchange.record.note_usage(usage._replace(cached_tokens=None))
+        return reply
 
-    async def _deliver(self, exchange: Exchange, call: Call, lookup: Lookup, answer: Answer) -> None:
-        if answer.last_events is None:
-            await self._send_whole(exchange, call, lookup, answer.units)
-        else:
-            await exchange.responder.send_events(answer.last_events, last=True)
-
-    async def _send_whole(self, exchange: Exchange, call: Call, lookup: Lookup, fresh: list[bytes]) -> Usage:
-        units = lookup.filled_with(fresh)
+    async def _render(self, request: Vetted, lookup: Lookup, fresh: Sequence[bytes]) -> tuple[bytes, Usage]:
+        call, units, offloader = request.call, lookup.filled_with(fresh), request.scope.offloader
 
         def rendered() -> tuple[bytes, Usage]:
-            with ShapeChecked():
-                whole = call.api.join(units)
-                if lookup.entries:
-                    call.api.renew(whole, call.body, self._cache.clock())
-                return call.api.replay(whole, call.body) if call.streamed else orjson.dumps(whole), call.api.usage(
-                    whole
-                )
+            whole = call.api.join(units)
+            if lookup.entries:
+                call.api.renew(whole, call.body, self._cache.clock())
+            return call.api.replay(whole, call.body) if call.streamed else orjson.dumps(whole), call.api.usage(whole)
 
-        reply, usage = await exchange.tenant.offloader.run(sum(map(len, units)), rendered)
-        await (
-            exchange.responder.send_events(reply, last=True) if call.streamed else exchange.responder.send_json(reply)
-        )
-        return usage
-
-
-def _restoring(exchange: Exchange, request: Vetted) -> Exchange:
-    if not request.substitutions.any_made:
-        return exchange
-    api = request.call.api
-    restorer = Restorer(request.substitutions, api.answers_in_json(request.call.body))
-    return exchange._replace(responder=RestoringResponder(exchange.responder, api, restorer, exchange.tenant.offloader))
-
-
-async def _vet(exchange: Exchange, request: Vetted, answer: Answer) -> Reason | None:
-    """Why an answer that is about to be stored must not be."""
-
-    def objection() -> Reason | None:
-        api = request.call.api
-        if not api.is_well_formed(answer.whole):
-            return Reason.MALFORMED
-        return None if request.sanitizer.is_clean_answer(api.spoken(answer.whole)) else Reason.UNSAFE_ANSWER
-
-    return await exchange.tenant.offloader.run(sum(map(len, answer.units)), objection)
-
-
-def _note_usage(record: AuditRecord, usage: Usage) -> None:
-    record.prompt_tokens, record.completion_tokens = usage.prompt_tokens, usage.completion_tokens
+        if (size := sum(map(len, units))) > PIECE_BYTES:
+            # Units are parsed one at a time.
+            parsed = await offloader.in_thread(lambda: JsonSize().feed(max(units, key=len)).parsed_bytes)
+            await request.memory.hold(
+                "reply", REPLY_COPIES * size + parsed, REPLY_WAIT_SECONDS if fresh else WAIT_SECONDS
+            )
+        with ShapeChecked():
+            return await offloader.run(size, rendered)

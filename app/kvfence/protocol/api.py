@@ -8,10 +8,10 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
-import orjson
-
 from kvfence.errors import BadRequestError, RequestError
 from kvfence.protocol.added_text import PINNED
+from kvfence.protocol.deltas import DeltaSum
+from kvfence.protocol.json_pieces import load_json
 from kvfence.protocol.omissions import Omission
 from kvfence.protocol.prompts import is_batch
 from kvfence.protocol.reading import Json
@@ -23,6 +23,7 @@ MAX_ANSWER_BYTES = 8 * 2**20
 """A larger answer is passed on, but neither assembled nor stored."""
 
 ASSUMED_ANSWER_TOKENS = 256
+_BYTES_PER_TOKEN, _LONGEST_COMMON_TOKEN = 4, 12
 _LONGEST_ANSWER = 2**20
 _ANSWER_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _ID_PREFIX = re.compile(r"^[A-Za-z]{1,16}[-_]")
@@ -38,6 +39,12 @@ class Usage(NamedTuple):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     cached_tokens: int | None = None
+    estimated: bool = False
+
+    def or_estimate(self, prompt_tokens: int, completion_tokens: int) -> "Usage":
+        """For a usage that the engine left out, or did not finish."""
+        written = max(self.completion_tokens or 0, completion_tokens)
+        return Usage(self.prompt_tokens or prompt_tokens, written, self.cached_tokens, estimated=True)
 
 
 class Body(Record):
@@ -76,9 +83,34 @@ class Transcript(ABC):
     """The last event has been taken."""
     error: object = None
     """What the upstream reported, if it broke off with an error."""
-    too_large = False
+    usage: Json | None = None
+    """As the engine has reported it so far."""
+    usage_is_final = False
+    tokens_seen = 0
+    """An estimate of those that the model has written."""
+    is_assembling = True
+    size = 0
+    """About the bytes of what has been assembled."""
     lossy = False
     """The stream held fragments that could not be joined, so the answer lacks something."""
+    _sum: DeltaSum
+
+    def stop_assembling(self) -> None:
+        self.is_assembling, self.size, self._sum = False, 0, DeltaSum()
+
+    def _assemble(self, delta: Json) -> None:
+        if self.is_assembling:
+            self._sum.add(delta)
+            self.size, self.lossy = self._sum.size, self._sum.lossy
+            if self.size > MAX_ANSWER_BYTES:
+                self.stop_assembling()
+
+    def _count(self, fragments: Iterable[Fragment]) -> None:
+        """A fragment is at least one token. A client can ask for many tokens in each, so a long one is more."""
+        for fragment in fragments:
+            if text := fragment.holder[fragment.field]:
+                size = len(text.encode())
+                self.tokens_seen += 1 if size <= _LONGEST_COMMON_TOKEN else size // _BYTES_PER_TOKEN
 
     @abstractmethod
     def take(self, event: Event) -> bytes:
@@ -105,6 +137,8 @@ class Api(ABC):
     """Its text is measured or scored, and not obeyed, so the gateway neither edits it nor adds to it."""
     fills_cache: ClassVar[bool] = True
     """The model reads its text, so the engine may keep what it computed."""
+    conversation: ClassVar[tuple[str, ...]] = ("messages", "input", "system")
+    """The bulk of a request, which nothing reads once it has been sent."""
     headers: ClassVar[Mapping[str, str]] = MappingProxyType({})
     """The client's headers that are forwarded, and so are in the cache key, each with its default."""
 
@@ -161,13 +195,17 @@ class Api(ABC):
         """A new body that asks the upstream for these units."""
         return dict(body)
 
+    def compact(self, answer: Json) -> None:
+        """Makes a large answer that is still arriving take less memory. Most APIs have nothing to gain."""
+        return
+
     def split(self, answer: Json, sent: Json) -> list[Json]:
         """The answer to each unit that was sent."""
         return [answer]
 
     def join(self, answers: Sequence[bytes]) -> Json:
         """The whole reply, from each unit's serialised answer."""
-        whole: Json = orjson.loads(answers[0])
+        whole: Json = load_json(answers[0])
         return whole
 
     def renew(self, answer: Json, body: Json, now: float) -> None:
@@ -230,6 +268,7 @@ class Api(ABC):
 class VerbatimApi(Api):
     generates = False
     verbatim = True
+    conversation = ()
 
     def pin(self, body: Json, system_prompt: str) -> None:
         """Nothing here follows instructions."""

@@ -1,55 +1,57 @@
-"""Decodes a JSON request body."""
+"""Decodes a JSON request body, and says beforehand what that will cost."""
 
 import codecs
-from typing import Any
-
-import orjson
 
 from kvfence.errors import BadRequestError
+from kvfence.protocol.json_pieces import PIECE_BYTES, MalformedError, load_json, nests_deeper
+from kvfence.protocol.json_size import JsonSize
 from kvfence.protocol.reading import Json
 
 MAX_DEPTH = 64
+MAX_VALUES = 2_500_000
+"""Room for the longest prompt that the default policy takes, given as token ids."""
+MAX_STRINGS_AND_CONTAINERS = 600_000
+BODY_COPIES = 6
+"""Memory at its peak, in sizes of the body: one emoji makes a string take four bytes a character."""
 
 
-def decode_body(raw: bytes) -> Json:
-    raw = raw.removeprefix(codecs.BOM_UTF8)
+def body_cost(raw: bytes | bytearray) -> int:
+    """The bytes that it takes to parse, check and forward this body. Raises if it has too many values."""
+    size = JsonSize().feed(raw)
+    if size.commas > MAX_VALUES or size.strings + size.containers > MAX_STRINGS_AND_CONTAINERS:
+        limits = f"{MAX_VALUES} values, or over {MAX_STRINGS_AND_CONTAINERS} keys, strings, arrays and objects"
+        raise BadRequestError("too_many_values", f"The body has over {limits}. Send less.")
+    return BODY_COPIES * len(raw) + size.parsed_bytes
+
+
+def decode_body(raw: bytes | bytearray) -> Json:
+    if raw.startswith(codecs.BOM_UTF8):
+        raw = raw[len(codecs.BOM_UTF8) :]
     try:
-        body = orjson.loads(raw)
-    except orjson.JSONDecodeError as error:
+        body = load_json(raw)
+    except MalformedError as error:
         raise _explain(raw, error) from None
     if type(body) is not dict:
         raise BadRequestError("invalid_json", "The body must be a JSON object.")
-    if raw.count(b"{") + raw.count(b"[") > MAX_DEPTH and _nests_too_deep(body):
+    may_be_deep = len(raw) > PIECE_BYTES or raw.count(b"{") + raw.count(b"[") > MAX_DEPTH
+    if may_be_deep and nests_deeper(body, MAX_DEPTH):
         raise _too_deep()
     return body
 
 
-def _explain(raw: bytes, error: orjson.JSONDecodeError) -> BadRequestError:
-    if not raw.strip():
+def _explain(raw: bytes | bytearray, error: MalformedError) -> BadRequestError:
+    if not raw or raw.isspace():
         return BadRequestError("invalid_json", "The body is empty. Send a JSON object.")
-    if "recursion" in error.msg or "depth" in error.msg:
+    if "recursion" in error.cause or "depth" in error.cause:
         return _too_deep()
-    if "UTF-8" in error.msg:
+    if "UTF-8" in error.cause:
         return BadRequestError("invalid_json", "The body is not valid UTF-8. Send JSON encoded as UTF-8.")
-    not_a_number = error.doc[max(error.pos - 1, 0) :][:10].lstrip(":-[, ").startswith(("NaN", "Infinity"))
-    cause = "JSON has no NaN or Infinity" if not_a_number else error.msg
-    where = f"line {error.lineno}, column {error.colno}"
-    return BadRequestError("invalid_json", f"The body is not valid JSON: {cause} ({where}).")
+    at = error.position
+    not_a_number = raw[max(at - 1, 0) : at + 10].lstrip(b":-[, ").startswith((b"NaN", b"Infinity"))
+    cause = "JSON has no NaN or Infinity" if not_a_number else error.cause
+    line, column = raw.count(b"\n", 0, at) + 1, at - raw.rfind(b"\n", 0, at)
+    return BadRequestError("invalid_json", f"The body is not valid JSON: {cause} (line {line}, column {column}).")
 
 
 def _too_deep() -> BadRequestError:
     return BadRequestError("too_deep", f"The body is nested more than {MAX_DEPTH} levels deep. Flatten it.")
-
-
-def _nests_too_deep(body: Json) -> bool:
-    level: list[Any] = [body]
-    for _ in range(MAX_DEPTH):
-        level = [
-            child
-            for holder in level
-            for child in (holder.values() if type(holder) is dict else holder)
-            if type(child) in (dict, list)
-        ]
-        if not level:
-            return False
-    return True

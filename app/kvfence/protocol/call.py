@@ -68,6 +68,13 @@ class Call:
         asked = self.api.question(self._keyed())
         return (asked[0], orjson.dumps(asked[1])) if asked else None
 
+    def forget_conversation(self, *copies: Json) -> None:
+        """Frees the bulk of the body. `copies` are shallow copies of it, which would keep it alive."""
+        self.reading = Reading()
+        for body in (self.body, *copies):
+            for name in self.api.conversation:
+                body.pop(name, None)
+
     def _keyed(self) -> Json:
         keyed = self.api.keyed(self.body)
         if self.alias:
@@ -76,7 +83,7 @@ class Call:
 
 
 def parse_call(
-    api: Api, raw: bytes, extra_fields: Collection[str] = (), headers: Mapping[str, str] | None = None
+    api: Api, raw: bytes | bytearray, extra_fields: Collection[str] = (), headers: Mapping[str, str] | None = None
 ) -> Call:
     root, reading = Spot([decode_body(raw)], 0), Reading(extra_fields=extra_fields)
     api.body.visit(root, reading)

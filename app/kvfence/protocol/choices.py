@@ -6,11 +6,10 @@ from functools import partial
 from types import MappingProxyType
 from typing import ClassVar, NamedTuple
 
-import orjson
-
-from kvfence.protocol.api import MAX_ANSWER_BYTES, Api, Fragment, Scrubber, Transcript
+from kvfence.protocol.api import Api, Fragment, Scrubber, Transcript
 from kvfence.protocol.deltas import DeltaSum
 from kvfence.protocol.grammars import grammar_request
+from kvfence.protocol.json_pieces import load_reply
 from kvfence.protocol.omissions import ignored
 from kvfence.protocol.outlines import Outline, conforms
 from kvfence.protocol.prompts import Stops, TokenBias, TokenIds, is_batch
@@ -204,7 +203,6 @@ class ChoicesTranscript(Transcript):
         self._unfinished = set[Hashable](range(_choices_asked(body)))
         self._wants_usage = _wants_usage(body)
         self._sum = DeltaSum()
-        self._usage: Json | None = None
 
     def take(self, event: Event) -> bytes:
         if event.data is None:
@@ -212,15 +210,17 @@ class ChoicesTranscript(Transcript):
         if event.data.startswith(b"[DONE]"):
             self.ended = True
             return DONE
-        chunk = orjson.loads(event.data)
+        chunk = load_reply(event.data)
         if chunk.get("error") or chunk.get("object") == "error" or event.name == b"error":
             self.error = chunk
             return b""
         changed = self._scrub(chunk)
         usage = chunk.pop("usage", None)
+        self._unfinished.difference_update(_finished_in(chunk))
+        self._count(self._api.fragments(chunk))
         self._assemble(chunk)
         if usage:
-            self._usage = usage
+            self.usage, self.usage_is_final = usage, not self._unfinished or not chunk.get("choices")
             if self._wants_usage:
                 chunk["usage"] = usage
             else:
@@ -230,16 +230,10 @@ class ChoicesTranscript(Transcript):
     def last_event(self) -> Event | None:
         return None if self._unfinished else Event(DONE, b"[DONE]")
 
-    def _assemble(self, chunk: Json) -> None:
-        self._unfinished.difference_update(_finished_in(chunk))
-        if not self.too_large:
-            self._sum.add(chunk)
-            self.too_large, self.lossy = self._sum.size > MAX_ANSWER_BYTES, self._sum.lossy
-
     def answer(self) -> Json:
         answer = self._sum.result()
         answer["object"] = self._api.answer_object
         answer["choices"] = [self._api.whole_choice(choice) for choice in answer.get("choices") or ()]
-        if self._usage:
-            answer["usage"] = self._usage
+        if self.usage:
+            answer["usage"] = self.usage
         return answer

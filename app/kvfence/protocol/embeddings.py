@@ -86,6 +86,12 @@ class Embeddings(VerbatimApi):
             return dict(body)
         return {**body, "input": [inputs[index] for index in wanted]}
 
+    def compact(self, answer: Json) -> None:
+        # A float takes four times the memory of its digits. The last item may not be complete yet.
+        for item in answer.get("data", [])[:-1]:
+            if type(vector := item.get("embedding")) is list and vector:
+                item["embedding"] = orjson.Fragment(orjson.dumps(vector))
+
     def split(self, answer: Json, sent: Json) -> list[Json]:
         if _is_conversation(sent):
             return [{**answer, "usage": {"prompt_tokens": self.usage(answer).prompt_tokens or 0}}]

@@ -6,8 +6,9 @@ from types import MappingProxyType
 
 import orjson
 
-from kvfence.protocol.api import MAX_ANSWER_BYTES, Fragment, Scrubber, Transcript
+from kvfence.protocol.api import Fragment, Scrubber, Transcript
 from kvfence.protocol.deltas import DeltaSum
+from kvfence.protocol.json_pieces import load_reply
 from kvfence.protocol.reading import Json
 from kvfence.protocol.sse import Event, encode_event
 
@@ -21,13 +22,12 @@ class MessageTranscript(Transcript):
     def __init__(self, scrub: Scrubber) -> None:
         self._scrub = scrub
         self._message: Json = {}
-        self._usage: Json = {}
-        self._blocks = DeltaSum()
+        self._sum = DeltaSum()
 
     def take(self, event: Event) -> bytes:
         if event.data is None or event.data.startswith(b"[DONE]"):
             return event.raw if event.data is None else b""
-        payload = orjson.loads(event.data)
+        payload = load_reply(event.data)
         kind = payload.get("type")
         if kind == "error" or payload.get("error"):
             self.error = payload
@@ -37,30 +37,30 @@ class MessageTranscript(Transcript):
         return encode_event(payload, kind) if changed else event.raw
 
     def answer(self) -> Json:
-        blocks = [_finished(block) for block in self._blocks.result().get("blocks", ())]
+        blocks = [_finished(block) for block in self._sum.result().get("blocks", ())]
         # A tool's input that was cut short is no JSON, so the message cannot be served again.
         cut_short = {"stop_reason": None} if any("partial_json" in block for block in blocks) else {}
-        return {**self._message, "content": blocks, "usage": self._usage, **cut_short}
+        return {**self._message, "content": blocks, "usage": self.usage or {}, **cut_short}
 
     def _note(self, kind: str, payload: Json) -> None:
         if kind in ("message_start", "message_delta"):
             fields = payload.get("message") or payload.get("delta") or {}
             self._message.update(fields)
             usage = fields.get("usage") or payload.get("usage") or {}
-            self._usage.update((name, value) for name, value in usage.items() if value is not None)
+            self.usage = (self.usage or {}) | {name: value for name, value in usage.items() if value is not None}
+            self.usage_is_final = kind == "message_delta" and "output_tokens" in usage
         elif kind == "content_block_start":
             self._add(payload["index"], payload["content_block"])
         elif kind == "content_block_delta":
+            self._count(fragments(payload))
             delta = {name: value for name, value in payload["delta"].items() if name != "type"}
             self._add(payload["index"], {"citations": [delta["citation"]]} if "citation" in delta else delta)
         self.ended = kind == "message_stop"
 
     def _add(self, index: int, fields: Json) -> None:
-        if not self.too_large:
-            # An input is the tool's own JSON, which must not be merged field by field.
-            given = {"partial_json": orjson.dumps(fields["input"]).decode()} if fields.get("input") else {}
-            self._blocks.add({"blocks": [{**fields, **({"input": {}} if given else {}), **given, "index": index}]})
-            self.too_large, self.lossy = self._blocks.size > MAX_ANSWER_BYTES, self._blocks.lossy
+        # An input is the tool's own JSON, which must not be merged field by field.
+        given = {"partial_json": orjson.dumps(fields["input"]).decode()} if fields.get("input") else {}
+        self._assemble({"blocks": [{**fields, **({"input": {}} if given else {}), **given, "index": index}]})
 
 
 def _finished(block: Json) -> Json:

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-import orjson
-
 from kvfence.protocol.api import Fragment, Scrubber, Transcript
+from kvfence.protocol.json_pieces import load_reply
 from kvfence.protocol.reading import Json
 from kvfence.protocol.sse import Event, encode_event
 
@@ -28,13 +27,15 @@ class ResponseTranscript(Transcript):
     def take(self, event: Event) -> bytes:
         if event.data is None or event.data.startswith(b"[DONE]"):
             return event.raw if event.data is None else b""
-        payload = orjson.loads(event.data)
+        payload = load_reply(event.data)
         kind, response = payload.get("type"), payload.get("response")
         if kind in ("error", "response.failed") or payload.get("error"):
             self.error = response or payload
             return b""
+        self._count(fragments(payload))
         if kind in _ENDINGS:
-            self.ended, self._response = True, response
+            self.ended = self.usage_is_final = True
+            self._response, self.usage, self.size = response, response.get("usage"), len(event.data)
         return encode_event(payload, kind) if response and self._scrub(response) else event.raw
 
     def answer(self) -> Json:

@@ -31,6 +31,10 @@ class EventDecoder:
         self._pending = bytearray()
         self._after_cr = False
 
+    @property
+    def pending_bytes(self) -> int:
+        return len(self._pending)
+
     def feed(self, chunk: bytes) -> list[Event]:
         searched = max(len(self._pending) - 1, 0)
         self._pending += self._with_lf_line_ends(chunk)

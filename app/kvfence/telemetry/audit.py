@@ -12,6 +12,7 @@ from pathlib import Path
 import orjson
 import structlog
 
+from kvfence.protocol.api import Usage
 from kvfence.sanitize.sanitizer import Finding
 from kvfence.telemetry.logs import Log
 from kvfence.telemetry.sink import LineSink
@@ -58,8 +59,13 @@ class AuditRecord:
     findings: Sequence[Finding] = ()
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    cached_tokens: int | None = None
+    estimated: bool = False
     policy: str | None = None
     measures: Measures = field(default_factory=Measures)
+
+    def note_usage(self, usage: Usage) -> None:
+        self.prompt_tokens, self.completion_tokens, self.cached_tokens, self.estimated = usage
 
 
 class AuditLog:

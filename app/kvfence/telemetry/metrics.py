@@ -60,6 +60,8 @@ class Metrics:
         else:
             self._tokens(tenant, "prompt").inc(prompt)
             self._tokens(tenant, "completion").inc(completion)
+            if record.cached_tokens is not None:
+                self._tokens(tenant, "cached").inc(record.cached_tokens)
         if record.measures.evicted:
             self._evictions(tenant).inc(record.measures.evicted)
 

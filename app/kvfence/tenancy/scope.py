@@ -13,7 +13,7 @@ class Scope:
     What the client supplies is mixed in beneath the tenant's keys, so it can narrow the circle and never widen it.
     """
 
-    __slots__ = ("_circle", "_keys", "limits", "namespace", "policy", "solitary")
+    __slots__ = ("_circle", "_keys", "limits", "namespace", "offloader", "policy", "solitary")
 
     def __init__(
         self, tenant: Tenant, user: str | None = None, client_salts: tuple[str, ...] = (), user_issuer: str = ""
@@ -22,6 +22,7 @@ class Scope:
         self.namespace = tenant.keys.namespace
         self.policy = tenant.cache_policy
         self.limits = tenant.limit_policy
+        self.offloader = tenant.offloader
         by_user = self.policy.scope == "user"
         # Fenced by user, but naming none: it shares with nobody.
         self.solitary = by_user and not user

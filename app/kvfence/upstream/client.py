@@ -6,18 +6,19 @@ from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from functools import lru_cache
 
 import httpx
-import orjson
 
 from kvfence.errors import UpstreamError
 from kvfence.patience import Patience
+from kvfence.protocol.json_pieces import load_reply
 from kvfence.protocol.reading import Json
 from kvfence.upstream.refusals import fault_in_reply, refusal
 from kvfence.upstream.routing import Upstream
 from kvfence.upstream.transport import TlsError
 
-MAX_REPLY_BYTES = 256 * 2**20
-# A validation error may quote the whole request, more than once.
-_MAX_ERROR_BYTES = 128 * 2**20
+MAX_REPLY_BYTES = 64 * 2**20
+"""For the gateway's own questions. A tenant's reply is bounded by the memory budget."""
+# A validation error may quote the whole request, more than once, and only its start is passed on.
+_MAX_ERROR_BYTES = 256 * 2**10
 _DRAIN_SECONDS = 0.05
 _KNOWN_URLS = 1024
 _FAILURES = (TimeoutError, httpx.HTTPError)
@@ -34,7 +35,7 @@ class ShapeChecked:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if error and isinstance(error, AttributeError | LookupError | TypeError | ValueError):
+        if error and isinstance(error, AttributeError | LookupError | TypeError | ValueError | RecursionError):
             raise invalid_reply() from None
 
 
@@ -94,20 +95,18 @@ class Reply:
         with suppress(UpstreamError):
             await self.next_chunk()
 
-    async def read(self, limit: int = MAX_REPLY_BYTES) -> bytes:
-        chunks, size = [], 0
-        while chunk := await self.next_chunk():
-            chunks.append(chunk)
-            size += len(chunk)
-            if size > limit:
-                raise UpstreamError(502, "upstream_invalid", f"The upstream's reply is over {limit} bytes.")
-        return b"".join(chunks)
+    async def read(self, limit: int) -> bytes:
+        """Stops early, once it has more than `limit` bytes."""
+        body = bytearray()
+        while len(body) <= limit and (chunk := await self.next_chunk()):
+            body += chunk
+        return bytes(body)
 
     def decoded(self, raw: bytes) -> Json:
-        try:
-            reply = orjson.loads(raw)
-        except orjson.JSONDecodeError:
-            raise invalid_reply() from None
+        with ShapeChecked():
+            return self.checked(load_reply(raw))
+
+    def checked(self, reply: object) -> Json:
         if type(reply) is not dict:
             raise invalid_reply()
         if reply.get("error") or reply.get("object") == "error":
@@ -115,7 +114,7 @@ class Reply:
         return reply
 
     async def json(self) -> Json:
-        return self.decoded(await self.read())
+        return self.decoded(await self.read(MAX_REPLY_BYTES))
 
 
 class UpstreamClient:
@@ -148,6 +147,7 @@ class UpstreamClient:
                     response = await self._transport.handle_async_request(request)
             except _FAILURES as error:
                 raise _translated(error) from None
+            del payload, request  # A stream may last for minutes, and nothing needs these again.
             try:
                 reply = Reply(response, patience, deadline - time.monotonic(), timeouts.idle_seconds, secrets)
                 if response.status_code != 200:

@@ -14,7 +14,7 @@ from kvfence.tenancy.keys import mac
 from kvfence.upstream.media import name_media
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Fenced:
     """A request as the upstream gets it."""
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, suppress
 
 from kvfence.errors import RequestError, UpstreamError
 from kvfence.telemetry.reporter import Reporter
@@ -12,10 +12,39 @@ from kvfence.upstream.isolation import Outbound, isolate
 from kvfence.upstream.replicas import Replica, Replicas
 from kvfence.upstream.routing import Router, Upstream
 from kvfence.upstream.survey import Survey
+from kvfence.upstream.transport import CLOSING_RACE_SECONDS
 from kvfence.upstream.watch import Watch
 
 TakeTurn = Callable[[Upstream, int], AbstractAsyncContextManager[object]]
 """Waits in an upstream's queue, on one tenant's behalf, for a call of so many tokens."""
+
+
+class _Sending:
+    """Frees a request's parsed body as soon as no other replica could need it, and its payload once a reply begins."""
+
+    def __init__(self, upstream: Upstream, outbound: Outbound, fenced: Fenced, is_last_try: bool) -> None:
+        self.is_released = False
+        self._outbound, self._fenced = outbound, fenced
+        self._timer: asyncio.TimerHandle | None = None
+        outbound.on_send()
+        if is_last_try:
+            self._release_body()
+        else:
+            connected_within = upstream.policy.timeouts.connect_seconds + 2 * CLOSING_RACE_SECONDS
+            self._timer = asyncio.get_running_loop().call_later(connected_within, self._release_body)
+
+    def release_all(self) -> None:
+        self._fenced.payload = b""
+        self._release_body()
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _release_body(self) -> None:
+        self.is_released = True
+        self._outbound.call.forget_conversation(self._fenced.body)
+        self._outbound.on_release(len(self._fenced.payload))
 
 
 class Fleet:
@@ -57,23 +86,26 @@ class Fleet:
         upstream, replicas = await self._candidates(chosen, outbound)
         may_have_been_sent = False
         for replica in replicas:
-            fenced = reply = None
+            sending = reply = None
             replica.in_flight += 1
             try:
                 fenced = await isolate(self._client, upstream, replica, outbound)
-                url, secrets, headers = replica.url + fenced.route, fenced.secrets, fenced.headers
-                async with self._client.open(
-                    upstream, url, fenced.payload, secrets, headers, may_have_been_sent
-                ) as reply:
-                    yield reply, fenced
+                with closing(_Sending(upstream, outbound, fenced, is_last_try=replica is replicas[-1])) as sending:
+                    url, secrets, headers = replica.url + fenced.route, fenced.secrets, fenced.headers
+                    async with self._client.open(
+                        upstream, url, fenced.payload, secrets, headers, may_have_been_sent
+                    ) as reply:
+                        sending.release_all()
+                        yield reply, fenced
                 return
             except RequestError as error:
                 if isinstance(error, UpstreamError) and error.is_outage:
                     replica.note_down()
                 never_sent = isinstance(error, UpstreamError) and error.never_sent and reply is None
-                if not (never_sent if fenced else error.status >= 500) or replica is replicas[-1]:
+                may_go_on = never_sent and not sending.is_released if sending else error.status >= 500
+                if not may_go_on or replica is replicas[-1]:
                     raise
-                may_have_been_sent |= fenced is not None
+                may_have_been_sent |= sending is not None
             finally:
                 replica.in_flight -= 1
         raise UpstreamError(502, "upstream_unreachable", "The upstream's name has no address.")

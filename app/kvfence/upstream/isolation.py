@@ -1,7 +1,7 @@
 """Decides how one request is fenced on one replica, by what its canary has proven."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,6 +25,10 @@ from kvfence.upstream.watch import FIRST_API, Watch
 _CALLS_PER_POD = 3
 
 
+async def _at_once(work: Callable[[], Fenced]) -> Fenced:
+    return work()
+
+
 class Outbound(NamedTuple):
     """What a scope wants of an upstream."""
 
@@ -34,6 +38,11 @@ class Outbound(NamedTuple):
     tenant: str
     salt: str
     signed: Callable[[Fenced, Upstream], Fenced] = lambda fenced, upstream: fenced
+    offload: Callable[[Callable[[], Fenced]], Awaitable[Fenced]] = _at_once
+    """Runs work that takes as long as the request is large."""
+    on_send: Callable[[], None] = lambda: None
+    on_release: Callable[[int], None] = lambda payload_bytes: None
+    """Told that the parsed conversation has been freed, and how much of the payload is still held."""
 
 
 class _Hold(NamedTuple):
@@ -58,7 +67,7 @@ async def isolate(client: UpstreamClient, upstream: Upstream, replica: Replica, 
             await watch.grammars.warm(
                 outbound.tenant, digest, lambda: _compile(client, upstream, replica, compiling, hold.pods), hold.seconds
             )
-    return fenced(call, outbound.wanted)
+    return await outbound.offload(lambda: fenced(call, outbound.wanted))
 
 
 async def _needs_marker(watch: Watch, call: Call, is_the_only_fence: bool) -> bool:

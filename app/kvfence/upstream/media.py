@@ -4,9 +4,11 @@ import base64
 import binascii
 import os
 import re
+import string
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from kvfence.errors import BadRequestError
 from kvfence.protocol.reading import Media, MediaKind
@@ -15,6 +17,9 @@ from kvfence.tenancy.keys import mac
 _IMAGE_ID_TAG, _MEANINGLESS_TAG = 0x800D, 0x800E
 _EXIF = re.compile(rb"(?:\A|Exif\0\0|eXIf|EXIF....)(II\*\0|MM\0\*)", re.DOTALL)
 _MAX_EXIF_BLOCKS, _MAX_EXIF_TAGS = 8, 1024
+_NOT_BASE64 = bytes(set(range(256)) - set((string.ascii_letters + string.digits + "+/").encode()))
+# An image is worked on a window at a time, since each call keeps every other thread waiting.
+_WINDOW, _LONGEST_EXIF_MARK = 3 * 2**15, 12
 
 
 def name_media(media: Sequence[Media], salt: str) -> None:
@@ -29,18 +34,30 @@ def tag_images(media: Sequence[Media], salt: str) -> None:
     """Appends a secret to each inline image, past the point where decoders stop, since an id may be lost on the way."""
     for item in media:
         if item.kind is MediaKind.IMAGE and not item.fetched:
-            head, comma, data = item.source.read().rpartition(",")
-            try:
-                image = bytearray(binascii.a2b_base64(data + "=="))
-            except ValueError:
-                image = bytearray()
-            if not image or (comma and not head.endswith(";base64")):
+            head, image = _decoded(item.source.read())
+            if not image or (head and not head.endswith(";base64,")):
                 path = item.source.path
                 raise BadRequestError("invalid_value", f"'{path}' must hold an image in Base64.", path)
             _hide_image_ids(image)
             # It is framed as a padding box, for AVIF and HEIF, whose decoders read on to the end.
             image += struct.pack(">I4s", 24, b"free") + mac(salt.encode(), b"image")[:16]
-            item.source.write(head + comma + base64.b64encode(image).decode())
+            starts = range(0, len(image), _WINDOW)
+            item.source.write("".join([head, *(base64.b64encode(image[at : at + _WINDOW]).decode() for at in starts)]))
+
+
+def _decoded(source: str) -> tuple[str, bytearray]:
+    """What comes before the Base64, and the image, which is empty if it cannot be read."""
+    start, image, rest = source.rfind(",") + 1, bytearray(), b""
+    try:
+        for at in range(start, len(source), _WINDOW):
+            digits = rest + source[at : at + _WINDOW].encode("ascii").translate(None, _NOT_BASE64)
+            whole = len(digits) - len(digits) % 4
+            image += binascii.a2b_base64(digits[:whole])
+            rest = digits[whole:]
+        image += binascii.a2b_base64(rest + b"==")
+    except ValueError:
+        image.clear()
+    return source[:start], image
 
 
 def needs_id(item: Media) -> bool:
@@ -48,9 +65,16 @@ def needs_id(item: Media) -> bool:
     return item.kind is not MediaKind.FILE and (item.fetched or item.kind is not MediaKind.IMAGE)
 
 
+def _exif_blocks(image: bytearray) -> Iterator[re.Match[bytes]]:
+    for at in range(0, len(image), _WINDOW):
+        for block in _EXIF.finditer(image, at, at + _WINDOW + _LONGEST_EXIF_MARK):
+            if block.start() < at + _WINDOW:
+                yield block
+
+
 def _hide_image_ids(image: bytearray) -> None:
     """vLLM may take EXIF's image id in place of the hash, so that tag gets a number that means nothing."""
-    for _, block in zip(range(_MAX_EXIF_BLOCKS), _EXIF.finditer(bytes(image)), strict=False):
+    for block in list(islice(_exif_blocks(image), _MAX_EXIF_BLOCKS)):
         start, order = block.start(1), "<" if block[1].startswith(b"II") else ">"
         try:
             directory = start + struct.unpack_from(order + "I", image, start + 4)[0]

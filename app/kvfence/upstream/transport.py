@@ -13,7 +13,8 @@ from kvfence.upstream.tls import Tls
 
 # Below the 5 s after which vLLM closes an idle connection.
 KEEP_ALIVE_SECONDS = 4
-_CLOSING_RACE_SECONDS = 1
+CLOSING_RACE_SECONDS = 1
+_READ_BUFFER_BYTES = 16 * 2**10
 _SENT_HEADERS = (("content-type", "application/json"), ("accept-encoding", "identity"), ("user-agent", "kvfence"))
 _READ_HEADERS = ("content-type", "content-encoding", "retry-after")
 _FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError)
@@ -82,7 +83,7 @@ class _Pool:
                 return await _send(self._reusing, request)
             except aiohttp.ClientConnectionError:
                 # An idle connection that breaks at once was closed by the engine as the request set out.
-                if task not in self._connector.reusing or time.monotonic() - sent > _CLOSING_RACE_SECONDS:
+                if task not in self._connector.reusing or time.monotonic() - sent > CLOSING_RACE_SECONDS:
                     raise
             finally:
                 self._connector.reusing.discard(task)
@@ -95,7 +96,11 @@ class _Pool:
 
 def _session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        connector=connector, headers=_SENT_HEADERS, cookie_jar=aiohttp.DummyCookieJar(), auto_decompress=False
+        connector=connector,
+        headers=_SENT_HEADERS,
+        cookie_jar=aiohttp.DummyCookieJar(),
+        auto_decompress=False,
+        read_bufsize=_READ_BUFFER_BYTES,
     )
 
 

@@ -11,6 +11,9 @@ from kvfence.store.redis.scripts import Script
 BULK_BYTES = 256 * 2**10
 """A call whose values are larger than this takes a connection apart from the ordinary calls."""
 
+TURNS_PER_PIPELINE = 16
+"""The size of a lookup's reply is not known beforehand, so only this bounds what one tenant's calls bring back."""
+
 PIPELINE_BYTES = 2 * 2**20
 ARGUMENT_BYTES = 4 * 2**10
 """An id costs Redis about as much time as this many bytes do, so each argument weighs at least that."""
@@ -51,8 +54,9 @@ class CallQueue:
 
     def take_pipeline(self) -> list[Pending]:
         """Takes one call from each tenant in turn, so that a tenant with many delays no other by more than this."""
-        taken, weight = [], 0
-        while self._by_tenant and weight < PIPELINE_BYTES:
+        taken: list[Pending] = []
+        weight = 0
+        while weight < PIPELINE_BYTES and len(taken) < TURNS_PER_PIPELINE * len(self._by_tenant):
             key = next(iter(self._by_tenant))
             waiting = self._by_tenant.pop(key)
             taken.append(pending := waiting.popleft())

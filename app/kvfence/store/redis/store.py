@@ -14,7 +14,7 @@ from kvfence.store.claims import Admission, Claim, Settlement
 from kvfence.store.contract import Clock, Found, Health, Holdings, Note, Page, Written
 from kvfence.store.meters import Meters
 from kvfence.store.redis.announcements import listen
-from kvfence.store.redis.batches import IDS_PER_CALL, batch_length
+from kvfence.store.redis.batches import BYTES_PER_CALL, IDS_PER_CALL, batch_length
 from kvfence.store.redis.calls import BULK_BYTES, Call
 from kvfence.store.redis.capacity import Capacities
 from kvfence.store.redis.client import client_for
@@ -94,7 +94,7 @@ class RedisStore:
             # Redis may have granted the claim too, with only its reply lost.
             settlement = Settlement(settlement.id, settlement.lease)
         settling = settlement_text(scope, settlement) if settlement else ""
-        if len(entries) <= IDS_PER_CALL and sum(map(len, entries.values())) <= BULK_BYTES:
+        if len(entries) <= IDS_PER_CALL and sum(map(len, entries.values())) <= BYTES_PER_CALL:
             return await self._write(scope, generation, (*head, settling), list(entries.items()))
         # A large write can fail or run out of time by itself, and the claim must be settled all the same.
         written = await self._write(scope, generation, (*head, ""), list(entries.items()))
