@@ -11,11 +11,13 @@ from tests.support.upstream import completion
 BODY = chat(max_tokens=16)
 
 
-async def test_the_short_soak():
-    report = await soak(1600, seed=1)
+@pytest.mark.parametrize(("topology", "faults"), [("standalone", 4), ("sentinel", 2), ("cluster", 2)])
+async def test_the_short_soak(topology, faults):
+    report = await soak(topology, 400 * faults, seed=1)
     assert not report.problems, str(report)
-    assert (report.outcomes.total(), len(report.faults)) == (1600, 4)
+    assert (report.outcomes.total(), len(report.faults)) == (400 * faults, faults)
     assert {"hit", "miss", "hung up", "upstream error"} <= set(report.outcomes)
+    assert {"oversized upload 413", "unfinished upload", "unread reply 200", "over its limit"} <= set(report.hostile)
 
 
 def judged(status=200, tenant="a", body=BODY):

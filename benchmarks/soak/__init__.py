@@ -1,1 +1,1 @@
-"""Mixed traffic through two gateways while Redis and the upstream fail, with every answer checked."""
+"""Mixed traffic through two gateways while Redis and the upstream fail and one tenant is hostile."""

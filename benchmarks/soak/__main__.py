@@ -1,23 +1,29 @@
-"""Run from the checkout: python -m benchmarks.soak [--requests 50000] [--seed N]"""
+"""Run from the checkout: python -m benchmarks.soak [--requests 60000] [--redis TOPOLOGY ...] [--seed N]"""
 
 import argparse
 import sys
 
 import uvloop
 
+from benchmarks.soak.faults import TOPOLOGIES
 from benchmarks.soak.run import MAX_REQUESTS, MIN_REQUESTS, soak
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak")
-    parser.add_argument("--requests", type=int, default=50_000)
+    parser.add_argument("--requests", type=int, default=60_000, help="in all, divided among the topologies")
+    parser.add_argument("--redis", nargs="+", choices=TOPOLOGIES, default=list(TOPOLOGIES))
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     if not MIN_REQUESTS <= options.requests <= MAX_REQUESTS:
         parser.error(f"--requests must be from {MIN_REQUESTS} to {MAX_REQUESTS}")
-    report = uvloop.run(soak(options.requests, options.seed))
-    print(report)
-    return 1 if report.problems else 0
+    problems = 0
+    for number, topology in enumerate(options.redis):
+        requests = len(range(number, options.requests, len(options.redis)))
+        report = uvloop.run(soak(topology, requests, options.seed + number))
+        print(f"{topology}: {report}\n", flush=True)
+        problems += len(report.problems)
+    return 1 if problems else 0
 
 
 sys.exit(main())

@@ -24,7 +24,8 @@ def right_answer(tenant, path, body):
 
     if path == EMBEDDINGS:
         return [[byte / 256 for byte in digest(text).digest()[:8]] for text in body["input"]]
-    return digest(body["messages"][-1]["content"] if path == CHAT else body["prompt"], body["max_tokens"]).hexdigest()
+    text = digest(body["messages"][-1]["content"] if path == CHAT else body["prompt"], body["max_tokens"]).hexdigest()
+    return text * max(1, body["max_tokens"] // len(text))
 
 
 class Engine:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import random
 import secrets
 import time
@@ -12,21 +13,24 @@ from dataclasses import dataclass, field
 import aiohttp
 
 from benchmarks.soak.engine import Engine
-from benchmarks.soak.faults import FaultyRedis
-from benchmarks.soak.traffic import TENANTS, THROTTLED, Request, WrongReplyError, any_request, outcome_of
+from benchmarks.soak.faults import TOPOLOGIES
+from benchmarks.soak.hostile import Hostile
+from benchmarks.soak.traffic import HOSTILE, TENANTS, THROTTLED, Request, WrongReplyError, any_request, outcome_of
 from tests.support.gateway import CHAT, base_policy, chat, eventually, merged
 from tests.support.process import gateway_process, resident_bytes
 
 MIN_REQUESTS, MAX_REQUESTS = 1000, 1_000_000
 ROUND_REQUESTS, ROUND_SECONDS, REQUEST_SECONDS, RECOVERY_SECONDS = 2500, 300, 60, 30
+MAX_ROUNDS = 40
 CLIENTS = 32
 WARM_UP_ROUNDS, MAX_GROWTH = 8, 0.05
 POLICY = {
     "upstreams": {"main": {"engine": "vllm", "assert_tenant": True, "max_concurrency": 8}},
-    "cache_policy": {"default": {"max_entries": 100}},
+    "cache_policy": {"default": {"max_entries": 100}, HOSTILE: {"max_entries": 10_000}},
     "limit_policy": {
         "default": {"requests_per_minute": 10**6, "tokens_per_minute": 10**9, "max_concurrency": 1000},
         THROTTLED: {"requests_per_minute": 10},
+        HOSTILE: {"max_concurrency": 8},
     },
 }
 
@@ -34,6 +38,8 @@ POLICY = {
 @dataclass
 class Report:
     outcomes: Counter = field(default_factory=Counter)
+    hostile: Counter = field(default_factory=Counter)
+    """How the hostile tenant's requests ended. They come on top of the others."""
     faults: Counter = field(default_factory=Counter)
     problems: list = field(default_factory=list)
     resident_mib: list = field(default_factory=list)
@@ -44,6 +50,7 @@ class Report:
         memory = [" ".join(f"{size:.1f}" for size in sizes) for sizes in zip(*self.resident_mib, strict=True)]
         lines = [
             f"{self.outcomes.total()} requests in {self.seconds:.0f} s: {dict(self.outcomes.most_common())}",
+            f"The hostile tenant: {dict(self.hostile.most_common())}",
             f"Redis: {dict(self.faults)}",
             *[f"Resident MiB by round: {sizes}" for sizes in memory],
             f"{len(self.problems)} problems",
@@ -51,17 +58,21 @@ class Report:
         return "\n".join([*lines, *self.problems[:20]])
 
 
-async def soak(requests, seed):
+async def soak(topology, requests, seed):
     """Memory is judged only in a run that outlasts the warm-up."""
     began, report, engine, chance = time.monotonic(), Report(), Engine(seed), random.Random(seed)
     async with AsyncExitStack() as stack:
-        redis = FaultyRedis(stack)
-        policy = merged(base_policy(await stack.enter_async_context(engine.serving()), TENANTS), POLICY)
-        settings = {"redis_url": redis.url, "secret": secrets.token_hex(32)}
+        redis = TOPOLOGIES[topology](stack)
+        policy = merged(base_policy(await stack.enter_async_context(engine.serving()), [*TENANTS, HOSTILE]), POLICY)
+        settings = {"redis_url": await redis.start(), "secret": secrets.token_hex(32), "audit_log": os.devnull}
         gateways = [stack.enter_context(gateway_process(policy, **settings)) for _ in range(2)]
-        http = await stack.enter_async_context(aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(REQUEST_SECONDS)))
+        http = await stack.enter_async_context(
+            aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(REQUEST_SECONDS)
+            )
+        )
         clients = Clients(http, [gateway.url for gateway in gateways], engine, report)
-        rounds = max(len(redis.faults), requests // ROUND_REQUESTS)
+        rounds = max(len(redis.faults), min(requests // ROUND_REQUESTS, MAX_ROUNDS))
         for number, fault in zip(range(rounds), itertools.cycle(redis.faults)):
             batch = [any_request(chance) for _ in range(number, requests, rounds)]
             try:
@@ -71,6 +82,7 @@ async def soak(requests, seed):
             if report.problems:
                 break
             report.resident_mib.append([resident_bytes(gateway.process.pid) / 2**20 for gateway in gateways])
+        report.problems += [line for gateway in gateways for line in errors_in(gateway.log)]
     if engine.shared_salts:
         report.problems.append(f"{engine.shared_salts} calls carried another tenant's salt")
     report.problems += growth(report.resident_mib)
@@ -81,19 +93,37 @@ async def soak(requests, seed):
 class Clients:
     def __init__(self, http, urls, engine, report):
         self._http, self._urls, self._engine, self._report = http, urls, engine, report
+        self._hostile = Hostile(self._send)
+        report.hostile = self._hostile.outcomes
 
     async def round(self, batch, fault):
-        """The fault strikes with requests in flight, and lasts for the round's third quarter."""
+        """The fault strikes with requests in flight and lasts for the second quarter, so Redis recovers under load."""
         pending, done = enumerate(batch), self._report.outcomes
         before = done.total()
+
+        def reached(part):
+            return eventually(lambda: done.total() - before >= len(batch) * part, ROUND_SECONDS)
+
         async with asyncio.timeout(ROUND_SECONDS), asyncio.TaskGroup() as clients:
             for _ in range(CLIENTS):
                 clients.create_task(self._send_all(pending))
-            await eventually(lambda: done.total() - before >= len(batch) / 2, ROUND_SECONDS)
+            clients.create_task(self._misbehave(reached))
+            await reached(1 / 4)
             async with fault():
                 self._report.faults[fault.__name__] += 1
-                await eventually(lambda: done.total() - before >= len(batch) * 3 / 4, ROUND_SECONDS)
+                await reached(1 / 2)
         await eventually(self._hits_are_shared, RECOVERY_SECONDS)
+
+    async def _misbehave(self, reached):
+        """Each act meets each gateway once a round, in an order that changes, so that it also meets each fault."""
+        turns = list(itertools.product(self._hostile.acts, self._urls))
+        random.shuffle(turns)
+        for number, (act, url) in enumerate(turns, 1):
+            try:
+                async with act(url):
+                    await reached(number / len(turns))
+            except (WrongReplyError, OSError) as error:
+                self._report.problems.append(f"{act.__name__}: {error!r}")
 
     async def _send_all(self, pending):
         for number, request in pending:
@@ -109,6 +139,11 @@ class Clients:
         except (WrongReplyError, aiohttp.ClientError, TimeoutError, LookupError, ValueError) as error:
             self._report.problems.append(f"{request}: {error!r}")
             return "wrong"
+
+
+def errors_in(log):
+    """A 500 that no client stayed to read is still in the gateway's log."""
+    return [line[:500] for line in log.splitlines() if '"level":"error"' in line or line.startswith("Traceback")]
 
 
 def growth(resident_mib):

@@ -9,6 +9,7 @@ from tests.support.gateway import CHAT, chat, key_of
 
 TENANTS = [f"tenant-{number}" for number in range(50)]
 THROTTLED = TENANTS[0]
+HOSTILE = "hostile"
 CACHE = "/v1/cache"
 
 
@@ -62,7 +63,7 @@ async def outcome_of(http, url, request, failed):
 def judge(request, status, headers, text, failed):
     if request.path == CACHE and status in (200, 503):
         return "erased" if status == 200 else "erase refused"
-    if status == 429 and request.tenant == THROTTLED:
+    if status == 429 and request.tenant in (THROTTLED, HOSTILE):
         return "over its limit"
     meant_to_fail = headers.get("x-request-id") in failed
     if status == 502 and meant_to_fail:
