@@ -81,7 +81,9 @@ class CallLimits:
 
     async def admit(self, tokens: int, reserve: Literal["never", "always"]) -> None:
         """Counts the call once, however often it is asked. With `always`, it takes a slot and the prompt's tokens."""
-        self._ticket = self._ticket or Ticket(self._store, self._scope, self._id, tokens, 0)
+        if self._ticket is None:
+            self._ticket = Ticket(self._store, self._scope, self._id)
+            self._ticket.price(tokens, 0)
         async with self._ruling:
             await self._claim(self._scope, self._ticket, reserve)
 
@@ -89,7 +91,8 @@ class CallLimits:
         """A client's stream may never end, so each message pays for itself, and for the replies before it."""
         scope = Scope(self._tenant)
         scope.limits = LimitPolicy(tokens_per_minute=scope.limits.tokens_per_minute)
-        ticket = Ticket(self._store, scope, f"{self._id}_message", tokens, 0)
+        ticket = Ticket(self._store, scope, f"{self._id}_message")
+        ticket.price(tokens, 0)
         try:
             await self._claim(scope, ticket, "always")
         finally:

@@ -122,7 +122,7 @@ class JsonSplitter:
         return ()
 
     def _value(self) -> Iterable[Piece]:
-        first = self._buffer[:1]
+        first = bytes(self._buffer[:1])
         if not self._brackets and first != b"{":
             raise self._malformed("expected an object")
         if first == b'"':
