@@ -14,12 +14,12 @@ class Engine:
         self.queues, self.capacity, self.served = Queues(), capacity, []
         self.open = asyncio.Event()
 
-    def send(self, name, count, tokens=10, weight=1, used=None, size=1):
+    def send(self, name, count, tokens=10, weight=1, used=None):
         tenant = SimpleNamespace(id=name, limit_policy=SimpleNamespace(weight=weight))
-        return [asyncio.create_task(self._call(tenant, tokens, used or tokens, size)) for _ in range(count)]
+        return [asyncio.create_task(self._call(tenant, tokens, used or tokens)) for _ in range(count)]
 
-    async def _call(self, tenant, tokens, used, size):
-        async with self.queues.turn("main", self.capacity, tenant, tokens, size) as turn:
+    async def _call(self, tenant, tokens, used):
+        async with self.queues.turn("main", self.capacity, tenant, tokens) as turn:
             self.served.append((tenant.id, used))
             await self.open.wait()
             await asyncio.sleep(0)
@@ -50,16 +50,26 @@ async def test_backlogged_tenants_share_tokens_by_weight_whatever_their_sizes(we
 
 async def test_one_tenants_queue_is_bounded_without_touching_anothers(monkeypatch):
     monkeypatch.setattr(queue, "MAX_WAITING", 3)
-    monkeypatch.setattr(queue, "MAX_WAITING_BYTES", 100)
     engine = Engine(capacity=1)
-    results = await engine.run(engine.send("many", 6), engine.send("heavy", 2, size=60), engine.send("quiet", 1))
-    assert [getattr(result, "code", "ok") for result in results] == [
-        *["ok"] * 4,
-        *["queue_full"] * 2,
-        "ok",
-        "queue_full",
-        "ok",
-    ]
+    results = await engine.run(engine.send("many", 6), engine.send("quiet", 1))
+    assert [getattr(result, "code", "ok") for result in results] == [*["ok"] * 4, *["queue_full"] * 2, "ok"]
+
+
+@pytest.mark.parametrize(("capacity", "alone"), [(1, 1), (2, 1), (8, 7), (256, 224)])
+async def test_a_lone_tenant_gets_most_slots_and_never_the_last_of_several(capacity, alone):
+    engine = Engine(capacity)
+    calls = engine.send("a", 300)
+    await asyncio.sleep(0)
+    assert len(engine.served) == alone
+    await engine.run(calls)
+
+
+async def test_slots_are_left_for_a_newcomer_when_several_tenants_take_all_they_can():
+    engine = Engine(capacity=256)
+    calls = [engine.send(name, 300) for name in "abcde"] + [engine.send("newcomer", 1)]
+    await asyncio.sleep(0)
+    assert ("newcomer", 10) in engine.served
+    await engine.run(*calls)
 
 
 async def test_those_that_leave_or_wait_too_long_hold_nothing(monkeypatch):

@@ -195,6 +195,21 @@ async def test_an_upstream_embedder_is_salted_and_its_failures_are_misses(start,
         assert await gateway.status_of(chat(REWORDED), headers={"cache-control": "no-store"}) == MISS
 
 
+async def test_calls_to_an_upstream_embedder_wait_in_its_queue(start, new_upstream, monkeypatch):
+    monkeypatch.setattr(engine, "LOOKUP_SECONDS", 60)
+    remote = await new_upstream()
+    vectors = {"upstreams": {"vectors": {"url": remote.url, "models": [], "canary": False, "max_concurrency": 1}}}
+    embedder = {"upstream": "vectors", "model": "e", "entailment_model": None}
+    gateway = await start({**vectors, "embedder": embedder}, cache=ON)
+    remote.will(first := held_answer())
+    calls = asyncio.gather(*[gateway.post(chat(f"What is number {n}?")) for n in range(4)])
+    await first.reached.wait()
+    await eventually(lambda: gateway.app.queues.by_upstream["vectors"].waiting == 3)
+    assert len(remote.received) == 1
+    first.release.set()
+    assert [reply.status_code for reply in await calls] == [200] * 4
+
+
 async def test_a_missing_model_or_extra_stops_the_start_and_says_what_to_do(start, monkeypatch):
     with pytest.raises(ConfigError, match=r"embedder\.model names a folder that does not exist"):
         await start({"embedder": {"model": "/no/such/model"}}, cache=ON)

@@ -41,6 +41,9 @@ def serve(
     max_body_bytes: Annotated[
         str | None, Option(metavar="SIZE", help="The largest request.", show_default="KVFENCE_MAX_BODY_BYTES, or 32MiB")
     ] = None,
+    max_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="Each process's budget.", show_default="KVFENCE_MAX_MEMORY, or 1GiB")
+    ] = None,
     cors_origins: Annotated[
         str | None,
         Option(metavar="ORIGINS", help="Where browsers may call from.", show_default="KVFENCE_CORS_ORIGINS, or none"),
@@ -72,6 +75,7 @@ def serve(
         grace_seconds=grace_seconds,
         audit_log=audit_log,
         max_body_bytes=max_body_bytes,
+        max_memory=max_memory,
         cors_origins=cors_origins,
         trusted_proxies=trusted_proxies,
     )

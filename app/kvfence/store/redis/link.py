@@ -1,7 +1,6 @@
 """Runs each script on the primary that holds its key, and follows failovers and resharding."""
 
 import asyncio
-import contextvars
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +14,7 @@ from kvfence.store.redis.lane import ROUND_TRIP_SECONDS, Lane
 from kvfence.store.redis.replication import Replication
 from kvfence.store.redis.topology import Address, Routes, Topology
 from kvfence.telemetry.logs import Log
+from kvfence.telemetry.tasks import start_supervised
 
 REFRESH_SECONDS = 1.0
 
@@ -133,7 +133,7 @@ class Link:
         if self._closed:
             raise StoreUnavailableError
         if self._watcher is None:
-            self._watcher = asyncio.create_task(self._watch(), context=contextvars.Context())
+            self._watcher = start_supervised("Routes", self._watch, self._log)
         if not self._looked.is_set():
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._topology.timeout):
