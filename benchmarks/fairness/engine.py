@@ -42,7 +42,8 @@ class Engine:
 def _reply(body):
     """`max_tokens` is a stream's length in seconds, and a plain answer's in bytes."""
     if "input" in body:
-        return StreamingResponse(_vectors(body), media_type="application/json")
+        length = {"content-length": str(sum(map(len, _vectors(body))))}
+        return StreamingResponse(_vectors(body), headers=length, media_type="application/json")
     if body.get("stream"):
         return StreamingResponse(_tokens(body["max_tokens"]), media_type="text/event-stream")
     if body.get("logprobs"):
@@ -67,7 +68,7 @@ async def _choices_with_logprobs(body):
     yield b'],"usage":%b}' % orjson.dumps(USAGE)
 
 
-async def _vectors(body):
+def _vectors(body):
     as_text = body.get("encoding_format") == "base64"
     vector = json.dumps(base64.b64encode(bytes(4 * DIMENSIONS)).decode() if as_text else [-0.0123456789] * DIMENSIONS)
     yield b'{"object":"list","model":"m","data":['

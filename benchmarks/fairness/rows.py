@@ -15,6 +15,7 @@ from benchmarks.fairness.client import FILLERS, LIMITED, OFFENDER, asking, head
 from benchmarks.fairness.engine import CANNED
 from kvfence.demo.engine import MODEL
 from kvfence.tenancy.api_keys import digest_of
+from kvfence.tenancy.memory import WAIT_SECONDS
 from tests.support.gateway import chat, eventually, key_of, write_policy
 
 MIB = 2**20
@@ -117,7 +118,7 @@ async def unread_hits(client):
     await client.ask(body)
     await client.ask(body)
     connections = [await client.pour([head(OFFENDER, len(body)) + body]) for _ in range(381)]
-    await asyncio.sleep(client.target.seconds + 5)
+    await asyncio.sleep(WAIT_SECONDS + 5)
     client.note(*connections)
 
 
@@ -153,6 +154,19 @@ async def full_quotas(client):
         client.outcomes["past its limit"] += 1
 
 
+async def everything_at_once(client):
+    """Five tenants each send what costs most, so that the whole budget is in use."""
+    inputs = orjson.dumps({"model": MODEL, "input": [f"{CANNED} {number}" for number in range(2048)]})
+    # One emoji makes Python keep the whole text at four bytes a character.
+    emoji = _with_images(1, 31 * MIB).replace(
+        b'"url":"data:image/png', '"url":"data:image/png;name=\U0001f600'.encode()
+    )
+    objects = asking()[:-1] + b',"tools":[{"type":"function","function":{"name":"f","parameters":{"enum":['
+    bodies = [_with_images(1, 31 * MIB), emoji, objects + b"{}," * 590_000 + b"{}]}}}]}"]
+    acts = [client.ask(inputs, tenant, "/v1/embeddings") for tenant in FILLERS]
+    await asyncio.gather(*acts, *(client.ask(body, tenant) for body in bodies * 2 for tenant in FILLERS))
+
+
 async def request_with_images(client):
     await client.ask(_with_images(6, 5_000_000))
 
@@ -165,7 +179,7 @@ async def thousand_turns(client):
 
 
 async def embedding_inputs(client):
-    for encoding in ("base64", "float") * 2:
+    for encoding in ("base64", "base64", "float", "float"):
         texts = [f"{CANNED} {encoding} {number} " + "The ship leaves at noon. " * 30 for number in range(2048)]
         body = {"model": MODEL, "input": texts, "encoding_format": encoding}
         await client.ask(orjson.dumps(body), path="/v1/embeddings")
@@ -210,6 +224,7 @@ ROWS = {
     "model-lists": Row(model_lists, {"200", RATE}),
     "full-store": Row(full_quotas, {"200", RATE}),
     "full-redis": Row(full_quotas, {"200", RATE}, redis_memory="512mb"),
+    "all-at-once": Row(everything_at_once, {"200", "hit", MEMORY}),
     # The rest are ordinary work, of which nothing may be refused.
     "30-mb-request": Row(request_with_images, {"200"}),
     "1000-turns": Row(thousand_turns, {"200", "hit"}),

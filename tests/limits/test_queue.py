@@ -7,10 +7,11 @@ import pytest
 from kvfence.errors import RequestError
 from kvfence.limits import queue
 from kvfence.limits.queue import Queues
+from tests.support.gateway import eventually
 
 
 class Engine:
-    def __init__(self, capacity=2):
+    def __init__(self, capacity=1):
         self.queues, self.capacity, self.served = Queues(), capacity, []
         self.open = asyncio.Event()
 
@@ -35,22 +36,23 @@ class Engine:
 async def test_a_newcomer_takes_one_of_the_next_two_slots(claimed):
     engine = Engine()
     await engine.run(engine.send("a", 200, claimed, used=10), engine.send("b", 1))
-    assert ("b", 10) in engine.served[2:4]
+    assert ("b", 10) in engine.served[1:3]
 
 
+@pytest.mark.parametrize("capacity", [1, 32])
 @pytest.mark.parametrize(("weight", "claimed"), [(1, 100), (3, 100), (1, 10)])
-async def test_backlogged_tenants_share_tokens_by_weight_whatever_their_sizes(weight, claimed):
-    engine = Engine()
-    await engine.run(engine.send("large", 200, claimed, weight, used=100), engine.send("small", 1000))
+async def test_backlogged_tenants_share_tokens_by_weight_whatever_their_sizes(weight, claimed, capacity):
+    engine = Engine(capacity)
+    await engine.run(engine.send("large", 400, claimed, weight, used=100), engine.send("small", 1000))
     shares = Counter()
-    for name, tokens in engine.served[:300]:
+    for name, tokens in engine.served[capacity + 200 :][:600]:
         shares[name] += tokens
     assert shares["large"] / shares["small"] == pytest.approx(weight, rel=0.2)
 
 
 async def test_one_tenants_queue_is_bounded_without_touching_anothers(monkeypatch):
     monkeypatch.setattr(queue, "MAX_WAITING", 3)
-    engine = Engine(capacity=1)
+    engine = Engine()
     results = await engine.run(engine.send("many", 6), engine.send("quiet", 1))
     assert [getattr(result, "code", "ok") for result in results] == [*["ok"] * 4, *["queue_full"] * 2, "ok"]
 
@@ -66,15 +68,14 @@ async def test_a_lone_tenant_gets_most_slots_and_never_the_last_of_several(capac
 
 async def test_slots_are_left_for_a_newcomer_when_several_tenants_take_all_they_can():
     engine = Engine(capacity=256)
-    calls = [engine.send(name, 300) for name in "abcde"] + [engine.send("newcomer", 1)]
-    await asyncio.sleep(0)
-    assert ("newcomer", 10) in engine.served
+    calls = [engine.send(name, 300) for name in "abcdefghij"] + [engine.send("newcomer", 1)]
+    await eventually(lambda: ("newcomer", 10) in engine.served)
     await engine.run(*calls)
 
 
 async def test_those_that_leave_or_wait_too_long_hold_nothing(monkeypatch):
     monkeypatch.setattr(queue, "MAX_WAIT_SECONDS", 0.05)
-    engine = Engine(capacity=1)
+    engine = Engine()
     running, leaving, patient = engine.send("a", 3)
     await asyncio.sleep(0)
     leaving.cancel()

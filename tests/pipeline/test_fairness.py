@@ -32,7 +32,7 @@ def begin(stack):
 
     async def begin(gateway, body=b"", length=None):
         reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(gateway.url).port)
-        stack.callback(writer.transport.abort)
+        stack.callback(writer.close)
         head = f"POST {CHAT} HTTP/1.1\r\nx-api-key: {key_of('a')}\r\ncontent-length: {length or len(body)}\r\n\r\n"
         writer.write(head.encode() + body)
         return reader

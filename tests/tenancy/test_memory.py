@@ -51,6 +51,20 @@ async def test_a_request_waits_for_room_and_only_so_many_do(monkeypatch):
     await waiting
 
 
+async def test_replies_that_grow_together_do_not_all_wait_for_each_other():
+    budget = MemoryBudget(768 * MIB)
+
+    async def grow(tenant):
+        with budget.reservation(tenant) as reservation:
+            for size in range(270):
+                await reservation.hold("reply", size * MIB, seconds=600)
+                await asyncio.sleep(0)
+
+    ends = await asyncio.gather(*map(grow, "abcde"), return_exceptions=True)
+    assert ends.count(None) >= 2
+    assert {end.status for end in ends if end} == {429}
+
+
 async def test_what_could_never_fit_is_refused_at_once_with_the_remedy():
     with pytest.raises(RequestError, match="KVFENCE_MAX_MEMORY") as refusal:
         await MemoryBudget(100 * MIB).reservation("a").hold("body", 70 * MIB, seconds=600)

@@ -3,7 +3,7 @@
 Each tenant has a virtual clock that runs by its tokens over its weight, and a free slot goes to the one
 furthest behind. No clock counts as behind the last one served, so an idle tenant saves nothing up.
 
-A slot cannot be taken back, so the last eighth go only to tenants that hold fewer slots than are still free.
+A slot cannot be taken back, so the last eighth go only to tenants that hold few.
 """
 
 import asyncio
@@ -21,6 +21,8 @@ from kvfence.tenancy.tenant import Tenant
 MAX_WAITING = 1024
 MAX_WAIT_SECONDS = 300
 RESERVED_SHARE = 1 / 8
+FEW_OF_THE_FREE = 1 / 4
+"""A tenant holds few while it holds less than this part of what is still free."""
 
 
 @dataclass(eq=False, slots=True)
@@ -88,7 +90,7 @@ class FairQueue:
 
     def _may_start(self, lane: _Lane) -> bool:
         free = self.capacity - self.running
-        return free > math.ceil(self.capacity * RESERVED_SHARE) or lane.running < free
+        return free > math.ceil(self.capacity * RESERVED_SHARE) or lane.running < free * FEW_OF_THE_FREE
 
     def _fill_slots(self) -> None:
         while self.running < self.capacity and (eligible := list(filter(self._may_start, self._backlogged))):
@@ -99,8 +101,10 @@ class FairQueue:
             granted.set_result(None)
 
     def _start(self, lane: _Lane, turn: Turn) -> None:
-        self._now = max(lane.clock, self._now)
-        lane.clock, lane.last_served = self._now + turn.tokens / turn.weight, next(self._order)
+        start = max(lane.clock, self._now)
+        # A reserved slot may go to a tenant that is ahead, and those that wait must not lose their place by that.
+        self._now = max(self._now, min([start, *(other.clock for other in self._backlogged)]))
+        lane.clock, lane.last_served = start + turn.tokens / turn.weight, next(self._order)
         lane.running += 1
         self.running += 1
 

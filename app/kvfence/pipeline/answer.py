@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-import orjson
-
 from kvfence.cache.outcome import Reason
 from kvfence.pipeline.intake import Vetted
 from kvfence.protocol.api import Usage
+from kvfence.protocol.json_pieces import dump_to_keep
 from kvfence.protocol.reading import Json
 from kvfence.sanitize.vocabulary import estimate_tokens
 
@@ -28,7 +27,7 @@ class Answer(NamedTuple):
 
 def answer_from(whole: Json, request: Vetted, sent: Json, will_keep: bool) -> Answer:
     api = request.call.api
-    units, has_content = tuple(map(orjson.dumps, api.split(whole, sent))), api.has_content(whole)
+    units, has_content = tuple(map(dump_to_keep, api.split(whole, sent))), api.has_content(whole)
     flaw = Reason.INCOMPLETE if not api.is_complete(whole, sent) else None if has_content else Reason.EMPTY
     usage = api.usage(whole)
     if usage.prompt_tokens is None:

@@ -30,18 +30,21 @@ class PlainReply:
         self._sent = sent
         self._will_keep = will_keep
         self._unparsed: deque[bytes] = deque()
-        self._size = 0
+        self._size = self._expected_cost = 0
 
     async def read(self) -> Answer:
+        # A batch is stored unit by unit, and a client that asked for a stream gets the whole answer replayed.
+        is_needed_whole = len(self._request.entry_ids) > 1 or self._request.call.streamed
+        if is_needed_whole or self._reply.declared_bytes <= MAX_ANSWER_BYTES:
+            # Reserving in one step spares it a wait half-way, with memory in hand that others could have used.
+            self._expected_cost = REPLY_COPIES * self._reply.declared_bytes
+            await self._hold(0)
         while self._size <= MAX_ANSWER_BYTES and (chunk := await self._next_chunk()):
             self._unparsed.append(chunk)
             await self._hold(self._size)
         if self._size <= MAX_ANSWER_BYTES:
             return await self._parse_whole()
-        # A batch is stored unit by unit, and a client that asked for a stream gets the whole answer replayed.
-        if len(self._request.entry_ids) > 1 or self._request.call.streamed:
-            return await self._assemble()
-        return await self._relay()
+        return await (self._assemble() if is_needed_whole else self._relay())
 
     async def _parse_whole(self) -> Answer:
         raw = b"".join(self._unparsed)
@@ -110,7 +113,7 @@ class PlainReply:
         return chunk
 
     async def _hold(self, size: int) -> None:
-        await self._request.memory.hold("reply", size, REPLY_WAIT_SECONDS)
+        await self._request.memory.hold("reply", max(size, self._expected_cost), REPLY_WAIT_SECONDS)
 
     async def _run(self, work: Callable[[], Result]) -> Result:
         with ShapeChecked():

@@ -9,6 +9,7 @@ import orjson
 
 from kvfence.protocol.api import Body, VerbatimApi
 from kvfence.protocol.chat_fields import MESSAGES
+from kvfence.protocol.json_pieces import dump_to_keep
 from kvfence.protocol.prompts import MAX_BATCH, RawPrompts, is_batch
 from kvfence.protocol.reading import Json, Reading, Spot
 from kvfence.protocol.shapes import Flag, Integer, Label, ListOf, OneOf, Shape, missing
@@ -90,7 +91,7 @@ class Embeddings(VerbatimApi):
         # A float takes four times the memory of its digits. The last item may not be complete yet.
         for item in answer.get("data", [])[:-1]:
             if type(vector := item.get("embedding")) is list and vector:
-                item["embedding"] = orjson.Fragment(orjson.dumps(vector))
+                item["embedding"] = orjson.Fragment(dump_to_keep(vector))
 
     def split(self, answer: Json, sent: Json) -> list[Json]:
         if _is_conversation(sent):
@@ -111,7 +112,7 @@ class Embeddings(VerbatimApi):
         for answer in map(orjson.loads, answers):
             tokens += answer["usage"]["prompt_tokens"]
             for item in answer["data"]:
-                data.append(orjson.Fragment(orjson.dumps({**item, "index": len(data)})))
+                data.append(orjson.Fragment(dump_to_keep({**item, "index": len(data)})))
         return {**orjson.loads(answers[0]), "data": data, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
 
     def is_complete(self, answer: Json, sent: Json) -> bool:

@@ -225,6 +225,11 @@ def load_json(raw: bytes | bytearray) -> Any:
     return builder.whole
 
 
+def dump_to_keep(value: Any) -> bytes:
+    """orjson leaves its result in the buffer that it was built in, which can be many times the size."""
+    return bytes(memoryview(orjson.dumps(value)))
+
+
 def nests_deeper(value: Any, levels: int) -> bool:
     level = [value] if type(value) in (dict, list) else []
     for _ in range(levels):

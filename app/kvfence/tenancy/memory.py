@@ -24,6 +24,7 @@ MAX_WAITING = 256
 
 # A request that has begun has more room than a new one, and work that can be left out has less.
 _SHARE_FOR_OPTIONAL, _SHARE_TO_BEGIN, _SHARE_TO_GO_ON = 1 / 8, 1 / 4, 3 / 8
+_SHARE_OF_THE_WAITING = 1 / 2
 _HELD_PER_FREE = 2
 _GRANT_EVERY_SECONDS = 0.005
 
@@ -52,6 +53,7 @@ class MemoryBudget:
         self.held = 0
         self._accounts: defaultdict[str, _Account] = defaultdict(_Account)
         self._waiting: dict[asyncio.Future[None], _Wish] = {}
+        self._held_by_waiting = 0
         self._granting: asyncio.TimerHandle | None = None
 
     def reservation(self, tenant: str) -> "Reservation":
@@ -78,13 +80,19 @@ class MemoryBudget:
             raise _never_fits(wish.size)
         if wish.share == _SHARE_TO_BEGIN and wish.account.waiting >= MAX_WAITING:
             raise _share_used()
+        holds = wish.account.sizes.get(wish.reservation, 0)
+        # Requests that hold much and want more could all wait for each other, so the last to come gives way.
+        if holds and self._held_by_waiting and self._held_by_waiting + holds > self.total * _SHARE_OF_THE_WAITING:
+            raise _share_used()
         granted = asyncio.get_running_loop().create_future()
         self._waiting[granted] = wish
         wish.account.waiting += 1
+        self._held_by_waiting += holds
         try:
             await asyncio.wait([granted], timeout=seconds)
         finally:
             wish.account.waiting -= 1
+            self._held_by_waiting -= holds
             self._waiting.pop(granted, None)
         if not granted.done():
             raise _share_used()

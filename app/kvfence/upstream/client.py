@@ -73,6 +73,7 @@ class Reply:
         secrets: Sequence[str],
     ) -> None:
         self.is_stream = response.headers.get("content-type", "").lower().startswith("text/event-stream")
+        self.declared_bytes = int(response.headers.get("content-length", 0))
         self.secrets = secrets
         # Nothing compressed was asked for, so the decoders, at two generators a chunk, are seldom needed.
         assert isinstance(response.stream, httpx.AsyncByteStream)
