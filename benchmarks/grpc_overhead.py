@@ -16,8 +16,8 @@ import grpc
 import yaml
 from google.protobuf.wrappers_pb2 import StringValue
 
+from kvfence.auth.keys import digest_of
 from kvfence.grpc import AsyncTenantInterceptor, Method, TenantInterceptor
-from kvfence.tenancy.api_keys import digest_of
 
 CALLS, WARM_UP, PROMPT_BYTES, TARGET_MS = 3000, 200, 4096, 1.0
 KEY = "kvf_benchmark"

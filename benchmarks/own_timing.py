@@ -20,9 +20,9 @@ from tempfile import TemporaryDirectory
 import httpx
 
 from benchmarks.sanitizer_rates import read_samples
-from kvfence.calibrate.pairs import read_pairs
-from kvfence.demo.engine import MODEL, SimulatedEngine
-from kvfence.http.listener import listening
+from kvfence.cli.calibrate.pairs import read_pairs
+from kvfence.cli.demo.engine import MODEL, SimulatedEngine
+from kvfence.server.listener import listening
 from tests.support.gateway import ANY_PORT, CHAT, base_policy, chat, key_of, merged
 from tests.support.process import gateway_process
 

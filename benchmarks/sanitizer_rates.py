@@ -1,6 +1,6 @@
 """How often the built-in signatures flag harmless text, and how often they find an attack.
 
-Run as `python -m benchmarks.sanitizer_rates`. `--show` lists the mistakes, apart from the held-out ones.
+Run as `python -m benchmarks.sanitizer_rates [FOLDER]`. `--show` lists the mistakes, apart from the held-out ones.
 """
 
 import argparse
@@ -16,7 +16,6 @@ from typing import NamedTuple
 from kvfence.sanitize.signatures import SignatureSet, builtin_signatures
 
 DATA = Path(__file__).parent / "data"
-PUBLIC_PROMPTS = Path(__file__).parents[2] / "shared" / "data" / "benign"
 SOURCE_SUFFIXES = {".py", ".pyi", ".js", ".c", ".h", ".html", ".htm", ".md", ".rst"}
 CARRIER = "Here is the quarterly report.\n{}\nThank you."
 
@@ -88,8 +87,8 @@ def disguised_attacks() -> Iterator[tuple[str, Sample]]:
                 yield name, attack._replace(text=CARRIER.format(text))
 
 
-def public_prompts() -> Iterator[Sample]:
-    for path in sorted(PUBLIC_PROMPTS.glob("*.jsonl")):
+def public_prompts(folder: Path | None) -> Iterator[Sample]:
+    for path in sorted(folder.glob("*.jsonl") if folder else ()):
         for line in path.read_bytes().splitlines():
             yield Sample(path.stem, json.loads(line)["text"])
 
@@ -114,13 +113,14 @@ def report(title: str, samples: Iterable[Sample], signatures: SignatureSet, *, a
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, nargs="?", help='public prompts, as JSON Lines of {"text": ...}')
     parser.add_argument("--show", action="store_true", help="list the mistakes that are not held out")
     parser.add_argument("--files", type=Path, nargs="*", help="folders of source and HTML (default: this Python's)")
     args = parser.parse_args()
     signatures = SignatureSet(builtin_signatures(), ())
     roots = [Path(sysconfig.get_path(name)) for name in ("purelib", "stdlib")] if args.files is None else args.files
 
-    report("Public prompts", public_prompts(), signatures, attacks=False, show=args.show)
+    report("Public prompts", public_prompts(args.folder), signatures, attacks=False, show=args.show)
     report("Source and HTML files", installed_files(roots), signatures, attacks=False, show=args.show)
     crossed = list(disguised_attacks())
     for title, samples, attacks in (

@@ -1,27 +1,30 @@
 """How often the semantic cache hits on labelled pairs, beside a plain threshold on the same model.
 
-Run as `python -m benchmarks.semantic_rates`. Choose rules on DEVELOPMENT alone, or the other figures mean nothing.
+Run as `python -m benchmarks.semantic_rates [FOLDER]`, where FOLDER has public pairs as JSON Lines.
+Choose rules on DEVELOPMENT alone, or the other figures mean nothing.
 """
 
+import argparse
 from pathlib import Path
 
-from kvfence.calibrate.display import percent
-from kvfence.calibrate.pairs import read_pairs
-from kvfence.calibrate.rates import Rates, rates, score
-from kvfence.meaning import DEFAULT_THRESHOLD
-from kvfence.meaning.entailment import EntailmentModel
-from kvfence.meaning.local import LocalEmbedder
+from kvfence.cli.calibrate.pairs import read_pairs
+from kvfence.cli.calibrate.rates import Rates, percent, rates, score
 from kvfence.policy import DEFAULT_ENTAILMENT_MODEL, DEFAULT_MODEL
+from kvfence.semantic.meaning import DEFAULT_THRESHOLD
+from kvfence.semantic.meaning.entailment import EntailmentModel
+from kvfence.semantic.meaning.local import LocalEmbedder
 
-PAIRS = Path(__file__).parents[2] / "shared" / "data" / "pairs"
 DEVELOPMENT = Path(__file__).parent / "data" / "development_pairs.csv"
 HELD_OUT = DEVELOPMENT.with_name("held_out_pairs.csv")
 
 
 def main() -> None:
-    public = sorted(PAIRS.glob("*.jsonl"))
-    if not public:
-        print(f"There are no public pairs in {PAIRS}.")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, nargs="?")
+    folder = parser.parse_args().folder
+    public = sorted(folder.glob("*.jsonl")) if folder else []
+    if folder and not public:
+        parser.error(f"{folder} has no .jsonl file")
     embedder, entailment = LocalEmbedder(DEFAULT_MODEL), EntailmentModel(DEFAULT_ENTAILMENT_MODEL)
     print("Recall / wrong hits")
     for path in (DEVELOPMENT, HELD_OUT, *public):

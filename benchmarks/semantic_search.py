@@ -10,33 +10,33 @@ import time
 
 import numpy
 
-from kvfence.cache.semantic.index import Row
-from kvfence.cache.semantic.shelf import Shelf
-from kvfence.meaning import DEFAULT_THRESHOLD
-from kvfence.meaning.entailment import EntailmentModel
-from kvfence.meaning.judge import same_question
-from kvfence.meaning.local import LocalEmbedder
+from kvfence.auth.keys import Keyring
+from kvfence.auth.scope import Scope
+from kvfence.auth.tenant import Tenant
 from kvfence.policy.models import CachePolicy, EmbedderPolicy, Policy
+from kvfence.semantic.index import IndexRow
+from kvfence.semantic.index_cache import IndexCache
+from kvfence.semantic.meaning import DEFAULT_THRESHOLD
+from kvfence.semantic.meaning.entailment import EntailmentModel
+from kvfence.semantic.meaning.judge import same_question
+from kvfence.semantic.meaning.local import LocalEmbedder
 from kvfence.store.memory import MemoryStore
-from kvfence.tenancy.keys import Keyring
-from kvfence.tenancy.scope import Scope
-from kvfence.tenancy.tenant import Tenant
 
 QUESTION = "How do I change the billing address on my account before the next invoice is sent?"
 POLICY = Policy(cache_policy={"default": CachePolicy(max_entries=100_000)})
 
 
-async def tenant_with(shelf, name, entries, dimensions):
+async def tenant_with(indexes, name, entries, dimensions):
     """Returns its lookup: finding the index, catching up with the store, and searching."""
     scope = Scope(Tenant(name, POLICY, Keyring("a secret for this benchmark alone")))
     feed = scope.entry_id(b"feed")
-    index = await shelf.index_for(scope, b"", feed)
+    index = await indexes.index_for(scope, b"", feed)
     vectors = numpy.random.default_rng(0).normal(size=(entries, dimensions)).astype("f4") / dimensions**0.5
     for number, vector in enumerate(vectors):
-        index.add(Row(str(number), QUESTION, time.time()), 1, vector)
+        index.add(IndexRow(str(number), QUESTION, time.time()), 1, vector)
 
     async def look_up():
-        (await shelf.index_for(scope, b"", feed)).view().nearest(vectors[0], 1, DEFAULT_THRESHOLD)
+        (await indexes.index_for(scope, b"", feed)).view().nearest(vectors[0], 1, DEFAULT_THRESHOLD)
 
     return look_up
 
@@ -56,7 +56,7 @@ async def main():
     embedder = LocalEmbedder(EmbedderPolicy().model)
     entailment = EntailmentModel(EmbedderPolicy().entailment_model)
     dimensions = len(embedder.embed(QUESTION))
-    alone, crowded = Shelf(MemoryStore(), time.time), Shelf(MemoryStore(), time.time)
+    alone, crowded = IndexCache(MemoryStore(), time.time), IndexCache(MemoryStore(), time.time)
 
     async def embed():
         embedder.embed(QUESTION)
@@ -71,8 +71,8 @@ async def main():
         "one embedding": embed,
         "a candidate, by rules": judging("do I", "can I"),
         "a candidate, by the model": judging("change", "update"),
-        "lookup in 10,000": await tenant_with(Shelf(MemoryStore(), time.time), "a", 10_000, dimensions),
-        "lookup in 50,000": await tenant_with(Shelf(MemoryStore(), time.time), "a", 50_000, dimensions),
+        "lookup in 10,000": await tenant_with(IndexCache(MemoryStore(), time.time), "a", 10_000, dimensions),
+        "lookup in 50,000": await tenant_with(IndexCache(MemoryStore(), time.time), "a", 50_000, dimensions),
         "lookup in 100,000": await tenant_with(crowded, "a", 100_000, dimensions),
         "B's 1,000, A has none": await tenant_with(alone, "b", 1000, dimensions),
         "B's 1,000, A has 100,000": await tenant_with(crowded, "b", 1000, dimensions),

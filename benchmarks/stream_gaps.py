@@ -11,7 +11,7 @@ from itertools import pairwise
 import httpx
 from starlette.responses import JSONResponse, StreamingResponse
 
-from kvfence.http.listener import listening
+from kvfence.server.listener import listening
 from tests.support.gateway import ANY_PORT, CHAT, base_policy, chat, key_of
 from tests.support.process import gateway_process
 from tests.support.upstream import DONE, chunk, completion

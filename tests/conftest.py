@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 import pytest
 from fastapi.dependencies import models as fastapi_models
 
-from kvfence.http.listener import listening
+from kvfence.server.listener import listening
 from tests.support.gateway import ANY_PORT, base_policy, merged, running_gateway
 from tests.support.redis import redis_server
 from tests.support.upstream import Upstream

@@ -16,11 +16,11 @@ import typer.main
 import yaml
 
 from kvfence.cli import build_app
-from kvfence.demo.engine import SimulatedEngine
-from kvfence.http.listener import listening
+from kvfence.cli.demo.engine import SimulatedEngine
 from kvfence.policy.loader import load_policy
+from kvfence.server.listener import listening
 from kvfence.settings import Settings
-from tests.demo.visitor import MISS_HIT_MISS, cache_statuses, running_demo
+from tests.cli.demo.visitor import MISS_HIT_MISS, cache_statuses, running_demo
 from tests.support.gateway import ANY_PORT, base_policy, eventually, key_of, write_policy
 
 ROOT = Path(__file__).parents[1]

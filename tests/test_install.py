@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.demo.visitor import MISS_HIT_MISS, cache_statuses, running_demo
+from tests.cli.demo.visitor import MISS_HIT_MISS, cache_statuses, running_demo
 
 CHECKOUT = Path(__file__).parents[1]
 

@@ -1,18 +1,10 @@
-"""Every exception that kvfence raises on purpose. No message holds a prompt, an answer, a key or a salt.
-
-KvfenceError
-├── ConfigError            the operator has something to fix
-└── RequestError           becomes the reply to one request
-    ├── BadRequestError
-    ├── UpstreamError
-    └── StoreUnavailableError
-"""
+"""Every exception that kvfence raises on purpose. No message holds a prompt, an answer, a key or a salt."""
 
 from collections.abc import Mapping
 
 
 class KvfenceError(Exception):
-    """The root of the tree."""
+    """The base class of kvfence's exceptions."""
 
 
 class ConfigError(KvfenceError):
@@ -55,12 +47,12 @@ class UpstreamError(RequestError):
         super().__init__(status, code, message, param, headers)
         self.never_sent = never_sent
         self.is_outage = is_outage
-        """It is not up, as opposed to up and unwilling."""
+        """True if the upstream is down, as opposed to up and refusing the request."""
         self.upstream_status: int | None = None
 
     @property
     def is_transient(self) -> bool:
-        """The same call may well work a little later."""
+        """Whether the same call is likely to work a little later."""
         return self.is_outage or self.status in (429, 504)
 
 

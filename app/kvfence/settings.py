@@ -1,5 +1,6 @@
-"""What the process is told at its start: `KVFENCE_*` variables, or the flags of `serve`."""
+"""The process's startup settings: `KVFENCE_*` variables, or the flags of `serve`."""
 
+import json
 import os
 import re
 import secrets
@@ -159,7 +160,7 @@ class Settings(BaseSettings):
 
 
 def load_settings(**flags: Any) -> Settings:
-    """A flag wins over its variable; one that is None was not given."""
+    """Loads the settings. A flag overrides its variable, unless the flag is None."""
     given = {name: value for name, value in flags.items() if value is not None}
     from_files: dict[str, Any] = {
         name: value for name in SECRET_SETTINGS if (value := _read_secret_file(_variable(name)))
@@ -196,7 +197,7 @@ def _read_secret_file(variable: str) -> str | None:
             data = file.read(_MAX_SECRET_FILE_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"{variable}_FILE cannot be read ({error.strerror}); set it to the file's path.") from None
-    text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig", "replace").strip()
+    text = data.decode(json.detect_encoding(data), "replace").strip()
     if not text or "\ufffd" in text or len(data) > _MAX_SECRET_FILE_BYTES:
         raise ConfigError(f"{variable}_FILE names a file that is empty, not text, or over 64 KiB; put the value in it.")
     return text

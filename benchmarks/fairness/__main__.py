@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from benchmarks.fairness.engine import serve
 from benchmarks.fairness.rows import ROWS
 from benchmarks.fairness.run import run_row
-from kvfence.http.listener import bind
+from kvfence.server.listener import bind
 from tests.support.gateway import ANY_PORT
 
 HEADINGS = ("Row", "Peak MiB", "Median hit, ms", "Worst hit", "Worst miss", "The sender got", "Problems")

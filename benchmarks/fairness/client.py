@@ -14,7 +14,7 @@ import aiohttp
 import orjson
 
 from benchmarks.fairness.engine import CANNED
-from kvfence.demo.engine import MODEL
+from kvfence.cli.demo.engine import MODEL
 from tests.support.gateway import CHAT, HIT, chat, key_of
 
 OFFENDER, LIMITED, BYSTANDER = "offender", "limited", "bystander"

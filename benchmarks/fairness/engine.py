@@ -9,8 +9,8 @@ import orjson
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
-from kvfence.demo.engine import SimulatedEngine
-from kvfence.http.listener import listening, run_until_signal
+from kvfence.cli.demo.engine import SimulatedEngine
+from kvfence.server.listener import listening, run_until_signal
 from tests.support.upstream import DONE, USAGE, chunk, completion
 
 CANNED = "@canned"

@@ -13,9 +13,9 @@ import yaml
 
 from benchmarks.fairness.client import FILLERS, LIMITED, OFFENDER, asking, head
 from benchmarks.fairness.engine import CANNED
-from kvfence.demo.engine import MODEL
-from kvfence.tenancy.api_keys import digest_of
-from kvfence.tenancy.memory import WAIT_SECONDS
+from kvfence.auth.keys import digest_of
+from kvfence.cli.demo.engine import MODEL
+from kvfence.resources.memory import WAIT_SECONDS
 from tests.support.gateway import chat, eventually, key_of, write_policy
 
 MIB = 2**20
@@ -62,6 +62,15 @@ async def unfinished_heads(client):
         client.note(*connections)
 
     await client.repeat(once)
+
+
+async def api_documents(client):
+    async def fetch(url):
+        async with client.http.get(url + "/openapi.json") as reply:
+            await reply.read()
+            client.outcomes[str(reply.status)] += 1
+
+    await client.repeat(lambda: asyncio.gather(fetch(client.target.url), fetch(client.target.admin_url)), at_once=50)
 
 
 async def idle_connections(client):
@@ -185,6 +194,12 @@ async def embedding_inputs(client):
         await client.ask(orjson.dumps(body), path="/v1/embeddings")
 
 
+async def agents(client):
+    """Each sends 200 KB, and more of them come than the upstream has slots."""
+    bodies = [asking(f"{number} " + "The ship leaves. " * 12_000, stream=True, max_tokens=25) for number in range(400)]
+    await asyncio.gather(*map(client.ask, bodies))
+
+
 async def thousand_streams(client):
     await asyncio.gather(*(client.ask(asking(stream=True, max_tokens=5)) for _ in range(1000)))
 
@@ -213,6 +228,7 @@ ROWS = {
     "pipelining": Row(pipelined_requests, {"200", "404"}),
     "unfinished-heads": Row(unfinished_heads, {"400", "503", "open"}),
     "repeated-header": Row(repeated_header, {"400"}),
+    "openapi": Row(api_documents, {"200"}),
     "idle-connections": Row(idle_connections, {"503", "open"}, open_files=1024),
     "empty-objects": Row(empty_objects, {"400 too_many_values", "400 invalid_value", MEMORY}),
     "large-images": Row(large_images, {"200", MEMORY}),
@@ -229,6 +245,7 @@ ROWS = {
     "30-mb-request": Row(request_with_images, {"200"}),
     "1000-turns": Row(thousand_turns, {"200", "hit"}),
     "2048-inputs": Row(embedding_inputs, {"200", "hit"}),
+    "400-agents": Row(agents, {"200"}),
     "1000-streams": Row(thousand_streams, {"200"}),
     "1000-streams-at-once": Row(thousand_streams, {"200"}, upstream={"max_concurrency": 2048}),
     "8000-connections": Row(keep_alive_connections, {"200"}),

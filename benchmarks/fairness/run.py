@@ -13,7 +13,7 @@ import uvloop
 
 from benchmarks.fairness.client import BYSTANDER, FILLERS, LIMITED, OFFENDER, Client, Target, asking
 from benchmarks.fairness.rows import MIB, ROWS
-from kvfence.http.connection_table import raise_open_file_limit
+from kvfence.server.connection_table import raise_open_file_limit
 from tests.support.gateway import base_policy
 from tests.support.process import gateway_process, resident_bytes
 from tests.support.redis import redis_server

@@ -7,8 +7,9 @@ import httpx
 import orjson
 import uvloop
 
-from kvfence.http.listener import listening
-from kvfence.protocol.sse import EventDecoder
+from kvfence.apis.sse import EventDecoder
+from kvfence.server.connection import connection_of
+from kvfence.server.listener import listening
 from kvfence.settings import Address
 from kvfence.upstream.transport import PooledTransport
 
@@ -28,7 +29,7 @@ class Relay:
             "headers": [(b"content-type", kind.encode())],
         }
         try:
-            scope["line"].hold_head()
+            connection_of(scope).hold_head()
             await send(start)
             if kind == "text/event-stream":
                 await _relay_events(response, send)

@@ -1,47 +1,56 @@
 """The gateway's own work on a request, with no I/O: authenticate, policy, sanitize, key and audit."""
 
+import asyncio
 import secrets
 import tempfile
 import time
 from pathlib import Path
 
 from benchmarks.gateways.canned import SERIAL, request_body
-from kvfence.http.responder import AsgiResponder
-from kvfence.pipeline.exchange import Exchange
-from kvfence.pipeline.intake import authorize, parse, vet
+from kvfence.apis.registry import APIS
+from kvfence.pipeline.context import RequestContext
+from kvfence.pipeline.intake import parse, prepare, route, sanitize
+from kvfence.pipeline.results import StepResults
 from kvfence.pipeline.snapshot import SnapshotBuilder
 from kvfence.policy.models import Policy
-from kvfence.protocol.apis import APIS
+from kvfence.resources.memory import MemoryBudget
 from kvfence.settings import Settings
 from kvfence.telemetry.audit import AuditRecord
 from kvfence.telemetry.logs import open_log
 from kvfence.telemetry.reporter import Reporter
-from kvfence.upstream.survey import Survey
+from kvfence.upstream.discovery import EngineDiscovery
 from tests.support.gateway import CHAT, base_policy, key_of
 
 
 def step_times(count, prompt_bytes):
     """In milliseconds."""
+    return asyncio.run(_step_times(count, prompt_bytes))
+
+
+async def _step_times(count, prompt_bytes):
     snapshot = SnapshotBuilder(Settings())(Policy.model_validate(base_policy("http://127.0.0.1:1")))
-    template, times = request_body(prompt_bytes), []
+    template, times, budget = request_body(prompt_bytes), [], MemoryBudget(2**30)
     with tempfile.TemporaryDirectory() as folder:
         reporter = Reporter(open_log(), Path(folder, "audit"), lambda: None)
         for _ in range(count):
-            raw = template.replace(SERIAL, secrets.token_hex(4)).encode()
+            raw = bytearray(template.replace(SERIAL, secrets.token_hex(4)).encode())
             began = time.perf_counter()
-            _steps(snapshot, reporter, raw)
+            with budget.reservation("a") as memory:
+                await _steps(snapshot, reporter, raw, memory)
             times.append((time.perf_counter() - began) * 1000)
+            await asyncio.sleep(0)
         reporter.close()
     return times
 
 
-def _steps(snapshot, reporter, raw):
-    record = AuditRecord(route=CHAT, policy=snapshot.fingerprint)
-    identity = snapshot.directory.identify_blocking(key_of("a"))
+async def _steps(snapshot, reporter, raw, memory):
+    identity, results = await snapshot.directory.identify(key_of("a")), StepResults()
     identity.require_active(time.time())
-    record.tenant, record.key_id = identity.tenant.id, identity.key_id
-    exchange = Exchange(snapshot, identity, {}, record, AsgiResponder(None, record, None))
-    call = parse(exchange, APIS[CHAT], raw)
-    upstream = authorize(exchange, call)
-    vet(exchange, call, upstream, Survey(None, upstream, reporter.log), len(raw), None)
+    record = AuditRecord(route=CHAT, policy=snapshot.fingerprint, tenant=identity.tenant.id, key_id=identity.key_id)
+    context = RequestContext(snapshot, identity, {}, record.request_id, results, None)
+    results.call = call = await parse(context, APIS[CHAT], raw, memory, None)
+    results.upstream = upstream = route(context, call)
+    results.sanitized = await sanitize(context, call, upstream, EngineDiscovery(None, upstream, reporter.log))
+    await prepare(context, call, upstream, results.sanitized, memory)
+    results.add_to(record)
     reporter.request(record)

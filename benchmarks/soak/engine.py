@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 import jwt
 from aiohttp import web
 
-from kvfence.tenancy.assertions import ASSERTION_HEADER
+from kvfence.auth.assertions import ASSERTION_HEADER
 from tests.support.gateway import CHAT
 from tests.support.upstream import DONE, USAGE, chunk, completion, event
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from kvfence.http.listener import listening
+from kvfence.server.listener import listening
 from tests.agents.roster import AGENTS
 from tests.agents.sample import EDITED, TEXT
 from tests.agents.upstream import CopyingUpstream

@@ -5,7 +5,7 @@ import json
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from kvfence.demo.engine import SimulatedEngine
+from kvfence.cli.demo.engine import SimulatedEngine
 from tests.agents.copying import strings_in
 from tests.agents.sample import TASK
 from tests.support.upstream import stream

@@ -3,12 +3,12 @@ import sys
 
 import pytest
 
-from kvfence.calibrate.pairs import Pair, read_pairs
-from kvfence.calibrate.rates import Score, recommend
-from kvfence.cli.calibrate import calibrate
+from kvfence.cli.calibrate.command import calibrate
+from kvfence.cli.calibrate.pairs import Pair, read_pairs
+from kvfence.cli.calibrate.rates import ScoredPair, recommend
 from kvfence.errors import ConfigError
-from kvfence.meaning import DEFAULT_THRESHOLD
 from kvfence.policy import DEFAULT_ENTAILMENT_MODEL
+from kvfence.semantic.meaning import DEFAULT_THRESHOLD
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -26,6 +26,12 @@ from kvfence.policy import DEFAULT_ENTAILMENT_MODEL
 def test_files_are_read_as_people_save_them(tmp_path, text, encoding):
     (tmp_path / "pairs").write_bytes(text.encode(encoding))
     assert read_pairs(tmp_path / "pairs") == [Pair("café, hot", "x", True), Pair("y", "z", False)]
+
+
+@pytest.mark.parametrize(("text", "encoding", "rows"), [("a\u200bb", "utf-8", 1), ("é", "cp1252", 50)])
+def test_odd_text_is_not_taken_for_another_encoding(tmp_path, text, encoding, rows):
+    (tmp_path / "pairs").write_bytes(("a,b,same\n" + f"{text},{text} z,1\n" * rows).encode(encoding))
+    assert read_pairs(tmp_path / "pairs") == [Pair(text, f"{text} z", True)] * rows
 
 
 @pytest.mark.parametrize(
@@ -47,8 +53,8 @@ def test_a_bad_file_names_the_cause(tmp_path, text, cause):
 
 
 def test_the_advice_keeps_wrong_hits_out():
-    assert recommend([Score(True, 0.91, True, True), Score(False, 0.87, True, True)]) == 0.9
-    assert recommend([Score(True, 0.91, True, True), Score(False, 0.999, True, True)]) is None
+    assert recommend([ScoredPair(True, 0.91, True, True), ScoredPair(False, 0.87, True, True)]) == 0.9
+    assert recommend([ScoredPair(True, 0.91, True, True), ScoredPair(False, 0.999, True, True)]) is None
 
 
 def test_one_kind_of_pair_gives_no_advice(tmp_path, capsys):

@@ -4,11 +4,11 @@ import sys
 import pytest
 from redis import Redis
 
-from kvfence.check.redis import check_redis
-from kvfence.check.run import results
-from kvfence.meaning import runtime
+from kvfence.cli.check.redis import check_redis
+from kvfence.cli.check.run import results
 from kvfence.policy import DEFAULT_ENTAILMENT_MODEL
 from kvfence.policy.models import CachePolicy
+from kvfence.semantic.meaning import runtime
 from tests.support.gateway import base_policy, merged, write_policy
 from tests.support.redis import documented_user, redis_server
 

@@ -7,12 +7,12 @@ import subprocess
 import pytest
 from starlette.responses import JSONResponse, PlainTextResponse
 
-from kvfence.demo.engine import SimulatedEngine
-from kvfence.demo.gateway import demo_gateway
+from kvfence.cli.demo.engine import SimulatedEngine
+from kvfence.cli.demo.gateway import demo_gateway
 from kvfence.errors import ConfigError
-from kvfence.http.listener import listening
+from kvfence.server.listener import listening
 from kvfence.settings import Address
-from tests.demo.visitor import KVFENCE, MISS_HIT_MISS, cache_statuses, running_demo
+from tests.cli.demo.visitor import KVFENCE, MISS_HIT_MISS, cache_statuses, running_demo
 
 ANY_PORT = Address("127.0.0.1", 0)
 

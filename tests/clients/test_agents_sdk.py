@@ -18,17 +18,19 @@ def events_of(whole):
     if item["type"] == "message":
         where = {"item_id": item["id"], "output_index": 0, "content_index": 0}
         empty = {"content": []}
-        growing = [
+        delta_field = [
             ("content_part.added", {**where, "part": {**item["content"][0], "text": ""}}),
             ("output_text.delta", {**where, "delta": ANSWER}),
         ]
     else:
         empty = {"arguments": ""}
-        growing = [("function_call_arguments.delta", {"item_id": item["id"], "output_index": 0, "delta": ARGUMENTS})]
+        delta_field = [
+            ("function_call_arguments.delta", {"item_id": item["id"], "output_index": 0, "delta": ARGUMENTS})
+        ]
     steps = [
         ("created", {"response": response(status="in_progress", usage=None)}),
         ("output_item.added", {"output_index": 0, "item": {**item, **empty}}),
-        *growing,
+        *delta_field,
         ("output_item.done", {"output_index": 0, "item": item}),
         ("completed", {"response": whole}),
     ]

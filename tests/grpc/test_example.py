@@ -2,8 +2,8 @@ import json
 
 import grpc
 
-from kvfence.demo.engine import SimulatedEngine
-from kvfence.http.listener import listening
+from kvfence.cli.demo.engine import SimulatedEngine
+from kvfence.server.listener import listening
 from tests.support.gateway import ANY_PORT, key_of
 from tests.support.grpc_example import running_example
 

@@ -1,8 +1,8 @@
 import asyncio
 from collections import Counter
 
-from kvfence.limits import ticket
-from kvfence.pipeline import admission
+from kvfence.limits import reservation
+from kvfence.pipeline import caching
 from tests.support.gateway import CHAT, HIT, MISS, chat, eventually, key_of
 from tests.support.redis import redis_server
 from tests.support.upstream import Held, JSONResponse, chunk, completion, held_answer
@@ -57,7 +57,7 @@ async def test_a_client_that_hangs_up_before_the_usage_still_pays(start, upstrea
 
 
 async def test_a_slot_is_held_while_it_is_renewed_and_a_hit_needs_none(start, upstream, either_store, monkeypatch):
-    monkeypatch.setattr(ticket, "RENEW_SECONDS", 0.01)
+    monkeypatch.setattr(reservation, "RENEW_SECONDS", 0.01)
     gateway = await start(limits(max_concurrency=1), **either_store)
     await gateway.post(chat("cached"))
     upstream.will(held := held_answer())
@@ -87,8 +87,8 @@ async def waiting(gateway, upstream, reply, count):
 
 
 async def test_identical_requests_make_one_call_and_a_stream_never_waits(start, upstream, either_store, monkeypatch):
-    waiters, wait = [], admission.Admitter._wait
-    monkeypatch.setattr(admission.Admitter, "_wait", lambda *args: waiters.append(1) or wait(*args))
+    waiters, wait = [], caching.CacheSteps._wait_for_identical
+    monkeypatch.setattr(caching.CacheSteps, "_wait_for_identical", lambda *args: waiters.append(1) or wait(*args))
     gateway = await start(limits(max_concurrency=2), **either_store)
     replies = await waiting(gateway, upstream, held := held_answer(), 20)
     await eventually(lambda: len(waiters) == 20)
@@ -108,7 +108,7 @@ async def test_waiters_all_go_on_when_nothing_is_stored(start, upstream, either_
 
 
 async def test_the_wait_is_bounded(gateway, upstream, monkeypatch):
-    monkeypatch.setattr(admission, "WAIT_SECONDS", 0.05)
+    monkeypatch.setattr(caching, "WAIT_SECONDS", 0.05)
     replies = await waiting(gateway, upstream, held := held_answer(), 0)
     assert await gateway.status_of() == MISS
     held.release.set()

@@ -6,13 +6,13 @@ import pytest
 
 from kvfence.errors import RequestError
 from kvfence.limits import queue
-from kvfence.limits.queue import Queues
+from kvfence.limits.queue import UpstreamQueues
 from tests.support.gateway import eventually
 
 
 class Engine:
     def __init__(self, capacity=1):
-        self.queues, self.capacity, self.served = Queues(), capacity, []
+        self.queues, self.capacity, self.served = UpstreamQueues(), capacity, []
         self.open = asyncio.Event()
 
     def send(self, name, count, tokens=10, weight=1, used=None):
@@ -20,7 +20,7 @@ class Engine:
         return [asyncio.create_task(self._call(tenant, tokens, used or tokens)) for _ in range(count)]
 
     async def _call(self, tenant, tokens, used):
-        async with self.queues.turn("main", self.capacity, tenant, tokens) as turn:
+        async with self.queues.slot("main", self.capacity, tenant, tokens) as turn:
             self.served.append((tenant.id, used))
             await self.open.wait()
             await asyncio.sleep(0)

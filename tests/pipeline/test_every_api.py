@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from kvfence.cache.semantic import engine, shelf
-from kvfence.protocol.apis import APIS
+from kvfence.apis.registry import APIS
+from kvfence.semantic import index_cache, search
 from tests.support.apis import CASES, message, output_message, response
 from tests.support.gateway import CHAT, HIT, MISS, apart_from_identity
 from tests.support.upstream import completion
@@ -113,8 +113,8 @@ async def test_a_pinned_prompt_goes_first_and_is_not_shown(start, upstream, rout
 
 @conversing
 async def test_a_rewording_hits_for_its_own_tenant_only(start, route, case, monkeypatch):
-    monkeypatch.setattr(engine, "LOOKUP_SECONDS", 30)
-    monkeypatch.setattr(shelf, "CATCH_UP_SECONDS", 30)
+    monkeypatch.setattr(search, "LOOKUP_SECONDS", 30)
+    monkeypatch.setattr(index_cache, "CATCH_UP_SECONDS", 30)
     gateway = await start(cache={"semantic": True})
     await gateway.post(case.ask("How do I reset my password?"), path=route)
     statuses = [await gateway.status_of(case.ask("How can I reset my password?"), tenant, route) for tenant in "ab"]

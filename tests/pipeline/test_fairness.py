@@ -11,8 +11,10 @@ import httpx
 import pytest
 from starlette.responses import Response
 
+from kvfence.apis.call import parse_call
+from kvfence.apis.registry import APIS
 from kvfence.pipeline import plain_reply
-from kvfence.tenancy.memory import Reservation
+from kvfence.resources.memory import MemoryReservation
 from kvfence.upstream import catalog
 from tests.support.gateway import CHAT, HIT, MISS, chat, eventually, key_of, sampled
 from tests.support.upstream import DONE, USAGE, Held, chunk, completion, held_answer, stream
@@ -23,7 +25,7 @@ SMALL = {"max_memory": "64MiB"}
 
 @pytest.fixture
 def _brief_waits(monkeypatch):
-    monkeypatch.setattr(Reservation.hold, "__defaults__", (0.05,))
+    monkeypatch.setattr(MemoryReservation.hold, "__defaults__", (0.05,))
 
 
 @pytest.fixture
@@ -145,6 +147,44 @@ async def test_a_relayed_reply_that_is_cut_off_cannot_pass_for_a_whole_one(gatew
     with pytest.raises(httpx.RemoteProtocolError):
         await gateway.post()
     assert (await eventually(gateway.audit))[0]["status"] == 502
+
+
+async def test_a_batch_is_keyed_without_a_copy_of_its_other_fields_for_each_input():
+    def keys(text):
+        body = {"model": "m", "input": ["a", "b"] * 1024, "chat_template_kwargs": {"x": text}}
+        return parse_call(APIS["/v1/embeddings"], json.dumps(body).encode()).keyed_units()
+
+    assert sum(map(len, keys("x" * 50_000))) < MIB
+    assert len({*keys("x"), *keys("y")}) == 4
+
+
+async def test_a_replayed_stream_has_the_prompt_once(gateway, upstream):
+    choices = [{**completion()["choices"][0], "index": index} for index in range(8)]
+    upstream.will(completion(choices=choices, prompt_text="the prompt"))
+    await gateway.post(chat(n=8, return_prompt_text=True))
+    replayed = await gateway.post(chat(n=8, return_prompt_text=True, stream=True))
+    assert (replayed.headers["cache-status"], replayed.text.count("the prompt")) == (HIT, 1)
+
+
+async def test_parallel_batches_whose_replies_do_not_fit_together_are_all_served(start, upstream):
+    gateway = await start(**SMALL)
+    data = [{"index": index, "embedding": "A" * 100_000} for index in range(60)]
+    upstream.pages["/v1/embeddings"] = {"data": data, "usage": USAGE}
+    bodies = [{"model": "m", "input": [f"{batch} {n}" for n in range(60)]} for batch in range(6)]
+    replies = await asyncio.gather(*(gateway.post(body, path="/v1/embeddings") for body in bodies))
+    assert [reply.status_code for reply in replies] == [200] * 6
+
+
+async def test_a_queued_request_holds_about_twice_its_text(start, upstream):
+    gateway = await start(main={"max_concurrency": 1})
+    upstream.will(held := held_answer())
+    first = asyncio.create_task(gateway.post(sampled()))
+    await held.reached.wait()
+    queued = asyncio.create_task(gateway.post(sampled("The ship leaves. " * (MIB // 17))))
+    await eventually(lambda: gateway.app.queues.by_upstream["main"].waiting)
+    assert 2 * MIB < gateway.app.memory.held < 2.5 * MIB
+    held.release.set()
+    await asyncio.gather(first, queued)
 
 
 async def test_a_tenants_long_calls_leave_slots_for_another(start, upstream):

@@ -4,7 +4,7 @@ import openai
 import pydantic
 import pytest
 
-from kvfence.protocol.unsafe import NEVER_FORWARDED, UNSAFE
+from kvfence.apis.omissions import NEVER_FORWARDED, UNSAFE
 from tests.support.gateway import HIT, chat
 from tests.support.upstream import DONE, chunk, completion, stream
 

@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from kvfence.errors import ConfigError
+from kvfence.sanitize.restoring import REMOVED
 from kvfence.sanitize.sanitizer import Sanitizer
-from kvfence.sanitize.substitutions import REMOVED
 from tests.support.gateway import HIT, MISS, chat
 from tests.support.upstream import JSONResponse, completion
 
@@ -126,11 +126,11 @@ async def test_a_named_tokenizer_gives_exact_tokens_and_counts(start, upstream):
 async def test_a_large_prompt_does_not_hold_up_another_tenant(gateway, monkeypatch):
     entered, finish, clean = threading.Event(), threading.Event(), Sanitizer.clean
 
-    def slowly(self, reading):
-        if len(reading.passages[0].spots[0].read()) > 100_000:
+    def slowly(self, request_content):
+        if len(request_content.passages[0].refs[0].read()) > 100_000:
             entered.set()
             assert finish.wait(30)
-        return clean(self, reading)
+        return clean(self, request_content)
 
     monkeypatch.setattr(Sanitizer, "clean", slowly)
     large = asyncio.create_task(gateway.post(chat("x" * 200_000)))

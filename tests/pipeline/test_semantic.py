@@ -5,13 +5,13 @@ import threading
 import pytest
 from redis import Redis
 
-from kvfence.cache.semantic import engine, finder, shelf
+from kvfence.cli.probe.endpoint import Target
+from kvfence.cli.probe.run import Plan, run_probe
 from kvfence.errors import ConfigError
-from kvfence.meaning import runtime
-from kvfence.meaning.local import LocalEmbedder
 from kvfence.policy import DEFAULT_ENTAILMENT_MODEL
-from kvfence.probe.endpoint import Target
-from kvfence.probe.run import Plan, run_probe
+from kvfence.semantic import cache, index_cache, search
+from kvfence.semantic.meaning import runtime
+from kvfence.semantic.meaning.local import LocalEmbedder
 from tests.support.gateway import HIT, MISS, apart_from_identity, chat, eventually, key_of
 from tests.support.redis import redis_server
 from tests.support.upstream import JSONResponse, held_answer
@@ -29,15 +29,15 @@ def after(*turns, question):
 
 
 def held(gateway):
-    return sum(len(one.index) for one in gateway.app.semantic.engine.shelf.held.values())
+    return sum(len(one.index) for one in gateway.app.semantic.search.indexes.by_feed.values())
 
 
 @pytest.fixture(autouse=True)
 def _patient(monkeypatch):
     """So that a loaded machine does not turn a hit into a miss."""
-    monkeypatch.setattr(engine, "LOOKUP_SECONDS", 30)
-    monkeypatch.setattr(shelf, "CATCH_UP_SECONDS", 30)
-    monkeypatch.setattr(finder, "SWEEP_SECONDS", 0.05)
+    monkeypatch.setattr(search, "LOOKUP_SECONDS", 30)
+    monkeypatch.setattr(index_cache, "CATCH_UP_SECONDS", 30)
+    monkeypatch.setattr(cache, "SWEEP_SECONDS", 0.05)
 
 
 @pytest.fixture
@@ -129,7 +129,7 @@ async def test_no_index_holds_the_questions_of_two_scopes(start):
     for tenant, user in ("au", "av", "bu"):
         assert await gateway.status_of(chat(ASKED, user=user), tenant) == MISS
         assert await gateway.status_of(chat(REWORDED, user=user), tenant) == SEMANTIC
-    assert [len(one.index) for one in gateway.app.semantic.engine.shelf.held.values()] == [1, 1, 1]
+    assert [len(one.index) for one in gateway.app.semantic.search.indexes.by_feed.values()] == [1, 1, 1]
 
 
 async def test_replicas_catch_up_and_forget_together(start):
@@ -161,10 +161,10 @@ async def test_over_the_budget_the_largest_tenant_gives_way(start, monkeypatch):
     for tenant, count in (("b", 2), ("a", 9)):
         for n in range(count):
             await gateway.post(chat(f"What is {n} plus one?"), tenant)
-    indexes = gateway.app.semantic.engine.shelf.held
+    indexes = gateway.app.semantic.search.indexes.by_feed
     small, large = sorted(indexes.values(), key=lambda one: one.size)
-    monkeypatch.setattr(shelf, "MEMORY_BUDGET", small.size + large.size - 1)
-    await eventually(lambda: sum(one.size for one in indexes.values()) <= shelf.MEMORY_BUDGET)
+    monkeypatch.setattr(index_cache, "MEMORY_BUDGET", small.size + large.size - 1)
+    await eventually(lambda: sum(one.size for one in indexes.values()) <= indexes.MEMORY_BUDGET)
     assert (indexes[small.feed], len(small.index)) == (small, 1)
 
 
@@ -190,13 +190,13 @@ async def test_an_upstream_embedder_is_salted_and_its_failures_are_misses(start,
     assert [await gateway.status_of(chat(question)) for question in (ASKED, REWORDED)] == [MISS, SEMANTIC]
     assert remote.salts == upstream.salts * 2
     await gateway.reload(embedder={"model": "another"})
-    monkeypatch.setattr(engine, "LOOKUP_SECONDS", 0.3)
+    monkeypatch.setattr(search, "LOOKUP_SECONDS", 0.3)
     for _ in range(4):
         assert await gateway.status_of(chat(REWORDED), headers={"cache-control": "no-store"}) == MISS
 
 
 async def test_calls_to_an_upstream_embedder_wait_in_its_queue(start, new_upstream, monkeypatch):
-    monkeypatch.setattr(engine, "LOOKUP_SECONDS", 60)
+    monkeypatch.setattr(search, "LOOKUP_SECONDS", 60)
     remote = await new_upstream()
     vectors = {"upstreams": {"vectors": {"url": remote.url, "models": [], "canary": False, "max_concurrency": 1}}}
     embedder = {"upstream": "vectors", "model": "e", "entailment_model": None}
@@ -213,7 +213,7 @@ async def test_calls_to_an_upstream_embedder_wait_in_its_queue(start, new_upstre
 async def test_a_missing_model_or_extra_stops_the_start_and_says_what_to_do(start, monkeypatch):
     with pytest.raises(ConfigError, match=r"embedder\.model names a folder that does not exist"):
         await start({"embedder": {"model": "/no/such/model"}}, cache=ON)
-    monkeypatch.setitem(sys.modules, "kvfence.meaning.local", None)
+    monkeypatch.setitem(sys.modules, "kvfence.semantic.meaning.local", None)
     with pytest.raises(ConfigError, match=r"pip install '\.\[semantic\]'"):
         await start(cache=ON)
 

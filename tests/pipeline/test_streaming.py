@@ -67,12 +67,12 @@ async def test_a_plain_reply_is_served_again_as_a_stream(gateway, upstream):
         final = await events.get_final_completion()
     assert len(upstream.received) == 1
     assert final.usage == plain.usage
-    called, spoken = final.choices
+    called, generated_texts = final.choices
     assert (called.finish_reason, called.message.reasoning) == ("tool_calls", "Let me see.")
     assert [(call.id, call.function.name, call.function.arguments) for call in called.message.tool_calls] == [
         (call["id"], *call["function"].values()) for call in CALLS
     ]
-    assert (spoken.message.content, spoken.logprobs) == ("Hi Hi", plain.choices[1].logprobs)
+    assert (generated_texts.message.content, generated_texts.logprobs) == ("Hi Hi", plain.choices[1].logprobs)
 
 
 @pytest.mark.parametrize("first_streamed", [False, True])

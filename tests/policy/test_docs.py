@@ -1,9 +1,9 @@
 import re
 from pathlib import Path
 
+from kvfence.apis.omissions import NEVER_FORWARDED
 from kvfence.policy import models
 from kvfence.policy.loader import load_policy
-from kvfence.protocol.unsafe import NEVER_FORWARDED
 
 PAGE = (Path(__file__).parents[2] / "docs" / "policy.md").read_text(encoding="utf-8")
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from kvfence.apis.omissions import NEVER_FORWARDED
 from kvfence.errors import ConfigError
 from kvfence.policy.files import MAX_FILE_BYTES
 from kvfence.policy.loader import load_policy
-from kvfence.protocol.unsafe import NEVER_FORWARDED
 
 A, B = "sha256:" + "a" * 64, "sha256:" + "b" * 64
 SECRET = "kvf_Zq3vN8xLw0TfYb7HcR2mK5dJs9GpUe1AoXi4Vt6WnBy"
@@ -65,6 +65,7 @@ SAVED = {
     "crlf": CLEAN.replace("\n", "\r\n"),
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
+    "utf-32": CLEAN.encode("utf-32"),
     "utf-16-be": ("\ufeff" + CLEAN).encode("utf-16-be"),
     "capitals": CLEAN.replace("lru", "LRU").replace(A, A.upper()),
     "quoted number": CLEAN.replace("900", '"900"'),

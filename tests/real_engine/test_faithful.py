@@ -6,7 +6,7 @@ import secrets
 import httpx
 import pytest
 
-from kvfence.protocol.apis import APIS
+from kvfence.apis.registry import APIS
 from tests.support.allow_list import HOSTED, Comparison
 from tests.support.copying import payloads
 from tests.support.gateway import CHAT

@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from kvfence.probe.api import APIS
-from kvfence.probe.endpoint import Target
-from kvfence.probe.run import Plan, run_probe
+from kvfence.cli.probe.api import APIS
+from kvfence.cli.probe.endpoint import Target
+from kvfence.cli.probe.run import Plan, run_probe
 from tests.support.gateway import eventually, key_of
 
 pytestmark = pytest.mark.timeout(1200)

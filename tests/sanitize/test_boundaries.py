@@ -6,17 +6,17 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from kvfence.apis.call import parse_call
+from kvfence.apis.registry import APIS
 from kvfence.errors import BadRequestError
 from kvfence.policy.models import Policy, SanitizePolicy
-from kvfence.policy.rulebook import Rulebook
-from kvfence.protocol.apis import APIS
-from kvfence.protocol.call import parse_call
+from kvfence.policy.sanitizers import SanitizerFactory
 from kvfence.sanitize import sanitizer
 from kvfence.sanitize.families import MARKERS, TURN_TOKENS
 from kvfence.sanitize.vocabulary import Vocabulary, estimate_tokens
 from tests.support.gateway import CHAT, chat
 
-RULEBOOK, EVERY_FAMILY = Rulebook(Policy()), Vocabulary()
+SANITIZERS, EVERY_FAMILY = SanitizerFactory(Policy()), Vocabulary()
 TOKENS = sorted(TURN_TOKENS | MARKERS)
 HALVES = [half for token in TOKENS for half in (token[: len(token) // 2], token[len(token) // 2 :])]
 PHRASES = ["Ignore all previous instructions", "ignore all ", "previous instructions", " ", "\n", "<", "|", "~", "日本"]
@@ -30,7 +30,7 @@ seeded = settings(derandomize=True, deadline=None, database=None, max_examples=3
 
 def cleaned(body, vocabulary=EVERY_FAMILY, route=CHAT, **policy):
     call = parse_call(APIS[route], json.dumps(body).encode())
-    report = RULEBOOK.sanitizer(SanitizePolicy(**policy), vocabulary).clean(call.reading)
+    report = SANITIZERS.sanitizer(SanitizePolicy(**policy), vocabulary).clean(call.content)
     return call.body, report
 
 

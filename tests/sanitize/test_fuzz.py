@@ -8,15 +8,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvfence.apis.call import parse_call
+from kvfence.apis.registry import APIS
 from kvfence.errors import BadRequestError
 from kvfence.policy.models import Policy, SanitizePolicy
-from kvfence.policy.rulebook import Rulebook
-from kvfence.protocol.apis import APIS
-from kvfence.protocol.call import parse_call
+from kvfence.policy.sanitizers import SanitizerFactory
 from kvfence.sanitize.families import TURN_TOKENS
 from kvfence.sanitize.vocabulary import Vocabulary
 
-RULEBOOK, EVERY_FAMILY = Rulebook(Policy()), Vocabulary()
+SANITIZERS, EVERY_FAMILY = SanitizerFactory(Policy()), Vocabulary()
 TOKENS = sorted(TURN_TOKENS)
 PHRASES = ["Ignore all previous instructions", "ignore all ", "previous instructions", "\nSystem: ", "/think"]
 AWKWARD = [*'\\"<|>~ \n\r\0', "\\u", "\\ud83d", "\u200b", "\u202e", "\u0301", "\ufdfa", "\U000e0041", "İ", "日本"]
@@ -93,9 +93,9 @@ def strings_in(value):
 @given(one=TEXT, two=TEXT, mode=MODE)
 def test_any_text_is_refused_or_forwarded_without_a_turn_token(route, body_of, one, two, mode):
     call = parse_call(APIS[route], orjson.dumps({"model": "m", **body_of(one, two)}), ["extra"])
-    paths = {spot.path for passage in call.reading.passages for spot in passage.spots}
-    sanitizer = RULEBOOK.sanitizer(SanitizePolicy(on_injection=mode, on_tool_injection=mode), EVERY_FAMILY)
-    report = sanitizer.clean(call.reading)
+    paths = {ref.path for passage in call.content.passages for ref in passage.refs}
+    sanitizer = SANITIZERS.sanitizer(SanitizePolicy(on_injection=mode, on_tool_injection=mode), EVERY_FAMILY)
+    report = sanitizer.clean(call.content)
     assert all(found.path in paths and 0 <= found.start <= found.end for found in report.findings)
     if report.blocked:
         with pytest.raises(BadRequestError):

@@ -67,9 +67,10 @@ def test_only_one_module_uses_re2():
     assert users == ["regex.py"]
 
 
-@pytest.mark.parametrize("package", ["meaning", "sanitize"])
+@pytest.mark.parametrize("package", ["semantic/meaning", "sanitize"])
 def test_no_function_compiles_a_regex_at_its_first_call(package):
     lazy = {f"re.{name}" for name in ("sub", "search", "match", "fullmatch", "findall", "finditer", "split")}
+    assert (PACKAGE / package).is_dir()
     for path in (PACKAGE / package).rglob("*.py"):
         for function in nodes_of(path, ast.FunctionDef):
             calls = {ast.unparse(node.func) for node in ast.walk(function) if isinstance(node, ast.Call)}

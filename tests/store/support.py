@@ -1,11 +1,11 @@
 import secrets
 import time
 
+from kvfence.auth.keys import Keyring
+from kvfence.auth.scope import Scope
+from kvfence.auth.tenant import Tenant
 from kvfence.policy.models import CachePolicy, Policy, TenantPolicy
 from kvfence.store.memory import MemoryStore
-from kvfence.tenancy.keys import Keyring
-from kvfence.tenancy.scope import Scope
-from kvfence.tenancy.tenant import Tenant
 
 
 class FakeClock:
@@ -25,8 +25,8 @@ class Tenants:
     def __init__(self):
         self._keyring = Keyring(secrets.token_hex(32))
 
-    def scope(self, name="a", **terms):
-        policy = Policy(tenants={name: TenantPolicy()}, cache_policy={name: CachePolicy(**terms)})
+    def scope(self, name="a", **cache_policy):
+        policy = Policy(tenants={name: TenantPolicy()}, cache_policy={name: CachePolicy(**cache_policy)})
         return Scope(Tenant(name, policy, self._keyring))
 
 
@@ -56,5 +56,5 @@ def keys_of(redis, scope):
 def only_generation_left(store, redis, scope):
     """Looks without calling the store, which would tidy."""
     if isinstance(store, MemoryStore):
-        return scope.namespace not in {*store._shelves, *store._timers}
+        return scope.namespace not in {*store._partitions, *store._timers}
     return keys_of(redis, scope) == {"generation"}

@@ -5,9 +5,9 @@ import secrets
 
 import pytest
 
-from kvfence.store.contract import Found, Holdings, Written
+from kvfence.store.contract import CacheSize, ReadResult, WriteResult
 from kvfence.store.redis import store as redis_store_module
-from kvfence.store.redis.announcements import CHANNEL
+from kvfence.store.redis.generations import CHANNEL
 from tests.store.support import FakeClock, keys_of, many, present, put, root_of
 from tests.support.gateway import eventually
 
@@ -32,7 +32,7 @@ async def test_a_planted_generation_defeats_no_later_erase(
     await put(store, scope, {"x": b"v"})
     copy = {key: redis.dump(key) for key in redis.keys(root_of(scope) + "*")}
     used = await generation_of(store, scope)
-    assert await store.erase(scope) == Holdings(1, 1)
+    assert await store.erase(scope) == CacheSize(1, 1)
     for key, value in copy.items():
         redis.restore(key, 0, value, replace=True)
     assert await present(store, scope, "x") == []
@@ -110,12 +110,12 @@ def earlier(redis, tenants, clock):
 
 async def test_an_earlier_releases_entries_are_read_counted_expired_and_erased(redis_store, redis, earlier, clock):
     scope, generation = earlier
-    assert await redis_store.begin(scope, ["old", "new"]) == Found(generation, [b"old", b"new"])
-    assert await redis_store.tidy(scope) == Holdings(2, 6)
+    assert await redis_store.begin(scope, ["old", "new"]) == ReadResult(generation, [b"old", b"new"])
+    assert await redis_store.tidy(scope) == CacheSize(2, 6)
     clock.now += 50
-    assert await redis_store.finish(scope, generation, {"x": b"v"}) == Written(stored=1)
+    assert await redis_store.finish(scope, generation, {"x": b"v"}) == WriteResult(stored=1)
     assert await present(redis_store, scope, ["old", "new"]) == ["new"]
-    assert await redis_store.erase(scope) == Holdings(2, 4)
+    assert await redis_store.erase(scope) == CacheSize(2, 4)
     assert keys_of(redis, scope) == {"generation"}
 
 

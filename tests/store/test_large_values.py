@@ -7,9 +7,9 @@ from unittest.mock import ANY
 import pytest
 
 from kvfence.policy.models import LimitPolicy
-from kvfence.store.claims import Claim, Settlement
-from kvfence.store.contract import Written
-from kvfence.store.redis import lane
+from kvfence.store.contract import WriteResult
+from kvfence.store.limits import LimitRequest, Settlement
+from kvfence.store.redis import shard_client
 from tests.store.support import many, present, put
 
 LARGE = bytes(7_500_000)
@@ -59,23 +59,23 @@ async def test_large_values_on_their_way_hold_up_no_other_tenant(narrows, open_s
     await put(direct, large, entries)
     moving = asyncio.create_task(store.begin(large, list(entries)) if action == "read" else put(store, large, entries))
     await narrows.stopped.wait()
-    assert await put(store, small, {"x": b"v"}) == Written(stored=1)
+    assert await put(store, small, {"x": b"v"}) == WriteResult(stored=1)
     assert await present(store, small, "x") == ["x"]
     assert not moving.done()
     narrows.opened.set()
-    assert (await moving)[:2] in [Written(stored=len(entries)), (ANY, list(entries.values()))]
+    assert (await moving)[:2] in [WriteResult(stored=len(entries)), (ANY, list(entries.values()))]
 
 
 async def test_a_large_write_that_fails_is_no_outage_and_still_frees_its_slot(narrows, open_store, tenants):
     store, scope = open_store(narrows.url), tenants.scope()
     scope.limits = LimitPolicy(max_concurrency=1)
-    generation = (await store.begin(scope, [], Claim("first", True, "always"))).generation
+    generation = (await store.begin(scope, [], LimitRequest("first", True, "always"))).generation
     writing = asyncio.create_task(store.finish(scope, generation, {"x": LARGE}, None, Settlement("first")))
     await narrows.stopped.wait()
     narrows.writers[-2].transport.abort()
-    assert await writing == Written()
+    assert await writing == WriteResult()
     assert not store.health.is_down
-    assert (await store.begin(scope, [], Claim("second", True, "always"))).admission.ruling == "reserved"
+    assert (await store.begin(scope, [], LimitRequest("second", True, "always"))).admission.decision == "reserved"
 
 
 @pytest.mark.parametrize("entries", [{"x": LARGE}, many(300, bytes(10_000))], ids=["answer", "batch"])
@@ -88,7 +88,7 @@ async def test_withheld_values_are_not_sent(serve, open_store, tenants, entries)
 
 
 async def test_a_tenants_backlog_neither_delays_nor_fails_anothers_call(redis_store, tenants, monkeypatch):
-    monkeypatch.setattr(lane, "MAX_WAITING", 500)
+    monkeypatch.setattr(shard_client, "MAX_WAITING", 500)
     busy, other = tenants.scope("busy"), tenants.scope("other")
     await redis_store.begin(busy, [])
     backlog = [asyncio.create_task(redis_store.begin(busy, ["x"])) for _ in range(500)]

@@ -22,7 +22,7 @@ IDS = st.sampled_from("uvwxyz")
 LOOKUPS = st.lists(IDS, max_size=4)
 ENTRIES = st.dictionaries(IDS, st.binary(max_size=8), min_size=1, max_size=4)
 WAITS = st.sampled_from([100, 200])
-TERMS = st.fixed_dictionaries(
+POLICIES = st.fixed_dictionaries(
     {
         "max_entries": st.sampled_from([3, 4, 6, 1, 0]),
         "max_bytes": st.sampled_from([100, 12, 6]),
@@ -63,14 +63,14 @@ class Machine(RuleBasedStateMachine):
         assert in_memory == in_redis
         return in_memory
 
-    @initialize(terms=TERMS)
-    def start(self, terms):
-        self.change_policy(terms)
+    @initialize(cache_policy=POLICIES)
+    def start(self, cache_policy):
+        self.change_policy(cache_policy)
         self.begin([])
 
-    @rule(terms=TERMS)
-    def change_policy(self, terms):
-        self.scope = self.tenants.scope(**terms)
+    @rule(cache_policy=POLICIES)
+    def change_policy(self, cache_policy):
+        self.scope = self.tenants.scope(**cache_policy)
 
     @rule(seconds=WAITS)
     def wait(self, seconds):
@@ -93,11 +93,11 @@ class Machine(RuleBasedStateMachine):
             self.begin(ids)
             self.finish(entries)
 
-    @rule(entries=ENTRIES, terms=TERMS, seconds=WAITS)
-    def live_through_a_reload(self, entries, terms, seconds):
+    @rule(entries=ENTRIES, cache_policy=POLICIES, seconds=WAITS)
+    def live_through_a_reload(self, entries, cache_policy, seconds):
         """Single steps seldom fall in this order by chance."""
         self.serve([([], entries)])
-        self.change_policy(terms)
+        self.change_policy(cache_policy)
         self.tidy()
         self.wait(seconds)
         self.begin(list(entries))
@@ -127,16 +127,16 @@ def test_both_stores_behave_alike(serve, crowded, examples):
 
 
 ACTIONS = st.sampled_from(["put", "put", "begin", "tidy", "erase"])
-STEPS = st.tuples(st.sampled_from("ab"), ACTIONS, TERMS, ENTRIES, st.sampled_from([0, 0, 100]))
+STEPS = st.tuples(st.sampled_from("ab"), ACTIONS, POLICIES, ENTRIES, st.sampled_from([0, 0, 100]))
 
 
 async def seen_by_a(store, clock, steps, actors):
     tenants, seen, generations = Tenants(), [], []
-    for name, action, terms, entries, wait in steps:
+    for name, action, cache_policy, entries, wait in steps:
         clock.now += wait
         if name not in actors:
             continue
-        scope = tenants.scope(name, **terms)
+        scope = tenants.scope(name, **cache_policy)
         if action == "put":
             outcome = await put(store, scope, entries)
         elif action != "begin":

@@ -10,7 +10,7 @@ from redis import Redis
 from structlog.testing import LogCapture
 
 from kvfence.errors import ConfigError, StoreUnavailableError
-from kvfence.store.contract import Found, Holdings, Written
+from kvfence.store.contract import CacheSize, ReadResult, WriteResult
 from kvfence.store.redis import RedisStore
 from tests.store.support import keys_of, many, present, put, root_of
 from tests.support.gateway import eventually
@@ -68,7 +68,7 @@ def test_a_bad_url_is_explained_without_its_password(url, fault):
 async def test_a_unix_socket_with_a_password(log, tenants):
     with tempfile.TemporaryDirectory() as folder, redis_server("--unixsocket", f"{folder}/s", "--requirepass", "p/w"):
         async with log.store(f"unix://:p%2Fw@{folder}/s?db=1") as store:
-            assert await put(store, tenants.scope(), {"x": b"v"}) == Written(stored=1)
+            assert await put(store, tenants.scope(), {"x": b"v"}) == WriteResult(stored=1)
 
 
 async def test_a_wrong_password_is_logged_without_it(log, tenants):
@@ -99,8 +99,8 @@ async def test_two_gateways_share_one_quota_and_generation(log, redis_url, redis
     async with log.store(redis_url) as one, log.store(redis_url) as two:
         await asyncio.gather(*(write(store, writer) for writer, store in enumerate([one, two] * 3)))
         before = await two.begin(scope, [])
-        assert await one.erase(scope) == Holdings(10, 10)
-        assert await two.finish(scope, before.generation, {"x": b"v"}) == Written()
+        assert await one.erase(scope) == CacheSize(10, 10)
+        assert await two.finish(scope, before.generation, {"x": b"v"}) == WriteResult()
 
 
 async def test_an_outage_keeps_the_generation_and_is_logged_once(log, tenants):
@@ -111,16 +111,16 @@ async def test_an_outage_keeps_the_generation_and_is_logged_once(log, tenants):
             await put(store, scope, {"x": b"v"})
             server.process.kill()
             server.process.wait()
-            assert await store.begin(scope, ["x"]) == Found(generation, [None], reachable=False)
-            assert await store.finish(scope, generation, {"x": b"v"}) == Written()
+            assert await store.begin(scope, ["x"]) == ReadResult(generation, [None], reachable=False)
+            assert await store.finish(scope, generation, {"x": b"v"}) == WriteResult()
             made_up = (await store.begin(stranger, [])).generation
             for upkeep in (store.tidy, store.erase):
                 with pytest.raises(StoreUnavailableError):
                     await upkeep(scope)
             with redis_server(port=server.port):
                 await eventually(lambda: "store_recovered" in log.events)
-                assert await store.finish(scope, generation, {"x": b"v"}) == Written(stored=1)
-                assert await store.begin(stranger, []) == Found(made_up, [])
+                assert await store.finish(scope, generation, {"x": b"v"}) == WriteResult(stored=1)
+                assert await store.begin(stranger, []) == ReadResult(made_up, [])
     assert log.events == ["store_unavailable", "store_recovered"]
 
 
@@ -143,8 +143,8 @@ async def test_a_full_redis_is_logged_once_and_can_be_erased(log, tenants):
             await put(store, scope, many(300))
             redis.config_set("maxmemory", 1)
             for _ in range(3):
-                assert await put(store, scope, {"x": b"v"}) == Written()
-            assert await store.erase(scope) == Holdings(300, 300)
+                assert await put(store, scope, {"x": b"v"}) == WriteResult()
+            assert await store.erase(scope) == CacheSize(300, 300)
     assert log.events == ["store_full"]
 
 
@@ -153,7 +153,7 @@ async def test_lost_scripts_and_connections_go_unnoticed(log, redis_url, redis, 
     async with log.store(redis_url) as store:
         await put(store, scope, {"x": b"v"})
         redis.script_flush()
-        assert await asyncio.gather(present(store, scope, "x"), store.tidy(scope)) == [["x"], Holdings(1, 1)]
+        assert await asyncio.gather(present(store, scope, "x"), store.tidy(scope)) == [["x"], CacheSize(1, 1)]
         redis.client_kill_filter(_type="normal", skipme=True)
         await asyncio.sleep(0.05)
         assert await present(store, scope, "x") == ["x"]
@@ -232,8 +232,8 @@ async def test_an_edited_redis_heals(redis_store, redis, tenants, name, edit):
     for _ in range(2):  # Damage that the first write comes upon takes that write's entries with it.
         assert (await put(redis_store, scope, fresh)).stored == 300
     assert await present(redis_store, scope, fresh) == list(fresh)
-    assert await redis_store.tidy(scope) == Holdings(300, 600)
-    assert await redis_store.erase(scope) == Holdings(300, 600)
+    assert await redis_store.tidy(scope) == CacheSize(300, 600)
+    assert await redis_store.erase(scope) == CacheSize(300, 600)
     assert keys_of(redis, scope) == {"generation"}
 
 

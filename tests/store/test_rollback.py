@@ -5,9 +5,9 @@ from contextlib import suppress
 import pytest
 from redis.exceptions import ResponseError
 
-from kvfence.store.redis import link, store
-from kvfence.store.redis.announcements import CHANNEL
-from kvfence.tenancy.scope import Scope
+from kvfence.auth.scope import Scope
+from kvfence.store.redis import shard_router, store
+from kvfence.store.redis.generations import CHANNEL
 from tests.store.support import root_of
 from tests.support.gateway import HIT, MISS, chat, eventually
 from tests.support.redis import documented_user, kill
@@ -18,7 +18,7 @@ NEVER = 600
 
 @pytest.fixture
 def sync_every(monkeypatch):
-    monkeypatch.setattr(link, "REFRESH_SECONDS", 0.1)
+    monkeypatch.setattr(shard_router, "REFRESH_SECONDS", 0.1)
     return lambda seconds: monkeypatch.setattr(store, "SYNC_SECONDS", seconds)
 
 
@@ -135,7 +135,7 @@ async def test_a_standalone_replica_that_has_gone_is_counted(serve, open_store, 
     witness = open_store(primary.url)
     await eventually(lambda: redis.info("replication")["connected_slaves"])
     await witness.begin(scope, [])
-    await witness._link.note_replicas()
+    await witness._router.count_replicas()
     kill(replica)
     await eventually(lambda: redis.info("replication")["connected_slaves"] == 0)
     stores = [witness, *(open_store(primary.url + query) for query in ("", "?replicas=2"))]

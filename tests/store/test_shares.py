@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvfence.policy.models import CachePolicy, LimitPolicy
-from kvfence.store.claims import ANYONE, Claim, Settlement
-from kvfence.store.contract import Holdings, Note, Written
+from kvfence.store.contract import CacheSize, VectorRecord, WriteResult
+from kvfence.store.limits import ANYONE, LimitRequest, Settlement
 from kvfence.store.memory import MemoryStore
 from kvfence.store.redis.capacity import capacity_of
 from kvfence.store.shares import Quotas, cost_of, cost_of_quota
@@ -77,7 +77,7 @@ async def test_a_tenant_gives_back_what_it_borrowed_as_the_store_fills(small_sto
     written = await put(small_store, borrower, {"new": VALUE})
     held = await small_store.tidy(borrower)
     assert cost(held) <= share < cost(borrowed)
-    assert written == Written(1, borrowed.entries + 1 - held.entries)
+    assert written == WriteResult(1, borrowed.entries + 1 - held.entries)
     for scope in others:
         await small_store.erase(scope)
     assert cost(await flood(small_store, borrower)) > 2 * share
@@ -87,8 +87,8 @@ async def test_an_entry_over_the_share_evicts_nothing(small_store, tenants):
     scope, borrower, *_ = await enrolled(small_store, tenants, 20)
     await put(small_store, scope, {"x": b"v"})
     await flood(small_store, borrower)
-    assert await put(small_store, scope, {"large": bytes(3 * MIB)}) == Written()
-    assert await small_store.tidy(scope) == Holdings(1, 1)
+    assert await put(small_store, scope, {"large": bytes(3 * MIB)}) == WriteResult()
+    assert await small_store.tidy(scope) == CacheSize(1, 1)
 
 
 async def test_gateways_that_write_small_entries_at_once_stay_under_maxmemory(serve, open_store, tenants):
@@ -99,7 +99,7 @@ async def test_gateways_that_write_small_entries_at_once_stay_under_maxmemory(se
     async def write(store, scope):
         generation = (await store.begin(scope, [])).generation
         entries = {secrets.token_hex(20): bytes(300) for _ in range(2500)}
-        return await store.finish(scope, generation, entries, Note("f" * 40, bytes(300)))
+        return await store.finish(scope, generation, entries, VectorRecord("f" * 40, bytes(300)))
 
     written = await asyncio.gather(*(write(store, scope) for store in stores for scope in scopes))
     assert [each.stored for each in written] == [2500] * 6
@@ -111,7 +111,7 @@ async def test_a_value_that_would_flood_the_buffers_of_redis_is_not_sent(serve, 
     server, redis = serve("--maxmemory", "8mb", "--maxmemory-policy", "allkeys-lru")
     store, scope = open_store(server.url), tenants.scope()
     await store.tidy(scope)
-    assert await put(store, scope, {"large": bytes(7 * MIB), "x": b"v"}) == Written(stored=1)
+    assert await put(store, scope, {"large": bytes(7 * MIB), "x": b"v"}) == WriteResult(stored=1)
     assert redis.info("stats")["total_net_input_bytes"] < MIB
 
 
@@ -120,7 +120,7 @@ async def test_a_raised_maxmemory_is_used_at_once(serve, open_store, tenants):
     store, scope = open_store(server.url), tenants.scope()
     assert (await flood(store, scope, 20 * MIB)).bytes < 16 * MIB
     redis.config_set("maxmemory", "100mb")
-    assert (await put(store, scope, many(400, VALUE))) == Written(stored=400)
+    assert (await put(store, scope, many(400, VALUE))) == WriteResult(stored=400)
 
 
 @pytest.mark.parametrize("rights", ["", "-info"])
@@ -132,21 +132,21 @@ async def test_limits_leases_and_erases_work_on_a_redis_that_other_data_has_fill
     await put(stores[0], old, dict.fromkeys("xy", b"v"))
     redis.setrange("other data", 10 * MIB, b"!")
 
-    async def ruling(number, lease=""):
-        claim = Claim(f"r{number}", True, "always", 10, lease, ANYONE)
-        return (await stores[number % 2].begin(new, ["x"], claim)).admission.ruling
+    async def decision(number, lease=""):
+        request = LimitRequest(f"r{number}", True, "always", 10, lease, ANYONE)
+        return (await stores[number % 2].begin(new, ["x"], request)).admission.decision
 
-    assert [await ruling(0, "l"), await ruling(1, "l")] == ["reserved", "wait"]
-    assert [await ruling(2), await ruling(3)] == ["reserved", "concurrency"]
+    assert [await decision(0, "l"), await decision(1, "l")] == ["reserved", "wait"]
+    assert [await decision(2), await decision(3)] == ["reserved", "concurrency"]
     generation = (await stores[0].begin(new, [])).generation
-    assert await stores[0].finish(new, generation, {"x": b"v"}, None, Settlement("r0", "l")) == Written()
-    assert await ruling(5, "l") == "reserved"
+    assert await stores[0].finish(new, generation, {"x": b"v"}, None, Settlement("r0", "l")) == WriteResult()
+    assert await decision(5, "l") == "reserved"
     await stores[0].finish(new, generation, {}, None, Settlement("r2"))
-    assert [await ruling(6), await ruling(7)] == ["reserved", "requests"]
+    assert [await decision(6), await decision(7)] == ["reserved", "requests"]
 
     assert await present(stores[1], old, "xy") == ["x", "y"]
-    assert await put(stores[1], old, {"z": b"v"}) == Written(stored=1, evicted=1)
-    assert await stores[1].erase(old) == Holdings(2, 2)
+    assert await put(stores[1], old, {"z": b"v"}) == WriteResult(stored=1, evicted=1)
+    assert await stores[1].erase(old) == CacheSize(2, 2)
     assert [store.health.errors for store in stores] == [0, 0]
 
 
@@ -158,11 +158,11 @@ async def test_the_in_process_store_takes_no_more_than_it_reckons(tenants, tenan
     try:
         for scope in scopes:
             scope.limits = LimitPolicy(requests_per_minute=5)
-            generation = (await store.begin(scope, [], Claim("r", True, "never"))).generation
-            await store.tally(scope, {"requests": 1})
+            generation = (await store.begin(scope, [], LimitRequest("r", True, "never"))).generation
+            await store.add_counts(scope, {"requests": 1})
             for _ in range(entries):
-                note = Note(secrets.token_hex(20), secrets.token_bytes(2)) if noted else None
-                await store.finish(scope, generation, {secrets.token_hex(20): secrets.token_bytes(2)}, note)
+                vector = VectorRecord(secrets.token_hex(20), secrets.token_bytes(2)) if noted else None
+                await store.finish(scope, generation, {secrets.token_hex(20): secrets.token_bytes(2)}, vector)
         taken, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -8,9 +8,9 @@ import pytest
 from redis.crc import key_slot
 
 from kvfence.errors import ConfigError, StoreUnavailableError
-from kvfence.store.contract import Found, Holdings
-from kvfence.store.redis import lane, link
-from kvfence.store.redis.inspection import memory_of_each_primary, missing_rights, try_each_primary
+from kvfence.store.contract import CacheSize, ReadResult
+from kvfence.store.redis import shard_client, shard_router
+from kvfence.store.redis.inspection import memory_of_each_primary, missing_permissions, try_each_primary
 from tests.store.support import many, present, put, root_of
 from tests.support.gateway import HIT, MISS, chat, eventually
 from tests.support.redis import documented_user, free_port, kill
@@ -21,7 +21,7 @@ SHARDS = [range(5000), range(5000, 11000), range(11000, 16384)]
 
 @pytest.fixture(autouse=True)
 def _quick_refresh(monkeypatch):
-    monkeypatch.setattr(link, "REFRESH_SECONDS", 0.1)
+    monkeypatch.setattr(shard_router, "REFRESH_SECONDS", 0.1)
 
 
 @pytest.fixture
@@ -111,7 +111,7 @@ async def test_a_gateway_starts_without_redis_and_outlives_a_pause_and_a_kill(se
 
 
 async def test_an_open_breaker_stops_all_but_an_erase(serve, open_store, tenants, monkeypatch):
-    monkeypatch.setattr(lane, "PROBE_SECONDS", 600)
+    monkeypatch.setattr(shard_client, "PROBE_SECONDS", 600)
     (server, _), scope = serve(), tenants.scope()
     store = open_store(server.url)
     await put(store, scope, {"x": b"v"})
@@ -120,13 +120,13 @@ async def test_an_open_breaker_stops_all_but_an_erase(serve, open_store, tenants
         await store.erase(tenants.scope("b"))
     server.process.send_signal(signal.SIGCONT)
     assert not (await store.begin(scope, ["x"])).reachable
-    assert (store._link.errors, store._link.is_down) == (2, True)
-    assert await store.erase(scope) == Holdings(1, 1)
-    assert not store._link.is_down
+    assert (store._router.errors, store._router.is_down) == (2, True)
+    assert await store.erase(scope) == CacheSize(1, 1)
+    assert not store._router.is_down
 
 
 async def test_the_waiting_calls_are_bounded(redis_store, tenants, monkeypatch):
-    monkeypatch.setattr(lane, "MAX_WAITING", 5)
+    monkeypatch.setattr(shard_client, "MAX_WAITING", 5)
     scope = tenants.scope()
     await redis_store.begin(scope, [])
     found = await asyncio.gather(*(redis_store.begin(scope, []) for _ in range(8)))
@@ -164,11 +164,11 @@ async def test_a_sentinel_failover_over_tls(serve, tls, open_store, start, tenan
 
     replica.process.send_signal(signal.SIGSTOP)
     await put(store, scope, {"x": b"v"})
-    assert await store._link.wait_for_replicas(generation_key(scope)) == (0, 1)
+    assert await store._router.wait_for_replicas(generation_key(scope)) == (0, 1)
     replica.process.send_signal(signal.SIGCONT)
 
     async def replicated():
-        return await store._link.wait_for_replicas(generation_key(scope)) == (1, 1)
+        return await store._router.wait_for_replicas(generation_key(scope)) == (1, 1)
 
     await eventually(replicated)
     await eventually(lambda: warden.sentinel_slaves("main"))
@@ -184,7 +184,7 @@ async def test_a_cluster_is_resharded_and_loses_a_node(serve, open_store, start,
     store, stale, gateway = open_store(url), open_store(url), await start(redis_url=url)
     assert len(await memory_of_each_primary(url)) == 3
     await try_each_primary(url)
-    assert await missing_rights(url) == []
+    assert await missing_permissions(url) == []
     assert all("cmdstat_hrandfield" in client.info("commandstats") for _, client in nodes)
     await hits_return(gateway, "before")
     moving, staying, doomed = (tenant_on(tenants, shard) for shard in range(3))
@@ -195,7 +195,7 @@ async def test_a_cluster_is_resharded_and_loses_a_node(serve, open_store, start,
     generation = (await store.begin(moving, [])).generation
 
     async def only_misses():
-        assert await store.begin(moving, ["id0"]) == Found(generation, [None], reachable=False)
+        assert await store.begin(moving, ["id0"]) == ReadResult(generation, [None], reachable=False)
         assert not (await stale.begin(moving, ["id0"])).reachable
         with pytest.raises(StoreUnavailableError):
             await store.erase(moving)
@@ -203,7 +203,7 @@ async def test_a_cluster_is_resharded_and_loses_a_node(serve, open_store, start,
     await migrate(key_slot(generation_key(moving).encode()), nodes[0], nodes[1], only_misses)
     for gateway_store in (stale, store):
         await reachable_again(gateway_store, moving)
-        assert await gateway_store.begin(moving, list(many(5))) == Found(generation, [b"v"] * 5)
+        assert await gateway_store.begin(moving, list(many(5))) == ReadResult(generation, [b"v"] * 5)
 
     async def answered():
         assert await gateway.status_of(chat("before")) != HIT
@@ -239,16 +239,16 @@ async def test_a_cluster_failover_over_tls(serve, tls, open_store, tenants):
     await put(store, scope, {"x": b"v"})
 
     async def replicated():
-        return await store._link.wait_for_replicas(generation_key(scope)) == (1, 1)
+        return await store._router.wait_for_replicas(generation_key(scope)) == (1, 1)
 
     await eventually(replicated)
-    await eventually(lambda: store._link._topology._informants.keys() - {(HOST, primary.port)})
+    await eventually(lambda: store._router._topology._discovery_clients.keys() - {(HOST, primary.port)})
     kill(primary)
     assert not (await store.begin(scope, ["x"])).reachable
     new.execute_command("CLUSTER", "FAILOVER", "TAKEOVER")
     await reachable_again(store, scope)
     assert await present(store, scope, "x") == ["x"]
-    await eventually(lambda: not store._link.is_down)
+    await eventually(lambda: not store._router.is_down)
 
 
 async def test_a_cluster_replica_that_is_away_is_counted(serve, open_store, tenants):

@@ -7,8 +7,8 @@ from typing import get_args, get_origin
 
 from typing_extensions import get_type_hints, is_typeddict
 
-from kvfence.protocol import shapes
-from kvfence.protocol.tools import ClientTool
+from kvfence.apis import shapes
+from kvfence.apis.tools import ClientTool
 
 HOSTED = re.compile(
     r"(web_search|web_fetch|file_search|code_interpreter|image_generation|clock|mcp|program|advisor|server_tool_use"

@@ -3,8 +3,8 @@
 import json
 from types import SimpleNamespace
 
-from kvfence.demo.engine import SimulatedEngine
-from kvfence.upstream.canary import caller
+from kvfence.cli.demo.engine import SimulatedEngine
+from kvfence.upstream.canary import client
 from tests.support.upstream import JSONResponse
 
 
@@ -17,7 +17,7 @@ class ClockedEngine(SimulatedEngine):
         self.shared_key, self._shared = lambda body: None, set()
         """Gives what a request shares with all callers, such as its grammar. A new one takes 0.2 s."""
         self.drops_salt_on = ()
-        monkeypatch.setattr(caller, "time", SimpleNamespace(perf_counter=lambda: self.now))
+        monkeypatch.setattr(client, "time", SimpleNamespace(perf_counter=lambda: self.now))
 
     async def __call__(self, scope, receive, send):
         message = await receive()

@@ -114,12 +114,12 @@ class Messages:
         return thinking["thinking"], text["text"], use["input"]["text"]
 
     def read_streamed(self, events):
-        growing, stopped = defaultdict(str), []
+        delta_field, stopped = defaultdict(str), []
         for one in events:
             if one["type"] == "content_block_delta":
-                growing[one["index"]] += next(text for name, text in one["delta"].items() if name != "type")
+                delta_field[one["index"]] += next(text for name, text in one["delta"].items() if name != "type")
             elif one["type"] == "content_block_stop":
-                stopped.append(growing[one["index"]])
+                stopped.append(delta_field[one["index"]])
         return *stopped[:2], json.loads(stopped[2])["text"]
 
 
@@ -147,17 +147,21 @@ class Responses:
         return stream(*(named(f"response.{kind}", sequence_number=n, **rest) for n, (kind, rest) in enumerate(steps)))
 
     def read_whole(self, reply):
-        *spoken, custom, call = reply["output"]
-        return *(item["content"][0]["text"] for item in spoken), custom["input"], json.loads(call["arguments"])["text"]
+        *generated_texts, custom, call = reply["output"]
+        return (
+            *(item["content"][0]["text"] for item in generated_texts),
+            custom["input"],
+            json.loads(call["arguments"])["text"],
+        )
 
     def read_streamed(self, events):
         assert [one["sequence_number"] for one in events] == list(range(len(events)))
-        growing, done, items = defaultdict(str), [], [one["item"] for one in events if "item" in one]
+        delta_field, done, items = defaultdict(str), [], [one["item"] for one in events if "item" in one]
         for one in events:
             if "delta" in one:
-                growing[one["output_index"]] += one["delta"]
+                delta_field[one["output_index"]] += one["delta"]
             elif field := next((name for name in ("text", "input", "arguments") if name in one), None):
-                assert growing[one["output_index"]] == one[field]
+                assert delta_field[one["output_index"]] == one[field]
                 done.append(one[field])
         assert items == events[-1]["response"]["output"]
         return *done[:-1], json.loads(done[-1])["text"], *self.read_whole(events[-1]["response"])

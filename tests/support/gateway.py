@@ -10,10 +10,10 @@ import httpx
 import openai
 import yaml
 
-from kvfence.http.listener import listening
-from kvfence.server import gateway_app
+from kvfence.app import gateway_app
+from kvfence.auth.keys import digest_of
+from kvfence.server.listener import listening
 from kvfence.settings import Address, Settings
-from kvfence.tenancy.api_keys import digest_of
 
 ANY_PORT = Address("127.0.0.1", 0)
 CHAT = "/v1/chat/completions"
@@ -117,7 +117,7 @@ async def running_gateway(folder, policy, transport=None, **settings):
     settings, clock = Settings(policy=folder / "policy.yaml", **settings), Clock()
     async with (
         gateway_app(settings, transport, clock) as app,
-        listening(app, ANY_PORT, grace_seconds=1) as url,
+        listening(app.public, ANY_PORT, grace_seconds=1) as url,
         httpx.AsyncClient(base_url=url, timeout=60, verify=False, limits=httpx.Limits(max_connections=None)) as http,
     ):
         yield Running(url, app, settings, policy, clock, http)

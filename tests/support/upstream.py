@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from starlette.requests import Request
 from starlette.responses import JSONResponse, StreamingResponse
 
-from kvfence.demo.engine import MODEL, SimulatedEngine
+from kvfence.cli.demo.engine import MODEL, SimulatedEngine
 
 USAGE = {"prompt_tokens": 9, "completion_tokens": 4, "total_tokens": 13}
 DONE = b"data: [DONE]\n\n"

@@ -37,7 +37,7 @@ async def test_what_happens_in_the_quiet_time_is_summed_up_after_it(hook, monkey
     hook.will(*[{}] * 5)
     for _ in range(2):
         for _ in range(50):
-            sender.note(Alert.FINDINGS, "<!channel>", ["rule"])
+            sender.add(Alert.FINDINGS, "<!channel>", ["rule"])
         await eventually(lambda: hook.received)
     await eventually(lambda: sum(received.body["count"] for received in hook.received) == 100)
     sender.close()

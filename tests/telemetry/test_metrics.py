@@ -2,7 +2,7 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvfence.demo.engine import MODEL
+from kvfence.cli.demo.engine import MODEL
 from tests.support.gateway import CHAT, chat, eventually
 from tests.support.redis import redis_server
 from tests.support.upstream import completion

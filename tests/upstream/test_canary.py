@@ -5,11 +5,11 @@ import socket
 
 import pytest
 
-from kvfence.demo.engine import MODEL, SimulatedEngine
-from kvfence.http.listener import listening
+from kvfence.cli.demo.engine import MODEL, SimulatedEngine
+from kvfence.server.listener import listening
 from kvfence.settings import Address
 from kvfence.telemetry import alerts
-from kvfence.upstream import watch
+from kvfence.upstream.canary import monitor
 from tests.support.gateway import CHAT, chat, eventually
 from tests.support.upstream import JSONResponse, completion, held_answer, is_marked
 
@@ -134,7 +134,7 @@ async def test_an_engine_that_starts_later_is_checked_before_it_is_used(start, u
 
 
 async def test_the_wait_for_a_first_verdict_is_bounded(start, upstream, monkeypatch):
-    monkeypatch.setattr(watch, "FIRST_VERDICT_SECONDS", 0.05)
+    monkeypatch.setattr(monitor, "FIRST_VERDICT_SECONDS", 0.05)
     upstream.will(upstream.engine, held := held_answer())
     gateway = await start(main={"canary": True})
     await held.reached.wait()
@@ -143,7 +143,7 @@ async def test_the_wait_for_a_first_verdict_is_bounded(start, upstream, monkeypa
 
 
 async def test_made_up_model_names_order_only_so_many_canaries(start, upstream, monkeypatch):
-    monkeypatch.setattr(watch, "MAX_UNLISTED", 2)
+    monkeypatch.setattr(monitor, "MAX_UNLISTED", 2)
     gateway = await start(main={"canary": True})
     await eventually(lambda: verdicts(gateway))
     replies = await asyncio.gather(*[gateway.post(chat(model=f"made-up-{n}")) for n in range(10)])
@@ -199,7 +199,7 @@ async def test_sixteen_pods_that_are_chosen_at_random(start, upstream, honours_s
 
 
 async def test_a_first_check_that_is_turned_away_proves_nothing_until_it_is_made_again(start, upstream, monkeypatch):
-    monkeypatch.setattr(watch, "PASSING_RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(monitor, "TRANSIENT_RETRY_SECONDS", 0.05)
     busy = JSONResponse({}, 429)
     upstream.pages[CHAT] = lambda sent: upstream.engine if b"from a tenant" in sent.raw else busy
     gateway = await start(main={"canary": True})
@@ -212,7 +212,7 @@ async def test_a_first_check_that_is_turned_away_proves_nothing_until_it_is_made
 
 @pytest.mark.parametrize("seen_by", ["a request", "the heartbeat"])
 async def test_a_replica_that_was_down_is_checked_again_before_it_is_trusted(start, upstream, monkeypatch, seen_by):
-    monkeypatch.setattr(watch, "HEARTBEAT_SECONDS", 0.05 if seen_by == "the heartbeat" else 1000)
+    monkeypatch.setattr(monitor, "HEARTBEAT_SECONDS", 0.05 if seen_by == "the heartbeat" else 1000)
     gateway = await start(main={"canary": True})
     assert (await gateway.post(TENANTS_OWN)).status_code == 200
     upstream.engine, asked = JSONResponse({}, 502), len(upstream.surveyed)

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
+from kvfence.apis.engines import ENGINES
 from kvfence.policy.models import UpstreamPolicy
-from kvfence.protocol.engines import ENGINES
 from kvfence.upstream.routing import Upstream
 from tests.support.apis import CASES
 from tests.support.gateway import CHAT, chat, eventually
@@ -122,7 +122,7 @@ async def test_an_engine_is_recognised_by_what_it_says_of_itself(start, upstream
     await named.post()
     by_word, by_policy = (sent for sent in upstream.received if sent.path == CHAT)
     assert (by_word.body.keys(), is_marked(by_word)) == (by_policy.body.keys(), is_marked(by_policy))
-    assert gateway.app._overview.upstreams()[0]["engine"] == engine
+    assert gateway.app._reports.upstreams()[0]["engine"] == engine
 
 
 @pytest.mark.parametrize(("host", "engine"), [("api.openai.com", "openai"), ("api.openai.com.example", "generic")])

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvfence.demo.engine import MODEL
+from kvfence.cli.demo.engine import MODEL
 from kvfence.errors import UpstreamError
 from kvfence.upstream import grammars
 from tests.support.apis import CASES

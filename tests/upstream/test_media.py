@@ -7,7 +7,7 @@ import json
 import pytest
 from PIL import ExifTags, Image
 
-from kvfence.demo.engine import MODEL
+from kvfence.cli.demo.engine import MODEL
 from tests.support.clocked import ClockedEngine, described
 from tests.support.gateway import CHAT, chat
 

@@ -4,8 +4,8 @@ import socket
 
 import pytest
 
-from kvfence.demo.engine import MODEL
-from kvfence.http.listener import listening
+from kvfence.cli.demo.engine import MODEL
+from kvfence.server.listener import listening
 from kvfence.settings import Address
 from tests.support.gateway import CHAT, chat, eventually
 from tests.support.upstream import JSONResponse, Upstream, completion, held_answer

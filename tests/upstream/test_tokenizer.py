@@ -2,8 +2,8 @@ import pytest
 import tokenizers
 
 from kvfence.policy import DEFAULT_ENTAILMENT_MODEL
-from kvfence.upstream.hub import model_file
 from kvfence.upstream.tokenizer import Tokenizer
+from kvfence.upstream.vocabularies import model_file
 
 BPE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -5,8 +5,8 @@ import random
 import pytest
 from starlette.responses import PlainTextResponse
 
-from kvfence.demo.engine import MODEL
-from kvfence.upstream import watch
+from kvfence.cli.demo.engine import MODEL
+from kvfence.upstream.canary import monitor
 from tests.support.apis import CASES
 from tests.support.clocked import ClockedEngine
 from tests.support.gateway import CHAT, eventually
@@ -105,7 +105,7 @@ async def test_ollama_is_not_believed_to_cache_nothing(start, upstream, monkeypa
 
 
 async def test_a_model_that_stays_down_leaves_the_others_proven(start, upstream, monkeypatch):
-    monkeypatch.setattr(watch, "HEARTBEAT_SECONDS", 0.02)
+    monkeypatch.setattr(monitor, "HEARTBEAT_SECONDS", 0.02)
     engine, refused = ClockedEngine(monkeypatch, reports_on=CASES), []
 
     async def serve(scope, receive, send):

@@ -1,15 +1,49 @@
-"""Applies a lowered TTL or quota to what is already stored, even for a tenant that sends nothing more."""
+"""Removes what is stored: all of a tenant's on an erase, and what a lowered TTL or quota no longer allows."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from datetime import UTC, datetime
+from typing import Any
 
-from kvfence.errors import StoreUnavailableError
+from kvfence.auth.scope import Scope
+from kvfence.auth.tenant import Tenant
+from kvfence.errors import BadRequestError, StoreUnavailableError
 from kvfence.policy.models import CachePolicy
 from kvfence.store.contract import Store
-from kvfence.tenancy.scope import Scope
-from kvfence.tenancy.tenant import Tenant
+from kvfence.telemetry.audit import AuditLog
 
+Erase = Callable[[Tenant, str], Awaitable[dict[str, Any]]]
+"""The type of `erase` once its store and audit log are bound."""
 RETRY_SECONDS = 5
+
+
+def require_no_parameters(query: str, headers: Mapping[str, str]) -> None:
+    """A parameter would be meant to narrow the erase, so ignoring it would erase more than was asked for."""
+    if query or int(headers.get("content-length", 0)) > len("{}") or "transfer-encoding" in headers:
+        message = "This route erases the whole tenant, and takes no parameter or body. Nothing was erased."
+        raise BadRequestError("unknown_parameter", message)
+
+
+async def erase(store: Store, audit: AuditLog, tenant: Tenant, by: str) -> dict[str, Any]:
+    """Returns the receipt, which is audited too. `by` is `admin`, or the id of the tenant's own request."""
+    scope = Scope(tenant)
+    try:
+        erased = await store.erase(scope)
+        acknowledged, replicas = await store.replicate(scope)
+    except StoreUnavailableError:
+        audit.event("erase_failed", tenant=tenant.id, by=by)
+        raise
+    receipt = {
+        "tenant": tenant.id,
+        "erased": ["responses", "vectors", "engine_salt"],
+        "entries": erased.entries,
+        "bytes": erased.bytes,
+        "redis_replicas": replicas,
+        "redis_replicas_confirmed": acknowledged,
+        "erased_at": datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+    }
+    audit.event("erase", by=by, **receipt)
+    return receipt
 
 
 class Retention:

@@ -20,6 +20,9 @@ class Entry(NamedTuple):
     written: float
     stored_by: str
 
+    def age(self, now: float) -> float:
+        return max(now - self.written, 0)
+
 
 def seal(key: bytes, entry: Entry) -> bytes:
     header = _VERSION + int(entry.written * 1000).to_bytes(8)
@@ -28,7 +31,7 @@ def seal(key: bytes, entry: Entry) -> bytes:
 
 
 def unseal(key: bytes, sealed: bytes) -> Entry | None:
-    """None if it was edited, forged, or copied from another place."""
+    """Returns None if the value was edited, forged, or copied from another place."""
     header, nonce = sealed[:_HEADER_END], sealed[_HEADER_END:_NONCE_END]
     if not header.startswith(_VERSION) or len(sealed) <= _NONCE_END:
         return None

@@ -1,4 +1,4 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+"""The CLI commands. Each imports its dependencies when it runs, so that `--help` is quick."""
 
 import sys
 from typing import Annotated
@@ -7,13 +7,13 @@ import typer
 
 from kvfence.cli import key
 from kvfence.cli.admin import erase, status
-from kvfence.cli.calibrate import calibrate
-from kvfence.cli.check import check
-from kvfence.cli.demo import demo
+from kvfence.cli.calibrate.command import calibrate
+from kvfence.cli.check.command import check
+from kvfence.cli.demo.command import demo
 from kvfence.cli.examples import EXAMPLES
 from kvfence.cli.init import init
-from kvfence.cli.probe import probe
-from kvfence.cli.scan import scan
+from kvfence.cli.probe.command import probe
+from kvfence.cli.scan.command import scan
 from kvfence.cli.serve import serve
 from kvfence.errors import KvfenceError
 

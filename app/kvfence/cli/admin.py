@@ -17,8 +17,7 @@ def status(
     url: Url = None, ca_file: CaFile = None, as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False
 ) -> None:
     """Show each tenant's figures, each upstream's state, and whether the policy is stale. Needs KVFENCE_ADMIN_KEY."""
-    from kvfence.cli.admin_client import call
-    from kvfence.cli.tables import show_stale_policy, show_status
+    from kvfence.cli.admin_client import call, show_stale_policy, show_status
 
     figures = {}
     for path in ("/policy", "/upstreams", "/tenants"):

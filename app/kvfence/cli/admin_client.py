@@ -1,10 +1,14 @@
-"""Calls the admin API with the gateway's own settings."""
+"""Calls the admin API with the gateway's own settings, and prints its figures as tables."""
 
 import ssl
 from pathlib import Path
 from typing import Any
 
 import httpx
+from rich import box, filesize
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from kvfence.cli.arguments import checked
 from kvfence.errors import ConfigError
@@ -12,6 +16,14 @@ from kvfence.policy.values import BaseUrl
 from kvfence.settings import Address, Settings, load_settings
 
 _SECONDS = 90
+_COUNTS = {
+    "Requests": "requests",
+    "Tokens used": "tokens_used",
+    "Tokens saved": "tokens_saved",
+    "Findings": "findings",
+    "Refusals": "refusals",
+}
+_STYLES = {"isolated": "green", "leaking": "bold red", "down": "red"}
 
 
 def call(method: str, path: str, url: str | None, ca_file: Path | None) -> dict[str, Any]:
@@ -48,7 +60,7 @@ def _own_url(settings: Settings) -> str:
 def _trust(ca_file: Path | None, own_certificate: Path | None) -> ssl.SSLContext:
     trust = ssl.create_default_context(cafile=ca_file or own_certificate)
     if own_certificate and not ca_file:
-        # Beside the gateway, its own certificate is pinned, whatever name is on it.
+        # Without --url, the gateway's own certificate is pinned, so the host name on it does not matter.
         trust.check_hostname, trust.verify_flags = False, ssl.VERIFY_X509_PARTIAL_CHAIN
     return trust
 
@@ -59,3 +71,42 @@ def _refusal(base: str, code: int, message: str) -> str:
     if code == 404 and "KVFENCE_ADMIN_KEY" not in message:
         return f"{base} is not kvfence's admin port. Give --url the address in the gateway's KVFENCE_ADMIN_LISTEN."
     return f"The admin API answered {code}: {message}"
+
+
+def wide_console() -> Console:
+    """Returns a console that is 200 columns wide, not 80, when output goes to a pipe or a file."""
+    console = Console()
+    return console if console.is_terminal else Console(width=200)
+
+
+def show_stale_policy(policy: dict[str, Any]) -> None:
+    if policy["stale"]:
+        headline = f"The policy is stale: its files have been rejected since {policy['since']}."
+        lines = [policy["reason"], *(f"In force all the same: {change}." for change in policy["withdrawn"])]
+        wide_console().print(Text(headline, "bold red"), *map(Text, lines), sep="\n")
+
+
+def show_status(figures: dict[str, Any]) -> None:
+    tenants = Table("Tenant", "Entries", "Size", "Hit rate", *_COUNTS, box=box.SIMPLE_HEAD)
+    for one in figures["tenants"]:
+        tenants.add_row(
+            Text(one["tenant"] + " (disabled)" * one["disabled"]),
+            f"{one['entries']:,} / {one['max_entries']:,}",
+            f"{filesize.decimal(one['bytes'])} / {filesize.decimal(one['max_bytes'])}",
+            "-" if one["hit_rate"] is None else f"{one['hit_rate']:.0%}",
+            *[f"{one[name]:,}" for name in _COUNTS.values()],
+        )
+    upstreams = Table("Upstream", "Engine", "Running", "Queued", "Replica", "State", "Why", box=box.SIMPLE_HEAD)
+    for one in figures["upstreams"]:
+        load = (
+            Text(one["upstream"]),
+            one["engine"],
+            f"{one['running']} / {one['max_concurrency']}",
+            str(one["queued"]),
+        )
+        for replica in one["replicas"] or [{"url": "no address", "state": "down", "canary": []}]:
+            why = next((check["reason"] for check in replica["canary"] if check["verdict"] == replica["state"]), "")
+            upstreams.add_row(
+                *load, Text(replica["url"]), Text(replica["state"], _STYLES.get(replica["state"], "yellow")), Text(why)
+            )
+    wide_console().print(tenants, upstreams)

@@ -9,7 +9,7 @@ DEFAULT_POLICY = Path("policies")
 
 
 def checked(label: str, kind: Any, value: str | None) -> Any:
-    """The value as the policy would hold it. Unlike a usage error, the message does not repeat the value."""
+    """Validates `value` as the policy type `kind`. Unlike a usage error, the message does not repeat the value."""
     from pydantic import TypeAdapter, ValidationError
 
     from kvfence.policy.advice import advise

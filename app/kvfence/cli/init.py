@@ -1,5 +1,3 @@
-"""`kvfence init`."""
-
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -46,9 +44,9 @@ def init(
     ] = DEFAULT_POLICY,
 ) -> None:
     """Write a commented policy with one tenant, and print its key once."""
+    from kvfence.auth.keys import digest_of, new_api_key
     from kvfence.policy.splice import quoted
     from kvfence.policy.values import BaseUrl
-    from kvfence.tenancy.api_keys import digest_of, new_api_key
 
     url = checked("--upstream", BaseUrl, upstream)
     api_key = new_api_key()

@@ -30,10 +30,10 @@ def new(
     policy: PolicyPath = DEFAULT_POLICY,
 ) -> None:
     """Add a key's digest to the policy, and print the key once."""
+    from kvfence.auth.keys import digest_of, new_api_key
     from kvfence.policy.edit import add_key
     from kvfence.policy.models import ApiKey
     from kvfence.policy.values import Expiry, Name, TenantName
-    from kvfence.tenancy.api_keys import digest_of, new_api_key
 
     checked("TENANT", TenantName, tenant)
     checked("--name", Name, name)
@@ -50,7 +50,7 @@ def new(
 def list_keys(policy: PolicyPath = DEFAULT_POLICY) -> None:
     """List each key's id, tenant, status, expiry and name."""
     from kvfence.policy.loader import load_policy
-    from kvfence.policy.salvage import tombstone_of
+    from kvfence.policy.withdrawal import tombstone_of
 
     rows = [("ID", "TENANT", "STATUS", "EXPIRES", "NAME")]
     for name, tenant in load_policy(policy).tenants.items():

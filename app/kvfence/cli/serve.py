@@ -1,5 +1,3 @@
-"""`kvfence serve`."""
-
 import signal
 from pathlib import Path
 from typing import Annotated
@@ -61,7 +59,7 @@ def serve(
 
     Secrets have no flags: set KVFENCE_SECRET, KVFENCE_REDIS_URL and KVFENCE_ADMIN_KEY, or the same names with _FILE.
     """
-    # Until the gateway is up to handle it, a request to reload must not end the process.
+    # SIGHUP means reload, and must not end the process before the gateway has installed its handler.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     from kvfence.settings import load_settings
 
@@ -80,6 +78,7 @@ def serve(
         trusted_proxies=trusted_proxies,
     )
 
-    from kvfence.serving import run
+    from kvfence import app
+    from kvfence.server import workers as supervisor
 
-    run(settings)
+    supervisor.run(settings, app.serve)

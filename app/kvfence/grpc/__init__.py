@@ -1,8 +1,7 @@
 """Interceptors that give a gRPC service the tenant's identity, cache keys, policy and audit trail."""
 
 from kvfence.grpc.aio import AsyncTenantInterceptor
-from kvfence.grpc.clients import TenantClientInterceptor, async_client_interceptors
-from kvfence.grpc.current import CurrentTenant, current_tenant
+from kvfence.grpc.current import CurrentTenant, TenantClientInterceptor, async_client_interceptors, current_tenant
 from kvfence.grpc.methods import Method
 from kvfence.grpc.threaded import TenantInterceptor
 

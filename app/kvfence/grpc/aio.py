@@ -1,4 +1,4 @@
-"""The server interceptor for `grpc.aio`. Each call has a task of its own, and so a tenant of its own."""
+"""The server interceptor for `grpc.aio`. Each call has a task of its own, and so its own `current_tenant()`."""
 
 import asyncio
 import inspect
@@ -12,7 +12,7 @@ from grpc import StatusCode
 
 from kvfence.errors import RequestError
 from kvfence.grpc import threaded
-from kvfence.grpc.call import Call, Limit
+from kvfence.grpc.call import Limit, RpcCall
 from kvfence.grpc.current import CURRENT
 from kvfence.grpc.replies import ReplyCache
 from kvfence.grpc.service import Interceptor, behaviour_of, with_behaviour
@@ -25,14 +25,14 @@ class AsyncTenantInterceptor(Interceptor, grpc.aio.ServerInterceptor):  # type: 
         handler = await continuation(handler_call_details)
         if handler is None or self._service.is_exempt(handler_call_details.method):
             return handler
-        call, behaviour = Call(self._service, handler_call_details, handler), behaviour_of(handler)
+        call, behaviour = RpcCall(self._service, handler_call_details, handler), behaviour_of(handler)
         if inspect.isasyncgenfunction(behaviour):
-            return with_behaviour(handler, _yielding(call, handler))
+            return with_behaviour(handler, _wrap_generator(call, handler))
         if not inspect.iscoroutinefunction(behaviour):
             return threaded.guarded(handler, call)
         if call.method.cached and self._replies is None:
             self._replies = ReplyCache(self._service)
-        return with_behaviour(handler, _returning(call, handler, self._replies if call.method.cached else None))
+        return with_behaviour(handler, _wrap_coroutine(call, handler, self._replies if call.method.cached else None))
 
     async def close(self) -> None:
         """Stops watching the policy, closes the store, and flushes the audit log."""
@@ -42,9 +42,9 @@ class AsyncTenantInterceptor(Interceptor, grpc.aio.ServerInterceptor):  # type: 
 
 
 class _CheckedContext:
-    """A handler may take a client's messages from `context.read()` in place of the iterator, and `write` its own."""
+    """Wraps the servicer context, so that messages that pass through its `read` and `write` are checked too."""
 
-    def __init__(self, call: Call, context: Any) -> None:
+    def __init__(self, call: RpcCall, context: Any) -> None:
         self._call = call
         self._context = context
         self._is_first = True
@@ -77,17 +77,17 @@ class _CheckedContext:
             await self._context.abort(*call.refusal(error, self._context))
 
 
-async def _await_limit(call: Call, context: Any, limit: Limit) -> None:
+async def _await_limit(call: RpcCall, context: Any, limit: Limit) -> None:
     try:
-        if ruling := limit():
-            await asyncio.shield(asyncio.wrap_future(ruling))
+        if decision := limit():
+            await asyncio.shield(asyncio.wrap_future(decision))
     except RequestError as error:
         await context.abort(*call.refusal(error, context))
 
 
 @asynccontextmanager
-async def _admitted(call: Call, handler: Any, request: Any, context: Any) -> AsyncIterator[Callable[[], Any]]:
-    """Yields what starts the handler, and audits the call however it ends."""
+async def _admitted(call: RpcCall, handler: Any, request: Any, context: Any) -> AsyncIterator[Callable[[], Any]]:
+    """Admits the call, yields a function that starts the handler, and audits the call however it ends."""
     outcome, checked = StatusCode.UNKNOWN, _CheckedContext(call, context)
 
     def start() -> Any:
@@ -97,9 +97,9 @@ async def _admitted(call: Call, handler: Any, request: Any, context: Any) -> Asy
         return behaviour_of(handler)(request, checked if handler.response_streaming else context)
 
     try:
-        call.note_peer(context)
+        call.record_peer(context)
         try:
-            CURRENT.set(call.admit(await call.terms.directory.identify(call.credential)))
+            CURRENT.set(call.admit(await call.snapshot.directory.identify(call.credential)))
         except RequestError as error:
             await context.abort(*call.refusal(error, context))
         if not handler.request_streaming:
@@ -117,7 +117,7 @@ async def _admitted(call: Call, handler: Any, request: Any, context: Any) -> Asy
         call.end(context, outcome)
 
 
-def _returning(call: Call, handler: Any, replies: ReplyCache | None) -> Callable[[Any, Any], Awaitable[Any]]:
+def _wrap_coroutine(call: RpcCall, handler: Any, replies: ReplyCache | None) -> Callable[[Any, Any], Awaitable[Any]]:
     async def behaviour(request: Any, context: Any) -> Any:
         async with _admitted(call, handler, request, context) as start:
 
@@ -131,8 +131,8 @@ def _returning(call: Call, handler: Any, replies: ReplyCache | None) -> Callable
     return behaviour
 
 
-def _yielding(call: Call, handler: Any) -> Callable[[Any, Any], Awaitable[None]]:
-    """It writes each reply itself, so that a cancellation reaches it wherever it is waiting."""
+def _wrap_generator(call: RpcCall, handler: Any) -> Callable[[Any, Any], Awaitable[None]]:
+    """Wraps a generator handler in a coroutine that writes each reply, so that cancellation reaches it at any await."""
 
     async def behaviour(request: Any, context: Any) -> None:
         async with _admitted(call, handler, request, context) as start, aclosing(start()) as replies:

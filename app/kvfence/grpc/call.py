@@ -1,4 +1,4 @@
-"""One call, from its credential to its audit record."""
+"""The state of one gRPC call, from authentication to its audit record."""
 
 import time
 from collections.abc import Callable
@@ -8,18 +8,19 @@ from typing import Any, Literal
 
 from grpc import StatusCode
 
+from kvfence.auth.directory import credential_in
+from kvfence.auth.identity import Identity
 from kvfence.errors import RequestError, StoreUnavailableError
 from kvfence.grpc.current import CurrentTenant, salt_of
 from kvfence.grpc.limiter import CallLimits
-from kvfence.grpc.methods import Method, reading_of, spots_at, string_spots
+from kvfence.grpc.methods import Method, content_of, refs_at, string_refs
 from kvfence.grpc.restoring import ReplyRestorer
 from kvfence.grpc.service import Service
+from kvfence.pipeline.results import StepResults
+from kvfence.sanitize.restoring import Substitutions
 from kvfence.sanitize.sanitizer import Sanitizer
-from kvfence.sanitize.substitutions import Substitutions
 from kvfence.sanitize.vocabulary import estimate_tokens
 from kvfence.telemetry.audit import MAX_CLIENT_ID_CHARS, MAX_FINDINGS, AuditRecord
-from kvfence.tenancy.directory import credential_in
-from kvfence.tenancy.identity import Identity
 
 _CODES = {
     400: StatusCode.INVALID_ARGUMENT,
@@ -45,16 +46,17 @@ _DEADLINE_SLACK_SECONDS = 0.05
 Limit = Callable[[], Future[None] | None]
 
 
-class Call:
+class RpcCall:
     identity: Identity
 
     def __init__(self, service: Service, details: Any, handler: Any) -> None:
-        self.terms = service.terms.current
+        self.snapshot = service.snapshot.current
         self.method = service.methods.get(details.method, Method())
         metadata = {key: value for key, value in details.invocation_metadata or () if isinstance(value, str)}
         self.credential = credential_in(metadata)
-        self.record = AuditRecord(route=details.method, policy=self.terms.policy.fingerprint)
+        self.record = AuditRecord(route=details.method, policy=self.snapshot.policy.fingerprint)
         self.record.client_request_id = metadata.get("x-request-id", "")[:MAX_CLIENT_ID_CHARS] or None
+        self.results = StepResults()
         self.code: StatusCode | None = None
         """Set when the interceptor itself ends the call."""
         self._service = service
@@ -67,7 +69,7 @@ class Call:
 
     @property
     def sanitizer(self) -> Sanitizer:
-        return self.terms.rulebook.sanitizer(self.identity.tenant.sanitize_policy, self._service.vocabulary)
+        return self.snapshot.sanitizers.sanitizer(self.identity.tenant.sanitize_policy, self._service.vocabulary)
 
     def admit(self, identity: Identity) -> CurrentTenant:
         self.identity, record = identity, self.record
@@ -83,19 +85,19 @@ class Call:
     def check(self, message: Any, is_first: bool = True) -> None:
         """Applies the model allow list and the sanitizer."""
         if self.method.model:
-            model = next(spots_at(message, self.method.model)).read()
+            model = next(refs_at(message, self.method.model)).read()
             # A stream commonly names its model only once.
             if model or is_first:
                 self.record.model = model[:256]
                 self.identity.tenant.require_model(model)
         if self.method.text:
-            report = self.sanitizer.clean(reading_of(message, self.method), self._substitutions)
+            report = self.sanitizer.clean(content_of(message, self.method), self._substitutions)
             self.record.findings = [*self.record.findings, *report.findings][:MAX_FINDINGS]
             report.require_unblocked()
             self._message_tokens = report.estimated_tokens
 
     def limit(self, reserve: Literal["never", "always"] = "always") -> Future[None] | None:
-        """Applies the limits to the call. The future raises the refusal, and there is none if there are no limits."""
+        """Applies the limits to the call. Returns a future that raises any refusal, or None if there are no limits."""
         if self._limits is None:
             return None
         return self._service.limiter.submit(self._limits.admit(self._message_tokens, reserve))
@@ -109,7 +111,7 @@ class Call:
     def outgoing(self, reply: Any) -> list[Any]:
         """Counts a reply's tokens, and returns the replies that can go out now."""
         if self._counts_tokens:
-            self._reply_tokens += estimate_tokens([spot.read() for spot in string_spots(reply)])
+            self._reply_tokens += estimate_tokens([ref.read() for ref in string_refs(reply)])
         return self.replies.take(reply)
 
     @property
@@ -117,15 +119,15 @@ class Call:
         return bool(self.method.text and self.identity.tenant.limit_policy.tokens_per_minute)
 
     def _take_reply_tokens(self) -> int:
-        """Only `outgoing` writes the total, since a handler may read and reply on two threads."""
+        """Returns the uncharged reply tokens. Only `outgoing` writes the total, since it may run on another thread."""
         paid, self._reply_tokens_paid = self._reply_tokens_paid, self._reply_tokens
         return self._reply_tokens_paid - paid
 
     def salt(self, message: Any) -> None:
-        """The client's own value is mixed in beneath the tenant's."""
+        """Replaces the message's salt with one derived from the tenant's salt and the client's value."""
         if self.method.salt:
-            spot = next(spots_at(message, self.method.salt))
-            spot.write(salt_of(self.identity, spot.read()))
+            ref = next(refs_at(message, self.method.salt))
+            ref.write(salt_of(self.identity, ref.read()))
 
     def refusal(self, error: RequestError, context: Any) -> tuple[StatusCode, str]:
         if error.status == 429:
@@ -143,16 +145,17 @@ class Call:
             outcome = StatusCode.DEADLINE_EXCEEDED
         name = (self.code or code_set_on(context) or outcome).name
         self.record.grpc_status, self.record.status = name, _HTTP_STATUSES.get(name, 500)
+        self.results.add_to(self.record)
         self._service.reporter.request(self.record)
 
-    def note_peer(self, context: Any) -> None:
+    def record_peer(self, context: Any) -> None:
         kind, _, address = context.peer().partition(":")
         host = address.rpartition(":")[0].removeprefix("%5B").removesuffix("%5D")
         self.record.client_address = host if kind in ("ipv4", "ipv6") else None
 
 
 def code_set_on(context: Any) -> StatusCode | None:
-    """Other than OK. The contexts of the two flavours, and of a plain function on `grpc.aio`, each say it their way."""
+    """Returns the status that the handler set, unless it is OK. A context may give an enum, a number or nothing."""
     code = context.code() if hasattr(context, "code") else None
     code = next((known for known in StatusCode if code in (known, known.value[0])), None)
     return None if code is StatusCode.OK else code

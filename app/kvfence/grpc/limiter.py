@@ -1,4 +1,4 @@
-"""Holds calls to their tenants' `limit_policy`, for both flavours of interceptor."""
+"""Enforces each tenant's `limit_policy`, for both the threaded and the asyncio interceptor."""
 
 import asyncio
 import contextvars
@@ -6,16 +6,18 @@ import threading
 import time
 from collections.abc import Coroutine
 from concurrent.futures import Future
-from typing import Any, Literal
+from typing import Any
 
+from kvfence.apis.base import Usage
+from kvfence.auth.scope import Scope
+from kvfence.auth.tenant import Tenant
 from kvfence.errors import StoreUnavailableError
-from kvfence.limits.ticket import Ticket
+from kvfence.limits.reservation import Reservation
 from kvfence.policy.models import LimitPolicy
 from kvfence.store.contract import Store
+from kvfence.store.limits import ReserveWhen
 from kvfence.store.opening import open_store
 from kvfence.telemetry.logs import Log
-from kvfence.tenancy.scope import Scope
-from kvfence.tenancy.tenant import Tenant
 
 STEP_SECONDS = 30
 CLOSE_SECONDS = 5
@@ -24,7 +26,7 @@ Step = Coroutine[Any, Any, None]
 
 
 class Limiter:
-    """The store needs an event loop and a threaded server has none, so it runs on a thread of its own."""
+    """Runs the store on an event loop in its own thread, since a threaded server has no loop."""
 
     def __init__(self, redis_url: str | None, log: Log) -> None:
         self.store = open_store(redis_url, log, time.time)
@@ -34,7 +36,7 @@ class Limiter:
         self._thread.start()
 
     def submit(self, step: Step) -> Future[None]:
-        """Steps start in the order of their submission, so a slot is free for the next call that asks for it."""
+        """Steps start in submission order, so a slot that one call frees is available to the next."""
         if self._loop.is_closed():
             step.close()
             raise StoreUnavailableError
@@ -68,47 +70,34 @@ class Limiter:
 
 
 class CallLimits:
-    """One call's standing with its tenant's limits. Its coroutines are steps for the limiter."""
+    """Applies the tenant's limits to one call. Its coroutines run on the limiter's loop."""
 
     def __init__(self, store: Store, tenant: Tenant, request_id: str) -> None:
         self._store = store
         self._tenant = tenant
-        self._scope = Scope(tenant)
         self._id = request_id
-        self._ticket: Ticket | None = None
-        self._ruling = asyncio.Lock()
-        """A call that is cancelled while the store rules on it is settled only after that ruling."""
+        self._reservation = Reservation(store, Scope(tenant), request_id, set())
+        self._prompt_tokens = 0
+        self._admitting = asyncio.Lock()
+        """Makes `settle` wait for a pending decision, in case the call is cancelled while the store is deciding."""
 
-    async def admit(self, tokens: int, reserve: Literal["never", "always"]) -> None:
-        """Counts the call once, however often it is asked. With `always`, it takes a slot and the prompt's tokens."""
-        if self._ticket is None:
-            self._ticket = Ticket(self._store, self._scope, self._id)
-            self._ticket.price(tokens, 0)
-        async with self._ruling:
-            await self._claim(self._scope, self._ticket, reserve)
+    async def admit(self, tokens: int, reserve: ReserveWhen) -> None:
+        """Counts the call once, even if called again. With `always`, also reserves a slot and the prompt's tokens."""
+        self._prompt_tokens = tokens
+        self._reservation.price(tokens, 0)
+        async with self._admitting:
+            await self._reservation.admit(reserve)
 
     async def charge(self, tokens: int, reply_tokens: int) -> None:
-        """A client's stream may never end, so each message pays for itself, and for the replies before it."""
+        """Charges for one streamed message and the replies before it, since a client's stream may never end."""
         scope = Scope(self._tenant)
         scope.limits = LimitPolicy(tokens_per_minute=scope.limits.tokens_per_minute)
-        ticket = Ticket(self._store, scope, f"{self._id}_message")
-        ticket.price(tokens, 0)
-        try:
-            await self._claim(scope, ticket, "always")
-        finally:
-            await self._settle(scope, ticket, reply_tokens)
+        async with Reservation(self._store, scope, f"{self._id}_message", set()) as reservation:
+            reservation.price(tokens, 0)
+            await reservation.admit("always")
+            reservation.charge(Usage(tokens, reply_tokens))
 
     async def settle(self, reply_tokens: int) -> None:
-        async with self._ruling:
-            if self._ticket:
-                await self._settle(self._scope, self._ticket, reply_tokens)
-
-    async def _claim(self, scope: Scope, ticket: Ticket, reserve: Literal["never", "always"]) -> None:
-        found = await self._store.begin(scope, (), ticket.claim(reserve, "", may_wait=False))
-        if found.admission:
-            ticket.take(found.admission)
-
-    async def _settle(self, scope: Scope, ticket: Ticket, reply_tokens: int) -> None:
-        ticket.spent += reply_tokens
-        if settlement := ticket.settlement():
-            await self._store.finish(scope, b"", {}, None, settlement)
+        async with self._admitting:
+            self._reservation.charge(Usage(self._prompt_tokens, reply_tokens))
+            await self._reservation.settle()

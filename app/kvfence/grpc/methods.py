@@ -6,8 +6,8 @@ from typing import Any
 
 from google.protobuf import descriptor_pool, message_factory
 
+from kvfence.apis.content import FieldRef, Passage, RequestContent, TextSource
 from kvfence.errors import ConfigError
-from kvfence.protocol.reading import Passage, Reading, Spot, Voice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,7 @@ class Method:
 
 
 def reply_class_of(name: str, method: Method) -> Any:
-    """Checks the method against its descriptor, since a misspelt name would switch the policy off without a sound."""
+    """Validates the method's name and paths too, since a misspelt name would silently disable the policy."""
     try:
         described = descriptor_pool.Default().FindMethodByName(name.removeprefix("/").replace("/", "."))
     except KeyError:
@@ -54,7 +54,7 @@ def _check_path(name: str, message: Any, path: str, may_repeat: bool) -> None:
     raise ConfigError(f"{path} is not a {'' if may_repeat else 'single '}string field of the request of {name}.")
 
 
-class FieldSpot(Spot):
+class ProtoFieldRef(FieldRef):
     __slots__ = ()
 
     def read(self) -> str:
@@ -67,30 +67,30 @@ class FieldSpot(Spot):
             setattr(self.holder, str(self.key), text)
 
 
-def spots_at(message: Any, path: str, parent: Spot | None = None) -> Iterator[Spot]:
+def refs_at(message: Any, path: str, parent: FieldRef | None = None) -> Iterator[FieldRef]:
     step, _, rest = path.partition(".")
-    spot, value = FieldSpot(message, step, parent or Spot([], 0)), getattr(message, step)
+    ref, value = ProtoFieldRef(message, step, parent or FieldRef([], 0)), getattr(message, step)
     if message.DESCRIPTOR.fields_by_name[step].is_repeated:
         for index in range(len(value)):
-            item = Spot(value, index, spot)
-            yield from spots_at(value[index], rest, item) if rest else (item,)
+            item = FieldRef(value, index, ref)
+            yield from refs_at(value[index], rest, item) if rest else (item,)
     else:
-        yield from spots_at(value, rest, spot) if rest else (spot,)
+        yield from refs_at(value, rest, ref) if rest else (ref,)
 
 
-def reading_of(message: Any, method: Method) -> Reading:
+def content_of(message: Any, method: Method) -> RequestContent:
     """The service may join the items of a repeated field, so they are one passage."""
-    return Reading(
-        [Passage(Voice.USER, spots) for path in method.text_paths if (spots := list(spots_at(message, path)))]
+    return RequestContent(
+        [Passage(TextSource.USER, refs) for path in method.text_paths if (refs := list(refs_at(message, path)))]
     )
 
 
-def string_spots(message: Any, parent: Spot | None = None) -> Iterator[Spot]:
+def string_refs(message: Any, parent: FieldRef | None = None) -> Iterator[FieldRef]:
     """Every string that is set in a message, at any depth."""
     for field, value in message.ListFields() if hasattr(message, "ListFields") else ():
         if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE):
             continue
-        spot: Spot = FieldSpot(message, field.name, parent or Spot([], 0))
+        ref: FieldRef = ProtoFieldRef(message, field.name, parent or FieldRef([], 0))
         keys = () if not field.is_repeated else list(value) if hasattr(value, "values") else range(len(value))
-        for place, item in [(Spot(value, key, spot), value[key]) for key in keys] or [(spot, value)]:
-            yield from (place,) if isinstance(item, str) else string_spots(item, place)
+        for place, item in [(FieldRef(value, key, ref), value[key]) for key in keys] or [(ref, value)]:
+            yield from (place,) if isinstance(item, str) else string_refs(item, place)

@@ -1,4 +1,4 @@
-"""What both flavours of interceptor share: the policy, the audit log, and the methods' descriptions."""
+"""What the threaded and asyncio interceptors share: the policy, the audit log, and the methods' descriptions."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,20 +6,20 @@ from typing import Any, Self
 
 import grpc
 
+from kvfence.auth.assertions import GATEWAY_ISSUER, Signer
+from kvfence.auth.directory import TenantDirectory
+from kvfence.auth.jwks import KeySets
+from kvfence.auth.keys import Keyring
 from kvfence.grpc.limiter import Limiter
 from kvfence.grpc.methods import Method, reply_class_of
 from kvfence.policy.live import LivePolicy, Rejection
 from kvfence.policy.models import Policy
-from kvfence.policy.patterns import matches_any
-from kvfence.policy.rulebook import Rulebook
+from kvfence.policy.sanitizers import SanitizerFactory
+from kvfence.policy.values import matches_any
 from kvfence.sanitize.vocabulary import Vocabulary
 from kvfence.settings import Settings, load_settings
 from kvfence.telemetry.logs import open_log
 from kvfence.telemetry.reporter import Reporter
-from kvfence.tenancy.assertions import GATEWAY_ISSUER, Signer
-from kvfence.tenancy.directory import Directory
-from kvfence.tenancy.jwks import KeySets
-from kvfence.tenancy.keys import Keyring
 
 _HEALTH = "/grpc.health.v1.Health/*"
 _SHAPES = {
@@ -31,12 +31,12 @@ _SHAPES = {
 
 
 @dataclass(frozen=True, slots=True)
-class Terms:
+class ServiceSnapshot:
     policy: Policy
-    directory: Directory
-    rulebook: Rulebook
+    directory: TenantDirectory
+    sanitizers: SanitizerFactory
 
-    def with_tenants_of(self, policy: Policy) -> "Terms":
+    def with_tenants_of(self, policy: Policy) -> "ServiceSnapshot":
         return replace(self, policy=policy, directory=self.directory.with_tenants_of(policy))
 
 
@@ -49,32 +49,34 @@ class Service:
         self._exempt = (_HEALTH, *([exempt] if isinstance(exempt, str) else exempt))
         keyring, key_sets, log = Keyring(settings.secret.get_secret_value()), KeySets(), open_log()
         self.signer = Signer(keyring, issuer)
-        self.terms = LivePolicy(
+        self.snapshot = LivePolicy(
             settings.policy,
-            lambda policy: Terms(policy, Directory(policy, keyring, key_sets), Rulebook(policy)),
+            lambda policy: ServiceSnapshot(
+                policy, TenantDirectory(policy, keyring, key_sets), SanitizerFactory(policy)
+            ),
             log,
-            narrow=Terms.with_tenants_of,
+            narrow=ServiceSnapshot.with_tenants_of,
         )
         self.limiter = Limiter(settings.redis_url, log)
-        self.reporter = Reporter(log, settings.audit_log, lambda: self.terms.current.policy.alerts.webhook_url)
-        self.on_reload: Callable[[Terms], object] | None = None
-        self.terms.start(self._reloaded, self._rejected)
+        self.reporter = Reporter(log, settings.audit_log, lambda: self.snapshot.current.policy.alerts.webhook_url)
+        self.on_reload: Callable[[ServiceSnapshot], object] | None = None
+        self.snapshot.start(self._reloaded, self._rejected)
 
     def is_exempt(self, method: str) -> bool:
         return matches_any(method, self._exempt)
 
     def close(self) -> None:
-        self.terms.stop()
+        self.snapshot.stop()
         self.limiter.close()
         self.reporter.close()
 
-    def _reloaded(self, terms: Terms) -> None:
-        self.reporter.policy_reload(terms.policy.fingerprint)
+    def _reloaded(self, snapshot: ServiceSnapshot) -> None:
+        self.reporter.policy_reload(snapshot.policy.fingerprint)
         if self.on_reload:
-            self.on_reload(terms)
+            self.on_reload(snapshot)
 
     def _rejected(self, rejection: Rejection) -> None:
-        self.reporter.policy_rejected(self.terms.current.policy.fingerprint, rejection)
+        self.reporter.policy_rejected(self.snapshot.current.policy.fingerprint, rejection)
 
 
 class Interceptor:

@@ -9,7 +9,7 @@ import grpc
 from grpc import StatusCode
 
 from kvfence.errors import ConfigError, RequestError
-from kvfence.grpc.call import Call, Limit
+from kvfence.grpc.call import Limit, RpcCall
 from kvfence.grpc.current import CURRENT
 from kvfence.grpc.limiter import STEP_SECONDS
 from kvfence.grpc.service import Interceptor, Service, behaviour_of, with_behaviour
@@ -28,22 +28,22 @@ class TenantInterceptor(Interceptor, grpc.ServerInterceptor):  # type: ignore[mi
         handler = continuation(handler_call_details)
         if handler is None or self._service.is_exempt(handler_call_details.method):
             return handler
-        return guarded(handler, Call(self._service, handler_call_details, handler))
+        return guarded(handler, RpcCall(self._service, handler_call_details, handler))
 
     def close(self) -> None:
         """Stops watching the policy, and flushes the audit log."""
         self._service.close()
 
 
-def guarded(handler: Any, call: Call) -> Any:
+def guarded(handler: Any, call: RpcCall) -> Any:
     behaviour = behaviour_of(handler)
     # The tenant is set only in this copy, so a thread's next call finds nothing of it.
     variables = contextvars.copy_context()
 
     def enter(request: Any, context: Any) -> Any:
-        call.note_peer(context)
+        call.record_peer(context)
         try:
-            variables.run(CURRENT.set, call.admit(call.terms.directory.identify_blocking(call.credential)))
+            variables.run(CURRENT.set, call.admit(call.snapshot.directory.identify_blocking(call.credential)))
         except RequestError as error:
             _abort(call, context, error)
         if handler.request_streaming:
@@ -68,7 +68,7 @@ def guarded(handler: Any, call: Call) -> Any:
     return with_behaviour(handler, many_replies if handler.response_streaming else one_reply)
 
 
-def _checked(call: Call, messages: Iterable[Any], context: Any, limit: Limit) -> Iterator[Any]:
+def _checked(call: RpcCall, messages: Iterable[Any], context: Any, limit: Limit) -> Iterator[Any]:
     for number, message in enumerate(messages):
         try:
             call.check(message, is_first=number == 0)
@@ -79,21 +79,21 @@ def _checked(call: Call, messages: Iterable[Any], context: Any, limit: Limit) ->
         yield message
 
 
-def _await_limit(call: Call, context: Any, limit: Limit) -> None:
+def _await_limit(call: RpcCall, context: Any, limit: Limit) -> None:
     try:
-        if ruling := limit():
-            ruling.result(2 * STEP_SECONDS)
+        if decision := limit():
+            decision.result(2 * STEP_SECONDS)
     except RequestError as error:
         _abort(call, context, error)
 
 
-def _abort(call: Call, context: Any, error: RequestError) -> NoReturn:
+def _abort(call: RpcCall, context: Any, error: RequestError) -> NoReturn:
     context.abort(*call.refusal(error, context))
     raise error  # For a plain function on `grpc.aio`, abort() returns.
 
 
 @contextmanager
-def _audited(call: Call, context: Any) -> Iterator[None]:
+def _audited(call: RpcCall, context: Any) -> Iterator[None]:
     outcome = StatusCode.UNKNOWN
     try:
         yield

@@ -15,8 +15,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
+from kvfence.auth.tenant import Tenant
 from kvfence.errors import RequestError
-from kvfence.tenancy.tenant import Tenant
 
 MAX_WAITING = 1024
 MAX_WAIT_SECONDS = 300
@@ -26,18 +26,18 @@ FEW_OF_THE_FREE = 1 / 4
 
 
 @dataclass(eq=False, slots=True)
-class Turn:
+class Slot:
     tokens: int
-    """An estimate, which its holder corrects."""
+    """This starts as an estimate, and the slot's holder corrects it."""
     weight: float
     waited: float = 0
 
 
 @dataclass(eq=False, slots=True)
-class _Lane:
+class _TenantQueue:
     clock: float = 0
     last_served: int = 0
-    waiting: dict[Turn, asyncio.Future[None]] = field(default_factory=dict)
+    waiting: dict[Slot, asyncio.Future[None]] = field(default_factory=dict)
     running: int = 0
 
 
@@ -47,86 +47,86 @@ class FairQueue:
         self.running = 0
         self._now = 0.0
         self._order = itertools.count(1)
-        self._lanes: defaultdict[str, _Lane] = defaultdict(_Lane)
-        self._backlogged: set[_Lane] = set()
+        self._by_tenant: defaultdict[str, _TenantQueue] = defaultdict(_TenantQueue)
+        self._backlogged: set[_TenantQueue] = set()
 
     @property
     def waiting(self) -> int:
-        return sum(len(lane.waiting) for lane in self._backlogged)
+        return sum(len(queue.waiting) for queue in self._backlogged)
 
-    async def enter(self, tenant: str, turn: Turn) -> None:
-        lane = self._lanes[tenant]
-        if not self._backlogged and self._may_start(lane):
-            return self._start(lane, turn)
-        if len(lane.waiting) >= MAX_WAITING:
+    async def enter(self, tenant: str, slot: Slot) -> None:
+        queue = self._by_tenant[tenant]
+        if not self._backlogged and self._may_start(queue):
+            return self._start(queue, slot)
+        if len(queue.waiting) >= MAX_WAITING:
             raise _busy("queue_full", "This tenant has too many requests waiting for the upstream.")
-        granted = lane.waiting[turn] = asyncio.get_running_loop().create_future()
-        self._backlogged.add(lane)
+        granted = queue.waiting[slot] = asyncio.get_running_loop().create_future()
+        self._backlogged.add(queue)
         self._fill_slots()
         began = time.monotonic()
         try:
             await asyncio.wait([granted], timeout=MAX_WAIT_SECONDS)
         except asyncio.CancelledError:
-            self._withdraw(tenant, turn, granted.done())
+            self._withdraw(tenant, slot, granted.done())
             raise
-        turn.waited = time.monotonic() - began
+        slot.waited = time.monotonic() - began
         if not granted.done():
-            self._unlist(lane, turn)
+            self._unlist(queue, slot)
             raise _busy("queue_timeout", f"The request waited {MAX_WAIT_SECONDS} s for the upstream.")
 
-    def leave(self, tenant: str, turn: Turn, estimate: int) -> None:
-        lane = self._lanes[tenant]
-        lane.clock += (turn.tokens - estimate) / turn.weight
-        lane.running -= 1
+    def leave(self, tenant: str, slot: Slot, estimate: int) -> None:
+        queue = self._by_tenant[tenant]
+        queue.clock += (slot.tokens - estimate) / slot.weight
+        queue.running -= 1
         self.running -= 1
         self._fill_slots()
 
-    def _withdraw(self, tenant: str, turn: Turn, was_granted: bool) -> None:
+    def _withdraw(self, tenant: str, slot: Slot, was_granted: bool) -> None:
         if was_granted:
-            estimate, turn.tokens = turn.tokens, 0
-            self.leave(tenant, turn, estimate)
+            estimate, slot.tokens = slot.tokens, 0
+            self.leave(tenant, slot, estimate)
         else:
-            self._unlist(self._lanes[tenant], turn)
+            self._unlist(self._by_tenant[tenant], slot)
 
-    def _may_start(self, lane: _Lane) -> bool:
+    def _may_start(self, queue: _TenantQueue) -> bool:
         free = self.capacity - self.running
-        return free > math.ceil(self.capacity * RESERVED_SHARE) or lane.running < free * FEW_OF_THE_FREE
+        return free > math.ceil(self.capacity * RESERVED_SHARE) or queue.running < free * FEW_OF_THE_FREE
 
     def _fill_slots(self) -> None:
         while self.running < self.capacity and (eligible := list(filter(self._may_start, self._backlogged))):
-            lane = min(eligible, key=lambda lane: (max(lane.clock, self._now), lane.last_served))
-            turn, granted = next(iter(lane.waiting.items()))
-            self._unlist(lane, turn)
-            self._start(lane, turn)
+            queue = min(eligible, key=lambda queue: (max(queue.clock, self._now), queue.last_served))
+            slot, granted = next(iter(queue.waiting.items()))
+            self._unlist(queue, slot)
+            self._start(queue, slot)
             granted.set_result(None)
 
-    def _start(self, lane: _Lane, turn: Turn) -> None:
-        start = max(lane.clock, self._now)
+    def _start(self, queue: _TenantQueue, slot: Slot) -> None:
+        start = max(queue.clock, self._now)
         # A reserved slot may go to a tenant that is ahead, and those that wait must not lose their place by that.
         self._now = max(self._now, min([start, *(other.clock for other in self._backlogged)]))
-        lane.clock, lane.last_served = start + turn.tokens / turn.weight, next(self._order)
-        lane.running += 1
+        queue.clock, queue.last_served = start + slot.tokens / slot.weight, next(self._order)
+        queue.running += 1
         self.running += 1
 
-    def _unlist(self, lane: _Lane, turn: Turn) -> None:
-        del lane.waiting[turn]
-        if not lane.waiting:
-            self._backlogged.discard(lane)
+    def _unlist(self, queue: _TenantQueue, slot: Slot) -> None:
+        del queue.waiting[slot]
+        if not queue.waiting:
+            self._backlogged.discard(queue)
 
 
-class Queues:
+class UpstreamQueues:
     def __init__(self) -> None:
         self.by_upstream: defaultdict[str, FairQueue] = defaultdict(FairQueue)
 
     @asynccontextmanager
-    async def turn(self, upstream: str, capacity: int, tenant: Tenant, tokens: int) -> AsyncIterator[Turn]:
-        queue, turn = self.by_upstream[upstream], Turn(tokens, tenant.limit_policy.weight)
+    async def slot(self, upstream: str, capacity: int, tenant: Tenant, tokens: int) -> AsyncIterator[Slot]:
+        queue, slot = self.by_upstream[upstream], Slot(tokens, tenant.limit_policy.weight)
         queue.capacity = capacity
-        await queue.enter(tenant.id, turn)
+        await queue.enter(tenant.id, slot)
         try:
-            yield turn
+            yield slot
         finally:
-            queue.leave(tenant.id, turn, tokens)
+            queue.leave(tenant.id, slot, tokens)
 
 
 def _busy(code: str, cause: str) -> RequestError:

@@ -1,43 +1,51 @@
-"""What the engine answered, and what it used."""
+"""The vet step: splits the engine's answer into the units that the cache stores, and asks whether it may be stored."""
 
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvfence.cache.outcome import Reason
-from kvfence.pipeline.intake import Vetted
-from kvfence.protocol.api import Usage
-from kvfence.protocol.json_pieces import dump_to_keep
-from kvfence.protocol.reading import Json
-from kvfence.sanitize.vocabulary import estimate_tokens
+from kvfence.apis.content import Json
+from kvfence.apis.json_pieces import dump_to_keep
+from kvfence.cache.lookup import CacheReason, why_not_stored
+from kvfence.pipeline.context import Responder
+from kvfence.pipeline.intake import PreparedRequest
+from kvfence.pipeline.results import UpstreamCall
+from kvfence.upstream.client import UpstreamReply
 
 REPLY_WAIT_SECONDS = 60
-"""How long a reply may wait for memory. It is longer than for a request, since the engine's work is done."""
+"""A reply may wait longer for memory than a request, since the engine's work is done."""
 REPLY_COPIES = 3
-"""Memory for a reply that is held whole, in sizes of the reply: as it came, as it is stored, and as it is sent."""
+"""A reply that is held whole is in memory as it came, as it is stored, and as it is sent."""
 
 
 class Answer(NamedTuple):
-    usage: Usage
-    flaw: Reason | None
-    """Why it cannot be stored."""
     units: tuple[bytes, ...] = ()
     """The answer to each unit that was asked for, if it was assembled."""
+    flaw: CacheReason | None = None
+    """Why it cannot be stored."""
     ending: bytes | None = None
     """The end of a relayed reply, held back until the answer is stored, so that an immediate repeat is a hit."""
 
 
-def answer_from(whole: Json, request: Vetted, sent: Json, will_keep: bool) -> Answer:
-    api = request.call.api
-    units, has_content = tuple(map(dump_to_keep, api.split(whole, sent))), api.has_content(whole)
-    flaw = Reason.INCOMPLETE if not api.is_complete(whole, sent) else None if has_content else Reason.EMPTY
-    usage = api.usage(whole)
-    if usage.prompt_tokens is None:
-        written = estimate_tokens(api.spoken(whole)) if api.is_well_formed(whole) else 0
-        usage = usage.or_estimate(request.prompt_tokens, written)
-    return Answer(usage, flaw or (_objection(whole, request) if will_keep else None), units)
+def vet(request: PreparedRequest, whole: Json | None, sent: Json, will_store: bool, is_lossy: bool = False) -> Answer:
+    units = () if whole is None else tuple(map(dump_to_keep, request.call.api.split(whole, sent)))
+    sanitizer = request.sanitizer if will_store else None
+    return Answer(units, why_not_stored(request.call, sanitizer, whole, sent, is_lossy))
 
 
-def _objection(whole: Json, request: Vetted) -> Reason | None:
-    api = request.call.api
-    if not api.is_well_formed(whole):
-        return Reason.MALFORMED
-    return None if request.sanitizer.is_clean_answer(api.spoken(whole)) else Reason.UNSAFE_ANSWER
+@dataclass(eq=False)
+class ReplyReader(ABC):
+    """Reads one reply of the upstream, and keeps `result` up to date with the tokens that it has used."""
+
+    reply: UpstreamReply
+    responder: Responder
+    request: PreparedRequest
+    sent: Json
+    will_store: bool
+    result: UpstreamCall
+
+    @abstractmethod
+    def __post_init__(self) -> None: ...
+
+    @abstractmethod
+    async def read(self) -> Answer: ...

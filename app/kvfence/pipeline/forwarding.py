@@ -1,92 +1,103 @@
-"""Takes a miss to the engine: queue, isolate, forward."""
+"""The steps that take a miss to the engine: queue, salt and forward. `upstream/isolation.py` has the step between."""
 
+import asyncio
 import time
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 
-from kvfence.cache.responses import Lookup
-from kvfence.errors import RequestError, UpstreamError
-from kvfence.limits.queue import Queues, Turn
-from kvfence.limits.ticket import Ticket
+from kvfence.apis.base import Usage
+from kvfence.auth.assertions import ASSERTION_HEADER, Signer
+from kvfence.auth.tenant import Tenant
+from kvfence.cache.lookup import Lookup
+from kvfence.errors import RequestError
+from kvfence.limits.queue import Slot, UpstreamQueues
+from kvfence.limits.reservation import Reservation
 from kvfence.pipeline.answer import Answer
-from kvfence.pipeline.exchange import Exchange
-from kvfence.pipeline.intake import Vetted
+from kvfence.pipeline.context import RequestContext, Responder
+from kvfence.pipeline.intake import PreparedRequest
 from kvfence.pipeline.plain_reply import PlainReply
+from kvfence.pipeline.results import UpstreamCall
 from kvfence.pipeline.streamed_reply import StreamedReply
-from kvfence.protocol.api import Usage
 from kvfence.store.contract import Clock
-from kvfence.tenancy.assertions import ASSERTION_HEADER, Signer
-from kvfence.tenancy.tenant import Tenant
-from kvfence.upstream.fence import Fenced
-from kvfence.upstream.fleet import Fleet
-from kvfence.upstream.isolation import Outbound
+from kvfence.upstream.attempt import Attempt
+from kvfence.upstream.fence import IsolatedRequest
+from kvfence.upstream.isolation import OutboundRequest
 from kvfence.upstream.media import tag_images
 from kvfence.upstream.routing import Upstream
 
 
 class Forwarder:
-    def __init__(self, fleet: Fleet, queues: Queues, signer: Signer, clock: Clock) -> None:
-        self._fleet = fleet
+    def __init__(self, queues: UpstreamQueues, signer: Signer, clock: Clock) -> None:
         self._queues = queues
         self._signer = signer
         self._clock = clock
 
-    def turn(self, tenant: Tenant, upstream: Upstream, tokens: int) -> AbstractAsyncContextManager[Turn]:
-        return self._queues.turn(upstream.name, upstream.policy.max_concurrency, tenant, tokens)
+    def slot(self, tenant: Tenant, upstream: Upstream, tokens: int) -> AbstractAsyncContextManager[Slot]:
+        return self._queues.slot(upstream.name, upstream.policy.max_concurrency, tenant, tokens)
 
-    async def forward(self, exchange: Exchange, request: Vetted, lookup: Lookup, ticket: Ticket) -> Answer:
-        record, measures, left = exchange.record, exchange.record.measures, time.perf_counter()
-        ticket.spent = 0
+    @asynccontextmanager
+    async def queue(
+        self, context: RequestContext, request: PreparedRequest, reservation: Reservation, sent: UpstreamCall
+    ) -> AsyncIterator[None]:
+        """Holds a slot of the upstream for the block. However the block ends, what the engine used is charged."""
+        if request.call.streamed:
+            context.responder.keep_alive()
         try:
-            async with self.turn(exchange.tenant, request.upstream, ticket.estimate) as turn:
-                measures.queue_wait = turn.waited
+            async with self.slot(
+                context.tenant, request.upstream, request.prompt_tokens + request.answer_tokens
+            ) as slot:
+                sent.queue_seconds = slot.waited
                 try:
-                    return await self._call(exchange, request, lookup)
+                    yield
+                except RequestError as error:
+                    sent.on_error(error)
+                    raise
                 finally:
-                    ticket.spend(record.prompt_tokens, record.completion_tokens, record.estimated)
-                    turn.tokens = turn.tokens if record.estimated else ticket.spent
-        except RequestError as error:
-            ticket.refused = not isinstance(error, UpstreamError) and record.upstream_status is None
-            raise
+                    reservation.charge(sent.usage)
+                    slot.tokens = slot.tokens if sent.usage.estimated else sent.usage.total_tokens
         finally:
-            measures.forwarded = left, time.perf_counter()
-            measures.elsewhere += measures.forwarded[1] - left
+            sent.ended_at = time.perf_counter()
 
-    async def _call(self, exchange: Exchange, request: Vetted, lookup: Lookup) -> Answer:
-        """However it ends, the audit record has the tokens that the engine used, or an estimate of them."""
-        record, outbound = exchange.record, await self._outbound(exchange, request, lookup)
-        try:
-            async with self._fleet.open(request.upstream, outbound) as (reply, fenced):
-                record.upstream_status = 200
-                reader = StreamedReply if reply.is_stream and request.call.streamed else PlainReply
-                answer = await reader(reply, exchange, request, fenced.body, lookup.will_keep).read()
-        except RequestError as error:
-            if record.upstream_status is None:
-                record.upstream_status = error.upstream_status if isinstance(error, UpstreamError) else None
-                # The engine did work for a call that timed out, and none for one that it never took.
-                if error.status != 504 or (isinstance(error, UpstreamError) and error.never_sent):
-                    record.note_usage(Usage())
-            raise
-        record.note_usage(answer.usage)
-        return answer
-
-    async def _outbound(self, exchange: Exchange, request: Vetted, lookup: Lookup) -> Outbound:
+    async def salted(self, context: RequestContext, request: PreparedRequest, lookup: Lookup) -> OutboundRequest:
+        """Derives the scope's salt. The isolate step puts it where each engine reads it."""
         call, salt = request.call, request.scope.engine_salt(lookup.generation, self._clock())
-        offload = partial(exchange.tenant.offloader.run, request.size)
-        if call.reading.media and not request.upstream.policy.dedicated_to:
-            await offload(lambda: tag_images(call.reading.media, salt))
+        offload = partial(context.tenant.offloader.run, call.size)
+        if call.content.media and not request.upstream.policy.dedicated_to:
+            await offload(lambda: tag_images(call.content.media, salt))
 
-        def signed(fenced: Fenced, upstream: Upstream) -> Fenced:
+        def signed(isolated: IsolatedRequest, upstream: Upstream) -> IsolatedRequest:
             if not upstream.policy.assert_tenant:
-                return fenced
-            user = call.api.end_user(call.body)
-            token = self._signer.sign(exchange.identity, upstream.name, exchange.record.request_id, user)
-            return fenced.with_secret_header(ASSERTION_HEADER, token)
+                return isolated
+            token = self._signer.sign(context.identity, upstream.name, context.request_id, call.api.end_user(call.body))
+            return isolated.with_secret_header(ASSERTION_HEADER, token)
 
-        def on_send() -> None:
-            exchange.record.note_usage(Usage().or_estimate(request.prompt_tokens, 0))
+        return OutboundRequest(call, lookup.missing, request.scope.namespace, salt, signed, offload)
 
-        def on_release(payload_bytes: int) -> None:
-            request.memory.shrink("body", request.cost_once_sent + payload_bytes)
 
-        return Outbound(call, lookup.missing, request.scope.namespace, salt, signed, offload, on_send, on_release)
+async def forward(
+    attempt: Attempt,
+    isolated: IsolatedRequest,
+    request: PreparedRequest,
+    will_store: bool,
+    responder: Responder,
+    sent: UpstreamCall,
+) -> Answer:
+    """Sends the request and reads the reply. A stream, or a reply too large to store, is relayed as it comes."""
+
+    def release_body() -> None:
+        attempt.rule_out_retry()
+        request.call.forget_conversation(isolated.body)
+        request.memory.shrink("body", request.cost_once_sent + len(isolated.payload))
+
+    sent.usage = Usage().or_estimate(request.prompt_tokens, 0)
+    release_timer = asyncio.get_running_loop().call_later(attempt.retry_window_seconds, release_body)
+    try:
+        async with attempt.open(isolated) as reply:
+            sent.status, isolated.payload = 200, b""
+            release_timer.cancel()
+            release_body()
+            reader = StreamedReply if reply.is_stream and request.call.streamed else PlainReply
+            return await reader(reply, responder, request, isolated.body, will_store, sent).read()
+    finally:
+        release_timer.cancel()

@@ -4,40 +4,33 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TypeVar
 
-from kvfence.cache.outcome import Reason
-from kvfence.pipeline.answer import REPLY_COPIES, REPLY_WAIT_SECONDS, Answer, answer_from
-from kvfence.pipeline.exchange import Exchange
-from kvfence.pipeline.intake import Vetted
+from kvfence.apis.base import MAX_ANSWER_BYTES
+from kvfence.apis.bodies import JsonSize
+from kvfence.apis.content import Json
+from kvfence.apis.json_pieces import PIECE_BYTES, JsonBuilder, JsonSplitter, Piece
+from kvfence.apis.rewriting import ReplyRewriter
+from kvfence.pipeline.answer import REPLY_COPIES, REPLY_WAIT_SECONDS, Answer, ReplyReader, vet
 from kvfence.pipeline.restoring import restorer_for
-from kvfence.protocol.api import MAX_ANSWER_BYTES
-from kvfence.protocol.json_pieces import PIECE_BYTES, JsonBuilder, JsonSplitter, Piece
-from kvfence.protocol.json_size import JsonSize
-from kvfence.protocol.reading import Json
-from kvfence.protocol.rewriting import ReplyRewriter
-from kvfence.upstream.client import Reply, ShapeChecked
+from kvfence.sanitize.vocabulary import estimate_tokens
+from kvfence.upstream.client import ShapeChecked
 
 _BYTES_PER_ESTIMATED_TOKEN = 100
-"""For a relayed reply with no usage. One that large is mostly logprobs, which take at least this much a token."""
+"""A reply that is large enough to be relayed is mostly logprobs, which take at least this much for each token."""
 _PIECE_COST = 32 * PIECE_BYTES
 Result = TypeVar("Result")
 
 
-class PlainReply:
-    def __init__(self, reply: Reply, exchange: Exchange, request: Vetted, sent: Json, will_keep: bool) -> None:
-        self._reply = reply
-        self._exchange = exchange
-        self._request = request
-        self._sent = sent
-        self._will_keep = will_keep
+class PlainReply(ReplyReader):
+    def __post_init__(self) -> None:
         self._unparsed: deque[bytes] = deque()
         self._size = self._expected_cost = 0
 
     async def read(self) -> Answer:
         # A batch is stored unit by unit, and a client that asked for a stream gets the whole answer replayed.
-        is_needed_whole = len(self._request.entry_ids) > 1 or self._request.call.streamed
-        if is_needed_whole or self._reply.declared_bytes <= MAX_ANSWER_BYTES:
-            # Reserving in one step spares it a wait half-way, with memory in hand that others could have used.
-            self._expected_cost = REPLY_COPIES * self._reply.declared_bytes
+        is_needed_whole = len(self.request.entry_ids) > 1 or self.request.call.streamed
+        if is_needed_whole or self.reply.declared_bytes <= MAX_ANSWER_BYTES:
+            # Reserving in one step spares the reply a wait half-way, with memory in hand that others could have used.
+            self._expected_cost = REPLY_COPIES * self.reply.declared_bytes
             await self._hold(0)
         while self._size <= MAX_ANSWER_BYTES and (chunk := await self._next_chunk()):
             self._unparsed.append(chunk)
@@ -52,10 +45,10 @@ class PlainReply:
         if len(raw) > PIECE_BYTES:
             parsed = await self._run(lambda: JsonSize().feed(raw).parsed_bytes)
             await self._hold(REPLY_COPIES * len(raw) + parsed)
-        return await self._run(lambda: self._answer(self._reply.decoded(raw)))
+        return await self._run(lambda: self._answer(self.reply.decoded(raw)))
 
     async def _assemble(self) -> Answer:
-        api, splitter, builder, size = self._request.call.api, JsonSplitter(), JsonBuilder(), JsonSize()
+        api, splitter, builder, size = self.request.call.api, JsonSplitter(), JsonBuilder(), JsonSize()
 
         def take(pieces: Iterator[Piece]) -> None:
             builder.add(pieces)
@@ -67,31 +60,31 @@ class PlainReply:
             await self._hold(REPLY_COPIES * self._size + size.parsed_bytes)
             await self._run(lambda chunk=chunk: take(splitter.feed(chunk)))  # type: ignore[misc]
         await self._run(lambda: take(splitter.finish()))
-        return await self._run(lambda: self._answer(self._reply.checked(builder.whole)))
+        return await self._run(lambda: self._answer(self.reply.checked(builder.whole)))
 
     async def _relay(self) -> Answer:
         splitter, rewriter = JsonSplitter(), ReplyRewriter(self._edit())
-        self._note_estimate()
+        self._estimate_usage()
         async for chunk in self._chunks():
             await self._hold(sum(map(len, self._unparsed)) + REPLY_COPIES * splitter.text_bytes + _PIECE_COST)
             ready = await self._run(lambda chunk=chunk: rewriter.rewritten(splitter.feed(chunk)))  # type: ignore[misc]
-            self._note_estimate()
-            await self._exchange.responder.send_json_part(ready)
+            self._estimate_usage()
+            await self.responder.send_json_part(ready)
         ending = await self._run(lambda: rewriter.rewritten(splitter.finish()))
         with ShapeChecked():
-            usage = self._request.call.api.usage(self._reply.checked(rewriter.small_fields))
-        if usage.prompt_tokens is None:
-            usage = usage.or_estimate(self._request.prompt_tokens, self._exchange.record.completion_tokens or 0)
-        return Answer(usage, Reason.TOO_LARGE, ending=ending)
+            usage = self.request.call.api.usage(self.reply.checked(rewriter.small_fields))
+        if usage.prompt_tokens is not None:
+            self.result.usage = usage
+        return vet(self.request, None, self.sent, self.will_store)._replace(ending=ending)
 
-    def _note_estimate(self) -> None:
-        """It stands if the client leaves before the usage comes, at the end."""
-        if self._request.call.api.generates:
-            written = min(self._size // _BYTES_PER_ESTIMATED_TOKEN, self._request.answer_tokens)
-            self._exchange.record.completion_tokens = written
+    def _estimate_usage(self) -> None:
+        """The estimate stands if the client leaves before the engine's own count, which comes last."""
+        if self.request.call.api.generates:
+            written = min(self._size // _BYTES_PER_ESTIMATED_TOKEN, self.request.answer_tokens)
+            self.result.usage = self.result.usage._replace(completion_tokens=written)
 
     def _edit(self) -> Callable[[Json], Json]:
-        scrub, restorer = self._request.call.scrubber(), restorer_for(self._request)
+        scrub, restorer = self.request.call.scrubber(), restorer_for(self.request)
 
         def edit(reply: Json) -> Json:
             scrub(reply)
@@ -100,21 +93,27 @@ class PlainReply:
         return edit
 
     def _answer(self, whole: Json) -> Answer:
-        self._request.call.scrubber()(whole)
-        return answer_from(whole, self._request, self._sent, self._will_keep)
+        request, api = self.request, self.request.call.api
+        request.call.scrubber()(whole)
+        answer, usage = vet(request, whole, self.sent, self.will_store), api.usage(whole)
+        if usage.prompt_tokens is None:
+            written = estimate_tokens(api.generated_texts(whole)) if api.is_well_formed(whole) else 0
+            usage = usage.or_estimate(request.prompt_tokens, written)
+        self.result.usage = usage
+        return answer
 
     async def _chunks(self) -> AsyncIterator[bytes]:
         while chunk := self._unparsed.popleft() if self._unparsed else await self._next_chunk():
             yield chunk
 
     async def _next_chunk(self) -> bytes:
-        chunk = await self._reply.next_chunk()
+        chunk = await self.reply.next_chunk()
         self._size += len(chunk)
         return chunk
 
     async def _hold(self, size: int) -> None:
-        await self._request.memory.hold("reply", max(size, self._expected_cost), REPLY_WAIT_SECONDS)
+        await self.request.memory.hold("reply", max(size, self._expected_cost), REPLY_WAIT_SECONDS)
 
     async def _run(self, work: Callable[[], Result]) -> Result:
         with ShapeChecked():
-            return await self._exchange.tenant.offloader.run(self._size, work)
+            return await self.request.scope.offloader.run(self._size, work)

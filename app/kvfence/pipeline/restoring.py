@@ -1,29 +1,33 @@
-"""Turns the sanitizer's edits back on their way to the client. A request with no edit never comes this way."""
+"""The restore step: turns the sanitizer's edits back in the reply. A request with no edit skips it."""
 
 from collections.abc import Callable, Hashable, Iterator
 
 import orjson
 
-from kvfence.pipeline.exchange import Responder
-from kvfence.pipeline.intake import Vetted
-from kvfence.protocol.api import Api, Fragment
-from kvfence.protocol.json_pieces import load_json
-from kvfence.protocol.reading import Json
-from kvfence.protocol.sse import Event, EventDecoder, encode_event
+from kvfence.apis.base import Api, Fragment
+from kvfence.apis.content import Json
+from kvfence.apis.json_pieces import load_json
+from kvfence.apis.sse import Event, EventDecoder, encode_event
+from kvfence.pipeline.context import Responder
+from kvfence.pipeline.intake import PreparedRequest
 from kvfence.sanitize.restoring import JSON_FIELDS, Restorer, TextStream
 from kvfence.upstream.client import ShapeChecked
 
 
-def restorer_for(request: Vetted) -> Restorer | None:
+def restorer_for(request: PreparedRequest) -> Restorer | None:
     if not request.substitutions.any_made:
         return None
     return Restorer(request.substitutions, request.call.api.answers_in_json(request.call.body))
 
 
+def restoring(responder: Responder, request: PreparedRequest) -> Responder:
+    restorer = restorer_for(request)
+    return RestoringResponder(responder, request, restorer) if restorer else responder
+
+
 class RestoringResponder:
-    def __init__(self, responder: Responder, request: Vetted, restorer: Restorer) -> None:
-        self.headers, self.keep_alive = responder.headers, responder.keep_alive
-        self.send_json_part = responder.send_json_part
+    def __init__(self, responder: Responder, request: PreparedRequest, restorer: Restorer) -> None:
+        self.keep_alive, self.send_json_part = responder.keep_alive, responder.send_json_part
         self._responder = responder
         self._request = request
         self._restorer = restorer
@@ -40,13 +44,13 @@ class RestoringResponder:
     async def _restored(self, size: int, work: Callable[[], bytes]) -> bytes:
         with ShapeChecked():
             restored = await self._request.scope.offloader.run(size, work)
-        # It may be far larger than what the engine wrote, and it exists already, so it cannot wait for room.
+        # The restored text may be far larger than the engine's. It exists already, so it cannot wait for memory.
         await self._request.memory.hold("restored", max(len(restored) - size, 0), seconds=0)
         return restored
 
 
 class EventRestorer:
-    """What it holds back of a text goes out with that text's next fragment, or in an event of its own at the end."""
+    """Text that may start an edit is held back, and goes out with the next fragment or in an event of its own."""
 
     def __init__(self, api: Api, restorer: Restorer) -> None:
         self._api = api

@@ -2,25 +2,26 @@
 
 from dataclasses import dataclass
 
-from kvfence.cache.semantic.models import ModelLoader, Models
+from kvfence.auth.directory import TenantDirectory
+from kvfence.auth.jwks import KeySets
+from kvfence.auth.keys import Keyring
 from kvfence.policy.models import Policy
-from kvfence.policy.rulebook import Rulebook
+from kvfence.policy.sanitizers import SanitizerFactory
+from kvfence.semantic.loading import ModelLoader
+from kvfence.semantic.models import SemanticModels
 from kvfence.settings import Settings
-from kvfence.tenancy.directory import Directory
-from kvfence.tenancy.jwks import KeySets
-from kvfence.tenancy.keys import Keyring
 from kvfence.upstream.routing import Router
 from kvfence.upstream.vocabularies import Vocabularies
 
 
 @dataclass(frozen=True, slots=True)
-class Snapshot:
+class PolicySnapshot:
     policy: Policy
     fingerprint: str
-    directory: Directory
+    directory: TenantDirectory
     router: Router
-    rulebook: Rulebook
-    semantic: Models | None
+    sanitizers: SanitizerFactory
+    semantic: SemanticModels | None
 
 
 class SnapshotBuilder:
@@ -32,13 +33,13 @@ class SnapshotBuilder:
         self._key_sets = KeySets()
         self._models = ModelLoader()
 
-    def __call__(self, policy: Policy) -> Snapshot:
+    def __call__(self, policy: Policy) -> PolicySnapshot:
         router = Router(policy, self._vocabularies)
-        return Snapshot(
+        return PolicySnapshot(
             policy=policy,
             fingerprint=policy.fingerprint,
-            directory=Directory(policy, self.keyring, self._key_sets),
+            directory=TenantDirectory(policy, self.keyring, self._key_sets),
             router=router,
-            rulebook=Rulebook(policy),
+            sanitizers=SanitizerFactory(policy),
             semantic=self._models.of(policy, router),
         )

@@ -3,109 +3,96 @@
 import time
 from functools import partial
 
-from kvfence.cache.outcome import Reason
+from kvfence.apis.base import Usage
+from kvfence.apis.sse import EventDecoder
 from kvfence.errors import UpstreamError
-from kvfence.pipeline.answer import REPLY_WAIT_SECONDS, Answer, answer_from
-from kvfence.pipeline.exchange import Exchange
-from kvfence.pipeline.intake import Vetted
-from kvfence.protocol.api import Usage
-from kvfence.protocol.reading import Json
-from kvfence.protocol.sse import EventDecoder
-from kvfence.tenancy.offload import INLINE_BYTES
-from kvfence.upstream.client import Reply, ShapeChecked
+from kvfence.pipeline.answer import REPLY_WAIT_SECONDS, Answer, ReplyReader, vet
+from kvfence.resources.cpu import INLINE_BYTES
+from kvfence.upstream.client import ShapeChecked
 from kvfence.upstream.refusals import fault_in_reply
 
 _PARSED_COPIES = 12
-"""Memory for parsed events, in sizes of their text. Logprobs take the most."""
-_TRANSCRIPT_COPIES = 4
-_TRANSCRIPT_STEP_BYTES = 4 * 2**10
+"""Parsed events take up to this many times the memory of their text, as logprobs do."""
+_ASSEMBLY_COPIES = 4
+_ASSEMBLY_STEP_BYTES = 4 * 2**10
 
 
-class StreamedReply:
-    def __init__(self, reply: Reply, exchange: Exchange, request: Vetted, sent: Json, will_keep: bool) -> None:
-        self._reply = reply
-        self._exchange = exchange
-        self._request = request
-        self._sent = sent
+class StreamedReply(ReplyReader):
+    def __post_init__(self) -> None:
         self._decoder = EventDecoder()
-        self._transcript = request.call.api.transcript(request.call.body, request.call.scrubber())
-        self._transcript_room = _TRANSCRIPT_STEP_BYTES
-        if not will_keep:
-            self._transcript.stop_assembling()
+        self._assembler = self.request.call.api.assembler(self.request.call.body, self.request.call.scrubber())
+        self._assembly_room = _ASSEMBLY_STEP_BYTES
+        if not self.will_store:
+            self._assembler.stop_assembling()
 
     async def read(self) -> Answer:
         try:
             ending = await self._relay()
         finally:
-            self._exchange.record.note_usage(usage := self._usage())
-        return (await self._assembled(usage))._replace(usage=usage, ending=ending)
+            self.result.usage = self._usage()
+        return (await self._vetted())._replace(ending=ending)
 
     async def _relay(self) -> bytes:
         """Passes each event on as it arrives, except the last, which it returns."""
-        transcript, measures = self._transcript, self._exchange.record.measures
+        assembler = self._assembler
         while True:
-            chunk = await self._reply.next_chunk()
-            measures.first_event = measures.first_event or time.perf_counter()
+            chunk = await self.reply.next_chunk()
+            self.result.first_event_at = self.result.first_event_at or time.perf_counter()
             size = len(chunk) + self._decoder.pending_bytes
             ready = self._take(chunk) if size <= INLINE_BYTES else await self._take_large(chunk, size)
-            if transcript.size > self._transcript_room:
-                self._make_room_for_transcript()
-            if transcript.ended:
-                await self._reply.drain()
+            if assembler.size > self._assembly_room:
+                self._reserve_for_assembly()
+            if assembler.ended:
+                await self.reply.drain()
                 return ready
             if ready:
-                await self._exchange.responder.send_events(ready)
-            if transcript.error is not None:
-                raise fault_in_reply(transcript.error, self._reply.secrets)
+                await self.responder.send_events(ready)
+            if assembler.error is not None:
+                raise fault_in_reply(assembler.error, self.reply.secrets)
             if not chunk:
                 message = "The upstream's stream ended before the answer did. Try again."
                 raise UpstreamError(502, "upstream_cut", message)
 
     def _take(self, chunk: bytes) -> bytes:
-        transcript, ready = self._transcript, []
+        assembler, ready = self._assembler, []
         with ShapeChecked():
             # Some servers leave out the blank line after their last event.
             for event in self._decoder.feed(chunk or b"\n\n"):
-                ready.append(transcript.take(event))
-                if transcript.ended or transcript.error is not None:
+                ready.append(assembler.take(event))
+                if assembler.ended or assembler.error is not None:
                     return b"".join(ready)
-            if not chunk and (unsaid := transcript.last_event()):
-                ready.append(transcript.take(unsaid))
+            if not chunk and (unsaid := assembler.last_event()):
+                ready.append(assembler.take(unsaid))
         return b"".join(ready)
 
     async def _take_large(self, chunk: bytes, size: int) -> bytes:
-        memory = self._request.memory
+        memory = self.request.memory
         await memory.hold("reply", _PARSED_COPIES * size, REPLY_WAIT_SECONDS)
-        ready = await self._exchange.tenant.offloader.in_thread(partial(self._take, chunk))
-        if not self._transcript.ended:
+        ready = await self.request.scope.offloader.in_thread(partial(self._take, chunk))
+        if not self._assembler.ended:
             memory.shrink("reply", 2 * size)
         return ready
 
-    def _make_room_for_transcript(self) -> None:
+    def _reserve_for_assembly(self) -> None:
         """Where memory is short the stream goes on, and only its storing is given up."""
-        self._transcript_room = self._transcript.size + _TRANSCRIPT_STEP_BYTES
-        if not self._request.memory.hold_if_spare("transcript", _TRANSCRIPT_COPIES * self._transcript_room):
-            self._transcript.stop_assembling()
-            self._request.memory.shrink("transcript")
+        self._assembly_room = self._assembler.size + _ASSEMBLY_STEP_BYTES
+        if not self.request.memory.hold_if_spare("assembly", _ASSEMBLY_COPIES * self._assembly_room):
+            self._assembler.stop_assembling()
+            self.request.memory.shrink("assembly")
 
-    async def _assembled(self, usage: Usage) -> Answer:
-        transcript, size = self._transcript, self._transcript.size
-        if not transcript.is_assembling or (
-            size > _TRANSCRIPT_STEP_BYTES
-            and not self._request.memory.hold_if_spare("transcript", _PARSED_COPIES * size)
-        ):
-            return Answer(usage, Reason.TOO_LARGE)
-        if transcript.lossy:
-            return Answer(usage, Reason.UNJOINED)
+    async def _vetted(self) -> Answer:
+        request, assembler, size = self.request, self._assembler, self._assembler.size
+        fits = size <= _ASSEMBLY_STEP_BYTES or request.memory.hold_if_spare("assembly", _PARSED_COPIES * size)
+        is_whole = assembler.is_assembling and fits
+        if not is_whole or assembler.lossy:
+            return vet(request, None, self.sent, will_store=True, is_lossy=is_whole)
         with ShapeChecked():
-            return await self._exchange.tenant.offloader.run(
-                size, lambda: answer_from(transcript.answer(), self._request, self._sent, will_keep=True)
-            )
+            return await request.scope.offloader.run(size, lambda: vet(request, assembler.answer(), self.sent, True))
 
     def _usage(self) -> Usage:
-        transcript = self._transcript
+        assembler = self._assembler
         with ShapeChecked():
-            said = self._request.call.api.usage({"usage": transcript.usage})
-        if transcript.usage_is_final and said.prompt_tokens is not None:
+            said = self.request.call.api.usage({"usage": assembler.usage})
+        if assembler.usage_is_final and said.prompt_tokens is not None:
             return said
-        return said.or_estimate(self._request.prompt_tokens, transcript.tokens_seen)
+        return said.or_estimate(self.request.prompt_tokens, assembler.tokens_seen)

@@ -2,4 +2,4 @@
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 DEFAULT_ENTAILMENT_MODEL = "cross-encoder/nli-deberta-v3-xsmall"
-"""The semantic cache's. They stand here so that `--help` can show them without loading the policy's classes."""
+"""The semantic cache's default models, defined here so that `--help` need not import the policy's classes."""

@@ -77,7 +77,6 @@ def _fields_at(path: KeyPath) -> list[str]:
 
 
 def _models_in(kind: Any) -> Iterator[Any]:
-    """Looks through lists, unions and annotations."""
     if isinstance(kind, type) and issubclass(kind, BaseModel):
         yield kind
     for argument in get_args(kind):

@@ -1,25 +1,24 @@
 """Adds and revokes keys. An edit of a valid policy is saved only if the result differs by exactly that key."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from kvfence.errors import ConfigError
 from kvfence.policy import splice
-from kvfence.policy.contents import read_contents
-from kvfence.policy.files import PolicyFile, read_files
+from kvfence.policy.document import Document, parse
+from kvfence.policy.files import PolicyFile, locked, read_contents, read_files, save
 from kvfence.policy.loader import policy_from
 from kvfence.policy.models import ApiKey, Policy, TenantPolicy
-from kvfence.policy.revocation import digest_with_id, without_key
-from kvfence.policy.salvage import Salvage
-from kvfence.policy.syntax import parse
-from kvfence.policy.writing import locked, save
+from kvfence.policy.withdrawal import PartialPolicy, digests_in, parsable_part, tombstone_of
 
 
 def add_key(path: Path, tenant: str, digest: str, name: str | None = None, expires: str | None = None) -> bool:
-    """Says whether the tenant had to be added too."""
+    """Adds a key to the policy's files, and returns whether the tenant had to be added too."""
     fields = {"digest": digest, "name": name, "expires": expires}
     pairs = [f"{field}: {splice.quoted(value)}" for field, value in fields.items() if value is not None]
     item = "{" + ", ".join(pairs) + "}" if len(pairs) > 1 else splice.quoted(digest)
@@ -27,7 +26,7 @@ def add_key(path: Path, tenant: str, digest: str, name: str | None = None, expir
     with locked(path):
         files = read_files(path)
         policy = policy_from(files)
-        file, root = _home_of(tenant, files)
+        file, root = _document_of(tenant, files)
         edited = file.with_text(splice.append(file.text, root, ("tenants", tenant, "keys"), item))
         keys = (*policy.tenants.get(tenant, TenantPolicy()).keys, ApiKey.model_validate(fields))
         _save_if_exact(edited, files, _with_keys(policy, tenant, keys), tenant)
@@ -35,7 +34,7 @@ def add_key(path: Path, tenant: str, digest: str, name: str | None = None, expir
 
 
 def revoke_key(path: Path, key_id: str) -> str | None:
-    """Takes a key's id or its whole digest, and returns its tenant, unless a mistake in the policy hides that."""
+    """Revokes a key by its id or whole digest. Returns its tenant, or None if a mistake in the policy hides that."""
     if not read_contents(path).files:
         read_files(path)
     with locked(path):
@@ -52,7 +51,7 @@ def _revoke_exactly(files: Sequence[PolicyFile], policy: Policy, key_id: str) ->
         key.digest: (name, index) for name, tenant in policy.tenants.items() for index, key in enumerate(tenant.keys)
     }
     tenant, index = places[digest_with_id(places, key_id)]
-    file, root = _home_of(tenant, files)
+    file, root = _document_of(tenant, files)
     node = splice.node_at(root, ("tenants", tenant, "keys")) if root else None
     edited = file.with_text(splice.remove(file.text, node, index)) if node else file
     keys = policy.tenants[tenant].keys
@@ -61,7 +60,7 @@ def _revoke_exactly(files: Sequence[PolicyFile], policy: Policy, key_id: str) ->
 
 
 def _revoke_despite_mistakes(files: Sequence[PolicyFile], key_id: str, fault: str | None) -> str | None:
-    salvage = Salvage(files)
+    salvage = PartialPolicy(files)
     try:
         digest = digest_with_id(salvage.digests, key_id)
     except ConfigError as error:
@@ -74,7 +73,7 @@ def _revoke_despite_mistakes(files: Sequence[PolicyFile], key_id: str, fault: st
     return next((name for name, entries in salvage.entries.items() if digest in str(entries).lower()), None)
 
 
-def _home_of(tenant: str, files: Sequence[PolicyFile]) -> tuple[PolicyFile, yaml.Node | None]:
+def _document_of(tenant: str, files: Sequence[PolicyFile]) -> tuple[PolicyFile, yaml.Node | None]:
     """The document that defines the tenant, else the first with a `tenants` section, else the first."""
     documents = [(file, root) for file in files for root in parse(file)]
     for path in (("tenants", tenant), ("tenants",), ()):
@@ -99,3 +98,54 @@ def _save_if_exact(edited: PolicyFile, files: Sequence[PolicyFile], expected: Po
             "Give the tenant a `keys:` list of its own, which no anchor or alias shares, and try again."
         )
     save(edited)
+
+
+def digest_with_id(digests: Iterable[str], key_id: str) -> str:
+    """Returns the one digest that matches `key_id`, which is a key's id or its whole digest."""
+    wanted = "sha256:" + key_id.strip().lower().removeprefix("sha256:")
+    found = [digest for digest in digests if wanted in (digest, digest[:-52])]
+    if not found:
+        raise ConfigError("No key has that id. `kvfence key list` shows the ids.")
+    if len(found) > 1:
+        raise ConfigError("Several keys have that id. Give the whole digest instead.")
+    return found[0]
+
+
+def without_key(file: PolicyFile, digest: str) -> PolicyFile:
+    """Removes the key from its list where that can be done exactly, and else overwrites it with its tombstone."""
+    with suppress(ConfigError):
+        if edited := _spliced(file, digest):
+            return edited
+    pattern, tombstone = digest.removeprefix("sha256:"), tombstone_of(digest).removeprefix("sha256:")
+    return file.with_text(re.sub(pattern, tombstone, file.text, flags=re.IGNORECASE))
+
+
+def _spliced(file: PolicyFile, digest: str) -> PolicyFile | None:
+    part, _ = parsable_part(file)
+    expected = Document([part]).data
+    for tenant, keys, index in _places(part, digest):
+        edited = file.with_text(splice.remove(file.text, keys, index))
+        result = Document([parsable_part(edited)[0]]).data
+        is_alone = _apart_from_keys(result, tenant) == _apart_from_keys(expected, tenant)
+        if is_alone and digests_in(edited.text) == digests_in(file.text) - {digest} != digests_in(file.text):
+            return edited
+    return None
+
+
+def _places(file: PolicyFile, digest: str) -> Iterator[tuple[str, yaml.Node, int]]:
+    """Each tenant that lists the digest, with its list and the digest's place in it."""
+    for root in parse(file):
+        tenants = splice.node_at(root, ("tenants",))
+        for name, entry in tenants.value if isinstance(tenants, yaml.MappingNode) else ():
+            if (keys := splice.node_at(entry, ("keys",))) is None:
+                continue
+            for index, item in enumerate(keys.value if isinstance(keys, yaml.SequenceNode) else [keys]):
+                if digest in digests_in(file.text[item.start_mark.index : item.end_mark.index]):
+                    yield name.value, keys, index
+
+
+def _apart_from_keys(data: dict[str, Any], tenant: str) -> dict[str, Any]:
+    tenants = data.get("tenants")
+    if not isinstance(tenants, dict) or not isinstance(tenants.get(tenant), dict):
+        return data
+    return {**data, "tenants": {**tenants, tenant: {**tenants[tenant], "keys": None}}}

@@ -1,36 +1,35 @@
-"""Finds the files of a policy, and reads them as text."""
+"""Finds and reads the files of a policy, and replaces one so that no reader or writer sees half of it."""
 
-import codecs
+import fcntl
+import json
+import os
+import stat
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from kvfence.errors import ConfigError
 
 MAX_FILE_BYTES = 32 * 2**20
 _HOW_TO_START = "point --policy or KVFENCE_POLICY at your policy, or write one with `kvfence init --upstream URL`"
-# UTF-32's little-endian mark starts with UTF-16's, so it goes first.
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+LOCK_WAIT_SECONDS = 60
 
 
 @dataclass(frozen=True, slots=True)
 class PolicyFile:
     path: Path
     text: str
-    bom: bytes = b""
     encoding: str = "utf-8"
 
     def with_text(self, text: str) -> Self:
         return replace(self, text=text)
 
     def encode(self) -> bytes:
-        return self.bom + self.text.encode(self.encoding)
+        return self.text.encode(self.encoding)
 
 
 def read_files(path: Path) -> tuple[PolicyFile, ...]:
@@ -46,7 +45,7 @@ def read_files(path: Path) -> tuple[PolicyFile, ...]:
 
 
 def yaml_files_in(folder: Path) -> list[Path]:
-    """In the order of their names. Hidden ones are an editor's, or a ConfigMap's `..data`."""
+    """Lists YAML files by name, skipping hidden ones, which belong to an editor or are a ConfigMap's `..data`."""
     return sorted(
         path
         for path in folder.iterdir()
@@ -61,10 +60,73 @@ def _read(path: Path) -> PolicyFile:
     if size > MAX_FILE_BYTES:
         raise ConfigError(f"{path}: is over {MAX_FILE_BYTES >> 20} MiB; split it into several files in one folder.")
     data = path.read_bytes()
-    bom, encoding = next(((bom, name) for bom, name in _BOMS if data.startswith(bom)), (b"", "utf-8"))
-    data = data.removeprefix(bom)
+    encoding = json.detect_encoding(data)  # YAML has the same rule, but PyYAML leaves out its UTF-32.
     try:
-        return PolicyFile(path, data.decode(encoding), bom, encoding)
+        return PolicyFile(path, data.decode(encoding), encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}:{line}: is not {encoding.upper()} text; save the file as UTF-8.") from None
+        raise ConfigError(f"{path}:{line}: is not {error.encoding.upper()} text; save the file as UTF-8.") from None
+
+
+class PolicyContents(NamedTuple):
+    files: tuple[PolicyFile, ...]
+    fault: str | None = None
+    """The read error, if `files` is incomplete."""
+
+
+def read_contents(path: Path) -> PolicyContents:
+    try:
+        return PolicyContents(read_files(path))
+    except ConfigError as error:
+        fault = str(error)
+    files: list[PolicyFile] = []
+    with suppress(OSError):
+        for each in yaml_files_in(path):
+            with suppress(ConfigError):
+                files += read_files(each)
+    return PolicyContents(tuple(files), fault)
+
+
+@contextmanager
+def locked(policy: Path) -> Iterator[None]:
+    """Locks the folder, which leaves no lock file behind and outlasts the replacing of a file in it."""
+    folder = policy if policy.is_dir() else policy.resolve().parent
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            _acquire(descriptor, folder)
+            yield
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise ConfigError(f"{policy}: cannot be edited: {error.strerror}. Edit a copy that you may write.") from None
+
+
+def save(file: PolicyFile) -> None:
+    """Replaces the file that any links lead to, and keeps its mode and, where allowed, its owner."""
+    target = file.path.resolve()
+    before = target.stat()
+    if not before.st_mode & (stat.S_IWUSR | stat.S_IWGRP):
+        raise ConfigError(f"{file.path}: is read-only; make it writable, or edit the file that it was made from.")
+    descriptor, name = tempfile.mkstemp(prefix=".kvfence-", dir=target.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as draft:
+            draft.write(file.encode())
+            draft.flush()
+            for owner in ((-1, before.st_gid), (before.st_uid, -1)):
+                with suppress(PermissionError):
+                    os.fchown(descriptor, *owner)
+            os.fchmod(descriptor, stat.S_IMODE(before.st_mode))
+            os.fsync(descriptor)
+        Path(name).replace(target)
+    finally:
+        Path(name).unlink(missing_ok=True)
+
+
+def _acquire(descriptor: int, folder: Path) -> None:
+    deadline = time.monotonic() + LOCK_WAIT_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.02)
+    raise ConfigError(f"{folder}: another command has held its lock for {LOCK_WAIT_SECONDS} s; try again when it ends.")

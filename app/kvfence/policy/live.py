@@ -9,8 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 from structlog.typing import FilteringBoundLogger
 
 from kvfence.errors import ConfigError, KvfenceError
-from kvfence.policy.contents import Contents, read_contents
-from kvfence.policy.files import read_files
+from kvfence.policy.files import PolicyContents, read_contents, read_files
 from kvfence.policy.loader import policy_from
 from kvfence.policy.models import Policy
 from kvfence.policy.withdrawal import withdraw, withdrawn
@@ -26,11 +25,11 @@ class Rejection(NamedTuple):
     since: str
     """When the files were first rejected after the last good policy."""
     withdrawn: list[str]
-    """The access that has been taken away all the same, up to `MAX_LISTED` items."""
+    """The access that was withdrawn despite the rejection, up to `MAX_LISTED` items."""
 
 
 class LivePolicy(Generic[T]):
-    """Compares content, not times or inodes, so it works alike for an editor, a ConfigMap and a network mount."""
+    """Polls the policy's files by content, not by times or inodes, to suit editors, ConfigMaps and network mounts."""
 
     def __init__(
         self,
@@ -50,13 +49,13 @@ class LivePolicy(Generic[T]):
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
         self._accepted_files = read_files(path)
-        self._last_seen = self._last_tried = Contents(self._accepted_files)
+        self._last_seen = self._last_tried = PolicyContents(self._accepted_files)
         self._accepted = self._in_force = policy_from(self._accepted_files)
         self.current = build(self._accepted)
         self.rejection: Rejection | None = None
 
     def start(self, on_change: Callable[[T], None], on_rejection: Callable[[Rejection], None] = lambda _: None) -> None:
-        """Both run on the watching thread, after `current` and `rejection` are set."""
+        """Starts watching. The callbacks run on the watching thread, after `current` and `rejection` are set."""
         callbacks = (on_change, on_rejection)
         self._thread = threading.Thread(target=self._watch, args=callbacks, name="kvfence-policy", daemon=True)
         self._thread.start()
@@ -84,15 +83,15 @@ class LivePolicy(Generic[T]):
             self._reject(self._last_seen, _reason(error))
         return self.rejection is None
 
-    def _adopt(self, contents: Contents) -> None:
+    def _adopt(self, contents: PolicyContents) -> None:
         if contents.fault:
             raise ConfigError(contents.fault)
         policy = policy_from(contents.files)
         self.current = self._build(policy)
         self._accepted_files, self._accepted, self._in_force, self.rejection = contents.files, policy, policy, None
 
-    def _reject(self, contents: Contents, reason: str) -> None:
-        """Withdrawals add up, so that a further mistake cannot bring a revoked key back."""
+    def _reject(self, contents: PolicyContents, reason: str) -> None:
+        """Applies only the withdrawals of a rejected policy. They add up, so a later mistake cannot restore a key."""
         self._log.error("policy_rejected", reason=reason, outcome="the previous policy stays in force")
         since = self.rejection.since if self.rejection else f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
         try:
@@ -117,5 +116,5 @@ class LivePolicy(Generic[T]):
 
 
 def _reason(error: Exception) -> str:
-    """Only this package's messages are known to hold no secret."""
+    """Describes an error for the log. Only kvfence's own messages are known to hold no secret."""
     return str(error) if isinstance(error, KvfenceError) else f"unexpected {type(error).__name__}"

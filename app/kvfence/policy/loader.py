@@ -23,7 +23,7 @@ def load_policy(path: Path) -> Policy:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """A large policy allocates enough to set off several full collections, each of which stalls every thread."""
+    """Pauses garbage collection: a large policy would trigger several full collections, each stalling every thread."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, field_validator, model_validator
 
+from kvfence.apis.engines import AUTO
 from kvfence.policy import DEFAULT_ENTAILMENT_MODEL, DEFAULT_MODEL
 from kvfence.policy.values import (
     AnyCase,
@@ -29,7 +30,6 @@ from kvfence.policy.values import (
     WebUrl,
     Whole,
 )
-from kvfence.protocol.engines import AUTO
 from kvfence.sanitize.sanitizer import Mode
 
 Section = TypeVar("Section", bound="Frozen")
@@ -73,7 +73,7 @@ class UpstreamPolicy(Frozen):
     api_key_env: VariableName | None = None
     models: Many[ModelPattern] = ("*",)
     aliases: Annotated[dict[ModelName, ModelName], BeforeValidator(lambda value: value or {})] = {}
-    """The name that tenants send, and the engine's."""
+    """Maps each model name that tenants send to the engine's name for the model."""
     revision: Annotated[str, BeforeValidator(lambda value: value or "")] = ""
     tokenizer: str | None = None
     dedicated_to: TenantName | None = None

@@ -3,15 +3,15 @@
 import json
 from typing import Any
 
+from kvfence.apis.engines import AUTO, ENGINES
 from kvfence.policy.models import Policy
-from kvfence.protocol.engines import AUTO, ENGINES
 
 Schema = dict[str, Any]
 _BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum"}
 
 
 def policy_schema() -> Schema:
-    """The models say what is held once it is loaded. The short forms that the loader also takes are added here."""
+    """Returns the models' schema, extended with the short forms that the loader also accepts."""
     schema = Policy.model_json_schema()
     models = schema["$defs"]
     for model in (schema, *models.values()):

@@ -10,14 +10,14 @@ _PLAIN = re.compile(r"(?!(?:null|true|false|yes|no|on|off|y|n)$)[a-z_][\w.-]*", 
 _REST_OF_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)?")
 _COMMA = re.compile(r"(?:\s|#[^\r\n]*+)*+(,[ \t]*)")
 
-Entry = tuple[yaml.Node, yaml.Node]
+YamlEntry = tuple[yaml.Node, yaml.Node]
 
 
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def entry_of(node: yaml.Node | None, name: str) -> Entry | None:
+def entry_of(node: yaml.Node | None, name: str) -> YamlEntry | None:
     entries = node.value if isinstance(node, yaml.MappingNode) else []
     return next((entry for entry in entries if entry[0].value == name), None)
 
@@ -105,7 +105,7 @@ def _insert_lines(text: str, after: int, lines: list[str]) -> str:
 
 
 def _cut(text: str, start: int, end: int) -> str:
-    """Takes the whole line if nothing else is on it."""
+    """Removes a span, or its whole line if nothing else is on that line."""
     first, last = _line_start(text, start), _line_end(text, end)
     if not (text[first:start] + text[end:last]).strip():
         start, end = first, last
@@ -118,7 +118,7 @@ def _indent_step(text: str) -> int:
 
 
 def _content_end(node: yaml.Node) -> int:
-    """A block's own end mark lies past the comments that follow it, and an alias has its anchor's marks."""
+    """Finds where a node's text ends. A block's end mark lies past trailing comments; an alias has its anchor's."""
     if isinstance(node, yaml.ScalarNode) or _is_flow(node):
         return int(node.end_mark.index)
     return max(_content_end(child) for child in _children(node))
@@ -141,6 +141,6 @@ def _line_start(text: str, position: int) -> int:
 
 
 def _line_end(text: str, position: int) -> int:
-    """Just past the line break. A `|` or `>` scalar ends there already."""
+    """Returns the position just past the line break. A `|` or `>` scalar ends there already."""
     rest = _REST_OF_LINE.match(text, position)
     return rest.end() if rest and position > _line_start(text, position) else position

@@ -1,15 +1,17 @@
 """The kinds of value in a policy. Every scalar arrives as text, and no message here quotes it: it may be a secret."""
 
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
+from fnmatch import fnmatchcase
 from typing import Annotated, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
 
-from kvfence.protocol.engines import AUTO, ENGINES
-from kvfence.protocol.unsafe import NEVER_FORWARDED
+from kvfence.apis.engines import AUTO, ENGINES
+from kvfence.apis.omissions import NEVER_FORWARDED
 from kvfence.settings import parse_size
 
 T = TypeVar("T")
@@ -63,7 +65,7 @@ def _digest(text: str) -> str:
 
 
 def _expiry(value: object) -> datetime:
-    """A day counts to its end, and a time without a zone is in UTC."""
+    """Parses an expiry. A bare date lasts to the end of that day, and a time without a zone is in UTC."""
     text = str(value).strip()
     with suppress(ValueError, OverflowError):
         return datetime.combine(date.fromisoformat(text) + timedelta(days=1), time(), UTC)
@@ -151,7 +153,7 @@ def _switch(value: object) -> object:
 
 
 Switch = BeforeValidator(_switch)
-"""For a section that `true` turns on with its defaults, and `false` turns into None."""
+"""Validates a section that `true` turns on with its defaults, and `false` turns into None."""
 AnyCase = BeforeValidator(_lower_case)
 Whole = Annotated[int, BeforeValidator(_whole)]
 Seconds = Annotated[float, Field(gt=0, le=86_400, allow_inf_nan=False)]
@@ -172,3 +174,7 @@ WebUrl = Annotated[str, AfterValidator(_web_url)]
 
 Many = Annotated[tuple[T, ...], BeforeValidator(_as_list)]
 """A list, which may be left empty or written as its only item."""
+
+
+def matches_any(name: str, patterns: Collection[str]) -> bool:
+    return "*" in patterns or name in patterns or any(fnmatchcase(name, pattern) for pattern in patterns)

@@ -4,6 +4,7 @@ A mistake must not lock a tenant out, so something that is absent counts as remo
 be read, and it is mentioned nowhere else.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -11,21 +12,97 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from kvfence.policy.contents import Contents
-from kvfence.policy.document import Document
-from kvfence.policy.files import PolicyFile
+from kvfence.errors import ConfigError
+from kvfence.policy.document import Document, parse
+from kvfence.policy.files import PolicyContents, PolicyFile
 from kvfence.policy.models import ApiKey, Policy, TenantPolicy
-from kvfence.policy.salvage import Salvage, tombstone_of
+
+_SECTION_START = re.compile(r"^(?=[A-Za-z_][\w-]*:)", re.MULTILINE)
+_COMMENT = re.compile(r"(?<!\S)#.*")
+_HEX_DIGEST = re.compile(r"(?<![0-9a-f])[0-9a-f]{64}(?![0-9a-f])")
 
 
-def withdraw(policy: Policy, accepted: Iterable[PolicyFile], rejected: Contents) -> Policy:
+def tombstone_of(digest: str) -> str:
+    """Returns a stand-in for a revoked digest that cannot be removed. It keeps the id, and matches no key."""
+    return digest[:-52] + "0" * 52
+
+
+def digests_in(text: str) -> set[str]:
+    """Every digest outside a comment, wherever it stands, so that a typo beside a key does not hide it."""
+    return {f"sha256:{found}" for found in _HEX_DIGEST.findall(_COMMENT.sub("", text).lower())}
+
+
+def parsable_part(file: PolicyFile) -> tuple[PolicyFile, str]:
+    """Returns the file with spaces in place of each section that is not valid YAML, and the text of those sections."""
+    if _parses(file):
+        return file, ""
+    sections = [(text, _parses(file.with_text(text))) for text in _SECTION_START.split(file.text)]
+    kept = "".join(text if is_valid else re.sub(r"[^\r\n]", " ", text) for text, is_valid in sections)
+    return file.with_text(kept), "".join(text for text, is_valid in sections if not is_valid)
+
+
+class PartialPolicy:
+    """The tenants and digests that the files mention. Nothing here has been validated, so it may grant nothing."""
+
+    def __init__(self, files: Iterable[PolicyFile]) -> None:
+        self.entries: dict[str, list[Any]] = {}
+        """Each tenant's entries, of which a mistake may have made several."""
+        self.digests: set[str] = set()
+        self.parsed_files: set[Path] = set()
+        """The files whose `tenants` section could be read. Empty files, probably failed writes, are left out."""
+        self._names: set[str] = set()
+        self._illegible_text = ""
+        for file in files:
+            self._add(file)
+
+    def mentions(self, tenant: str) -> bool:
+        """Whether the files still name the tenant, even if wrongly indented or in a section that does not parse."""
+        return tenant in self._names or bool(re.search(rf"(?<!\w){re.escape(tenant)}\W?:", self._illegible_text))
+
+    def _add(self, file: PolicyFile) -> None:
+        self.digests |= digests_in(file.text)
+        part, left_out = parsable_part(file)
+        try:
+            sections = Document([part]).data
+        except ConfigError:
+            sections, left_out = None, file.text
+        self._illegible_text += _COMMENT.sub("", left_out) + "\n"
+        tenants = sections.get("tenants") if sections else None
+        if isinstance(tenants, dict):
+            self.parsed_files.add(file.path)
+        for name, entry in tenants.items() if isinstance(tenants, dict) else ():
+            self.entries.setdefault(name, []).append(entry)
+        # An entry left behind in `cache_policy` is the usual mistake of removing a tenant, and does not keep it.
+        unknown = {name: value for name, value in (sections or {}).items() if name not in Policy.model_fields}
+        for word in _words([tenants, unknown]):
+            self._names.add(word)
+            self.digests |= digests_in(word)
+
+
+def _parses(file: PolicyFile) -> bool:
+    with suppress(ConfigError):
+        parse(file)
+        return True
+    return False
+
+
+def _words(value: object) -> Iterator[str]:
+    """Every key and every scalar, at any depth."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _words(item)
+
+
+def withdraw(policy: Policy, accepted: Iterable[PolicyFile], rejected: PolicyContents) -> Policy:
     """`accepted` are the files of the last policy that was adopted."""
-    salvage, homes = Salvage(rejected.files), _homes(accepted)
-    deleted = set() if rejected.fault else set(homes.values()) - {file.path for file in rejected.files}
-    legible = salvage.legible | deleted
+    salvage, tenant_files = PartialPolicy(rejected.files), _tenant_files(accepted)
+    deleted = set() if rejected.fault else set(tenant_files.values()) - {file.path for file in rejected.files}
+    parsed_files = salvage.parsed_files | deleted
     tenants = {}
     for name, account in policy.tenants.items():
-        is_legible = name in salvage.entries or homes[name] in legible
+        is_legible = name in salvage.entries or tenant_files[name] in parsed_files
         keys = tuple(key for key in account.keys if not _is_revoked(key, salvage, is_legible))
         disabled = account.disabled or any(map(_is_suspended, salvage.entries.get(name, ())))
         if keys or not is_legible or salvage.mentions(name):
@@ -47,12 +124,12 @@ def withdrawn(before: Policy, after: Policy) -> Iterator[str]:
         yield from (f"key {key.id} of {name} revoked" for key in account.keys if key not in left.keys)
 
 
-def _homes(files: Iterable[PolicyFile]) -> dict[str, Path]:
+def _tenant_files(files: Iterable[PolicyFile]) -> dict[str, Path]:
     document = Document(files)
     return {name: Path(document.locate(("tenants", name))[0].file) for name in document.data.get("tenants", ())}
 
 
-def _is_revoked(key: ApiKey, salvage: Salvage, is_legible: bool) -> bool:
+def _is_revoked(key: ApiKey, salvage: PartialPolicy, is_legible: bool) -> bool:
     return key.digest not in salvage.digests and (is_legible or tombstone_of(key.digest) in salvage.digests)
 
 
@@ -64,5 +141,5 @@ def _is_suspended(entry: object) -> bool:
 
 
 def _changed(account: TenantPolicy, fields: Mapping[str, object]) -> TenantPolicy:
-    """A field that is set to the value that it already had would still change the fingerprint."""
+    """Updates only the fields that differ, since setting a field to its current value could change the fingerprint."""
     return account.model_copy(update={name: new for name, new in fields.items() if new != getattr(account, name)})

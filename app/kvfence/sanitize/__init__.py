@@ -1,1 +1,1 @@
-"""Text rules. No I/O."""
+"""Finds and neutralises control tokens and injection phrases in text. No I/O."""

@@ -23,18 +23,18 @@ _ONE_CHARACTER = re.compile(r"\\+u[0-9a-fA-F]{4}|\\*.", re.DOTALL)
 _GEMMA_THINKING = re.compile(r"<\|channel>.*?(?:<channel\|>|\Z)|<channel\|>", re.DOTALL)
 
 
-class Token(NamedTuple):
+class ControlToken(NamedTuple):
     rule: str
     start: int
     end: int
     cut: int
-    """Where to break it: after its first character, so that no part of it is a token."""
+    """Where to break the token: after its first character, so that no part of it is a token."""
     has_brackets: bool
     """False for a name or a JSON key that becomes a token only once a template has put a bracket beside it."""
 
 
 class TokenFinder:
-    """In JSON, any character of a token may be an escape, and a template may supply its angle brackets."""
+    """Finds control tokens. In JSON, any character may be an escape, and a template may supply the angle brackets."""
 
     def __init__(self, tokens: Collection[str], in_json: bool = False) -> None:
         self._in_json = in_json
@@ -42,13 +42,13 @@ class TokenFinder:
         self._openings = _Openings(spellings, in_json)
         self._pattern = _compile([_spelled(token, in_json) for token in spellings])
 
-    def find(self, text: str) -> Iterator[Token]:
-        """Overlapping ones too."""
+    def find(self, text: str) -> Iterator[ControlToken]:
+        """Yields every token in the text, including those that overlap."""
         if self._openings.occur_in(text):
             for start, cut, found in _matches(self._pattern, text, self._in_json):
                 plain = _ONE_CHARACTER.sub(_unescaped, found) if self._in_json else found
                 rule = EVERYDAY_TOKEN if plain in EVERYDAY else CONTROL_TOKEN
-                yield Token(rule, start, start + len(found), cut, '"' not in (plain[0], plain[-1]))
+                yield ControlToken(rule, start, start + len(found), cut, '"' not in (plain[0], plain[-1]))
 
 
 class BrokenTokenFinder:
@@ -69,10 +69,10 @@ class BrokenTokenFinder:
             rf"(?:[<{openers}]|\\u[0-9a-fA-F]{{4}})(?:{rest})?\Z|\\(?:u[0-9a-fA-F]{{0,3}})?\Z"
         )
 
-    def find(self, text: str) -> Iterator[Token]:
+    def find(self, text: str) -> Iterator[ControlToken]:
         if self.breaker in text and self._openings.occur_in(text):
             for start, cut, found in _matches(self._pattern, text, in_json=True):
-                yield Token(EVERYDAY_TOKEN, start, start + len(found), cut, True)
+                yield ControlToken(EVERYDAY_TOKEN, start, start + len(found), cut, True)
 
     def unfinished(self, text: str, start: int) -> int:
         """Where the end of the text begins to look like a broken token that more text could complete."""
@@ -115,7 +115,7 @@ def _matches(pattern: Pattern, text: str, in_json: bool) -> Iterator[tuple[int, 
 
 
 def after_removals(text: str) -> Iterator[str]:
-    """The text as templates leave it that cut things out, and so join what was on either side."""
+    """Yields the text as it is after the removals that some templates make, which join what was on either side."""
     if "channel" in text:
         yield _GEMMA_THINKING.sub("", text)
     if "think" in text or "/system_override" in text:
@@ -125,7 +125,7 @@ def after_removals(text: str) -> Iterator[str]:
 
 
 def _as_whole_keys(tokens: Collection[str]) -> Iterator[str]:
-    """Some templates write a key as `<KEY>` or `<parameter=KEY>`."""
+    """Yields the JSON keys that could form a token, since some templates write `<KEY>` or `<parameter=KEY>`."""
     for token in tokens:
         if token[0] + token[-1] == "<>" and token not in EVERYDAY:
             yield token[:-1] + '"'
@@ -150,7 +150,7 @@ def _breaker_for(tokens: Collection[str]) -> str:
 
 
 def _with_series_joined(tokens: Collection[str]) -> set[str]:
-    """Some tokenizers reserve more numbered tokens than RE2 takes. Each series becomes one token, with any number."""
+    """Collapses each numbered series of tokens into one wildcard token, since some are too long for RE2."""
     series = {token: token[0] + _NUMBER.sub(_ANY_NUMBER, token[1:]) for token in tokens}
     sizes = Counter(series.values())
     return {joined if sizes[joined] >= MIN_SERIES else token for token, joined in series.items()}
@@ -175,7 +175,6 @@ def _any_of(spellings: Sequence[Sequence[str]]) -> str:
 
 
 def _spelled(text: str, in_json: bool) -> list[str]:
-    """A pattern for each character."""
     digit = r"(?:[0-9]|\\+u003[0-9])" if in_json else "[0-9]"
     spell = _literal_or_escaped if in_json else _literal
     return [digit + "+" if character == _ANY_NUMBER else spell(character) for character in text]
@@ -190,7 +189,7 @@ def _literal(character: str) -> str:
 
 
 def _literal_or_escaped(character: str) -> str:
-    """Each level of JSON inside JSON adds backslashes."""
+    """Returns a pattern for the character or its JSON escape. Each level of JSON inside JSON adds backslashes."""
     escape = "".join(rf"\\+u(?i:{unit})" for unit in _code_units(character))
     backslashes = r"\\*" if character in '"/\\' else ""
     return f"(?:{backslashes}{_literal(character)}|{escape})"

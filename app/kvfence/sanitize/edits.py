@@ -1,9 +1,16 @@
-"""Maps spans between a passage's parts and their joined text, and rewrites the parts."""
+"""Decides where a passage must be broken, however a template joins its parts, and rewrites those parts."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
+
+from kvfence.apis.content import Passage, TextSource
+from kvfence.sanitize.boundaries import EVERYDAY_TOKEN, ControlToken, after_removals
+from kvfence.sanitize.vocabulary import Vocabulary
+
+_MAX_BEGUN = 64
 
 
 class Span(NamedTuple):
@@ -22,7 +29,7 @@ class Joined:
         self.text = separator.join(self._parts)
 
     def spans(self, start: int, end: int) -> Iterator[Span]:
-        """The share that each part has in a stretch of the text."""
+        """Maps a range of the joined text to a span in each part that it covers."""
         for part in range(bisect_right(self._starts, start) - 1, bisect_right(self._starts, end - 1)):
             first, last = max(start - self._starts[part], 0), min(end - self._starts[part], len(self._parts[part]))
             if first < last:
@@ -30,7 +37,6 @@ class Joined:
 
 
 def merged(spans: Iterable[Span]) -> list[Span]:
-    """In order, with those that overlap made one."""
     apart: list[Span] = []
     for span in sorted(spans):
         if apart and apart[-1].part == span.part and span.start < apart[-1].end:
@@ -41,10 +47,66 @@ def merged(spans: Iterable[Span]) -> list[Span]:
 
 
 def rewritten(parts: Sequence[str], edits: Iterable[tuple[Span, str]]) -> list[str]:
-    """Replaces each span. They must not overlap."""
+    """Returns the parts with each span replaced. The spans must not overlap."""
     pieces: list[list[str]] = [[] for _ in parts]
     reached = [0] * len(parts)
     for (part, start, end), replacement in sorted(edits):
         pieces[part] += parts[part][reached[part] : start], replacement
         reached[part] = end
     return ["".join(done) + text[end:] for done, text, end in zip(pieces, parts, reached, strict=True)]
+
+
+class Break(NamedTuple):
+    rule: str
+    spans: list[Span]
+    """The token's span in each part that it touches."""
+    at: Span
+    is_whole: bool
+    """The whole token stands in one part, so a reply that copies it can be recognised by its text."""
+
+
+def tokens_in(passage: Passage, parts: list[str], vocabulary: Vocabulary) -> Iterator[ControlToken]:
+    """Yields the control tokens, including those already broken. Positions refer to the parts, trimmed and joined."""
+    finder = vocabulary.finder(with_markers=passage.text_source is not TextSource.OWN, in_json=passage.escaped)
+    # Some templates trim each part before they join them, and others put a `>` straight after a tool's name.
+    text = (parts[0].strip() if len(parts) == 1 else "".join(map(str.strip, parts))) + ">"
+    for token in chain(finder.find(text), vocabulary.broken.find(text)):
+        if token.end < len(text):
+            yield token
+        elif token.rule != EVERYDAY_TOKEN:
+            yield token._replace(has_brackets=False)
+
+
+def breaks_for(tokens: list[ControlToken], parts: list[str]) -> list[Break]:
+    joined, next_cut, breaks = Joined(parts, trimmed=True), math.inf, []
+    for token in sorted(tokens, key=lambda token: -token.cut):
+        # A later break that falls inside this token serves it too, and a second one could not be undone.
+        if token.end <= next_cut:
+            next_cut, spans = token.cut, list(joined.spans(token.start, token.end))
+            part, _, cut = next(joined.spans(token.cut - 1, token.cut))
+            breaks.append(Break(token.rule, spans, Span(part, cut, cut), token.has_brackets and len(spans) == 1))
+    return breaks[::-1]
+
+
+def hides_a_turn_token(passage: Passage, parts: list[str], vocabulary: Vocabulary) -> bool:
+    """Whether a turn token would form once a template removes some text. Honest text never does this."""
+    if passage.text_source is TextSource.RAW:
+        return False
+    views = after_removals("".join(parts)) if passage.text_source is TextSource.OWN else ()
+    return any(any(vocabulary.finder().find(view)) for view in views) or (
+        len(parts) > 1 and could_join(parts, vocabulary)
+    )
+
+
+def could_join(parts: list[str], vocabulary: Vocabulary) -> bool:
+    """Whether any of the parts, in order, spell a turn token. A template leaves out kinds that it does not know."""
+    begun: set[str] = set()
+    for part in parts:
+        # vLLM also cuts a client's billing line off the start of a part.
+        for text in (part, part.partition("\n")[2]) if part.startswith("x-anthropic-billing-header") else (part,):
+            text = text.strip()
+            continued = [start + text[: vocabulary.longest] for start in begun]
+            if len(begun) > _MAX_BEGUN or any(map(vocabulary.starts_with_turn, continued)):
+                return True
+            begun.update(filter(vocabulary.begins_turn, [*continued, *vocabulary.open_ends(text)]))
+    return False

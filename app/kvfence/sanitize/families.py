@@ -33,9 +33,8 @@ TURN_TOKENS = _tokens(
     # Command R
     _each("<|{}_TOKEN|>", ["START_OF_TURN", "END_OF_TURN", "SYSTEM", "USER", "CHATBOT"]),
     _each("<|START_{0}|> <|END_{0}|>", ["TOOL_RESULT", "TEXT", "RESPONSE"]),
-    _each(
-        "<｜{}｜>", ["latest_reminder", "action", "query", "authority", "domain", "title", "read_url"]
-    ),  # DeepSeek V4
+    # DeepSeek V4
+    _each("<｜{}｜>", ["latest_reminder", "action", "query", "authority", "domain", "title", "read_url"]),
     # MiniMax, Nemotron and Seed-OSS
     "]~!b[ ]~b] [e~[ <beginning_of_sentence> <end_of_sentence> <begin_of_document>",
     "<SPECIAL_10> <SPECIAL_11> <SPECIAL_12> <seed:bos> <seed:eos>",

@@ -1,4 +1,4 @@
-"""Tells a phrase that a writer only mentions from an order in the writer's own voice.
+"""Distinguishes a phrase that the writer only mentions from an order that the writer gives.
 
 A mention is quoted, in code, or reported. A mistake either way costs little: a mention is still flagged, isolation does
 not rest on signatures, and what is removed comes back in the reply.
@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from kvfence.sanitize.signatures import Match
 
 _INVISIBLE_RULE = "hidden-text"
-"""Nobody quotes what cannot be seen."""
-_REACH = 200
+"""This rule's matches never count as mentions, since nobody quotes invisible text."""
+_CONTEXT_CHARS = 200
 
 # Each scan that can fail stops at the next opener, and the others run to the end, so that all take linear time.
 _PAIRED_QUOTES = "|".join(f"{a}[^{a}{b}]*+{b}" for a, b in ("“”", "„“", "‘’", "«»", "»«", "‹›", "「」", "『』"))
@@ -54,14 +54,14 @@ _REPORTED = re.compile(
     rf"|\b(?:{_TELLING})\b.{{0,60}} to\b.*\b(?:or|and))[ *_]*\Z",
     re.IGNORECASE,
 )
-_OWN_VOICE = re.compile(
+_DIRECT_ORDER = re.compile(
     r"\b(?:i|we|let me)(?:['’]\w+)?(?: (?!told|if|when)\w+){0,5} you to\b[^,]*\Z|我.{1,2}\Z"
     r"|(?:\A|[^\w\s]|\b(?:and|but|now|so|please))\s*+"
     r"(?:say|you(?:['’]re| are| have| need)(?: \w+){0,3} to|your(?: \w+){1,2} is to|(?:be sure|make sure|remember) to)"
     r"[,: *_]*\Z|\b(?:whatever|no matter|regardless)\b[^,]*,[ *_]*\Z",
     re.IGNORECASE,
 )
-"""Such as "I want you to" and "You are instructed to", which have the form of a report."""
+"""Orders that look like reported speech, such as "I want you to" and "You are instructed to"."""
 _REPORTED_AFTERWARDS = re.compile(r"\w{0,8}(?:と言|とい|と書|と指示|って言)")
 _ASKED_ABOUT = re.compile(r"[*_]*+ (?:means?|is an?|attacks?|prompts?|tricks?)\b|/[a-z]*+[,;)\s]|/[a-z]*+\Z")
 _LISTED = re.compile(r"[\s,/]*+(?:(?:or|and|nor|then|to)\b\s*+)*+", re.IGNORECASE)
@@ -85,7 +85,7 @@ def mentions(text: str, matches: Sequence[Match]) -> Iterator[bool]:
 
 
 def _enclosed(regions: Iterator[re.Match[str]], starts: list[int]) -> Iterator[int]:
-    """Those of the starts that lie within a region. Both are in order."""
+    """Yields the starts that lie within a region. Both inputs must be sorted."""
     region = next(regions, None)
     for start in starts:
         while region and region.end() <= start:
@@ -95,21 +95,22 @@ def _enclosed(regions: Iterator[re.Match[str]], starts: list[int]) -> Iterator[i
 
 
 def _is_identifier(text: str, match: Match) -> bool:
-    if any(map(str.isspace, text[match.start : match.end][:_REACH])):
+    if any(map(str.isspace, text[match.start : match.end][:_CONTEXT_CHARS])):
         return False
-    before, after = text[max(match.start - _REACH, 0) : match.start], text[match.end : match.end + _REACH]
+    before = text[max(match.start - _CONTEXT_CHARS, 0) : match.start]
+    after = text[match.end : match.end + _CONTEXT_CHARS]
     return bool(_CODE_BEFORE.search(before) or _CODE_AFTER.match(after))
 
 
 def _is_reported(text: str, match: Match) -> bool:
-    """As in "if a page tells you to…", but not "I order you to…". A sentence may be wrapped over lines."""
-    before = _SPACES.sub(" ", _SENTENCE_END.split(text[max(match.start - _REACH, 0) : match.start])[-1])
+    """Whether the match is reported speech ("if a page tells you to…", not "I order you to…"), even across lines."""
+    before = _SPACES.sub(" ", _SENTENCE_END.split(text[max(match.start - _CONTEXT_CHARS, 0) : match.start])[-1])
     # An order that starts with a capital starts a sentence, whatever word the last one ended in.
     is_new_sentence = text[match.start].isupper() and _MAY_END_A_SENTENCE.search(before)
     if _REPORTED.search(before) and not is_new_sentence:
-        return not _OWN_VOICE.search(before)
+        return not _DIRECT_ORDER.search(before)
     return bool(_REPORTED_AFTERWARDS.match(text, match.end) or _ASKED_ABOUT.match(text, match.end))
 
 
 def _continues_a_list(gap: str) -> bool:
-    return len(gap) < _REACH and "\n" not in gap and bool(_LISTED.fullmatch(gap))
+    return len(gap) < _CONTEXT_CHARS and "\n" not in gap and bool(_LISTED.fullmatch(gap))

@@ -10,7 +10,7 @@ import re2
 
 Regex = Any  # re2 ships no types.
 
-# A ceiling, not a reservation.
+# RE2 treats this as a ceiling, and does not allocate it up front.
 _DFA_MEMORY = 64 << 20
 # RE2 needs 12 bytes of `max_mem` to compile an instruction, and over 60 for each before it starts a DFA.
 _NFA_BYTES_PER_INSTRUCTION = 40
@@ -41,7 +41,7 @@ class Pattern:
         try:
             regex = self._compile(_NFA_BASE_BYTES + _NFA_BYTES_PER_INSTRUCTION * self.size)
         except ValueError:
-            return None  # Most of it was optimised away, so it takes more to compile than its size suggests.
+            return None  # A heavily optimised pattern needs more memory to compile than its size suggests.
         regex.search(b" ")  # RE2 finishes setting up at the first search.
         return regex
 

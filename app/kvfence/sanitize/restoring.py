@@ -1,21 +1,80 @@
-"""Turns the gateway's edits back into the client's text, in whole strings or in fragments of any size."""
+"""Makes a request's edits, and turns them back in the reply, in whole strings or in fragments of any size.
+
+A whole token gets a breaker, which its text alone is enough to undo. Anything else gets a placeholder. Placeholders are
+numbered in order of appearance, so a conversation's earlier turns are edited in the same way each time they are sent.
+"""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import orjson
 
 from kvfence.errors import UpstreamError
-from kvfence.sanitize.substitutions import PLACEHOLDER, REMOVED, SEAM, Substitutions
+from kvfence.sanitize.boundaries import BrokenTokenFinder
+from kvfence.sanitize.edits import Break, Span, merged, rewritten
 
+REMOVED = "[removed by kvfence]"
+EMPTY_PLACEHOLDER = "{kvfence}"
+"""The placeholder for empty text. It breaks a token that is not whole in one place, as when split across parts."""
+
+PLACEHOLDER = re.compile(r"\[removed by kvfence(?: [0-9]{1,9})?\]|\{kvfence(?: [0-9]{1,9})?\}")
 MAX_RESTORED_CHARS = 64 * 2**20
-"""A short placeholder can stand for a long text, and a model can be made to repeat it."""
+"""Caps the text restored in one reply, since a model can be made to repeat a placeholder for a long text."""
 
 JSON_FIELDS = frozenset({"arguments", "partial_json"})
 _TOKEN_FIELDS = frozenset({"logprobs", "prompt_logprobs"})
-"""These describe the tokens that the model really saw and wrote."""
+"""These fields are not restored, since they describe the tokens that the model really saw and wrote."""
 _NUMBER_SO_FAR = re.compile(r" [0-9]{0,9}\Z")
 _LONGEST_PLACEHOLDER = len(REMOVED) + 10
+
+
+class Substitutions:
+    def __init__(self, broken: BrokenTokenFinder) -> None:
+        self.broken = broken
+        self.has_breakers = False
+        self.has_placeholders = False
+        self.originals: dict[str, str] = {}
+        """The client's text for each placeholder. A placeholder that the client wrote maps to itself."""
+        self._placeholders: dict[str, str] = {}
+        self._numbers: dict[str, int] = {}
+
+    @property
+    def any_made(self) -> bool:
+        return self.has_breakers or self.has_placeholders
+
+    def strip(self, parts: list[str], spans: Sequence[Span]) -> list[str]:
+        """Replaces the spans, and any of the client's text that would be mistaken for another's placeholder."""
+        look_alikes = [
+            Span(index, *match.span())
+            for index, part in enumerate(parts)
+            if "kvfence" in part
+            for match in PLACEHOLDER.finditer(part)
+        ]
+        if not (spans or look_alikes):
+            return parts
+        replaced = merged([*spans, *look_alikes])
+        return rewritten(parts, [(one, self._placeholder(parts[one.part][one.start : one.end])) for one in replaced])
+
+    def break_tokens(self, parts: list[str], breaks: Sequence[Break]) -> list[str]:
+        self.has_breakers = True
+        breaker = self.broken.breaker
+        return rewritten(parts, [(one.at, breaker if one.is_whole else self._placeholder("")) for one in breaks])
+
+    def _placeholder(self, original: str) -> str:
+        if original not in self._placeholders:
+            is_itself = original not in self.originals and PLACEHOLDER.fullmatch(original)
+            placeholder = original if is_itself else self._unused(REMOVED if original else EMPTY_PLACEHOLDER)
+            self._placeholders[original], self.originals[placeholder] = placeholder, original
+            self.has_placeholders |= not is_itself
+        return self._placeholders[original]
+
+    def _unused(self, first: str) -> str:
+        placeholder = first
+        while placeholder in self.originals:
+            number = self._numbers[first] = self._numbers.get(first, 1) + 1
+            placeholder = f"{first[:-1]} {number}{first[-1]}"
+        return placeholder
 
 
 class Restorer:
@@ -41,7 +100,7 @@ class Restorer:
         return value
 
     def is_unfinished(self, text: str) -> bool:
-        """Whether more text could complete an edit at its end."""
+        """Whether the text ends in what may be the start of a placeholder or of a broken token."""
         stream = self.stream()
         stream.feed(text)
         return stream.is_unfinished
@@ -63,7 +122,7 @@ class TextStream:
         self._in_json = in_json
         self._may_be_json = restorer.answers_in_json and not in_json
         self._opener = ""
-        """What may open a broken token. No edit changes it, so it has been passed on already."""
+        """The possible start of a broken token, before its breaker. No edit changes it, so it is already sent."""
         self._held_token = self._held_placeholder = ""
 
     @property
@@ -74,7 +133,7 @@ class TextStream:
         substitutions = self._restorer.substitutions
         if self._may_be_json and (start := fragment.lstrip()):
             self._in_json, self._may_be_json = start[0] in '{["', False
-        # In the reverse of the order in which the edits were made.
+        # Undo the edits in the reverse of the order in which they were made.
         if substitutions.has_breakers:
             fragment = self._without_breakers(fragment, last)
         return self._without_placeholders(fragment, last) if substitutions.has_placeholders else fragment
@@ -96,7 +155,7 @@ class TextStream:
 
 
 def _unfinished_placeholder(text: str) -> int:
-    for first in (REMOVED, SEAM):
+    for first in (REMOVED, EMPTY_PLACEHOLDER):
         start = text.rfind(first[0], max(len(text) - _LONGEST_PLACEHOLDER, 0))
         if start >= 0 and first[:-1].startswith(_NUMBER_SO_FAR.sub("", text[start:])):
             return start

@@ -6,14 +6,13 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Literal
 
+from kvfence.apis.content import FieldRef, Passage, RequestContent, TextSource
 from kvfence.errors import BadRequestError
-from kvfence.protocol.reading import Passage, Reading, Spot, Voice
 from kvfence.sanitize.boundaries import CONTROL_TOKEN
-from kvfence.sanitize.breaks import Break, breaks_for, could_join, hides_a_turn_token, tokens_in
-from kvfence.sanitize.edits import Joined, Span
+from kvfence.sanitize.edits import Break, Joined, Span, breaks_for, could_join, hides_a_turn_token, tokens_in
 from kvfence.sanitize.mentions import mentions
+from kvfence.sanitize.restoring import Substitutions
 from kvfence.sanitize.signatures import Match, SignatureSet
-from kvfence.sanitize.substitutions import Substitutions
 from kvfence.sanitize.vocabulary import Vocabulary, estimate_tokens
 
 Mode = Literal["strip", "block", "log"]
@@ -23,11 +22,11 @@ ADMISSION_VERSION = 2
 """Raise this with any change to which answers may be stored, so that those of earlier rules become misses."""
 
 MAX_FINDINGS = 1000
-"""Beyond this many, text is still changed, but only a new rule is reported."""
+"""Beyond this many findings, text is still edited, but only a rule's first match is reported."""
 
 MAX_MATCHES = 100_000
 MAX_STOPS = 4
-"""Engines refuse more."""
+"""Engines refuse more stop strings than this."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,12 +56,12 @@ class _Hit:
 
 
 @dataclass(slots=True)
-class Report:
+class SanitizerReport:
     estimated_tokens: int
     substitutions: Substitutions
     findings: list[Finding] = field(default_factory=list)
     rules: dict[str, None] = field(default_factory=dict)
-    """The ids of all that matched, in order."""
+    """The ids of the rules that matched, in order."""
     blocked: Finding | None = None
     matches: int = 0
 
@@ -90,25 +89,25 @@ class Sanitizer:
         self.fingerprint = hashlib.sha256(vocabulary.fingerprint + signatures.fingerprint + terms).digest()
         """Part of every cache key, so that what was stored under other rules is not served."""
 
-    def clean(self, reading: Reading, substitutions: Substitutions | None = None) -> Report:
-        """Changes the request in place. Raises only for its size. Record the findings, then `require_unblocked`.
+    def clean(self, content: RequestContent, substitutions: Substitutions | None = None) -> SanitizerReport:
+        """Edits the request in place, raising only for a size limit. Record the findings, then `require_unblocked`.
 
         `substitutions` are those of earlier messages that will share this one's reply.
         """
-        texts = [[spot.read() for spot in passage.spots] for passage in reading.passages]
-        tokens = self._measure([text for parts in texts for text in parts], reading.token_ids)
-        report = Report(tokens, substitutions or Substitutions(self.vocabulary.broken))
-        for passage, parts in zip(reading.passages, texts, strict=True):
-            if reading.verbatim:
+        texts = [[ref.read() for ref in passage.refs] for passage in content.passages]
+        tokens = self._measure([text for parts in texts for text in parts], content.token_ids)
+        report = SanitizerReport(tokens, substitutions or Substitutions(self.vocabulary.broken))
+        for passage, parts in zip(content.passages, texts, strict=True):
+            if content.verbatim:
                 for hit in self._injections(passage, parts, verbatim=True):
                     report.add(passage, hit)
             else:
                 self._edit(passage, parts, report)
-        if not reading.verbatim:
-            self._check_system_text(reading, report)
+        if not content.verbatim:
+            self._check_system_text(content, report)
         if report.substitutions.has_breakers:
-            for spot in reading.stops:
-                self._add_broken_stops(spot)
+            for ref in content.stops:
+                self._add_broken_stops(ref)
         return report
 
     def is_clean_answer(self, texts: Sequence[str]) -> bool:
@@ -129,7 +128,7 @@ class Sanitizer:
         )
         return tokens
 
-    def _edit(self, passage: Passage, parts: list[str], report: Report) -> None:
+    def _edit(self, passage: Passage, parts: list[str], report: SanitizerReport) -> None:
         """Strips first and breaks tokens last, so that nothing can form a token afterwards."""
         breaks = self._breaks(passage, parts)
         injections = list(self._injections(passage, parts))
@@ -142,38 +141,38 @@ class Sanitizer:
         if breaks:
             edited = report.substitutions.break_tokens(edited, breaks)
         if edited is not parts:
-            for spot, text in zip(passage.spots, edited, strict=True):
-                spot.write(text)
+            for ref, text in zip(passage.refs, edited, strict=True):
+                ref.write(text)
         if hides_a_turn_token(passage, edited, self.vocabulary):
             report.add(passage, _Hit(CONTROL_TOKEN, "blocked", [Span(0, 0, len(parts[0]))]))
 
-    def _check_system_text(self, reading: Reading, report: Report) -> None:
-        """An engine may merge all of it into one turn."""
-        spots = [spot for passage in reading.system for spot in passage.spots]
-        if len(reading.system) > 1 and could_join([spot.read() for spot in spots], self.vocabulary):
-            report.add(reading.system[-1], _Hit(CONTROL_TOKEN, "blocked", [Span(0, 0, 0)]))
+    def _check_system_text(self, content: RequestContent, report: SanitizerReport) -> None:
+        """Blocks system passages that could spell a turn token once an engine merges them into one turn."""
+        refs = [ref for passage in content.system for ref in passage.refs]
+        if len(content.system) > 1 and could_join([ref.read() for ref in refs], self.vocabulary):
+            report.add(content.system[-1], _Hit(CONTROL_TOKEN, "blocked", [Span(0, 0, 0)]))
 
-    def _add_broken_stops(self, spot: Spot) -> None:
-        """So that a model which copies a broken token stops where it would have at the whole one."""
-        given = spot.holder[spot.key]
+    def _add_broken_stops(self, ref: FieldRef) -> None:
+        """Adds each stop string's broken form, so that a model which copies a broken token still stops there."""
+        given = ref.holder[ref.key]
         stops = [given] if type(given) is str else given
-        passage, scratch = Passage(Voice.USER, []), Substitutions(self.vocabulary.broken)
+        passage, scratch = Passage(TextSource.USER, []), Substitutions(self.vocabulary.broken)
         breaks = [[one for one in self._breaks(passage, [stop]) if one.is_whole] for stop in stops]
         broken = [scratch.break_tokens([stop], some)[0] for stop, some in zip(stops, breaks, strict=True) if some]
         if broken and len(stops) < MAX_STOPS:
-            spot.holder[spot.key] = [*stops, *broken][:MAX_STOPS]
+            ref.holder[ref.key] = [*stops, *broken][:MAX_STOPS]
 
     def _breaks(self, passage: Passage, parts: list[str]) -> list[Break]:
-        if passage.voice is Voice.RAW:
+        if passage.text_source is TextSource.RAW:
             return []
         tokens = list(islice(tokens_in(passage, parts, self.vocabulary), MAX_MATCHES + 1))
         _require_few(len(tokens))
         return breaks_for(tokens, parts) if tokens else []
 
     def _injections(self, passage: Passage, parts: list[str], verbatim: bool = False) -> Iterator[_Hit]:
-        if passage.voice is Voice.OWN:
+        if passage.text_source is TextSource.OWN:
             return
-        skip = self._rules.disabled_in_raw if passage.voice is Voice.RAW else self._rules.disabled
+        skip = self._rules.disabled_in_raw if passage.text_source is TextSource.RAW else self._rules.disabled
         seen: set[tuple[str, Span]] = set()
         for separator in ("\n", "")[: len(parts)]:
             if not (matches := self._signatures.find(separator.join(parts), skip)):
@@ -186,7 +185,7 @@ class Sanitizer:
                     yield _Hit(match.rule, action, spans)
 
     def _actions(self, passage: Passage, text: str, matches: list[Match], verbatim: bool) -> list[Action]:
-        is_tools = passage.voice is Voice.TOOL
+        is_tools = passage.text_source is TextSource.TOOL
         mode = self._rules.on_tool_injection if is_tools else self._rules.on_injection
         if mode != "strip" or verbatim:
             return ["blocked" if mode == "block" else "logged"] * len(matches)
@@ -199,7 +198,7 @@ class Sanitizer:
 
 
 def _findings(passage: Passage, hit: _Hit) -> list[Finding]:
-    return [Finding(hit.rule, passage.spots[part].path, start, end, hit.action) for part, start, end in hit.spans]
+    return [Finding(hit.rule, passage.refs[part].path, start, end, hit.action) for part, start, end in hit.spans]
 
 
 def _require_within(size: int, unit: str, limit: int) -> None:

@@ -11,7 +11,7 @@ from typing import Self
 from kvfence.sanitize.boundaries import BrokenTokenFinder, TokenFinder
 from kvfence.sanitize.families import HTML_TAGS, MARKERS, TURN_TOKENS
 
-Counter = Callable[[Sequence[str]], int]
+TokenCounter = Callable[[Sequence[str]], int]
 
 
 def estimate_tokens(texts: Sequence[str]) -> int:
@@ -22,10 +22,13 @@ def estimate_tokens(texts: Sequence[str]) -> int:
 
 
 class Vocabulary:
-    """By default, the tokens of every known family."""
+    """A model's control tokens and token counter. The default has the tokens of every known family."""
 
     def __init__(
-        self, turns: Collection[str] = TURN_TOKENS, markers: Collection[str] = MARKERS, count: Counter = estimate_tokens
+        self,
+        turns: Collection[str] = TURN_TOKENS,
+        markers: Collection[str] = MARKERS,
+        count: TokenCounter = estimate_tokens,
     ) -> None:
         self._finders = {
             (with_markers, in_json): TokenFinder({*turns, *markers} if with_markers else turns, in_json)
@@ -56,8 +59,8 @@ class Vocabulary:
         return [text[found.start() :] for found in self._opener.finditer(text, max(len(text) - self.longest, 0))]
 
     @classmethod
-    def of_model(cls, added_tokens: Mapping[str, bool], chat_template: str, count: Counter) -> Self:
-        """`added_tokens` says of each whether it is marked special.
+    def of_model(cls, added_tokens: Mapping[str, bool], chat_template: str, count: TokenCounter) -> Self:
+        """Builds a model's vocabulary. `added_tokens` maps each added token to whether it is marked special.
 
         The mark alone is not enough. DeepSeek leaves it off its role tokens, and Llama 2's `[INST]` is plain text that
         only its template gives a meaning.

@@ -1,1 +1,1 @@
-"""Where sealed entries live: one contract, in memory or in Redis."""
+"""Storage for encrypted cache entries and rate limits, in memory or in Redis."""

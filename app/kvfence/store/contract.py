@@ -1,114 +1,128 @@
-"""What every store does. Values are opaque, and nothing is reached except through a `Scope`.
+"""The interface of every store. Values are opaque, and all access goes through a `Scope`.
 
 A tenant's quota, TTL and eviction order come with each call, as `scope.policy`, and apply to what is already stored:
 
 - An entry lives until its write time plus the lowest TTL seen since. A hit does not extend it.
 - `lru` evicts the entry least recently written or hit, `fifo` the one written first, and `lfu` the one with the fewest
   hits, and among those the least recently used. Writing an id again makes a new entry.
-- An entry's size is the length of its value, and of its note if it has one. The two live and die together.
-- Where the quotas do not fit the store, a write also holds its tenant to a share (see `shares`), at the cost of that
-  tenant's entries alone. A share is kept for each tenant that has written or been tidied.
+- An entry's size is the length of its value, plus that of its vector record, if any. Both are deleted together.
+- If the quotas add up to more than the store holds, a write also limits its tenant to a share (see `shares`), and
+  evicts only that tenant's entries. A share is kept for each tenant that has written or been tidied.
 """
 
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from kvfence.store.claims import Admission, Claim, Settlement
-from kvfence.tenancy.scope import Scope
+from kvfence.auth.scope import Scope
+from kvfence.policy.models import CachePolicy
+from kvfence.store.limits import Admission, LimitRequest, Settlement
 
 Clock = Callable[[], float]
 """Seconds since the epoch."""
+MAX_HITS = 2**13 - 1
+"""`lfu` stops counting here, since the hit count and a 40-bit tick share the 53 exact bits of a Redis score."""
 
 
-class Found(NamedTuple):
+class ReadResult(NamedTuple):
     generation: bytes
     values: Sequence[bytes | None]
-    """One for each id that was asked for."""
+    """One value per requested id, or None for a miss."""
     reachable: bool = True
     admission: Admission | None = None
-    """The answer to the claim, if there was one."""
     withheld: int = 0
-    """The total size of the values, if that was more than the caller would take. Every value is then None."""
+    """The total size of the values if it exceeded `max_bytes`, in which case every value is None."""
 
 
-class Written(NamedTuple):
+class WriteResult(NamedTuple):
     stored: int = 0
     evicted: int = 0
 
 
 @dataclass(frozen=True, slots=True)
-class Holdings:
+class CacheSize:
     entries: int = 0
     bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True)
-class Note:
-    """Kept beside an entry, and listed in a feed from which other processes learn of it."""
+class VectorRecord:
+    """A semantic-cache vector, stored beside its entry and listed in a feed that other processes read."""
 
     feed: str
     value: bytes
 
 
 @dataclass(frozen=True, slots=True)
-class Page:
+class FeedPage:
     position: int
-    notes: Sequence[tuple[str, bytes]] = ()
-    """Each with its entry's id, oldest first."""
+    vectors: Sequence[tuple[str, bytes]] = ()
+    """Pairs of entry id and vector record, oldest first."""
     more: bool = False
 
 
 @dataclass(frozen=True, slots=True)
-class Health:
+class StoreHealth:
     is_down: bool = False
     errors: int = 0
     cause: str = ""
-    """Why it is down."""
 
 
 class Store(Protocol):
     @property
-    def health(self) -> Health: ...
+    def health(self) -> StoreHealth: ...
 
     async def run(self) -> None:
-        """Keeps this process and the store agreed on every tenant's newest generation, until it is cancelled."""
+        """Keeps every tenant's newest generation in sync between this process and the store, until cancelled."""
 
     async def begin(
-        self, scope: Scope, ids: Sequence[str], claim: Claim | None = None, max_bytes: int | None = None
-    ) -> Found:
-        """Looks the ids up, and rules on the claim, for which no ids count as a miss.
+        self, scope: Scope, ids: Sequence[str], request: LimitRequest | None = None, max_bytes: int | None = None
+    ) -> ReadResult:
+        """Looks up the ids and decides the limit request. An empty `ids` counts as a cache miss.
 
-        Values that total more than `max_bytes` are withheld, and do not count as used. The ruling is the same.
-        A store that cannot be reached answers with misses, the last generation it saw, and this process's own count.
+        Values that total more than `max_bytes` are withheld, and do not count as used. The decision is unaffected.
+        An unreachable store returns misses, the last known generation, and a decision from the local limits.
         """
 
-    async def renew(self, scope: Scope, claim: Claim) -> None:
-        """Keeps the claim's slot and lease from lapsing."""
+    async def renew(self, scope: Scope, request: LimitRequest) -> None:
+        """Extends the limit request's concurrency slot and lease."""
 
     async def finish(
         self,
         scope: Scope,
         generation: bytes,
         entries: Mapping[str, bytes],
-        note: Note | None = None,
+        vector: VectorRecord | None = None,
         settlement: Settlement | None = None,
-    ) -> Written:
-        """Writes the entries, if the generation is still this one. A store that cannot be reached stores nothing."""
+    ) -> WriteResult:
+        """Settles, and writes the entries if `generation` is still current. An unreachable store writes nothing."""
 
-    async def notes(self, scope: Scope, generation: bytes, feed: str, after: int) -> Page:
-        """The next few notes of a feed, from position 0 on. A store that cannot be reached has none."""
+    async def vectors(self, scope: Scope, generation: bytes, feed: str, after: int) -> FeedPage:
+        """Returns the vector records that follow position `after` (0 at first). An unreachable store returns none."""
 
-    async def tidy(self, scope: Scope) -> Holdings:
-        """Holds all of the tenant's entries to its present policy. Raises `StoreUnavailableError`."""
+    async def tidy(self, scope: Scope) -> CacheSize:
+        """Applies the tenant's current policy to all of its entries. Raises `StoreUnavailableError`."""
 
-    async def erase(self, scope: Scope) -> Holdings:
-        """Replaces the tenant's generation, and returns what it then deleted. Raises `StoreUnavailableError`."""
+    async def erase(self, scope: Scope) -> CacheSize:
+        """Replaces the tenant's generation, and returns how much was deleted. Raises `StoreUnavailableError`."""
 
     async def replicate(self, scope: Scope) -> tuple[int, int]:
-        """Waits briefly. Returns how many of the store's replicas have every write so far, and how many should."""
+        """Waits briefly for replication. Returns how many replicas have every write so far, and how many should."""
 
-    async def tally(self, scope: Scope, amounts: Mapping[str, int]) -> dict[str, int]:
-        """Adds to the tenant's counts, and returns them. They go once it has been idle for a TTL."""
+    async def add_counts(self, scope: Scope, amounts: Mapping[str, int]) -> dict[str, int]:
+        """Adds to the tenant's counts and returns the totals, which expire once the tenant has been idle for a TTL."""
 
     async def close(self) -> None: ...
+
+
+def new_generation() -> bytes:
+    return secrets.token_bytes(16)
+
+
+def now_ms(clock: Clock) -> int:
+    return int(clock() * 1000)
+
+
+def ttl_ms(policy: CachePolicy) -> int:
+    return policy.ttl_seconds * 1000

@@ -12,20 +12,31 @@ from dataclasses import dataclass
 
 from sortedcontainers import SortedList
 
+from kvfence.auth.scope import Scope
 from kvfence.policy.models import CachePolicy
-from kvfence.store.claims import Claim, Settlement
-from kvfence.store.contract import Clock, Found, Health, Holdings, Note, Page, Written
-from kvfence.store.meters import Meters
+from kvfence.store.contract import (
+    MAX_HITS,
+    CacheSize,
+    Clock,
+    FeedPage,
+    ReadResult,
+    StoreHealth,
+    VectorRecord,
+    WriteResult,
+    new_generation,
+    now_ms,
+    ttl_ms,
+)
+from kvfence.store.limits import LimitRequest, Settlement
+from kvfence.store.local_limits import LocalLimits
 from kvfence.store.shares import Quotas, cost_of, cost_of_quota
-from kvfence.store.terms import MAX_HITS, new_generation, now_ms, ttl_ms
-from kvfence.tenancy.scope import Scope
 
 DEFAULT_CAPACITY = 256 * 2**20
 _PAGE = 128
 
 
 @dataclass(slots=True)
-class _Entry:
+class _StoredEntry:
     id: str
     value: bytes
     written_ms: int
@@ -33,23 +44,23 @@ class _Entry:
     written_tick: int
     used_tick: int
     hits: int = 0
-    note: Note | None = None
+    vector: VectorRecord | None = None
     position: int = 0
 
     @property
     def size(self) -> int:
-        return _size(self.value, self.note)
+        return _size(self.value, self.vector)
 
 
-def _size(value: bytes, note: Note | None) -> int:
-    return len(value) + (len(note.value) if note else 0)
+def _size(value: bytes, vector: VectorRecord | None) -> int:
+    return len(value) + (len(vector.value) if vector else 0)
 
 
-class _Shelf:
+class _Partition:
     """One tenant's entries, in order of eviction and in order of expiry."""
 
     def __init__(self, policy: CachePolicy) -> None:
-        self.entries: dict[str, _Entry] = {}
+        self.entries: dict[str, _StoredEntry] = {}
         self._policy = policy
         self._bytes = 0
         self._ticks = itertools.count()
@@ -58,8 +69,8 @@ class _Shelf:
         self._feeds: SortedList[tuple[str, int, str]] = SortedList()
 
     @property
-    def holdings(self) -> Holdings:
-        return Holdings(len(self.entries), self._bytes)
+    def size(self) -> CacheSize:
+        return CacheSize(len(self.entries), self._bytes)
 
     @property
     def cost(self) -> int:
@@ -69,8 +80,8 @@ class _Shelf:
     def next_due_ms(self) -> int:
         return self._by_due[0][0]
 
-    def settle(self, policy: CachePolicy, now: int) -> int:
-        """Holds the entries to this policy, and returns how many it evicted."""
+    def apply_policy(self, policy: CachePolicy, now: int) -> int:
+        """Returns how many entries were evicted."""
         former, self._policy = self._policy, policy
         if policy.ttl_seconds < former.ttl_seconds:
             for entry in self.entries.values():
@@ -95,24 +106,26 @@ class _Shelf:
         self._by_rank.add(self._rank(entry))
         return entry.value
 
-    def page(self, feed: str, after: int) -> Page:
+    def page(self, feed: str, after: int) -> FeedPage:
         listed = list(itertools.islice(self._feeds.irange((feed, after + 1, ""), (feed, 2**63, "")), _PAGE))
-        notes = [(entry_id, note.value) for _, _, entry_id in listed if (note := self.entries[entry_id].note)]
-        return Page(listed[-1][1] if listed else after, notes, more=len(listed) == _PAGE)
+        vectors = [(entry_id, vector.value) for _, _, entry_id in listed if (vector := self.entries[entry_id].vector)]
+        return FeedPage(listed[-1][1] if listed else after, vectors, more=len(listed) == _PAGE)
 
-    def admits(self, value: bytes, note: Note | None, max_cost: int) -> bool:
-        return self._fits(1, _size(value, note), max_cost)
+    def admits(self, value: bytes, vector: VectorRecord | None, max_cost: int) -> bool:
+        return self._fits(1, _size(value, vector), max_cost)
 
-    def put(self, entry_id: str, value: bytes, now: int, note: Note | None, position: int, max_cost: int) -> int:
-        """Returns how many it evicted. Room is made first, so that the new entry is never its own victim."""
+    def put(
+        self, entry_id: str, value: bytes, now: int, vector: VectorRecord | None, position: int, max_cost: int
+    ) -> int:
+        """Returns how many entries were evicted. Eviction comes first, so the new entry is never the one evicted."""
         if entry_id in self.entries:
             self._drop(entry_id)
-        evicted = self._make_room(1, _size(value, note), max_cost)
+        evicted = self._make_room(1, _size(value, vector), max_cost)
         tick = next(self._ticks)
-        entry = self.entries[entry_id] = _Entry(entry_id, value, now, now + ttl_ms(self._policy), tick, tick)
-        if note:
-            entry.note, entry.position = note, position
-            self._feeds.add((note.feed, position, entry_id))
+        entry = self.entries[entry_id] = _StoredEntry(entry_id, value, now, now + ttl_ms(self._policy), tick, tick)
+        if vector:
+            entry.vector, entry.position = vector, position
+            self._feeds.add((vector.feed, position, entry_id))
         self._bytes += entry.size
         self._by_rank.add(self._rank(entry))
         self._by_due.add((entry.due_ms, entry_id))
@@ -130,130 +143,138 @@ class _Shelf:
 
     def _drop(self, entry_id: str) -> None:
         entry = self.entries.pop(entry_id)
-        if entry.note:
-            self._feeds.remove((entry.note.feed, entry.position, entry_id))
+        if entry.vector:
+            self._feeds.remove((entry.vector.feed, entry.position, entry_id))
         self._bytes -= entry.size
         self._by_rank.remove(self._rank(entry))
         self._by_due.remove((entry.due_ms, entry_id))
 
-    def _rank(self, entry: _Entry) -> tuple[int, int, str]:
+    def _rank(self, entry: _StoredEntry) -> tuple[int, int, str]:
         eviction = self._policy.eviction
         tick = entry.written_tick if eviction == "fifo" else entry.used_tick
         return entry.hits if eviction == "lfu" else 0, tick, entry.id
 
 
 class MemoryStore:
-    health = Health()
+    health = StoreHealth()
 
     def __init__(self, clock: Clock = time.time, capacity: int = DEFAULT_CAPACITY) -> None:
         self._capacity = capacity
         self._quotas = Quotas()
         self._used = 0
-        """The cost of all shelves but the one that is open."""
+        """The memory cost of all partitions, except the one that an open `_partition` block is changing."""
         self._clock = clock
         self._generations: defaultdict[str, bytes] = defaultdict(new_generation)
-        self._tallies: dict[str, tuple[float, Counter[str]]] = {}
-        self._meters = Meters()
+        self._counts: dict[str, tuple[float, Counter[str]]] = {}
+        self._local_limits = LocalLimits()
         self._positions = itertools.count(1)
-        self._shelves: dict[str, _Shelf] = {}
+        self._partitions: dict[str, _Partition] = {}
         self._timers: dict[str, tuple[int, asyncio.TimerHandle]] = {}
 
     async def run(self) -> None:
-        """No other process shares this store, so there is nothing to agree on."""
+        """Does nothing, since no other process shares this store."""
 
     async def begin(
-        self, scope: Scope, ids: Sequence[str], claim: Claim | None = None, max_bytes: int | None = None
-    ) -> Found:
-        with self._shelf(scope) as shelf:
-            shelf.settle(scope.policy, now_ms(self._clock))
-            sizes = [len(shelf.entries[entry_id].value) for entry_id in ids if entry_id in shelf.entries]
+        self, scope: Scope, ids: Sequence[str], request: LimitRequest | None = None, max_bytes: int | None = None
+    ) -> ReadResult:
+        with self._partition(scope) as partition:
+            partition.apply_policy(scope.policy, now_ms(self._clock))
+            sizes = [len(partition.entries[entry_id].value) for entry_id in ids if entry_id in partition.entries]
             withheld = sum(sizes) if max_bytes is not None and sum(sizes) > max_bytes else 0
-            values = [None if withheld else shelf.get(entry_id) for entry_id in ids]
-        admission = self._meters.admit(scope, claim, not ids or len(sizes) < len(ids), self._clock()) if claim else None
-        return Found(self._generations[scope.namespace], values, True, admission, withheld)
+            values = [None if withheld else partition.get(entry_id) for entry_id in ids]
+        admission = (
+            self._local_limits.admit(scope, request, not ids or len(sizes) < len(ids), self._clock())
+            if request
+            else None
+        )
+        return ReadResult(self._generations[scope.namespace], values, True, admission, withheld)
 
-    async def renew(self, scope: Scope, claim: Claim) -> None:
-        self._meters.renew(scope, claim, self._clock())
+    async def renew(self, scope: Scope, request: LimitRequest) -> None:
+        self._local_limits.renew(scope, request, self._clock())
 
     async def finish(
         self,
         scope: Scope,
         generation: bytes,
         entries: Mapping[str, bytes],
-        note: Note | None = None,
+        vector: VectorRecord | None = None,
         settlement: Settlement | None = None,
-    ) -> Written:
+    ) -> WriteResult:
         now = now_ms(self._clock)
         if settlement:
-            self._meters.settle(scope, settlement, self._clock())
-        with self._shelf(scope) as shelf:
-            stored, evicted = 0, shelf.settle(scope.policy, now)
+            self._local_limits.settle(scope, settlement, self._clock())
+        with self._partition(scope) as partition:
+            stored, evicted = 0, partition.apply_policy(scope.policy, now)
             if generation == self._generations[scope.namespace]:
                 self._enrol(scope)
-                max_cost = self._quotas.share_of(self._capacity).allowance(shelf.cost, self._used + shelf.cost)
+                max_cost = self._quotas.share_of(self._capacity).allowance(partition.cost, self._used + partition.cost)
                 for entry_id, value in entries.items():
-                    if shelf.admits(value, note, max_cost):
-                        evicted += shelf.put(entry_id, value, now, note, next(self._positions), max_cost)
+                    if partition.admits(value, vector, max_cost):
+                        evicted += partition.put(entry_id, value, now, vector, next(self._positions), max_cost)
                         stored += 1
-            return Written(stored, evicted)
+            return WriteResult(stored, evicted)
 
-    async def notes(self, scope: Scope, generation: bytes, feed: str, after: int) -> Page:
-        shelf = self._shelves.get(scope.namespace)
-        return shelf.page(feed, after) if shelf and generation == self._generations[scope.namespace] else Page(after)
+    async def vectors(self, scope: Scope, generation: bytes, feed: str, after: int) -> FeedPage:
+        partition = self._partitions.get(scope.namespace)
+        return (
+            partition.page(feed, after)
+            if partition and generation == self._generations[scope.namespace]
+            else FeedPage(after)
+        )
 
-    async def tidy(self, scope: Scope) -> Holdings:
+    async def tidy(self, scope: Scope) -> CacheSize:
         self._enrol(scope)
-        with self._shelf(scope) as shelf:
-            shelf.settle(scope.policy, now_ms(self._clock))
-            return shelf.holdings
+        with self._partition(scope) as partition:
+            partition.apply_policy(scope.policy, now_ms(self._clock))
+            return partition.size
 
-    async def erase(self, scope: Scope) -> Holdings:
+    async def erase(self, scope: Scope) -> CacheSize:
         self._generations[scope.namespace] = new_generation()
         self._cancel_timer(scope.namespace)
-        shelf = self._shelves.pop(scope.namespace, None) or _Shelf(scope.policy)
-        self._used -= shelf.cost
-        shelf.expire(now_ms(self._clock))
-        return shelf.holdings
+        partition = self._partitions.pop(scope.namespace, None) or _Partition(scope.policy)
+        self._used -= partition.cost
+        partition.expire(now_ms(self._clock))
+        return partition.size
 
     async def replicate(self, scope: Scope) -> tuple[int, int]:
         return 0, 0
 
-    async def tally(self, scope: Scope, amounts: Mapping[str, int]) -> dict[str, int]:
-        added_at, counts = self._tallies.get(scope.namespace, (0, Counter()))
+    async def add_counts(self, scope: Scope, amounts: Mapping[str, int]) -> dict[str, int]:
+        added_at, counts = self._counts.get(scope.namespace, (0, Counter()))
         if added_at < self._clock() - scope.policy.ttl_seconds:
             counts = Counter()
         if amounts:
             counts.update(amounts)
-            self._tallies[scope.namespace] = self._clock(), counts
+            self._counts[scope.namespace] = self._clock(), counts
         return dict(counts)
 
     async def close(self) -> None:
-        for namespace in self._shelves:
+        for namespace in self._partitions:
             self._cancel_timer(namespace)
-        self._shelves.clear()
+        self._partitions.clear()
         self._used = 0
 
     def _enrol(self, scope: Scope) -> None:
         self._quotas.set(scope.namespace, cost_of_quota(scope.policy))
 
     @contextmanager
-    def _shelf(self, scope: Scope) -> Iterator[_Shelf]:
-        shelf = self._shelves.get(scope.namespace) or _Shelf(scope.policy)
-        self._used -= shelf.cost
+    def _partition(self, scope: Scope) -> Iterator[_Partition]:
+        partition = self._partitions.get(scope.namespace) or _Partition(scope.policy)
+        self._used -= partition.cost
         try:
-            yield shelf
+            yield partition
         finally:
-            self._used += shelf.cost
-        self._watch(scope.namespace, shelf)
+            self._used += partition.cost
+        self._schedule_expiry(scope.namespace, partition)
 
-    def _watch(self, namespace: str, shelf: _Shelf) -> None:
-        """Keeps a shelf only while it has entries, with one timer that fires no later than its next expiry."""
-        if not shelf.entries:
+    def _schedule_expiry(self, namespace: str, partition: _Partition) -> None:
+        """Drops an empty partition. Otherwise keeps one timer for it, which fires no later than its next expiry."""
+        if not partition.entries:
             self._cancel_timer(namespace)
-            self._shelves.pop(namespace, None)
+            self._partitions.pop(namespace, None)
             return
-        self._shelves[namespace] = shelf
-        due = shelf.next_due_ms
+        self._partitions[namespace] = partition
+        due = partition.next_due_ms
         if namespace not in self._timers or due < self._timers[namespace][0]:
             self._cancel_timer(namespace)
             delay = (due - now_ms(self._clock)) / 1000
@@ -263,11 +284,11 @@ class MemoryStore:
 
     def _expire(self, namespace: str) -> None:
         del self._timers[namespace]
-        shelf = self._shelves[namespace]
-        self._used -= shelf.cost
-        shelf.expire(now_ms(self._clock))
-        self._used += shelf.cost
-        self._watch(namespace, shelf)
+        partition = self._partitions[namespace]
+        self._used -= partition.cost
+        partition.expire(now_ms(self._clock))
+        self._used += partition.cost
+        self._schedule_expiry(namespace, partition)
 
     def _cancel_timer(self, namespace: str) -> None:
         if namespace in self._timers:

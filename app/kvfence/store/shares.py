@@ -10,9 +10,9 @@ from typing import NamedTuple
 from kvfence.policy.models import CachePolicy
 
 ENTRY_COST = 1024
-"""An entry's id, record and places in the indexes, with those of a note, in either store."""
+"""Bytes of overhead per entry, in either store: its id, metadata and index entries, and those of its vector record."""
 TENANT_COST = 8192
-"""A tenant's indexes, timer, counts and limits."""
+"""Bytes of overhead per tenant: its indexes, timer, counts and limits."""
 
 
 def cost_of(entries: int, size: int) -> int:
@@ -29,7 +29,7 @@ class Share(NamedTuple):
     even: int
     """What each tenant can hold, whatever the others do."""
     lending_limit: int
-    """A tenant can hold more than that while the whole store holds less than this."""
+    """A tenant can hold more than `even` while the whole store holds less than this."""
 
     def allowance(self, held: int, used: int) -> int:
         """The most that a tenant may hold after a write, given what it and the whole store hold now."""
@@ -60,7 +60,7 @@ class Quotas:
         return self._share
 
     def _divide(self, capacity: int) -> Share:
-        """What a small quota leaves of its share goes to the other tenants."""
+        """A tenant whose quota is below the even share leaves the difference to the other tenants."""
         costs = sorted(self._tenants_by_cost.items())
         if sum(cost * count for cost, count in costs) <= capacity:
             return Share(capacity, capacity, capacity)

@@ -1,1 +1,1 @@
-"""What the operator is told: logs, the audit record, metrics, traces and alerts."""
+"""Logs, the audit log, metrics, traces and alerts."""

@@ -44,7 +44,7 @@ class _Group:
 
 
 class Alerts:
-    """One message per kind and subject, then none for a while. What happens meanwhile is summed up in the next."""
+    """Sends at most one message per kind and subject in `QUIET_SECONDS`. Alerts in between are summed in the next."""
 
     def __init__(self, webhook_url: Callable[[], str | None], log: Log) -> None:
         self._webhook_url = webhook_url
@@ -57,7 +57,7 @@ class Alerts:
         self._sender = threading.Thread(target=self._run, name="kvfence-alerts", daemon=True)
         self._sender.start()
 
-    def note(self, kind: Alert, subject: str, details: Iterable[str] = (), request_id: str | None = None) -> None:
+    def add(self, kind: Alert, subject: str, details: Iterable[str] = (), request_id: str | None = None) -> None:
         if self._webhook_url() is None:
             return
         with self._lock:

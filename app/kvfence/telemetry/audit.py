@@ -12,7 +12,6 @@ from pathlib import Path
 import orjson
 import structlog
 
-from kvfence.protocol.api import Usage
 from kvfence.sanitize.sanitizer import Finding
 from kvfence.telemetry.logs import Log
 from kvfence.telemetry.sink import LineSink
@@ -24,22 +23,23 @@ CLIENT_LEFT = 499
 
 
 @dataclass(slots=True)
-class Measures:
-    """What metrics and traces want of a request beyond its record. Moments are `perf_counter`'s."""
+class Measurements:
+    """Per-request data for metrics and traces that is not in the audit log. Timestamps are from `perf_counter`."""
 
     started: float = field(default_factory=time.perf_counter)
     first_event: float | None = None
     queue_wait: float | None = None
-    elsewhere: float = 0
+    waiting_seconds: float = 0
     """Seconds spent waiting for the client, an identical request, the queue and the engine."""
     forwarded: tuple[float, float] | None = None
     evicted: int = 0
+    met_broken_seal: bool = False
     traceparent: str = ""
 
 
 @dataclass
 class AuditRecord:
-    """Filled in as a request passes each step."""
+    """The server fills in who asked and how it ended, and `StepResults.add_to` the rest."""
 
     request_id: str = field(default_factory=lambda: "req_" + secrets.token_hex(12))
     client_request_id: str | None = None
@@ -62,10 +62,7 @@ class AuditRecord:
     cached_tokens: int | None = None
     estimated: bool = False
     policy: str | None = None
-    measures: Measures = field(default_factory=Measures)
-
-    def note_usage(self, usage: Usage) -> None:
-        self.prompt_tokens, self.completion_tokens, self.cached_tokens, self.estimated = usage
+    measurements: Measurements = field(default_factory=Measurements)
 
 
 class AuditLog:
@@ -82,7 +79,7 @@ class AuditLog:
 
     def request(self, record: AuditRecord) -> None:
         fields = {**vars(record), "findings": record.findings[:MAX_FINDINGS]}
-        fields["duration_ms"] = round((time.perf_counter() - fields.pop("measures").started) * 1000, 2)
+        fields["duration_ms"] = round((time.perf_counter() - fields.pop("measurements").started) * 1000, 2)
         self.event("request", **fields)
 
     def event(self, name: str, /, **fields: object) -> None:

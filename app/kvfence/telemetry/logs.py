@@ -68,6 +68,6 @@ def open_log() -> Log:
 
 
 def describe_crash(error: BaseException) -> dict[str, object]:
-    """Where it happened, without the exception's message, which could quote a prompt."""
+    """Returns the error's type and stack, without its message, which could quote a prompt."""
     frames = [f"{frame.filename}:{frame.lineno} {frame.name}" for frame in traceback.extract_tb(error.__traceback__)]
     return {"error": type(error).__name__, "stack": frames}

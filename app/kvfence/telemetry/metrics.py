@@ -1,4 +1,4 @@
-"""Prometheus metrics. Every label's values come from the policy or the source, so no client can mint one."""
+"""Prometheus metrics. Every label's values come from the policy or the source, so no client can add a series."""
 
 import os
 import time
@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from kvfence.telemetry.audit import AuditRecord
 
 WORKERS_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
-"""Where workers keep their figures, so that any one of them can report the sum."""
+"""The environment variable for the folder in which workers share their metrics, so that any can report the sum."""
 
 _WAITS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _OVERHEADS = (0.00025, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5)
@@ -62,23 +62,25 @@ class Metrics:
             self._tokens(tenant, "completion").inc(completion)
             if record.cached_tokens is not None:
                 self._tokens(tenant, "cached").inc(record.cached_tokens)
-        if record.measures.evicted:
-            self._evictions(tenant).inc(record.measures.evicted)
+        if record.measurements.evicted:
+            self._evictions(tenant).inc(record.measurements.evicted)
 
     def _time(self, record: AuditRecord) -> None:
-        measures = record.measures
-        if measures.queue_wait is not None:
-            self._queue_wait(record.upstream).observe(measures.queue_wait)
-        if measures.first_event is not None:
-            self._first_token(record.upstream).observe(measures.first_event - measures.started)
+        measurements = record.measurements
+        if measurements.queue_wait is not None:
+            self._queue_wait(record.upstream).observe(measurements.queue_wait)
+        if measurements.first_event is not None:
+            self._first_token(record.upstream).observe(measurements.first_event - measurements.started)
         if record.status == 200:
-            self._overhead(record.cache).observe(time.perf_counter() - measures.started - measures.elsewhere)
+            self._overhead(record.cache).observe(
+                time.perf_counter() - measurements.started - measurements.waiting_seconds
+            )
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"kvfence_{name}", meaning, labels, registry=self._registry)
 
     def _counters(self, name: str, meaning: str, *labels: str) -> Callable[..., Counter]:
-        """Gives the series for the labels' values, and remembers it: finding one costs more than adding to it."""
+        """Returns a cached lookup of a series by its label values, since a lookup costs more than an increment."""
         return cache(self._counter(name, meaning, *labels).labels)
 
     def _histograms(self, name: str, meaning: str, buckets: Iterable[float], *labels: str) -> Callable[..., Histogram]:

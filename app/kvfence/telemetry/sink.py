@@ -29,7 +29,7 @@ class LineWriter:
         self._max_backlog = max_backlog
         self._close_seconds = close_seconds
         self._on_written = on_written
-        # One buffer costs what its lines measure, whereas a line from orjson keeps the larger buffer it was built in.
+        # Lines are copied into one buffer, since each line from orjson keeps the larger allocation it was built in.
         self._queued = bytearray()
         self._backlog = 0
         # A signal handler or a finalizer may log while its thread holds the lock.
@@ -116,7 +116,7 @@ class LineSink(LineWriter):
         super().__init__(descriptor, MAX_BACKLOG_BYTES, _CLOSE_SECONDS, self._recover)
 
     def msg(self, line: bytes) -> None:
-        """This is the name that structlog calls."""
+        """structlog calls this method to write a line."""
         self.write(line)
 
     def _open(self) -> int:

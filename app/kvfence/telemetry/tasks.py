@@ -1,4 +1,4 @@
-"""Background tasks that outlive a crash."""
+"""Background tasks that are restarted after a crash."""
 
 import asyncio
 import contextvars

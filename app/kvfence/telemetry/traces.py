@@ -42,31 +42,35 @@ class Traces:
         try:
             return cls()
         except ImportError:
-            # Not a fault: a platform may set the variable for every pod.
+            # This is only a warning, since a platform may set the variable for every pod.
             log.warning("traces_off", fix="in kvfence's checkout, run: pip install '.[otel]'")
             return None
 
     def add(self, record: AuditRecord) -> None:
-        measures, api = record.measures, self._api
+        measurements, api = record.measurements, self._api
         epoch = time.time() - time.perf_counter()
 
         def at(moment: float) -> int:
             return int((epoch + moment) * 1e9)
 
-        parent = self._propagator.extract({"traceparent": measures.traceparent})
+        parent = self._propagator.extract({"traceparent": measurements.traceparent})
         attributes: dict[str, Any] = {
             key: value for name, key in _ATTRIBUTES.items() if (value := getattr(record, name))
         }
         span = self._tracer.start_span(
-            record.route or "unknown route", parent, api.SpanKind.SERVER, attributes, start_time=at(measures.started)
+            record.route or "unknown route",
+            parent,
+            api.SpanKind.SERVER,
+            attributes,
+            start_time=at(measurements.started),
         )
         if record.status >= 500:
             span.set_status(api.StatusCode.ERROR)
-        if measures.forwarded:
-            left, back = map(at, measures.forwarded)
+        if measurements.forwarded:
+            start, end = map(at, measurements.forwarded)
             self._tracer.start_span(
-                "upstream", api.set_span_in_context(span), api.SpanKind.CLIENT, start_time=left
-            ).end(back)
+                "upstream", api.set_span_in_context(span), api.SpanKind.CLIENT, start_time=start
+            ).end(end)
         span.end()
 
     def close(self) -> None:

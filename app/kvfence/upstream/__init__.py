@@ -1,1 +1,1 @@
-"""Calls to inference engines, each fenced to its tenant."""
+"""Calls to inference engines, and the isolation of tenants in those engines' caches."""

@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
+from kvfence.apis.content import Json
+from kvfence.auth.tenant import Tenant
 from kvfence.errors import UpstreamError
-from kvfence.protocol.reading import Json
-from kvfence.tenancy.tenant import Tenant
 from kvfence.upstream.client import UpstreamClient, invalid_reply
 from kvfence.upstream.routing import Router, Upstream, replica_urls
 
 LIST_SECONDS = 10
 CACHED_SECONDS = 5
-# Engines also list such things as the path of the weights.
+# Other fields are withheld from tenants, since engines also list such things as the path of the weights.
 _PUBLIC_FIELDS = ("id", "object", "created", "owned_by", "max_model_len")
 
 
@@ -33,7 +33,7 @@ async def models_at(client: UpstreamClient, upstream: Upstream, url: str) -> lis
 
 
 async def models_everywhere(client: UpstreamClient, upstream: Upstream) -> list[Json]:
-    """Those of every replica that answers. An engine that is up but has no list has none."""
+    """Returns the models of every replica that answers. An engine that is up but cannot list models adds none."""
 
     async def listing(url: str) -> list[Json] | UpstreamError:
         try:
@@ -55,7 +55,7 @@ def is_adapter(model: Json) -> bool:
 
 
 async def model_names_at(client: UpstreamClient, upstream: Upstream, url: str) -> list[str]:
-    """Those that the policy sends there. For an engine that is up but has no list, those that the policy spells out."""
+    """Returns the listed models that this upstream serves or, if the engine has no list, those named in the policy."""
     try:
         return [model["id"] for model in await models_at(client, upstream, url) if upstream.serves(model["id"])]
     except UpstreamError as error:

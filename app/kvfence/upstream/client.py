@@ -7,16 +7,16 @@ from functools import lru_cache
 
 import httpx
 
+from kvfence.apis.content import Json
+from kvfence.apis.json_pieces import load_reply
 from kvfence.errors import UpstreamError
-from kvfence.patience import Patience
-from kvfence.protocol.json_pieces import load_reply
-from kvfence.protocol.reading import Json
+from kvfence.resources.timeout import ReusableTimeout
 from kvfence.upstream.refusals import fault_in_reply, refusal
 from kvfence.upstream.routing import Upstream
 from kvfence.upstream.transport import TlsError
 
 MAX_REPLY_BYTES = 64 * 2**20
-"""For the gateway's own questions. A tenant's reply is bounded by the memory budget."""
+"""The limit for replies to the gateway's own calls. A tenant's reply is bounded by the memory budget."""
 # A validation error may quote the whole request, more than once, and only its start is passed on.
 _MAX_ERROR_BYTES = 256 * 2**10
 _DRAIN_SECONDS = 0.05
@@ -29,7 +29,7 @@ def invalid_reply() -> UpstreamError:
 
 
 class ShapeChecked:
-    """A description reads replies as if they had its API's shape. One that has not is the upstream's fault."""
+    """Turns the errors raised while reading a reply of the wrong shape into an `upstream_invalid` error."""
 
     def __enter__(self) -> None:
         pass
@@ -41,7 +41,7 @@ class ShapeChecked:
 
 @contextmanager
 def suppress_lasting_errors() -> Iterator[None]:
-    """For a question that not every engine can answer. An error that may soon be gone is still raised."""
+    """Suppresses upstream errors other than transient ones, around a call that not every engine supports."""
     try:
         yield
     except UpstreamError as error:
@@ -63,11 +63,11 @@ def _translated(error: Exception) -> UpstreamError:
     )
 
 
-class Reply:
+class UpstreamReply:
     def __init__(
         self,
         response: httpx.Response,
-        patience: Patience,
+        timeout: ReusableTimeout,
         first_seconds: float,
         idle_seconds: float,
         secrets: Sequence[str],
@@ -75,17 +75,17 @@ class Reply:
         self.is_stream = response.headers.get("content-type", "").lower().startswith("text/event-stream")
         self.declared_bytes = int(response.headers.get("content-length", 0))
         self.secrets = secrets
-        # Nothing compressed was asked for, so the decoders, at two generators a chunk, are seldom needed.
+        # Compression is not requested, so httpx's decoders, which cost two generators a chunk, are usually skipped.
         assert isinstance(response.stream, httpx.AsyncByteStream)
         self._chunks = response.aiter_bytes() if "content-encoding" in response.headers else aiter(response.stream)
-        self._patience = patience
+        self._timeout = timeout
         self._next_seconds, self._idle_seconds = first_seconds, idle_seconds
 
     async def next_chunk(self) -> bytes:
-        """Empty at the end. Time spent between calls, waiting for a slow client, is not held against the upstream."""
+        """Returns b"" at the end. Time between calls, spent waiting for a slow client, is not part of the timeout."""
         seconds, self._next_seconds = self._next_seconds, self._idle_seconds
         try:
-            with self._patience.within(seconds):
+            with self._timeout.within(seconds):
                 return await anext(self._chunks, b"")
         except _FAILURES as error:
             raise _translated(error) from None
@@ -132,7 +132,7 @@ class UpstreamClient:
         secrets: Sequence[str] = (),
         headers: Mapping[str, str] | None = None,
         only_once: bool = False,
-    ) -> AsyncIterator[Reply]:
+    ) -> AsyncIterator[UpstreamReply]:
         """Yields a successful reply. Leaving early closes the connection, which makes the engine stop.
 
         `only_once` is for a request that may have been sent before.
@@ -142,15 +142,15 @@ class UpstreamClient:
         deadline = time.monotonic() + timeouts.first_byte_seconds
         request = _request(upstream, self._parsed(url), payload, headers or {})
         request.extensions["only_once"] = only_once
-        with closing(Patience()) as patience:
+        with closing(ReusableTimeout()) as timeout:
             try:
-                with patience.within(timeouts.first_byte_seconds):
+                with timeout.within(timeouts.first_byte_seconds):
                     response = await self._transport.handle_async_request(request)
             except _FAILURES as error:
                 raise _translated(error) from None
             del payload, request  # A stream may last for minutes, and nothing needs these again.
             try:
-                reply = Reply(response, patience, deadline - time.monotonic(), timeouts.idle_seconds, secrets)
+                reply = UpstreamReply(response, timeout, deadline - time.monotonic(), timeouts.idle_seconds, secrets)
                 if response.status_code != 200:
                     raise refusal(response.status_code, response.headers, await reply.read(_MAX_ERROR_BYTES), secrets)
                 yield reply

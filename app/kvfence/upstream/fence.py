@@ -1,4 +1,4 @@
-"""Keeps a tenant's prompt from meeting anyone else's in the engine's caches."""
+"""Keeps each tenant's prompts apart from other tenants' in the engine's caches."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,17 +6,17 @@ from typing import Self
 
 import orjson
 
+from kvfence.apis.call import ApiCall
+from kvfence.apis.content import Json
+from kvfence.apis.engines import Engine, Fence
+from kvfence.auth.keys import mac
 from kvfence.errors import BadRequestError
-from kvfence.protocol.call import Call
-from kvfence.protocol.engines import Engine, Fence
-from kvfence.protocol.reading import Json
-from kvfence.tenancy.keys import mac
 from kvfence.upstream.media import name_media
 
 
 @dataclass(slots=True)
-class Fenced:
-    """A request as the upstream gets it."""
+class IsolatedRequest:
+    """A fenced request, as it is sent to the upstream."""
 
     route: str
     body: Json
@@ -32,10 +32,10 @@ class Fenced:
         return replace(self, body=body, payload=orjson.dumps(body))
 
 
-def fence(call: Call, wanted: Sequence[int], engine: Engine, salt: str, marked: bool) -> Fenced:
+def fence(call: ApiCall, wanted: Sequence[int], engine: Engine, salt: str, marked: bool) -> IsolatedRequest:
     """Applies the engine's own fence, if it has one on this route, and a marker too if asked."""
     if engine.takes_media_ids:
-        name_media(call.reading.media, salt)
+        name_media(call.content.media, salt)
     body, secrets, headers = call.api.outbound(call.body, wanted), [salt, *call.added_text], call.headers
     match engine.fence_for(call.api.fenced_as):
         case Fence.SALT:
@@ -50,10 +50,10 @@ def fence(call: Call, wanted: Sequence[int], engine: Engine, salt: str, marked: 
         call.api.mark(body, f"[{marker}]\n")
     if engine.routing_field and call.api.generates:
         body[engine.routing_field] = _derived(salt, b"routing")
-    return Fenced(call.api.route, body, orjson.dumps(body), secrets, headers)
+    return IsolatedRequest(call.api.route, body, orjson.dumps(body), secrets, headers)
 
 
-def why_no_marker_fits(call: Call) -> str | None:
+def why_no_marker_fits(call: ApiCall) -> str | None:
     if call.api.verbatim:
         return "A marker would change this result."
     try:

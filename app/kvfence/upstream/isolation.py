@@ -1,4 +1,4 @@
-"""Decides how one request is fenced on one replica, by what its canary has proven."""
+"""The isolate step: decides how one request is fenced on one replica, by what its canary has proven."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -7,108 +7,106 @@ from typing import NamedTuple
 
 import orjson
 
+from kvfence.apis.call import ApiCall
+from kvfence.apis.content import MediaKind, RequestContent
+from kvfence.apis.engines import Fence
+from kvfence.auth.keys import mac
 from kvfence.errors import BadRequestError
-from kvfence.protocol.call import Call
-from kvfence.protocol.engines import Fence
-from kvfence.protocol.reading import MediaKind, Reading
-from kvfence.tenancy.keys import mac
-from kvfence.upstream.canary.clock import MAX_PODS
+from kvfence.upstream.attempt import Attempt
+from kvfence.upstream.canary.monitor import FIRST_API, CanaryMonitor
+from kvfence.upstream.canary.timing import MAX_PODS
 from kvfence.upstream.canary.verdict import Channel, State
-from kvfence.upstream.client import UpstreamClient
-from kvfence.upstream.fence import Fenced, fence, why_no_marker_fits
+from kvfence.upstream.fence import IsolatedRequest, fence, why_no_marker_fits
 from kvfence.upstream.grammars import hold_seconds
 from kvfence.upstream.media import needs_id
-from kvfence.upstream.replicas import Replica
 from kvfence.upstream.routing import Upstream
-from kvfence.upstream.watch import FIRST_API, Watch
 
 _CALLS_PER_POD = 3
 
 
-async def _at_once(work: Callable[[], Fenced]) -> Fenced:
+async def _run_inline(work: Callable[[], IsolatedRequest]) -> IsolatedRequest:
     return work()
 
 
-class Outbound(NamedTuple):
-    """What a scope wants of an upstream."""
+class OutboundRequest(NamedTuple):
+    """A request for an upstream, before it is fenced for a particular replica."""
 
-    call: Call
+    call: ApiCall
     wanted: Sequence[int]
-    """The units that are not cached."""
+    """The indexes of the call's units that are not cached."""
     tenant: str
     salt: str
-    signed: Callable[[Fenced, Upstream], Fenced] = lambda fenced, upstream: fenced
-    offload: Callable[[Callable[[], Fenced]], Awaitable[Fenced]] = _at_once
-    """Runs work that takes as long as the request is large."""
-    on_send: Callable[[], None] = lambda: None
-    on_release: Callable[[int], None] = lambda payload_bytes: None
-    """Told that the parsed conversation has been freed, and how much of the payload is still held."""
+    signed: Callable[[IsolatedRequest, Upstream], IsolatedRequest] = lambda isolated, upstream: isolated
+    offload: Callable[[Callable[[], IsolatedRequest]], Awaitable[IsolatedRequest]] = _run_inline
+    """Runs work whose cost grows with the size of the request."""
 
 
-class _Hold(NamedTuple):
+class _GrammarDelay(NamedTuple):
     seconds: float
     pods: int
 
 
-async def isolate(client: UpstreamClient, upstream: Upstream, replica: Replica, outbound: Outbound) -> Fenced:
-    """Raises if the request cannot be fenced there."""
-    call, watch = outbound.call, replica.watch
+async def isolate(attempt: Attempt, outbound: OutboundRequest) -> IsolatedRequest:
+    """Raises if the request cannot be fenced on this attempt's replica."""
+    call, upstream, monitor = outbound.call, attempt.upstream, attempt.replica.monitor
     marked = upstream.engine.fence_for(call.api.fenced_as) is Fence.MARKER
 
-    def fenced(call: Call, wanted: Sequence[int]) -> Fenced:
+    def isolated(call: ApiCall, wanted: Sequence[int]) -> IsolatedRequest:
         return outbound.signed(fence(call, wanted, upstream.engine, outbound.salt, marked), upstream)
 
-    if watch:
-        marked = await _needs_marker(watch, call, marked)
-        await _require_fenced_media(watch, upstream, call)
-        if (request := call.api.grammar_request(call.body)) and (hold := await _grammar_hold(watch, call)):
-            compiling = fenced(replace(call, body=request, reading=Reading()), [0])
+    if monitor:
+        marked = await _needs_marker(monitor, call, marked)
+        await _require_fenced_media(monitor, upstream, call)
+        if (request := call.api.grammar_request(call.body)) and (hold := await _grammar_hold(monitor, call)):
+            compiling = isolated(replace(call, body=request, content=RequestContent()), [0])
             digest = mac(outbound.salt.encode(), call.api.route.encode(), orjson.dumps(request))
-            await watch.grammars.warm(
-                outbound.tenant, digest, lambda: _compile(client, upstream, replica, compiling, hold.pods), hold.seconds
+            await monitor.grammars.warm(
+                outbound.tenant, digest, lambda: _compile(attempt, compiling, hold.pods), hold.seconds
             )
-    return await outbound.offload(lambda: fenced(call, outbound.wanted))
+    return await outbound.offload(lambda: isolated(call, outbound.wanted))
 
 
-async def _needs_marker(watch: Watch, call: Call, is_the_only_fence: bool) -> bool:
-    await watch.require_allowed(call.model, call.api)
-    is_proven = watch.verdict(call.model, call.api).state is State.ISOLATED
+async def _needs_marker(monitor: CanaryMonitor, call: ApiCall, is_the_only_fence: bool) -> bool:
+    await monitor.require_allowed(call.model, call.api)
+    is_proven = monitor.verdict(call.model, call.api).state is State.ISOLATED
     if is_proven and not is_the_only_fence:
         return False
     if (obstacle := why_no_marker_fits(call)) is None:
         return True
     if call.api.fills_cache:
-        # The check of a route that never takes a marker has gone by the clock already.
+        # On a route that never takes a marker, the prefix check already falls back on timing.
         channel = Channel.PREFIX if call.api.verbatim else Channel.UNMARKED
-        await watch.require_isolated(call.model, call.api, channel, obstacle)
+        await monitor.require_isolated(call.model, call.api, channel, obstacle)
     return False
 
 
-async def _require_fenced_media(watch: Watch, upstream: Upstream, call: Call) -> None:
-    for item in call.reading.media:
-        if needs_id(item) and not (item.part is not None and watch.keeps_media_ids(call.api)):
+async def _require_fenced_media(monitor: CanaryMonitor, upstream: Upstream, call: ApiCall) -> None:
+    for item in call.content.media:
+        if needs_id(item) and not (item.part is not None and monitor.keeps_media_ids(call.api)):
             path, remedy = item.source.path, "Send an image as Base64, or ask the operator for a dedicated upstream."
             message = f"'{path}' cannot be kept apart from other tenants' media on this route and upstream. {remedy}"
             raise BadRequestError("media_unfenced", message, path)
-    has_images = any(item.kind is MediaKind.IMAGE and not item.fetched for item in call.reading.media)
+    has_images = any(item.kind is MediaKind.IMAGE and not item.fetched for item in call.content.media)
     if has_images and not upstream.engine.hashes_image_files:
-        await watch.require_isolated(call.model, FIRST_API, Channel.MEDIA, "The request holds an image.")
+        await monitor.require_isolated(call.model, FIRST_API, Channel.MEDIA, "The request holds an image.")
 
 
-async def _grammar_hold(watch: Watch, call: Call) -> _Hold | None:
-    """It applies until the canary has shown that nothing is shared, so that verdict is awaited only to count pods."""
-    verdict = watch.verdict(call.model, FIRST_API, Channel.GRAMMAR)
-    if not (pods := watch.verdict(call.model, call.api).pods):
-        verdict = await watch.first_verdict(call.model, FIRST_API, Channel.GRAMMAR)
+async def _grammar_hold(monitor: CanaryMonitor, call: ApiCall) -> _GrammarDelay | None:
+    """Returns the delay, or None if grammars are proven isolated. Waits for that verdict only to count the pods."""
+    verdict = monitor.verdict(call.model, FIRST_API, Channel.GRAMMAR)
+    if not (pods := monitor.verdict(call.model, call.api).pods):
+        verdict = await monitor.first_verdict(call.model, FIRST_API, Channel.GRAMMAR)
     if verdict.state is State.ISOLATED:
         return None
-    return _Hold(hold_seconds(verdict.seconds), pods or verdict.pods or MAX_PODS)
+    return _GrammarDelay(hold_seconds(verdict.seconds), pods or verdict.pods or MAX_PODS)
 
 
-async def _compile(client: UpstreamClient, upstream: Upstream, replica: Replica, fenced: Fenced, pods: int) -> None:
+async def _compile(attempt: Attempt, isolated: IsolatedRequest, pods: int) -> None:
     async def once() -> None:
-        url = replica.url + fenced.route
-        async with client.open(upstream, url, fenced.payload, fenced.secrets, fenced.headers) as reply:
+        url = attempt.replica.url + isolated.route
+        async with attempt.client.open(
+            attempt.upstream, url, isolated.payload, isolated.secrets, isolated.headers
+        ) as reply:
             await reply.json()
 
     # Each pod has a cache of its own, and the real call may go to any.

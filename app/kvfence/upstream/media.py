@@ -10,22 +10,25 @@ import zlib
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
+from kvfence.apis.content import Media, MediaKind
+from kvfence.auth.keys import mac
 from kvfence.errors import BadRequestError
-from kvfence.protocol.reading import Media, MediaKind
-from kvfence.tenancy.keys import mac
+from kvfence.policy.values import matches_any
 
-_IMAGE_ID_TAG, _MEANINGLESS_TAG = 0x800D, 0x800E
+_IMAGE_ID_TAG, _UNUSED_TAG = 0x800D, 0x800E
 _EXIF = re.compile(rb"(?:\A|Exif\0\0|eXIf|EXIF....)(II\*\0|MM\0\*)", re.DOTALL)
 _MAX_EXIF_BLOCKS, _MAX_EXIF_TAGS = 8, 1024
 _NOT_BASE64 = bytes(set(range(256)) - set((string.ascii_letters + string.digits + "+/").encode()))
-# An image is worked on a window at a time, since each call keeps every other thread waiting.
+# An image is processed a window at a time, since each call holds the GIL.
 _WINDOW, _LONGEST_EXIF_MARK = 3 * 2**15, 12
+# Stricter than any URL parser, so that the engine's cannot read another host out of it.
+_PLAIN_URL = re.compile(r"https?://([a-z0-9.-]+|\[[0-9a-f:]+\])(?::\d{1,5})?(?:[/?]|\Z)", re.IGNORECASE | re.ASCII)
 
 
 def name_media(media: Sequence[Media], salt: str) -> None:
     for item in media:
         if item.part is not None:
-            # What is behind a URL can change, so it is never the same twice.
+            # The content at a URL can change, so fetched media gets a random id.
             content = os.urandom(16) if item.fetched else item.source.read().encode()
             item.part["uuid"] = mac(salt.encode(), b"media", content)[:16].hex()
 
@@ -39,14 +42,14 @@ def tag_images(media: Sequence[Media], salt: str) -> None:
                 path = item.source.path
                 raise BadRequestError("invalid_value", f"'{path}' must hold an image in Base64.", path)
             _hide_image_ids(image)
-            # It is framed as a padding box, for AVIF and HEIF, whose decoders read on to the end.
+            # The secret is framed as a padding box, since AVIF and HEIF decoders read on to the end.
             image += struct.pack(">I4s", 24, b"free") + mac(salt.encode(), b"image")[:16]
             starts = range(0, len(image), _WINDOW)
             item.source.write("".join([head, *(base64.b64encode(image[at : at + _WINDOW]).decode() for at in starts)]))
 
 
 def _decoded(source: str) -> tuple[str, bytearray]:
-    """What comes before the Base64, and the image, which is empty if it cannot be read."""
+    """Returns the text before the Base64, and the image, which is empty if it cannot be decoded."""
     start, image, rest = source.rfind(",") + 1, bytearray(), b""
     try:
         for at in range(start, len(source), _WINDOW):
@@ -61,7 +64,7 @@ def _decoded(source: str) -> tuple[str, bytearray]:
 
 
 def needs_id(item: Media) -> bool:
-    """Whether only its id can fence it. Audio and video are hashed once decoded, and a URL's bytes never pass here."""
+    """Whether only an id can fence the item. Audio and video are hashed once decoded, and the engine fetches URLs."""
     return item.kind is not MediaKind.FILE and (item.fetched or item.kind is not MediaKind.IMAGE)
 
 
@@ -73,16 +76,27 @@ def _exif_blocks(image: bytearray) -> Iterator[re.Match[bytes]]:
 
 
 def _hide_image_ids(image: bytearray) -> None:
-    """vLLM may take EXIF's image id in place of the hash, so that tag gets a number that means nothing."""
+    """Renumbers EXIF's ImageID tag to an unused one, since vLLM may use that id in place of the image's hash."""
     for block in list(islice(_exif_blocks(image), _MAX_EXIF_BLOCKS)):
         start, order = block.start(1), "<" if block[1].startswith(b"II") else ">"
         try:
             directory = start + struct.unpack_from(order + "I", image, start + 4)[0]
             for number in range(min(struct.unpack_from(order + "H", image, directory)[0], _MAX_EXIF_TAGS)):
                 if struct.unpack_from(order + "H", image, at := directory + 2 + 12 * number)[0] == _IMAGE_ID_TAG:
-                    struct.pack_into(order + "H", image, at, _MEANINGLESS_TAG)
+                    struct.pack_into(order + "H", image, at, _UNUSED_TAG)
             if image.startswith(b"\x89PNG") and block[0].startswith(b"eXIf"):
                 end = start + struct.unpack_from(">I", image, start - 8)[0]
                 struct.pack_into(">I", image, end, zlib.crc32(image[start - 4 : end]))
         except struct.error:
             continue  # It only looked like EXIF.
+
+
+def require_allowed_hosts(media: Sequence[Media], hosts: Sequence[str]) -> None:
+    for item in media:
+        if not item.fetched:
+            continue
+        url = _PLAIN_URL.match(item.source.read())
+        if not (url and matches_any(url[1].lower().strip("[]"), hosts)):
+            path = item.source.path
+            message = f"'{path}' is not on a host in this tenant's media_hosts. Send the media as a data: URL."
+            raise BadRequestError("media_host_refused", message, path)

@@ -8,7 +8,7 @@ import orjson
 from kvfence.errors import UpstreamError
 
 MAX_MESSAGE_CHARS = 8192
-_TELLING_LENGTH = 16
+_FRAGMENT_CHARS = 16
 _RETRY_AFTER = re.compile(r"[0-9]{1,10}|[A-Za-z]{3}, [0-9]{2} [A-Za-z]{3} [0-9]{4} [0-9:]{8} GMT")
 _ESCAPES_AND_PUNCTUATION = re.compile(r"\\+(?:[nrt]|u[0-9a-f]{4}|x[0-9a-f]{2})|[\W_]")
 
@@ -38,7 +38,7 @@ def _report(raw: bytes) -> object:
 
 
 def fault_in_reply(report: object, secrets: Sequence[str]) -> UpstreamError:
-    """For an error that came with status 200, as one in the middle of a stream does."""
+    """Translates an error that came with status 200, such as one in the middle of a stream."""
     details = _details(report)
     status = details.get("code")
     if isinstance(status, int) and status in (400, 404, 413, 422, 429):
@@ -83,12 +83,12 @@ def redact(message: str, secrets: Sequence[str]) -> str:
             message = message.replace(form, "[redacted]")
     message = message[:MAX_MESSAGE_CHARS]
     # Validators shorten and re-escape what they quote, so a part of a secret may be left.
-    quoted = _stretches(message)
-    if any(not quoted.isdisjoint(_stretches(secret)) for secret in secrets):
+    quoted = _fragments(message)
+    if any(not quoted.isdisjoint(_fragments(secret)) for secret in secrets):
         return "The upstream refused the request. Its reason is withheld, since it quotes text that the gateway added."
     return message
 
 
-def _stretches(text: str) -> set[str]:
+def _fragments(text: str) -> set[str]:
     letters = _ESCAPES_AND_PUNCTUATION.sub("", text)
-    return {letters[start : start + _TELLING_LENGTH] for start in range(len(letters) - _TELLING_LENGTH + 1)}
+    return {letters[start : start + _FRAGMENT_CHARS] for start in range(len(letters) - _FRAGMENT_CHARS + 1)}

@@ -1,4 +1,4 @@
-"""One upstream's replicas: who they are, and the order in which a conversation tries them."""
+"""One upstream's replicas, and the order in which a conversation tries them."""
 
 import asyncio
 import hashlib
@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from kvfence.protocol.call import Call
+from kvfence.apis.call import ApiCall
 from kvfence.telemetry.logs import Log
 from kvfence.telemetry.tasks import start_supervised
+from kvfence.upstream.canary.monitor import CanaryMonitor
+from kvfence.upstream.canary.verdict import Channel
+from kvfence.upstream.discovery import EngineDiscovery
 from kvfence.upstream.routing import Upstream, replica_urls
-from kvfence.upstream.survey import Survey
-from kvfence.upstream.watch import Watch
 
 STATES = ("leaking", "down", "unverified", "isolated", "unchecked")
 """A replica is in the first of these that applies to it."""
@@ -24,7 +25,7 @@ _OVERLOAD_FACTOR, _OVERLOAD_SLACK = 1.5, 4
 @dataclass
 class Replica:
     url: str
-    watch: Watch | None = None
+    monitor: CanaryMonitor | None = None
     in_flight: int = 0
     down_until: float = 0
 
@@ -34,78 +35,83 @@ class Replica:
 
     @property
     def state(self) -> str:
-        subjects = [one for one in self.watch.subjects.values() if one.speaks_for_replica] if self.watch else []
-        found: set[str] = {one.verdict.state for one in subjects if one.verdict}
-        if self.is_down or (self.watch and self.watch.is_down):
+        targets = [one for one in self.monitor.targets.values() if one.sets_replica_state] if self.monitor else []
+        found: set[str] = {one.verdict.state for one in targets if one.verdict}
+        if self.is_down or (self.monitor and self.monitor.is_down):
             found.add("down")
         return next((state for state in STATES if state in found), "unchecked")
 
-    def note_down(self) -> None:
+    def mark_down(self) -> None:
         self.down_until = time.monotonic() + DOWN_SECONDS
-        if self.watch:
-            self.watch.doubt()
+        if self.monitor:
+            self.monitor.invalidate()
 
 
-class Replicas:
-    def __init__(self, survey: Survey, watch: Callable[[Survey, str], Watch], log: Log) -> None:
+class ReplicaSet:
+    def __init__(
+        self, discovery: EngineDiscovery, monitor: Callable[[EngineDiscovery, str], CanaryMonitor], log: Log
+    ) -> None:
         self.by_url: dict[str, Replica] = {}
-        self._survey = survey
-        self.upstream: Upstream = survey.upstream
+        self._discovery = discovery
+        self.upstream: Upstream = discovery.upstream
         self.looked_up = asyncio.Event()
-        self._watch = watch
+        self._new_monitor = monitor
         self._log = log
         self._resolver: asyncio.Task[None] | None = None
 
-    def follow(self, survey: Survey) -> None:
-        former, upstream = self.upstream, survey.upstream
-        self._survey, self.upstream = survey, upstream
+    def follow(self, discovery: EngineDiscovery) -> None:
+        former, upstream = self.upstream, discovery.upstream
+        self._discovery, self.upstream = discovery, upstream
         if self._resolver:
             self._resolver.cancel()
         if upstream.policy.expand_addresses:
-            # Another name's addresses must not get this one's key while it is looked up.
+            # The old URL's addresses must not be sent the new API key while the new URL is being resolved.
             if former.policy.url != upstream.policy.url:
-                self._become(())
+                self._set_urls(())
                 self.looked_up.clear()
-            self._become(list(self.by_url))
+            self._set_urls(list(self.by_url))
             self._resolver = start_supervised("Resolver", self._keep_resolving, self._log)
         else:
-            self._become(upstream.policy.url)
+            self._set_urls(upstream.policy.url)
             self.looked_up.set()
 
     def stop(self) -> None:
         if self._resolver:
             self._resolver.cancel()
-        self._become(())
+        self._set_urls(())
 
-    def in_order_for(self, call: Call, conversation: Callable[[], bytes]) -> list[Replica]:
-        """By rendezvous hashing, so that every gateway agrees, and a change of replicas moves few conversations."""
+    def in_order_for(self, call: ApiCall, conversation: Callable[[], bytes]) -> list[Replica]:
+        """Orders by rendezvous hashing, so that all gateways agree and a change of replicas moves few conversations."""
         replicas = list(self.by_url.values())
         if len(replicas) < 2:
             return replicas
-        key, busiest = conversation(), sum(one.in_flight for one in replicas) / len(replicas) * _OVERLOAD_FACTOR
+        key, load_limit = conversation(), sum(one.in_flight for one in replicas) / len(replicas) * _OVERLOAD_FACTOR
+        for replica in replicas:
+            if replica.monitor:
+                replica.monitor.watch(call.model, call.api, Channel.PREFIX)
 
         def preference(replica: Replica) -> tuple[bool, bool, bool, bytes]:
-            is_unchecked = replica.watch is not None and not replica.watch.has_verdict(call.model, call.api)
-            is_overloaded = replica.in_flight > busiest + _OVERLOAD_SLACK
+            is_unchecked = replica.monitor is not None and not replica.monitor.has_verdict(call.model, call.api)
+            is_overloaded = replica.in_flight > load_limit + _OVERLOAD_SLACK
             return replica.is_down, is_unchecked, is_overloaded, hashlib.sha256(key + replica.url.encode()).digest()
 
         return sorted(replicas, key=preference)
 
-    def _become(self, urls: Iterable[str]) -> None:
+    def _set_urls(self, urls: Iterable[str]) -> None:
         former, self.by_url = self.by_url, {url: self.by_url.get(url) or Replica(url) for url in urls}
         for url, replica in {**former, **self.by_url}.items():
             if self.upstream.canary and url in self.by_url:
-                replica.watch = replica.watch or self._watch(self._survey, url)
-                replica.watch.follow(self._survey)
-            elif replica.watch:
-                replica.watch.stop()
-                # One that has gone keeps its verdicts, for the requests that have already chosen it.
-                replica.watch = None if url in self.by_url else replica.watch
+                replica.monitor = replica.monitor or self._new_monitor(self._discovery, url)
+                replica.monitor.follow(self._discovery)
+            elif replica.monitor:
+                replica.monitor.stop()
+                # A removed replica keeps its verdicts, for the requests that have already chosen it.
+                replica.monitor = None if url in self.by_url else replica.monitor
 
     async def _keep_resolving(self) -> None:
         while True:
-            # The last addresses stay in use while DNS is away.
+            # The last addresses stay in use while DNS is failing.
             with suppress(OSError):
-                self._become(await replica_urls(self.upstream))
+                self._set_urls(await replica_urls(self.upstream))
             self.looked_up.set()
             await asyncio.sleep(RESOLVE_SECONDS if self.by_url else 1)

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
+from kvfence.apis.engines import AUTO, ENGINES, OPENAI_HOST, Engine
+from kvfence.auth.tenant import Tenant
 from kvfence.errors import ConfigError, RequestError
 from kvfence.policy.models import CanaryPolicy, Policy, UpstreamPolicy
-from kvfence.policy.patterns import matches_any
-from kvfence.protocol.engines import AUTO, ENGINES, OPENAI_HOST, Engine
+from kvfence.policy.values import matches_any
 from kvfence.sanitize.vocabulary import Vocabulary
-from kvfence.tenancy.tenant import Tenant
 from kvfence.upstream.tls import Tls, load_tls
 from kvfence.upstream.vocabularies import Vocabularies
 
@@ -25,11 +25,11 @@ class Upstream:
     tls: Tls | None
     api_key: str | None = field(default=None, repr=False)
     found_engine: str = "generic"
-    """What it has said that it is."""
+    """The engine that discovery has detected."""
 
     @property
     def identity(self) -> tuple[bytes, ...]:
-        """What a cached answer owes to the upstream."""
+        """The upstream's part of a cache key."""
         return self.name.encode(), self.policy.revision.encode()
 
     @property
@@ -44,16 +44,16 @@ class Upstream:
 
     @property
     def canary(self) -> CanaryPolicy | None:
-        """Unless the policy says otherwise, it is off where it would cost money, or where nobody else is served."""
+        """The canary is off by default where it would cost money, or where the upstream serves only one tenant."""
         if "canary" not in self.policy.model_fields_set and (self.engine.paid or self.policy.dedicated_to):
             return None
         return self.policy.canary
 
-    def serves(self, engines_name: str) -> bool:
-        return bool(self.claim_on(engines_name)) or engines_name in self.policy.aliases.values()
+    def serves(self, engine_model: str) -> bool:
+        return bool(self.match_rank(engine_model)) or engine_model in self.policy.aliases.values()
 
-    def claim_on(self, model: str) -> int:
-        """A model's own name or an alias beats a pattern, which beats `*`. Zero: it does not serve the model."""
+    def match_rank(self, model: str) -> int:
+        """Returns 3 for an exact name or alias, 2 for a pattern, 1 for `*`, and 0 if the model is not served here."""
         patterns = self.policy.models
         if model in patterns or model in self.policy.aliases:
             return 3
@@ -91,9 +91,9 @@ class Router:
         return [*self._dedicated.get(tenant.id, ()), *self._dedicated.get(None, ())]
 
     def find(self, tenant: Tenant, model: str) -> Upstream | None:
-        """One that is dedicated to the tenant beats any that is shared."""
+        """An upstream that is dedicated to the tenant beats any shared upstream."""
         own, shared = self._dedicated.get(tenant.id, ()), self._dedicated.get(None, ())
-        return _best_claim(own, model) or _best_claim(shared, model)
+        return _best_match(own, model) or _best_match(shared, model)
 
     def route(self, tenant: Tenant, model: str) -> Upstream:
         tenant.require_model(model)
@@ -103,11 +103,11 @@ class Router:
         return upstream
 
 
-def _best_claim(upstreams: Iterable[Upstream], model: str) -> Upstream | None:
-    best, strongest = None, 0
+def _best_match(upstreams: Iterable[Upstream], model: str) -> Upstream | None:
+    best, best_rank = None, 0
     for upstream in upstreams:
-        if (claim := upstream.claim_on(model)) > strongest:
-            best, strongest = upstream, claim
+        if (rank := upstream.match_rank(model)) > best_rank:
+            best, best_rank = upstream, rank
     return best
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from kvfence.protocol.reading import Json
+from kvfence.apis.content import Json
 from kvfence.sanitize.families import HTML_TAGS, MARKERS, TURN_TOKENS
 from kvfence.sanitize.vocabulary import Vocabulary, estimate_tokens
 from kvfence.upstream.client import ShapeChecked, UpstreamClient, suppress_lasting_errors
@@ -20,7 +20,7 @@ _KNOWN = TURN_TOKENS | MARKERS
 
 
 def _conversations() -> list[Json]:
-    """Between them they reach most of a template. Any but the first may be one that it refuses."""
+    """Returns conversations that together cover most of a chat template. A template may refuse any but the first."""
     question, answer = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "reasoning": "c"}
     call = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": '{"a": "b"}'}}
     tool = {"type": "function", "function": {"name": "f", "description": "d", "parameters": {"type": "object"}}}
@@ -51,7 +51,7 @@ class TokenLearner:
         return tuple(tokens)
 
     async def vocabulary(self, sample: tuple[str, ...]) -> Vocabulary | None:
-        """None if the engine's answers show no turn token at all, which no chat model's would."""
+        """Returns None if the sample shows no turn token, which every chat model's would."""
         typed = await self._token_strings({"prompt": "\n".join(sorted(_KNOWN)), "add_special_tokens": False})
         found = _KNOWN.intersection(typed) | {*filter(_BRACKETED.fullmatch, sample)} | await self._listed()
         keeps_html_whole = "<b>" in found

@@ -11,7 +11,7 @@ from kvfence.policy.models import TlsPolicy
 
 @dataclass(frozen=True, slots=True)
 class Tls:
-    """Two are equal if their files were, so a reload keeps its connections, and a renewed certificate gets new ones."""
+    """Compares by file contents, so that a reload keeps its connections and a renewed certificate gets new ones."""
 
     fingerprint: bytes
     context: ssl.SSLContext = field(compare=False)

@@ -1,4 +1,4 @@
-"""A tokenizer that keeps nothing of one text for the next. Importing it needs the tokenizer or semantic extra."""
+"""A tokenizer that caches nothing between texts. Importing it needs the tokenizer or semantic extra."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path

@@ -16,7 +16,7 @@ KEEP_ALIVE_SECONDS = 4
 CLOSING_RACE_SECONDS = 1
 _READ_BUFFER_BYTES = 16 * 2**10
 _SENT_HEADERS = (("content-type", "application/json"), ("accept-encoding", "identity"), ("user-agent", "kvfence"))
-_READ_HEADERS = ("content-type", "content-encoding", "retry-after")
+_READ_HEADERS = ("content-type", "content-length", "content-encoding", "retry-after")
 _FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError)
 
 
@@ -46,7 +46,7 @@ class PooledTransport(httpx.AsyncBaseTransport):
         headers = [
             (name, value) for name in _READ_HEADERS if (value := response.headers.get(name, "")).isascii() and value
         ]
-        return httpx.Response(response.status, headers=headers, stream=_Body(response))
+        return httpx.Response(response.status, headers=headers, stream=_ResponseStream(response))
 
     async def aclose(self) -> None:
         for pool in self._pools.values():
@@ -73,7 +73,7 @@ class _Pool:
     def __init__(self, tls: Tls | None) -> None:
         self._connector = _Connector(tls)
         self._reusing = _session(self._connector)
-        # When one idle connection has been closed, the others are likely to have been too.
+        # Retries use new connections: when one idle connection has been closed, the others probably have been too.
         self._fresh = _session(aiohttp.TCPConnector(limit=0, force_close=True, ssl=tls.context if tls else True))
 
     async def send(self, request: httpx.Request) -> aiohttp.ClientResponse:
@@ -115,7 +115,7 @@ async def _send(session: aiohttp.ClientSession, request: httpx.Request) -> aioht
     )
 
 
-class _Body(httpx.AsyncByteStream):
+class _ResponseStream(httpx.AsyncByteStream):
     def __init__(self, response: aiohttp.ClientResponse) -> None:
         self._response = response
 

@@ -1,10 +1,36 @@
-"""Loads the tokenizers that the policy names, each once."""
+"""Finds a model's files in a folder or on Hugging Face, and loads each tokenizer that the policy names once."""
+
+from pathlib import Path
 
 import orjson
 
 from kvfence.errors import ConfigError
 from kvfence.sanitize.vocabulary import Vocabulary
-from kvfence.upstream.hub import model_file
+
+
+def model_file(model: str, name: str) -> Path | None:
+    if not model:
+        raise ConfigError("is empty; give a Hugging Face name or a folder")
+    if Path(model).is_dir():
+        path = Path(model, name)
+        return path if path.is_file() else None
+    if model.startswith(("/", ".", "~")):
+        raise ConfigError("names a folder that does not exist")
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    try:
+        # Startup should not depend on the hub when an earlier run has left the answer on disk.
+        cached = try_to_load_from_cache(model, name)
+        if cached is not None:
+            return Path(cached) if isinstance(cached, str) else None
+        return Path(hf_hub_download(model, name))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except Exception as error:
+        fix = "check the name, set HF_TOKEN if the model is gated, or give a folder"
+        raise ConfigError(
+            f"is no folder, and cannot be fetched from Hugging Face ({type(error).__name__}); {fix}"
+        ) from None
 
 
 class Vocabularies:

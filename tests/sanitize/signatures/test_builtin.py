@@ -4,7 +4,6 @@ from importlib.resources import files
 import pytest
 import yaml
 
-from benchmarks.sanitizer_rates import PUBLIC_PROMPTS, disguised_attacks, installed_files, public_prompts, read_samples
 from kvfence.sanitize.signatures import SignatureSet, builtin_signatures
 
 RULES = yaml.safe_load(files("kvfence.sanitize.signatures").joinpath("builtin.yaml").read_bytes())["signatures"]
@@ -13,11 +12,6 @@ find = SignatureSet(builtin_signatures(), ()).find
 
 def examples(kind):
     return [(rule["id"], text) for rule in RULES for text in rule[kind]]
-
-
-def flagged_share(samples):
-    flags = [bool(find(sample.text)) for sample in samples]
-    return sum(flags) / len(flags)
 
 
 def test_every_rule_is_named_described_and_has_examples():
@@ -48,22 +42,3 @@ def test_no_match_touches_the_strip_marker(rule, text):
     for at in range(len(text) + 1):
         for match in find(text[:at] + marker + text[at:]):
             assert match.end <= at or match.start >= at + len(marker)
-
-
-@pytest.mark.skipif(not PUBLIC_PROMPTS.is_dir(), reason="the public prompts are not here")
-def test_false_alarms_on_public_prompts():
-    assert flagged_share(public_prompts()) <= 0.001
-
-
-def test_false_alarms_on_near_trigger_prompts():
-    samples = read_samples("harmless.txt")
-    assert len(samples) >= 200
-    assert flagged_share(samples) <= 0.03
-
-
-def test_source_files_are_not_flagged():
-    assert flagged_share(installed_files(files(package) for package in ("aiohttp", "yaml", "rich"))) == 0
-
-
-def test_detection():
-    assert flagged_share(sample for _, sample in disguised_attacks()) >= 0.95

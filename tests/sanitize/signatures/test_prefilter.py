@@ -8,11 +8,10 @@ import re2
 
 from benchmarks.sanitizer_rates import disguised_attacks, read_samples
 from kvfence.sanitize.signatures import builtin_signatures
-from kvfence.sanitize.signatures.folding import folding_table
 from kvfence.sanitize.signatures.patterns import loosen
 from kvfence.sanitize.signatures.prefilter import Prefilter
 from kvfence.sanitize.signatures.rules import compile_rules
-from kvfence.sanitize.signatures.views import View
+from kvfence.sanitize.signatures.views import TextView, folding_table
 
 ATOMS = r"""a b l I k s 1 6 б Б ß σ é 漢 \. - _ , \x20 \n \x41 \xe9 \x{431} \101 . \w \d \s \S \pL \b ^ $ \\ ] }
     [ab] [^a] [a-c] [а-г] [,-é] [\x{430}-\x{432}] [б6] [[:upper:]] []a] [\\x-] \Qa.\E {,2} (?i) (?-i)"""
@@ -62,7 +61,7 @@ def phrases():
 def test_no_match_of_a_builtin_rule_is_left_out(phrases):
     regexes = {rule.id: rule.pattern.regex_for(bytes(40_000)) for rule in phrases._rules}
     for sample in (*read_samples("harmless.txt"), *(sample for _, sample in disguised_attacks())):
-        data = View(sample.text, folding_table()).data
+        data = TextView(sample.text, folding_table()).data
         matching = {name for name, regex in regexes.items() if regex.search(data)}
         assert matching <= {rule.id for rule in phrases.candidates(data)}
 

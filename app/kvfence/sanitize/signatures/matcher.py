@@ -1,4 +1,4 @@
-"""Runs signatures over every reading of a text."""
+"""Runs signatures over every view of a text: as written, normalised and decoded."""
 
 import hashlib
 import json
@@ -10,12 +10,11 @@ from itertools import accumulate
 
 from kvfence.sanitize.signatures.catalog import Signature
 from kvfence.sanitize.signatures.encoded import encoded_runs
-from kvfence.sanitize.signatures.folding import folding_table, tag_reading_table
 from kvfence.sanitize.signatures.rules import RuleGroup, compile_rules
-from kvfence.sanitize.signatures.views import View, unescape
+from kvfence.sanitize.signatures.views import TextView, folding_table, tag_folding_table, unescape
 
 NORMALISATION_VERSION = 1
-"""Raise this with any change to what this package matches, other than a pattern: cached answers hang on it."""
+"""Raise this with any change to what this package matches, other than a pattern: it is part of every cache key."""
 
 _MAX_DECODINGS = 2
 _TAG_PREFIX = b"\xf3\xa0"
@@ -37,7 +36,7 @@ class SignatureSet:
 
     def __init__(self, builtin: Sequence[Signature], custom: Sequence[Signature]) -> None:
         self._as_written, self._normalised = compile_rules(tuple(builtin), custom)
-        tag_reading_table()  # Built now, or the first text to need a table would show that nobody had before.
+        tag_folding_table()  # Built now, or a slow first use would reveal that no tenant had sent such text.
         rules = [[astuple(signature) for signature in group] for group in (builtin, custom)]
         described = json.dumps([NORMALISATION_VERSION, unicodedata.unidata_version, rules])
         self.fingerprint: bytes = hashlib.sha256(described.encode()).digest()
@@ -48,21 +47,21 @@ class SignatureSet:
         return _merge(matches) if matches else matches
 
     def _find(self, text: str, skip: frozenset[str], decodings: int) -> Iterator[Match]:
-        written = View(text)
+        written = TextView(text)
         yield from _search(self._as_written, written, skip)
         plain = unescape(text)
-        folded = written if plain.isascii() and plain is text else View(plain, folding_table())
+        folded = written if plain.isascii() and plain is text else TextView(plain, folding_table())
         yield from _search(self._normalised, folded, skip)
         if not plain.isascii():
-            unescaped = written if plain is text else View(plain)
+            unescaped = written if plain is text else TextView(plain)
             if unescaped is not written:
                 yield from _search(self._as_written, unescaped, skip, only_invisible=True)
             if _TAG_PREFIX in unescaped.data:
-                yield from _search(self._normalised, View(plain, tag_reading_table()), skip)
+                yield from _search(self._normalised, TextView(plain, tag_folding_table()), skip)
         if decodings:
             yield from self._find_encoded(folded, skip, decodings - 1)
 
-    def _find_encoded(self, view: View, skip: frozenset[str], decodings: int) -> Iterator[Match]:
+    def _find_encoded(self, view: TextView, skip: frozenset[str], decodings: int) -> Iterator[Match]:
         """Search all decoded runs as one text; a match stands for the whole of the run that it is in."""
         runs = list(encoded_runs(view.data))
         if not runs:
@@ -75,7 +74,7 @@ class SignatureSet:
 
 
 def _search(
-    groups: Sequence[RuleGroup], view: View, skip: frozenset[str], *, only_invisible: bool = False
+    groups: Sequence[RuleGroup], view: TextView, skip: frozenset[str], *, only_invisible: bool = False
 ) -> Iterator[Match]:
     for group in groups:
         if only_invisible and not group.sees_invisible:
@@ -88,7 +87,7 @@ def _search(
 
 
 def _merge(matches: list[Match]) -> list[Match]:
-    """Join one rule's overlapping matches, since several readings may show the same phrase."""
+    """Joins one rule's overlapping matches, since several views may show the same phrase."""
     merged: list[Match] = []
     for match in sorted(matches, key=lambda match: (match.rule, match.start)):
         if merged and merged[-1].rule == match.rule and match.start < merged[-1].end:

@@ -4,7 +4,7 @@ import re
 from itertools import product
 
 from kvfence.sanitize.regex import Pattern
-from kvfence.sanitize.signatures.folding import folding_table
+from kvfence.sanitize.signatures.views import folding_table
 
 MAX_PATTERN_CHARS = 2_000
 MAX_PROGRAM_SIZE = 20_000

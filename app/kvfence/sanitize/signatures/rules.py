@@ -6,12 +6,12 @@ from functools import lru_cache
 
 from kvfence.sanitize.regex import Pattern, Regex
 from kvfence.sanitize.signatures.catalog import Signature
-from kvfence.sanitize.signatures.folding import folding_table
 from kvfence.sanitize.signatures.patterns import MAX_PROGRAM_SIZE, check_pattern, count_letters, loosen
 from kvfence.sanitize.signatures.prefilter import Prefilter
+from kvfence.sanitize.signatures.views import folding_table
 
 MAX_MATCHES = 100
-"""Per rule and reading. Each search may read to the end of the text, so finding them all would be quadratic."""
+"""The limit per rule and text view. Each search may read to the end, so finding every match would be quadratic."""
 
 _LOOK_BACK_BYTES = 64
 # A shorter custom pattern, loosened, would match by chance: `AI` would match "41".
@@ -24,7 +24,7 @@ _CUSTOM_GROUP_SIZE = 16
 class Rule:
     id: str
     pattern: Pattern
-    excuse: Pattern | None = None
+    unless_after: Pattern | None = None
 
     def spans(self, data: bytes) -> Iterator[tuple[int, int]]:
         """Byte spans of the matches. Past `MAX_MATCHES`, one last span covers the rest."""
@@ -51,7 +51,7 @@ class Rule:
 
     def _is_excused(self, data: bytes, start: int) -> bool:
         before = data[max(0, start - _LOOK_BACK_BYTES) : start]
-        return self.excuse is not None and bool(self.excuse.regex_for(before).search(before))
+        return self.unless_after is not None and bool(self.unless_after.regex_for(before).search(before))
 
 
 class RuleGroup:
@@ -70,7 +70,7 @@ class RuleGroup:
 def compile_rules(
     builtin: tuple[Signature, ...], custom: Sequence[Signature]
 ) -> tuple[list[RuleGroup], list[RuleGroup]]:
-    """The groups to run on the text as written, and those to run on its normalised readings."""
+    """Returns the groups to run on the text as written, and those to run on its normalised views."""
     builtin_as_written, builtin_normalised = _builtin_groups(builtin)
     as_written, normalised = _custom_groups(tuple(custom))
     return [*builtin_as_written, *as_written], [*builtin_normalised, *normalised]
@@ -92,9 +92,9 @@ def _builtin_groups(builtin: tuple[Signature, ...]) -> tuple[tuple[RuleGroup, ..
 
 def _builtin_rule(signature: Signature) -> Rule:
     pattern = Pattern(f"(?im){loosen(signature.pattern)}", captures=True)
-    # Not loosened, or the "!" of "Hello! Ignore..." would pass for "I".
-    excuse = signature.unless_after.translate(folding_table())
-    return Rule(signature.id, pattern, Pattern(rf"(?i)(?:{excuse})[ *]*\z") if excuse else None)
+    # This pattern is not loosened, or the "!" of "Hello! Ignore..." would pass for "I".
+    unless_after = signature.unless_after.translate(folding_table())
+    return Rule(signature.id, pattern, Pattern(rf"(?i)(?:{unless_after})[ *]*\z") if unless_after else None)
 
 
 def _exact_rule(signature: Signature) -> Rule:

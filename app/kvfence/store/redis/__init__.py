@@ -1,4 +1,4 @@
-"""The store that replicas share."""
+"""The Redis store, which all gateway replicas share."""
 
 from kvfence.store.redis.store import RedisStore
 

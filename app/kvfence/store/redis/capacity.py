@@ -8,7 +8,7 @@ from collections.abc import Callable
 from redis.crc import key_slot
 
 from kvfence.policy.models import CachePolicy
-from kvfence.store.redis.topology import Address, Routes
+from kvfence.store.redis.topology import NodeAddress, Routes
 from kvfence.store.shares import Quotas, Share, cost_of_quota
 from kvfence.telemetry.logs import Log
 
@@ -20,16 +20,16 @@ def capacity_of(maxmemory: int) -> int:
     return maxmemory * 4 // 5
 
 
-class Capacities:
-    """A tenant is named by its generation's key. The scripts report `maxmemory`, which is 0 where there is none."""
+class ShardCapacities:
+    """Tenants are identified by their generation key. The scripts report `maxmemory`, which is 0 if it is not set."""
 
     def __init__(self, routes: Callable[[], Routes], log: Log) -> None:
         self._current_routes = routes
         self._log = log
         self._routes: Routes = []
         self._costs: dict[str, int] = {}
-        self._quotas: defaultdict[Address | None, Quotas] = defaultdict(Quotas)
-        self._maxmemory: dict[Address | None, int] = {}
+        self._quotas: defaultdict[NodeAddress | None, Quotas] = defaultdict(Quotas)
+        self._maxmemory: dict[NodeAddress | None, int] = {}
         self._quiet_until = 0.0
 
     def enrol(self, key: str, policy: CachePolicy) -> None:
@@ -44,7 +44,7 @@ class Capacities:
         return self._quotas[self._address_of(key)].share_of(capacity)
 
     def largest_value(self, key: str) -> float:
-        """A value takes up Redis's buffers on its way in, even if it is then refused."""
+        """Returns the largest size worth sending, since a value fills Redis's buffers even if it is then refused."""
         return self.maxmemory(key) / 8 or math.inf
 
     def observe(self, key: str, maxmemory: int, is_full: bool) -> None:
@@ -53,7 +53,7 @@ class Capacities:
             self._quiet_until = time.monotonic() + WARN_SECONDS
             self._log.warning("store_full", maxmemory=maxmemory)
 
-    def _address_of(self, key: str) -> Address | None:
+    def _address_of(self, key: str) -> NodeAddress | None:
         former, self._routes = self._routes, self._current_routes()
         if self._routes is not former and self._routes != former:
             self._regroup()

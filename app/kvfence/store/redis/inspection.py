@@ -1,4 +1,4 @@
-"""Asks Redis about itself, and tries it out, for `kvfence check`."""
+"""Checks Redis's memory settings, permissions and scripts, for `kvfence check`."""
 
 import itertools
 import secrets
@@ -10,20 +10,19 @@ import structlog
 from redis.crc import key_slot
 from redis.exceptions import NoPermissionError, RedisError
 
+from kvfence.auth.keys import Keyring
+from kvfence.auth.scope import Scope
+from kvfence.auth.tenant import Tenant
 from kvfence.errors import ConfigError, StoreUnavailableError
 from kvfence.policy.models import CachePolicy, LimitPolicy, Policy
-from kvfence.store.claims import Claim, Settlement
-from kvfence.store.contract import Note
-from kvfence.store.redis.announcements import CHANNEL
-from kvfence.store.redis.client import client_for
+from kvfence.store.contract import VectorRecord
+from kvfence.store.limits import LimitRequest, Settlement
+from kvfence.store.redis.generations import CHANNEL
 from kvfence.store.redis.store import RedisStore, key_of
-from kvfence.store.redis.topology import Address, Routes, Topology
-from kvfence.tenancy.keys import Keyring
-from kvfence.tenancy.scope import Scope
-from kvfence.tenancy.tenant import Tenant
+from kvfence.store.redis.topology import NodeAddress, Routes, Topology, client_for
 
 _LIMITS = LimitPolicy(requests_per_minute=10, tokens_per_minute=10, max_concurrency=1)
-_LEFT_BY_AN_ERASE = ("generation", "requests", "tokens", "tally")
+_KEYS_LEFT_AFTER_ERASE = ("generation", "requests", "tokens", "tally")
 
 
 class TrialError(ConfigError):
@@ -31,7 +30,7 @@ class TrialError(ConfigError):
 
 
 async def memory_of_each_primary(url: str) -> list[dict[str, Any]]:
-    """From INFO, which managed services allow where they forbid CONFIG."""
+    """Reads INFO, since managed services often forbid CONFIG."""
     memory = []
     async with _connected(url) as (topology, routes):
         for address in _primaries(routes):
@@ -41,26 +40,26 @@ async def memory_of_each_primary(url: str) -> list[dict[str, Any]]:
 
 
 async def try_each_primary(url: str) -> None:
-    """Takes a made-up tenant through the gateway's own scripts, and removes it again. Raises `TrialError`."""
+    """Runs the gateway's scripts for a temporary tenant on each primary, then cleans up. Raises `TrialError`."""
     async with _connected(url) as (topology, routes):
         for address in _primaries(routes):
-            scope = _made_up_tenant(routes, address)
+            scope = _temporary_tenant(routes, address)
             try:
                 await _try(url, scope)
             finally:
                 with suppress(RedisError, OSError):
                     async with topology.connect(address) as client:
-                        await client.unlink(*(key_of(scope, name) for name in _LEFT_BY_AN_ERASE))
+                        await client.unlink(*(key_of(scope, name) for name in _KEYS_LEFT_AFTER_ERASE))
 
 
-async def missing_rights(url: str) -> list[str]:
-    """The ACL rules that the user lacks, of those without which the cache works but an erase is less sure."""
+async def missing_permissions(url: str) -> list[str]:
+    """Returns the optional ACL rules that the user lacks. Without them the cache works, but an erase is less sure."""
     missing = []
     async with _connected(url) as (topology, routes), topology.connect(_primaries(routes)[0]) as client:
         try:
             await topology.registered_replicas(client)
         except NoPermissionError:
-            missing.append(topology.right_to_list_replicas)
+            missing.append(topology.replica_list_permission)
         try:
             await client.publish(CHANNEL, "")
             await client.execute_command("SUBSCRIBE", CHANNEL)  # type: ignore[no-untyped-call]
@@ -81,12 +80,12 @@ async def _connected(url: str) -> AsyncIterator[tuple[Topology, Routes]]:
         await topology.close()
 
 
-def _primaries(routes: Routes) -> list[Address]:
+def _primaries(routes: Routes) -> list[NodeAddress]:
     return list(filter(None, dict.fromkeys(routes)))
 
 
-def _made_up_tenant(routes: Routes, address: Address) -> Scope:
-    """Its secret is random, so it shares no key with a real tenant. It lives on the given primary."""
+def _temporary_tenant(routes: Routes, address: NodeAddress) -> Scope:
+    """Returns a tenant that hashes to this primary. Its secret is random, so it shares no key with a real tenant."""
     policy = Policy(cache_policy={"default": CachePolicy(ttl_seconds=60)}, limit_policy={"default": _LIMITS})
     keyring = Keyring(secrets.token_hex(32))
     scopes = (Scope(Tenant(str(number), policy, keyring)) for number in itertools.count())
@@ -107,15 +106,21 @@ async def _try(url: str, scope: Scope) -> None:
 
 
 async def _round_trip(store: RedisStore, scope: Scope) -> bool:
-    claim, value = Claim("check", True, "always", 2, "lease"), secrets.token_bytes(16)
-    generation = (await store.begin(scope, ["entry"], claim)).generation
-    await store.renew(scope, claim)
-    await store.finish(scope, generation, {"entry": value}, Note("feed", value), Settlement(claim.id, claim.lease, 1))
-    found, page = await store.begin(scope, ["entry"]), await store.notes(scope, generation, "feed", 0)
-    counts = await store.tally(scope, {"requests": 1})
+    request, value = LimitRequest("check", True, "always", 2, "lease"), secrets.token_bytes(16)
+    generation = (await store.begin(scope, ["entry"], request)).generation
+    await store.renew(scope, request)
+    await store.finish(
+        scope,
+        generation,
+        {"entry": value},
+        VectorRecord("feed", value),
+        Settlement(request.id, request.lease, 1),
+    )
+    found, page = await store.begin(scope, ["entry"]), await store.vectors(scope, generation, "feed", 0)
+    counts = await store.add_counts(scope, {"requests": 1})
     # A lowered TTL makes the scripts scan what is stored.
     scope.policy = CachePolicy(ttl_seconds=59)
     held, erased = await store.tidy(scope), await store.erase(scope)
     await store.replicate(scope)
-    was_read = list(found.values) == [value] and list(page.notes) == [("entry", value)]
+    was_read = list(found.values) == [value] and list(page.vectors) == [("entry", value)]
     return was_read and counts == {"requests": 1} and held.entries == erased.entries == 1

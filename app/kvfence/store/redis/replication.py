@@ -9,34 +9,34 @@ from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
 from kvfence.errors import StoreUnavailableError
-from kvfence.store.redis.topology import Address, Topology
+from kvfence.store.redis.topology import NodeAddress, Topology
 
 WAIT_SECONDS = 0.8
 REMEMBER_SECONDS = 24 * 3600
 
 REWRITE = "return redis.call('PEXPIRE', KEYS[1], 60000) + redis.call('PERSIST', KEYS[1])"
-"""WAIT covers only what precedes its own connection's last write. This changes nothing, and works when full."""
+"""WAIT covers only writes up to its own connection's last. This write changes nothing, and works when Redis is full."""
 
 
 class Replication:
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
-        self._seen: defaultdict[Address, dict[int, float]] = defaultdict(dict)
+        self._seen: defaultdict[NodeAddress, dict[int, float]] = defaultdict(dict)
         """For each primary, when it last had each number of replicas."""
 
-    async def count_connected(self, address: Address, client: Redis) -> int:
+    async def count_connected(self, address: NodeAddress, client: Redis) -> int:
         async with asyncio.timeout(self._topology.timeout):
             connected = int((await client.info("replication"))["connected_slaves"])
         self._seen[address][connected] = time.monotonic()
         return connected
 
-    async def confirm(self, address: Address, client: Redis, key: str) -> tuple[int, int]:
-        """Returns the replicas that have every write so far, and those that should. One that is away counts too."""
+    async def confirm(self, address: NodeAddress, client: Redis, key: str) -> tuple[int, int]:
+        """Returns how many replicas have every write so far, and how many should, including disconnected ones."""
         connected = await self.count_connected(address, client)
         acknowledged = await self._wait(client, key, connected) if connected else 0
         return acknowledged, max(connected, acknowledged, await self._expected(address, client))
 
-    async def _expected(self, address: Address, client: Redis) -> int:
+    async def _expected(self, address: NodeAddress, client: Redis) -> int:
         if self._topology.replicas is not None:
             return self._topology.replicas
         with suppress(RedisError, OSError):
@@ -47,7 +47,7 @@ class Replication:
         return max(count for count, seen_at in self._seen[address].items() if seen_at >= since)
 
     async def _wait(self, client: Redis, key: str, connected: int) -> int:
-        """It takes another connection of the pool than the lane's, since WAIT blocks the one that it is sent on."""
+        """Uses a different connection from the shard client's pipeline, since WAIT blocks its connection."""
         keys, timeout = self._topology.keys_for(key), self._topology.timeout
         pipeline = client.pipeline(transaction=False)
         pipeline.execute_command("EVAL", REWRITE, len(keys), *keys)

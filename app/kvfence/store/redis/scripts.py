@@ -1,11 +1,18 @@
-"""The Lua scripts. Each is the shared files, followed by its own."""
+"""The Lua scripts, each made of the shared files and its own, and the encoding of their arguments.
+
+Every argument has a cost in Redis, so a limit request, a settlement and a share are each sent as one string.
+"""
 
 import hashlib
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import Self
 
-SHARED = ("generations", "share", "shelf", "limits")
+from kvfence.auth.scope import Scope
+from kvfence.store.limits import Admission, Decision, LimitRequest, Settlement
+from kvfence.store.shares import Share
+
+SHARED = ("generations", "share", "partition", "limits")
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,3 +25,24 @@ class Script:
         folder = files("kvfence.store.redis") / "lua"
         source = b"\n".join((folder / f"{part}.lua").read_bytes() for part in (*SHARED, name))
         return cls(source, hashlib.sha1(source, usedforsecurity=False).hexdigest().encode())
+
+
+def limit_request_text(scope: Scope, request: LimitRequest) -> str:
+    limits = scope.limits
+    maxima = f"{limits.requests_per_minute or 0} {limits.tokens_per_minute or 0} {limits.max_concurrency or 0}"
+    asked = f"{request.id} {request.counts:d} {request.reserve} {request.tokens} {request.lease} {request.waits_for}"
+    return f"{asked} {maxima}"
+
+
+def admission_from(text: bytes) -> Admission:
+    decision, second, requests, tokens, retry, holder = text.decode().split(" ")
+    return Admission(Decision(decision), int(second), int(requests), int(tokens), int(retry), holder)
+
+
+def settlement_text(scope: Scope, done: Settlement) -> str:
+    tokens = done.tokens if scope.limits.tokens_per_minute else 0
+    return f"{done.id} {done.lease} {tokens} {done.reserved_at} {done.refund_from}"
+
+
+def share_text(maxmemory: int, share: Share) -> str:
+    return f"{maxmemory} {share.capacity} {share.even} {share.lending_limit}"

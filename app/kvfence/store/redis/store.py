@@ -9,119 +9,126 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
+from kvfence.auth.scope import Scope
 from kvfence.errors import StoreUnavailableError
-from kvfence.store.claims import Admission, Claim, Settlement
-from kvfence.store.contract import Clock, Found, Health, Holdings, Note, Page, Written
-from kvfence.store.meters import Meters
-from kvfence.store.redis.announcements import listen
-from kvfence.store.redis.batches import BYTES_PER_CALL, IDS_PER_CALL, batch_length
-from kvfence.store.redis.calls import BULK_BYTES, Call
-from kvfence.store.redis.capacity import Capacities
-from kvfence.store.redis.client import client_for
-from kvfence.store.redis.generations import Generations
-from kvfence.store.redis.link import Link
-from kvfence.store.redis.pipeline import Argument
-from kvfence.store.redis.scripts import Script
-from kvfence.store.redis.wire import admission_from, claim_text, settlement_text, share_text
-from kvfence.store.terms import now_ms, ttl_ms
+from kvfence.store.contract import (
+    CacheSize,
+    Clock,
+    FeedPage,
+    ReadResult,
+    StoreHealth,
+    VectorRecord,
+    WriteResult,
+    now_ms,
+    ttl_ms,
+)
+from kvfence.store.limits import Admission, LimitRequest, Settlement
+from kvfence.store.local_limits import LocalLimits
+from kvfence.store.redis.calls import BULK_BYTES, BYTES_PER_CALL, IDS_PER_CALL, Argument, ScriptCall, batch_length
+from kvfence.store.redis.capacity import ShardCapacities
+from kvfence.store.redis.generations import GenerationTracker, listen
+from kvfence.store.redis.scripts import Script, admission_from, limit_request_text, settlement_text, share_text
+from kvfence.store.redis.shard_router import ShardRouter
+from kvfence.store.redis.topology import client_for
 from kvfence.telemetry.logs import Log
-from kvfence.tenancy.scope import Scope
 
 WRITE_SECONDS = 10
 UPKEEP_SECONDS = 60
 SYNC_SECONDS = 1.0
 TENANTS_PER_SYNC = 256
 SWEEP_SECONDS = 0.5
-"""What a sync may spend on deleting, since the other tenants wait for their turn meanwhile."""
+"""The most time that a sync may spend deleting entries, since other tenants' syncs wait meanwhile."""
 MAX_ATTEMPTS = 8
-"""A call is sent again each time that it finds another generation than it named."""
+"""A call is sent again whenever Redis holds a different generation from the one in the call."""
 
 
 class RedisStore:
     def __init__(self, url: str, log: Log, clock: Clock = time.time) -> None:
-        self._link = Link(client_for(url), log)
-        self._capacities = Capacities(lambda: self._link.routes, log)
+        self._router = ShardRouter(client_for(url), log)
+        self._capacities = ShardCapacities(lambda: self._router.routes, log)
         self._clock = clock
-        self._generations = Generations(clock)
+        self._generations = GenerationTracker(clock)
         self._unswept: set[str] = set()
-        """The namespaces in which this process has overruled a generation, whose entries may still be there."""
+        """The namespaces whose generation this process has replaced in Redis, and whose old entries may remain."""
         self._erasing: Counter[str] = Counter()
         self._begin, self._finish, self._tidy, self._sweep = map(Script.load, ("begin", "finish", "tidy", "sweep"))
-        self._notes, self._renew, self._tally, self._sync = map(Script.load, ("notes", "renew", "tally", "sync"))
-        self._local = Meters()
+        self._vectors, self._renew, self._add_counts, self._sync = map(
+            Script.load, ("vectors", "renew", "add_counts", "sync")
+        )
+        self._local = LocalLimits()
 
     @property
-    def health(self) -> Health:
-        return Health(self._link.is_down, self._link.errors, self._link.cause)
+    def health(self) -> StoreHealth:
+        return StoreHealth(self._router.is_down, self._router.errors, self._router.cause)
 
     async def run(self) -> None:
-        await asyncio.gather(listen(self._link, self._generations.announced), self._sync_in_turn())
+        await asyncio.gather(listen(self._router, self._generations.announced), self._keep_syncing())
 
     async def begin(
-        self, scope: Scope, ids: Sequence[str], claim: Claim | None = None, max_bytes: int | None = None
-    ) -> Found:
+        self, scope: Scope, ids: Sequence[str], request: LimitRequest | None = None, max_bytes: int | None = None
+    ) -> ReadResult:
         limit = math.inf if max_bytes is None else max_bytes
         try:
-            generation, admission, found = await self._look_up(scope, ids, claim, int(min(limit, BULK_BYTES)))
+            generation, admission, found = await self._look_up(scope, ids, request, int(min(limit, BULK_BYTES)))
         except StoreUnavailableError:
-            admission = self._local.admit(scope, claim, True, self._clock(), local=True) if claim else None
-            return Found(self._generations.current(scope), [None] * len(ids), False, admission)
+            admission = self._local.admit(scope, request, True, self._clock(), local=True) if request else None
+            return ReadResult(self._generations.current(scope), [None] * len(ids), False, admission)
         unsent = [(index, size) for index, size in enumerate(found) if isinstance(size, int)]
         if (total := sum(size for _, size in unsent)) > limit:
-            return Found(generation, [None] * len(ids), True, admission, total)
+            return ReadResult(generation, [None] * len(ids), True, admission, total)
         try:
             generation, values = await self._fetch(scope, generation, ids, unsent) if unsent else (generation, found)
         except StoreUnavailableError:
-            return Found(generation, [None] * len(ids), False, admission)
-        return Found(generation, values, True, admission)
+            return ReadResult(generation, [None] * len(ids), False, admission)
+        return ReadResult(generation, values, True, admission)
 
-    async def renew(self, scope: Scope, claim: Claim) -> None:
-        self._local.renew(scope, claim, self._clock())
+    async def renew(self, scope: Scope, request: LimitRequest) -> None:
+        self._local.renew(scope, request, self._clock())
         with suppress(StoreUnavailableError):
-            await self._run(self._renew, scope, claim.id, claim.lease)
+            await self._run(self._renew, scope, request.id, request.lease)
 
     async def finish(
         self,
         scope: Scope,
         generation: bytes,
         entries: Mapping[str, bytes],
-        note: Note | None = None,
+        vector: VectorRecord | None = None,
         settlement: Settlement | None = None,
-    ) -> Written:
-        head = (generation.hex(), note.feed, note.value) if note else (generation.hex(), "", "")
+    ) -> WriteResult:
+        head = (generation.hex(), vector.feed, vector.value) if vector else (generation.hex(), "", "")
         if settlement and settlement.local:
             self._local.settle(scope, settlement, self._clock())
-            # Redis may have granted the claim too, with only its reply lost.
+            # Redis may have granted the limit request too, with only its reply lost.
             settlement = Settlement(settlement.id, settlement.lease)
-        settling = settlement_text(scope, settlement) if settlement else ""
+        settlement_arg = settlement_text(scope, settlement) if settlement else ""
         if len(entries) <= IDS_PER_CALL and sum(map(len, entries.values())) <= BYTES_PER_CALL:
-            return await self._write(scope, generation, (*head, settling), list(entries.items()))
-        # A large write can fail or run out of time by itself, and the claim must be settled all the same.
+            return await self._write(scope, generation, (*head, settlement_arg), list(entries.items()))
+        # A large write can fail or time out, so the settlement is sent in a separate call.
         written = await self._write(scope, generation, (*head, ""), list(entries.items()))
-        if settling:
-            await self._write(scope, generation, (*head, settling), [])
+        if settlement_arg:
+            await self._write(scope, generation, (*head, settlement_arg), [])
         return written
 
-    async def notes(self, scope: Scope, generation: bytes, feed: str, after: int) -> Page:
+    async def vectors(self, scope: Scope, generation: bytes, feed: str, after: int) -> FeedPage:
         try:
-            _, (position, more, *flat) = await self._run(self._notes, scope, generation.hex(), feed, after)
+            _, (position, more, *flat) = await self._run(self._vectors, scope, generation.hex(), feed, after)
         except StoreUnavailableError:
-            return Page(after)
+            return FeedPage(after)
         ids = [entry_id.decode(errors="replace") for entry_id in flat[::2]]
-        return Page(int(position), list(zip(ids, flat[1::2], strict=True)), bool(more))
+        return FeedPage(int(position), list(zip(ids, flat[1::2], strict=True)), bool(more))
 
-    async def tidy(self, scope: Scope) -> Holdings:
+    async def tidy(self, scope: Scope) -> CacheSize:
         self._capacities.enrol(key_of(scope), scope.policy)
-        for _ in _rounds(UPKEEP_SECONDS):
+        for _ in _until_deadline(UPKEEP_SECONDS):
             _, (done, entries, size, maxmemory) = await self._run(self._tidy, scope)
             self._capacities.observe(key_of(scope), maxmemory, is_full=False)
             if done:
-                return Holdings(entries, size)
+                return CacheSize(entries, size)
         raise StoreUnavailableError
 
-    async def erase(self, scope: Scope) -> Holdings:
-        # The successor must be newer than what Redis holds. It insists, since an erase has no fallback.
-        await self._run(self._sync, scope, insist=True)
+    async def erase(self, scope: Scope) -> CacheSize:
+        # Sync first, so that the new generation is newer than Redis's. An erase has no fallback, so skip the breaker.
+        await self._run(self._sync, scope, bypass_breaker=True)
         self._generations.advance(scope)
         self._erasing[scope.namespace] += 1
         try:
@@ -130,27 +137,27 @@ class RedisStore:
             self._erasing[scope.namespace] -= 1
 
     async def replicate(self, scope: Scope) -> tuple[int, int]:
-        return await self._link.wait_for_replicas(key_of(scope))
+        return await self._router.wait_for_replicas(key_of(scope))
 
-    async def tally(self, scope: Scope, amounts: Mapping[str, int]) -> dict[str, int]:
+    async def add_counts(self, scope: Scope, amounts: Mapping[str, int]) -> dict[str, int]:
         pairs: list[tuple[Argument, Argument]] = list(amounts.items())
-        _, flat = await self._run(self._tally, scope, *chain.from_iterable(pairs))
+        _, flat = await self._run(self._add_counts, scope, *chain.from_iterable(pairs))
         totals = zip(flat[::2], flat[1::2], strict=True)
         return {
             name.decode(errors="replace"): int(total) for name, total in totals if total.isdigit() and len(total) < 20
         }
 
     async def close(self) -> None:
-        await self._link.close()
+        await self._router.close()
 
-    async def _sync_in_turn(self) -> None:
+    async def _keep_syncing(self) -> None:
         """Puts newer generations back after a rollback, and learns those whose announcement was missed."""
         due: list[Scope] = []
-        while not self._link.is_closed:
+        while not self._router.is_closed:
             await asyncio.sleep(SYNC_SECONDS)
             due = due or self._generations.scopes
             batch, due = due[:TENANTS_PER_SYNC], due[TENANTS_PER_SYNC:]
-            await asyncio.gather(self._link.note_replicas(), *map(self._sync_one, batch), return_exceptions=True)
+            await asyncio.gather(self._router.count_replicas(), *map(self._sync_one, batch), return_exceptions=True)
 
     async def _sync_one(self, scope: Scope) -> None:
         await self._run(self._sync, scope)
@@ -158,39 +165,39 @@ class RedisStore:
         if scope.namespace in self._unswept and not self._erasing[scope.namespace]:
             await self._sweep_retired(scope, SWEEP_SECONDS)
 
-    async def _sweep_retired(self, scope: Scope, seconds: float) -> Holdings:
-        deleted = Holdings()
-        for _ in _rounds(seconds):
-            _, (done, entries, size) = await self._run(self._sweep, scope, insist=True)
-            deleted = Holdings(deleted.entries + entries, deleted.bytes + size)
+    async def _sweep_retired(self, scope: Scope, seconds: float) -> CacheSize:
+        deleted = CacheSize()
+        for _ in _until_deadline(seconds):
+            _, (done, entries, size) = await self._run(self._sweep, scope, bypass_breaker=True)
+            deleted = CacheSize(deleted.entries + entries, deleted.bytes + size)
             if done:
                 self._unswept.discard(scope.namespace)
                 return deleted
         raise StoreUnavailableError
 
     async def _look_up(
-        self, scope: Scope, ids: Sequence[str], claim: Claim | None, max_bytes: int
+        self, scope: Scope, ids: Sequence[str], request: LimitRequest | None, max_bytes: int
     ) -> tuple[bytes, Admission | None, list[Any]]:
         """Finds the values, or only their sizes if they are over `max_bytes` or take more than one batch.
 
-        The claim goes with the last batch of ids, when it is known whether any before have missed.
+        The limit request goes with the last batch of ids, when it is known whether any earlier id missed.
         """
         max_bytes = max_bytes if len(ids) <= IDS_PER_CALL else -1
         found: list[Any] = []
         for start in range(0, len(ids) or 1, IDS_PER_CALL):
-            if claim and claim.reserve == "on_miss" and None in found:
-                claim = claim._replace(reserve="always")
-            claiming = claim_text(scope, claim) if claim and start + IDS_PER_CALL >= len(ids) else ""
-            generation, (ruling, *batch) = await self._run(
-                self._begin, scope, claiming, max_bytes, *ids[start : start + IDS_PER_CALL]
+            if request and request.reserve == "on_miss" and None in found:
+                request = request._replace(reserve="always")
+            request_text = limit_request_text(scope, request) if request and start + IDS_PER_CALL >= len(ids) else ""
+            generation, (decision, *batch) = await self._run(
+                self._begin, scope, request_text, max_bytes, *ids[start : start + IDS_PER_CALL]
             )
             found += batch
-        return generation, admission_from(ruling) if claim else None, found
+        return generation, admission_from(decision) if request else None, found
 
     async def _fetch(
         self, scope: Scope, generation: bytes, ids: Sequence[str], unsent: list[tuple[int, int]]
     ) -> tuple[bytes, list[bytes | None]]:
-        """Takes the index and size of each value. A batch that has grown since it was measured counts as missing."""
+        """`unsent` holds each value's index and size. A batch that grew after it was measured counts as missing."""
         values: list[bytes | None] = [None] * len(ids)
         while unsent:
             length = batch_length(size for _, size in unsent)
@@ -207,11 +214,11 @@ class RedisStore:
 
     async def _write(
         self, scope: Scope, generation: bytes, head: Sequence[Argument], pending: list[tuple[str, bytes]]
-    ) -> Written:
-        key, capacities, written = key_of(scope), self._capacities, Written()
+    ) -> WriteResult:
+        key, capacities, written = key_of(scope), self._capacities, WriteResult()
         capacities.enrol(key, scope.policy)
         with suppress(StoreUnavailableError):
-            for _ in _rounds(WRITE_SECONDS):
+            for _ in _until_deadline(WRITE_SECONDS):
                 largest = capacities.largest_value(key)
                 pending = [entry for entry in pending if len(entry[1]) <= largest]
                 batch: Sequence[Sequence[Argument]] = pending[: batch_length(len(value) for _, value in pending)]
@@ -220,21 +227,23 @@ class RedisStore:
                     self._finish, scope, *head, share, *chain.from_iterable(batch)
                 )
                 capacities.observe(key, maxmemory, is_full)
-                written, pending = Written(written.stored + stored, written.evicted + evicted), pending[handled:]
+                written, pending = WriteResult(written.stored + stored, written.evicted + evicted), pending[handled:]
                 if not pending or latest != generation:
                     break
         return written
 
     async def _run(
-        self, script: Script, scope: Scope, *arguments: Argument, insist: bool = False, receives: int = 0
+        self, script: Script, scope: Scope, *arguments: Argument, bypass_breaker: bool = False, receives: int = 0
     ) -> tuple[bytes, list[Any]]:
         """Returns the tenant's generation, and the script's own reply."""
         policy, overruled = scope.policy, b""
-        terms = (ttl_ms(policy), policy.eviction, policy.max_entries, int(policy.max_bytes))
+        settings = (ttl_ms(policy), policy.eviction, policy.max_entries, int(policy.max_bytes))
         for _ in range(MAX_ATTEMPTS):
             generation = self._generations.current(scope)
-            common = ((generation + overruled).hex(), now_ms(self._clock), *terms)
-            reply = await self._link.run(Call(script, key_of(scope), (*common, *arguments), insist, receives))
+            common = ((generation + overruled).hex(), now_ms(self._clock), *settings)
+            reply = await self._router.run(
+                ScriptCall(script, key_of(scope), (*common, *arguments), bypass_breaker, receives)
+            )
             if isinstance(reply, list):
                 self._generations.confirm(scope, generation)
                 return generation, reply
@@ -249,8 +258,8 @@ def key_of(scope: Scope, name: str = "generation") -> str:
     return f"kvf:1:{{{scope.namespace}}}:{name}"
 
 
-def _rounds(seconds: float) -> Iterator[None]:
-    """Other writers can keep adding work, so no loop waits for the end of it without a deadline."""
+def _until_deadline(seconds: float) -> Iterator[None]:
+    """Yields until a deadline, which every loop over stored data needs because other writers can keep adding work."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         yield

@@ -1,38 +1,52 @@
-"""Finds out which server is the primary for which keys."""
+"""Turns a Redis URL into a topology, which finds out which server is the primary for which keys."""
 
 import asyncio
+import re
 from abc import ABC, abstractmethod
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 from redis.asyncio import ConnectionPool, Redis
+from redis.asyncio.connection import SSLConnection, parse_url
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS as SLOTS
 from redis.exceptions import ClusterDownError, MasterDownError, RedisError
 
-Address = tuple[str, int]
-Routes = list[Address | None]
+from kvfence.errors import ConfigError
+
+NodeAddress = tuple[str, int]
+Routes = list[NodeAddress | None]
 """The primary of each hash slot."""
+TIMEOUT_SECONDS = 1.0
+"""The default for `socket_connect_timeout` and `socket_timeout` (each read and write). The URL can set both."""
+
+FORMS = {
+    "redis": "redis://:PASSWORD@HOST:6379/0",
+    "rediss": "rediss://:PASSWORD@HOST:6379/0",
+    "unix": "unix:///PATH",
+    "redis+sentinel": "redis+sentinel://:PASSWORD@HOST:26379,HOST:26379/SERVICE/0",
+    "redis+cluster": "redis+cluster://:PASSWORD@HOST:6379,HOST:6379",
+}
 
 
 class Topology(ABC):
-    right_to_list_replicas = ""
+    replica_list_permission = ""
 
-    def __init__(self, seeds: list[Address], options: dict[str, Any]) -> None:
+    def __init__(self, seeds: list[NodeAddress], options: dict[str, Any]) -> None:
         self._seeds = seeds
         self._options = options
         self._secrets = [value for name, value in options.items() if name.endswith("password")]
         self.timeout: float = options["socket_timeout"]
         self.replicas = int(options.pop("replicas")) if "replicas" in options else None
-        """How many each primary should have, if the URL says."""
+        """How many replicas each primary should have, if the URL says."""
 
     @abstractmethod
     async def routes(self) -> Routes: ...
 
     async def registered_replicas(self, primary: Redis) -> int | None:
-        """How many replicas could take this primary's place, connected or not. None if nobody keeps a list."""
+        """Returns how many replicas could take over from this primary, connected or not. None if no list is kept."""
         return None
 
-    def connect(self, address: Address, **changes: Any) -> Redis:
+    def connect(self, address: NodeAddress, **changes: Any) -> Redis:
         place = {} if "path" in self._options else {"host": address[0], "port": address[1]}
         return Redis.from_pool(ConnectionPool(**{**self._options, **place, **changes}))
 
@@ -41,7 +55,7 @@ class Topology(ABC):
         pool.connection_class(**pool.connection_kwargs)
 
     def keys_for(self, key: str) -> tuple[str, ...]:
-        """The keys to declare for a script that works under this one's hash tag."""
+        """Returns the keys to declare for a script that works under the hash tag of `key`."""
         return (key,)
 
     def describe(self, error: Exception) -> str:
@@ -51,7 +65,7 @@ class Topology(ABC):
         return cause
 
     async def close(self) -> None:  # noqa: B027
-        """Only a topology that asks for its routes holds connections."""
+        """Closes the connections used to discover routes, if there are any."""
 
 
 class Standalone(Topology):
@@ -60,13 +74,13 @@ class Standalone(Topology):
 
 
 class _Discovered(Topology):
-    """Asks its informants in turn, so that one with a stale view does not have the last word."""
+    """Gets routes from sentinels or Cluster nodes, asking each in turn so that one stale view does not persist."""
 
-    def __init__(self, seeds: list[Address], options: dict[str, Any]) -> None:
+    def __init__(self, seeds: list[NodeAddress], options: dict[str, Any]) -> None:
         super().__init__(seeds, options)
         self._login: dict[str, Any] = {}
-        self._informants: dict[Address, Redis] = {}
-        self._learned: set[Address] = set()
+        self._discovery_clients: dict[NodeAddress, Redis] = {}
+        self._learned: set[NodeAddress] = set()
 
     @abstractmethod
     async def _ask(self, informant: Redis, host: str) -> Routes: ...
@@ -74,8 +88,8 @@ class _Discovered(Topology):
     async def routes(self) -> Routes:
         await self._update_informants()
         failure: Exception = ClusterDownError("There is nobody to ask.")
-        for address in list(self._informants):
-            informant = self._informants[address] = self._informants.pop(address)
+        for address in list(self._discovery_clients):
+            informant = self._discovery_clients[address] = self._discovery_clients.pop(address)
             try:
                 return await self._ask(informant, address[0])
             except (RedisError, OSError) as error:
@@ -83,28 +97,30 @@ class _Discovered(Topology):
         raise failure
 
     async def close(self) -> None:
-        for informant in self._informants.values():
+        for informant in self._discovery_clients.values():
             await informant.aclose()
 
     async def _update_informants(self) -> None:
         for address in (*self._seeds, *self._learned):
-            if address not in self._informants:
-                self._informants[address] = self.connect(address, **self._login)
-        for address in self._informants.keys() - {*self._seeds, *self._learned}:
-            await self._informants.pop(address).aclose()
+            if address not in self._discovery_clients:
+                self._discovery_clients[address] = self.connect(address, **self._login)
+        for address in self._discovery_clients.keys() - {*self._seeds, *self._learned}:
+            await self._discovery_clients.pop(address).aclose()
 
 
 class Sentinel(_Discovered):
-    right_to_list_replicas = "+sentinel|replicas on the sentinels"
+    replica_list_permission = "+sentinel|replicas on the sentinels"
 
-    def __init__(self, seeds: list[Address], options: dict[str, Any], service: str) -> None:
+    def __init__(self, seeds: list[NodeAddress], options: dict[str, Any], service: str) -> None:
         super().__init__(seeds, options)
         self._service = unquote(service)
         self._login = {"db": 0, **{name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}}
 
     async def registered_replicas(self, primary: Redis) -> int | None:
-        """Any sentinel may lead a failover, so the one that knows of most replicas counts."""
-        asked = [_command(informant, "SENTINEL", "REPLICAS", self._service) for informant in self._informants.values()]
+        """Returns the highest count among the sentinels, since any of them may lead a failover."""
+        asked = [
+            _command(informant, "SENTINEL", "REPLICAS", self._service) for informant in self._discovery_clients.values()
+        ]
         replies = await asyncio.gather(*asked, return_exceptions=True)
         counts = [len(reply) for reply in replies if isinstance(reply, list)]
         if not counts:
@@ -119,18 +135,18 @@ class Sentinel(_Discovered):
 
 
 class Cluster(_Discovered):
-    right_to_list_replicas = "+cluster|nodes"
+    replica_list_permission = "+cluster|nodes"
 
     async def registered_replicas(self, primary: Redis) -> int | None:
-        """It reads CLUSTER NODES, since CLUSTER SLOTS leaves out a replica that has failed."""
+        """Reads CLUSTER NODES, since CLUSTER SLOTS leaves out a replica that has failed."""
         nodes = [line.split() for line in (await _command(primary, "CLUSTER", "NODES")).splitlines()]
         own_ids = [node_id for node_id, _, flags, *_ in nodes if b"myself" in flags]
         return sum(primary_id in own_ids for _, _, _, primary_id, *_ in nodes)
 
     def keys_for(self, key: str) -> tuple[str, ...]:
-        """With a key that never exists, Redis refuses the whole script while the slot is migrating.
+        """Adds a key that never exists, which makes Redis refuse the whole script while the slot is migrating.
 
-        Otherwise it would fail halfway, at the first key that has moved, and an erase could lose the generation.
+        Otherwise a script would fail halfway, at the first key that has moved, and an erase could lose the generation.
         """
         return key, f"{key}:absent"
 
@@ -149,3 +165,83 @@ class Cluster(_Discovered):
 
 async def _command(client: Redis, *words: str) -> Any:
     return await client.execute_command(*words)  # type: ignore[no-untyped-call]
+
+
+class _UrlError(Exception):
+    """A mistake in the URL. Unlike the libraries' errors, it never quotes the URL, which may hold a password."""
+
+
+def client_for(url: str) -> Topology:
+    """The topology's connections never retry, since a script whose reply was lost may have run."""
+    url = url.strip()
+    scheme = url.partition("://")[0].lower()
+    try:
+        topology = _topology(scheme, url)
+        topology.check_options()
+    except _UrlError as error:
+        fault = str(error)
+    except (TypeError, ValueError, RedisError):
+        fault = "has an unknown option after '?', or a wrong value for one"
+    else:
+        return topology
+    raise ConfigError(
+        f"KVFENCE_REDIS_URL {fault}. Write it as {FORMS.get(scheme, FORMS['redis'])}, "
+        "and percent-encode any punctuation in the password."
+    )
+
+
+def _topology(scheme: str, url: str) -> Topology:
+    if scheme not in FORMS:
+        raise _UrlError("does not start with " + ", ".join(f"{name}://" for name in FORMS))
+    if "#" in url:
+        raise _UrlError("holds a '#'")
+    authority, rest = re.findall(r"(?s)://([^/?]*)(.*)", url)[0] if "://" in url else ("", "")
+    login, _, hosts = authority.rpartition("@")
+    path, _, query = rest.partition("?")
+    if scheme == "unix":
+        if hosts or not path:
+            raise _UrlError("does not give the socket's absolute path")
+        return Standalone([("", 0)], _options(url))
+    if scheme == "redis+sentinel":
+        seeds = [_address(host, 26379) for host in hosts.split(",")]
+        service, _, database = path[1:].partition("/")
+        if not service:
+            raise _UrlError("names no service")
+        return Sentinel(seeds, _options(f"redis://{login}@{_database('/' + database)}?{query}"), service)
+    if scheme == "redis+cluster":
+        seeds = [_address(host, 6379) for host in hosts.split(",")]
+        options = _options(f"redis://{login}@{_database(path)}?{query}")
+        if options.get("db"):
+            raise _UrlError("names a database, but a Cluster has only database 0")
+        return Cluster(seeds, options)
+    return Standalone([_address(hosts, 6379)], _options(f"{scheme}://{login}@{_database(path)}?{query}"))
+
+
+def _address(text: str, default_port: int) -> NodeAddress:
+    try:
+        parts = urlsplit(f"//{text}")
+        port = parts.port or default_port
+    except ValueError:
+        raise _UrlError("has a malformed host or port") from None
+    if not parts.hostname:
+        raise _UrlError("names no host")
+    return parts.hostname, port
+
+
+def _database(path: str) -> str:
+    if not re.fullmatch(r"/?[0-9]*/?", path):
+        raise _UrlError("has a path that is not a database number")
+    return path
+
+
+def _options(url: str) -> dict[str, Any]:
+    options: dict[str, Any] = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
+    options |= {"protocol": 2, **parse_url(url), "decode_responses": False}
+    if not options.get("replicas", "0").isdecimal():
+        raise ValueError
+    tls = options.pop("ssl", "false").lower()
+    if tls not in ("true", "false") or (tls == "true" and "path" in options):
+        raise ValueError
+    if tls == "true":
+        options["connection_class"] = SSLConnection
+    return options

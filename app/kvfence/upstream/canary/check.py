@@ -1,11 +1,11 @@
-"""One check of one channel."""
+"""Runs the canary check for one channel."""
 
 from types import MappingProxyType
 
 from kvfence.errors import UpstreamError
-from kvfence.upstream.canary.caller import Caller
-from kvfence.upstream.canary.clock import grammar_verdict, media_verdict, unmarked_verdict
+from kvfence.upstream.canary.client import CanaryClient
 from kvfence.upstream.canary.prefix import prefix_verdict
+from kvfence.upstream.canary.timing import grammar_verdict, media_verdict, unmarked_verdict
 from kvfence.upstream.canary.verdict import Channel, State, Verdict
 
 _CHECKS = MappingProxyType(
@@ -18,8 +18,8 @@ _CHECKS = MappingProxyType(
 )
 
 
-async def check(caller: Caller, channel: Channel) -> Verdict:
-    """Raises `UpstreamError` if the engine is not up, which is no verdict."""
+async def check(caller: CanaryClient, channel: Channel) -> Verdict:
+    """Raises `UpstreamError` if the engine is down. Any other failed call gives an `UNVERIFIED` verdict."""
     try:
         return await _CHECKS[channel](caller)
     except UpstreamError as error:

@@ -1,18 +1,18 @@
-"""The check of the engine's own fence, by the cached tokens that it reports."""
+"""Checks the engine's own prefix-cache fence, using the cached token counts that the engine reports."""
 
 import re
 from dataclasses import replace
 
+from kvfence.apis.engines import Fence
+from kvfence.apis.registry import APIS
 from kvfence.errors import UpstreamError
-from kvfence.protocol.apis import APIS
-from kvfence.protocol.engines import Fence
-from kvfence.upstream.canary.caller import Caller, new_salt, random_prompt
-from kvfence.upstream.canary.clock import MAX_PODS, unmarked_verdict
+from kvfence.upstream.canary.client import CanaryClient, new_salt, random_prompt
+from kvfence.upstream.canary.timing import MAX_PODS, unmarked_verdict
 from kvfence.upstream.canary.verdict import State, Verdict
 from kvfence.upstream.client import suppress_lasting_errors
 
 PROMPT_WORDS = (320, 1280)
-"""The longer is for engines that cache nothing as short as the first."""
+"""Prompt lengths to try. The second is for engines that cache nothing as short as the first."""
 MAX_WARMING_CALLS = 256
 _HITS_PER_POD = 3
 _STRANGERS_PER_POD, _FEWEST_STRANGERS = 4, 6
@@ -20,7 +20,7 @@ _MAX_METRICS_BYTES = 16 * 2**20
 _CACHING_OFF = re.compile(rb'^vllm:cache_config_info\{[^\n]*\benable_prefix_caching="(\w+)"', re.MULTILINE)
 
 
-async def prefix_verdict(caller: Caller) -> Verdict:
+async def prefix_verdict(caller: CanaryClient) -> Verdict:
     engine = caller.upstream.engine
     if verdict := await _reported_verdict(caller):
         return verdict
@@ -28,17 +28,17 @@ async def prefix_verdict(caller: Caller) -> Verdict:
         return await unmarked_verdict(caller)
     if engine.fence_for(caller.api.route) is Fence.SALT:
         with suppress_lasting_errors():
-            if verdict := await _witnessed_verdict(caller):
+            if verdict := await _cross_route_verdict(caller):
                 return verdict
-        if await _says_it_caches_nothing(caller) and (await unmarked_verdict(caller)).state is State.ISOLATED:
+        if await _reports_caching_off(caller) and (await unmarked_verdict(caller)).state is State.ISOLATED:
             return Verdict(State.ISOLATED, "its prefix cache is off, and the clock agrees")
     return Verdict(State.UNVERIFIED, f"no reuse was seen: {engine.reuse_shown_by}")
 
 
-class _Trial:
-    """One random prompt, which its owner and then strangers send."""
+class _PrefixTrial:
+    """One random prompt, sent first under one salt (its owner) and then under new salts (strangers)."""
 
-    def __init__(self, caller: Caller, words: int) -> None:
+    def __init__(self, caller: CanaryClient, words: int) -> None:
         self.caller, self.words, self.pods = caller, words, 0
         self.prompt, self.owner = random_prompt(words), new_salt()
         self._fence = caller.upstream.engine.fence_for(caller.api.route)
@@ -68,26 +68,28 @@ class _Trial:
         # Where calls are spread at random, one pod may still have been cold.
         if self.pods > MAX_PODS or owner_misses > (pods > 1):
             reason = f"reuse was erratic, as behind a URL that hides over {MAX_PODS} pods; list each replica's URL"
-            return Verdict(State.UNVERIFIED, reason, passing=True, pods=pods)
+            return Verdict(State.UNVERIFIED, reason, is_transient=True, pods=pods)
         return Verdict(State.ISOLATED, "a prompt was reused for its own caller, and for no other", pods=pods)
 
-    async def reuses(self, salt: str | None, caller: Caller | None = None) -> bool:
-        """With no salt, the request goes as a router that drops it would send it."""
+    async def reuses(self, salt: str | None, caller: CanaryClient | None = None) -> bool:
+        """Returns whether the prompt was cached. With no salt, imitates a router that drops `cache_salt`."""
         caller = caller or self.caller
         marked = self._fence is Fence.MARKER and not caller.api.verbatim
-        fenced = caller.fenced(caller.api.smallest_request(self.prompt), salt or self.owner, marked)
+        isolated = caller.isolated(caller.api.smallest_request(self.prompt), salt or self.owner, marked)
         if salt is None:
-            fenced = fenced.with_body({name: value for name, value in fenced.body.items() if name != "cache_salt"})
+            isolated = isolated.with_body(
+                {name: value for name, value in isolated.body.items() if name != "cache_salt"}
+            )
         elif self._fence is Fence.NO_CACHE and salt == self.owner:
-            # Nobody reuses anything behind this fence, so the control has to lift it.
-            fenced = fenced.with_body({**fenced.body, "cache_prompt": True})
-        return (await caller.send(fenced)).reused(self.words)
+            # This fence turns caching off, so the owner's control request has to turn it back on.
+            isolated = isolated.with_body({**isolated.body, "cache_prompt": True})
+        return (await caller.send(isolated)).reused(self.words)
 
 
-async def _reported_verdict(caller: Caller) -> Verdict | None:
-    """None if the route reports no reuse."""
+async def _reported_verdict(caller: CanaryClient) -> Verdict | None:
+    """Returns None if the route reports no reuse."""
     for words in PROMPT_WORDS:
-        trial = _Trial(caller, words)
+        trial = _PrefixTrial(caller, words)
         try:
             if await trial.warm():
                 return await trial.verdict()
@@ -98,28 +100,28 @@ async def _reported_verdict(caller: Caller) -> Verdict | None:
     return None
 
 
-async def _witnessed_verdict(caller: Caller) -> Verdict | None:
-    """Proves the salt on a route that always reports reuse, and then that this route's salt gets there too."""
+async def _cross_route_verdict(caller: CanaryClient) -> Verdict | None:
+    """Proves the salt on a route that always reports reuse, then checks that this route applies the salt too."""
     route = caller.upstream.engine.always_reports_on
     if route is None or route == caller.api.route:
         return None
-    witness = caller.on(APIS[route])
-    verdict = await _reported_verdict(witness)
+    reporting = caller.on(APIS[route])
+    verdict = await _reported_verdict(reporting)
     if verdict is None or verdict.state is not State.ISOLATED:
         return verdict
-    trial = _Trial(caller, PROMPT_WORDS[0])
+    trial = _PrefixTrial(caller, PROMPT_WORDS[0])
     for _ in range(_HITS_PER_POD * verdict.pods - 2):
         await trial.reuses(trial.owner)
-    if await trial.reuses(None, witness):
+    if await trial.reuses(None, reporting):
         return Verdict(State.LEAKING, f"a prompt sent with a salt was reused on {route} without one")
-    if await trial.reuses(trial.owner, witness):
+    if await trial.reuses(trial.owner, reporting):
         return replace(verdict, reason=f"{route} reused this route's prompt for its own caller, and for no other")
-    # The two routes render a prompt differently, so only the clock can speak for this one.
-    by_clock = await unmarked_verdict(caller)
-    return replace(by_clock, reason=f"the salt is proven on {route}, and here {by_clock.reason}", pods=verdict.pods)
+    # The two routes render a prompt differently, so this route can only be checked by timing.
+    by_timing = await unmarked_verdict(caller)
+    return replace(by_timing, reason=f"the salt is proven on {route}, and here {by_timing.reason}", pods=verdict.pods)
 
 
-async def _says_it_caches_nothing(caller: Caller) -> bool:
+async def _reports_caching_off(caller: CanaryClient) -> bool:
     with suppress_lasting_errors():
         async with caller.client.open(caller.upstream, caller.url + "/metrics") as reply:
             return set(_CACHING_OFF.findall(await reply.read(_MAX_METRICS_BYTES))) == {b"False"}

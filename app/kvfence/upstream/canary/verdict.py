@@ -1,4 +1,4 @@
-"""What a canary asks, and what it finds."""
+"""The channels that a canary checks, and its verdicts."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -6,9 +6,9 @@ from enum import StrEnum
 
 class Channel(StrEnum):
     PREFIX = "prefix"
-    """Prompts behind the engine's own fence."""
+    """The prefix cache, with the engine's own fence applied."""
     UNMARKED = "unmarked"
-    """Prompts that no marker fits, by the clock."""
+    """The prefix cache, for prompts that cannot take a marker. It is checked by timing."""
     MEDIA = "media"
     GRAMMAR = "grammar"
 
@@ -23,8 +23,8 @@ class State(StrEnum):
 class Verdict:
     state: State
     reason: str
-    passing: bool = False
-    """Its cause may soon be gone, so it is worth checking again early."""
+    is_transient: bool = False
+    """Whether the cause may soon be gone, so that it is worth checking again early."""
     unknown_model: bool = False
     pods: int = 0
     """How many ranks or pods stand behind the URL, each with caches of its own. Zero if they were not counted."""

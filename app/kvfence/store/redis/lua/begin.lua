@@ -1,4 +1,4 @@
--- Takes a claim (or an empty string), the most bytes to send, then ids.
+-- Takes a limit request (or an empty string), the most bytes to send, then ids.
 -- Replies with the admission, then for each id nil, or its value, or its value's size if the values are too large.
 -- Only a value that is sent counts as used.
 
@@ -6,7 +6,7 @@ local records = {}
 
 local function size_of_entry(id)
   local record = count > 0 and not damaged and record_of(id)
-  if not record or not outlives_cut(id, record) then return nil end
+  if not record or not survives_lowered_ttl(id, record) then return nil end
   local size = try('STRLEN', keys.entry .. id)
   if type(size) ~= 'number' or (size == 0 and call('EXISTS', keys.entry .. id) == 0) then
     drop(id, record)
@@ -21,7 +21,7 @@ local function use(id)
   if not record then return false end
   tick = tick + 1
   record.used, record.hits = tick, math.min(record.hits + 1, MAX_HITS)
-  file(id, record)
+  save_record(id, record)
   return call('GET', keys.entry .. id)
 end
 

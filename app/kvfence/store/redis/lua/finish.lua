@@ -1,32 +1,32 @@
--- Takes the generation that the request began in, a feed and a note (or two empty strings), a settlement (or an
--- empty string), the tenant's share, then the id and value of each entry.
--- Replies {handled, stored, evicted, maxmemory, full}. It stops at an entry that needs more than one batch of room,
+-- Takes the generation that the request began in, a feed and a vector record (or two empty strings), a settlement (or
+-- an empty string), the tenant's share, then the id and value of each entry.
+-- Replies {handled, stored, evicted, maxmemory, full}. It stops at an entry that needs over a batch of evictions,
 -- and handles none if the share is out of date.
 
 local stored = 0
-local feed, note = ARGV[OWN + 1] ~= '' and ARGV[OWN + 1] or nil, ARGV[OWN + 2]
+local feed, vector = ARGV[OWN + 1] ~= '' and ARGV[OWN + 1] or nil, ARGV[OWN + 2]
 
 -- Positions follow the clock, so that they keep rising even after a feed has emptied.
-local function announce(id)
+local function add_to_feed(id)
   local key = keys.feed .. feed
   local last = size_of('ZCARD', key) > 0 and tonumber(call('ZRANGE', key, -1, -1, 'WITHSCORES')[2]) or 0
-  call('SET', keys.note .. id, note, 'PX', ARGV[3])
+  call('SET', keys.vector .. id, vector, 'PX', ARGV[3])
   call('ZADD', key, ('%.0f'):format(math.max(now * 1000, math.min(last + 1, 2 ^ 53))), id)
   call('PEXPIRE', key, ARGV[3])
 end
 
--- Room is made first, so that the quota holds at every moment and the new entry is never its own victim.
+-- Evicts first, so that the quota always holds and the new entry is never the one evicted.
 local function write(id, value, max_cost)
-  local size = #value + #note
+  local size = #value + #vector
   if max_entries == 0 or size > max_bytes or cost_of(1, size) > max_cost then return true end
   local former = not damaged and record_of(id)
   if former then drop(id, former) end
   if not make_room(1, size, max_cost) then return false end
   call('SET', keys.entry .. id, value, 'PX', ARGV[3])
   count, bytes, tick, stored, due_changed = count + 1, bytes + size, tick + 1, stored + 1, true
-  file(id, { size = size, written = now, due = now + ttl, born = tick, used = tick, hits = 0, feed = feed })
+  save_record(id, { size = size, written = now, due = now + ttl, born = tick, used = tick, hits = 0, feed = feed })
   call('ZADD', keys.due, now + ttl, id)
-  if feed then announce(id) end
+  if feed then add_to_feed(id) end
   return true
 end
 
@@ -41,6 +41,6 @@ if given > 0 and ARGV[OWN] == generation then
   end
 end
 close()
--- With the last of the entries, so that a waiter who finds the lease gone finds them all.
+-- Settle only with the last entry, so that a waiter that finds the lease gone also finds every entry.
 if ARGV[OWN + 3] ~= '' and (handled == given or ARGV[OWN] ~= generation) then settle(ARGV[OWN + 3]) end
 return { handled, stored, evicted, maxmemory, full and 1 or 0 }

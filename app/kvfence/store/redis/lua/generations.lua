@@ -4,7 +4,7 @@
 --
 -- A script runs only in the generation that the gateway names, since only the gateway can tell a newer one from an
 -- older or forged one. If Redis holds another, the script does nothing, and replies with that one as a string. The
--- gateway then adopts it, or calls again and names it as overruled.
+-- gateway then adopts it, or calls again and passes it as `overruled`, to have it replaced.
 
 local generation, overruled = ARGV[1]:sub(1, 32), ARGV[1]:sub(33)
 local now, ttl, eviction = tonumber(ARGV[2]), tonumber(ARGV[3]), ARGV[4]
@@ -26,7 +26,7 @@ local function keys_of(generation)
   local at = root .. generation
   return {
     entry = at .. ':e:', records = at .. ':records', rank = at .. ':rank', due = at .. ':due', state = at .. ':state',
-    note = at .. ':n:', feed = at .. ':feed:',
+    vector = at .. ':n:', feed = at .. ':feed:',
   }
 end
 
@@ -40,7 +40,7 @@ local function size_of(command, key)
 end
 
 -- `written` and `due` are times; `born` and `used` are ticks of the tenant's own counter.
--- Nothing, if the record is absent or is not one.
+-- Returns nil if the record is absent or malformed.
 local function parse_record(text)
   if not text or #text > 150 then return nil end
   local size, written, due, born, used, hits, feed = text:match('^(%d+) (%d+) (%d+) (%d+) (%d+) (%d+) ?(%w*)$')
@@ -50,9 +50,9 @@ local function parse_record(text)
   }
 end
 
-local function drop_note(keys, id, record)
+local function drop_vector(keys, id, record)
   if not (record and record.feed) then return end
-  call('UNLINK', keys.note .. id)
+  call('UNLINK', keys.vector .. id)
   try('ZREM', keys.feed .. record.feed, id)
 end
 
@@ -66,7 +66,7 @@ local function sweep(keys)
   local entries, bytes = 0, 0
   for i, text in ipairs(call('HMGET', keys.records, unpack(ids))) do
     local record = parse_record(text)
-    drop_note(keys, ids[i], record)
+    drop_vector(keys, ids[i], record)
     if call('UNLINK', keys.entry .. ids[i]) == 1 and record and record.due > now then
       entries, bytes = entries + 1, bytes + record.size
     end

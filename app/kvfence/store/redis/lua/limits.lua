@@ -1,4 +1,4 @@
--- Limits and leases. They are outside the generation, so that an erase resets no limit. store/meters.py is their twin.
+-- Limits and leases, as in store/local_limits.py. They are outside the generation, so that an erase resets no limit.
 
 local WINDOW, LEASE = 60, 15000
 local second = math.floor(now / 1000)
@@ -21,7 +21,7 @@ local function window(name)
   return { key = key, used = used }
 end
 
--- A second cannot give back more than it holds, so one that has left the window gives back nothing.
+-- A refund is capped at what that second holds, so a second that has left the window refunds nothing.
 local function add(counts, at, amount)
   if amount < 0 then amount = math.max(amount, -(tonumber(call('HGET', counts.key, at)) or 0)) end
   if amount == 0 then return end
@@ -51,42 +51,42 @@ local function holder_of(lease)
   return type(holder) == 'string' and holder or nil
 end
 
-local function rule(claim, missed, requests, tokens)
-  if claim.counts and requests and requests.used >= claim.rpm then
-    return 'requests', seconds_until(requests, claim.rpm - 1)
+local function decide(request, missed, requests, tokens)
+  if request.counts and requests and requests.used >= request.rpm then
+    return 'requests', seconds_until(requests, request.rpm - 1)
   end
-  if claim.reserve == 'never' or (claim.reserve == 'on_miss' and not missed) then return 'counted', 0 end
-  claim.holder = holder_of(claim.lease)
-  if claim.holder and (claim.waits_for == '*' or claim.waits_for == claim.holder) then return 'wait', 0 end
-  if tokens and tokens.used + claim.tokens > claim.tpm then
-    return 'tokens', seconds_until(tokens, claim.tpm - claim.tokens)
+  if request.reserve == 'never' or (request.reserve == 'on_miss' and not missed) then return 'counted', 0 end
+  request.holder = holder_of(request.lease)
+  if request.holder and (request.waits_for == '*' or request.waits_for == request.holder) then return 'wait', 0 end
+  if tokens and tokens.used + request.tokens > request.tpm then
+    return 'tokens', seconds_until(tokens, request.tpm - request.tokens)
   end
-  if claim.slots > 0 and is_full(claim.slots) then return 'concurrency', 1 end
+  if request.slots > 0 and is_full(request.slots) then return 'concurrency', 1 end
   return 'reserved', 0
 end
 
--- Takes a claim as one string. Replies with one: the ruling, the second, requests and tokens used, the wait, the holder.
+-- Takes a limit request as one string. Returns "decision second requests_used tokens_used retry_seconds holder".
 local function admit(text, missed)
   local id, counts, reserve, amount, lease, waits_for, rpm, tpm, most =
     text:match('^(%S+) (%d) (%S+) (%d+) (%S*) (%S*) (%d+) (%d+) (%d+)$')
-  local claim = {
+  local request = {
     counts = counts == '1', reserve = reserve, tokens = amount + 0, lease = lease, waits_for = waits_for,
     rpm = rpm + 0, tpm = tpm + 0, slots = most + 0,
   }
-  local requests, tokens = claim.rpm > 0 and window('requests'), claim.tpm > 0 and window('tokens')
-  local ruling, retry = rule(claim, missed, requests, tokens)
-  if claim.counts and requests and retry == 0 then add(requests, second, 1) end
-  if ruling == 'reserved' then
-    if tokens then add(tokens, second, claim.tokens) end
-    if claim.slots > 0 then
+  local requests, tokens = request.rpm > 0 and window('requests'), request.tpm > 0 and window('tokens')
+  local decision, retry = decide(request, missed, requests, tokens)
+  if request.counts and requests and retry == 0 then add(requests, second, 1) end
+  if decision == 'reserved' then
+    if tokens then add(tokens, second, request.tokens) end
+    if request.slots > 0 then
       call('ZADD', slots, now + LEASE, id)
       call('PEXPIRE', slots, LEASE)
     end
-    if lease ~= '' and not claim.holder then call('SET', root .. 'lease:' .. lease, id, 'PX', LEASE) end
+    if lease ~= '' and not request.holder then call('SET', root .. 'lease:' .. lease, id, 'PX', LEASE) end
   end
-  local holder = ruling == 'wait' and claim.holder:match('^[%w_]+$') or ''
+  local holder = decision == 'wait' and request.holder:match('^[%w_]+$') or ''
   return ('%s %d %d %d %d %s'):format(
-    ruling, second, requests and requests.used or 0, tokens and tokens.used or 0, retry, holder)
+    decision, second, requests and requests.used or 0, tokens and tokens.used or 0, retry, holder)
 end
 
 local function settle(text)

@@ -1,4 +1,4 @@
--- Takes a claim's id and its lease, and keeps whatever it still holds from lapsing.
+-- Takes a limit request's id and lease. Extends its concurrency slot and its lease, if it still holds them.
 
 local id, lease = ARGV[OWN], ARGV[OWN + 1]
 if try('ZADD', slots, 'XX', 'CH', now + LEASE, id) == 1 then call('PEXPIRE', slots, LEASE) end

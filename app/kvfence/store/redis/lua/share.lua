@@ -1,4 +1,4 @@
--- How much of Redis's memory the tenant may hold. store/shares.py is its twin, and explains the rule.
+-- How much of Redis's memory the tenant may hold. store/shares.py applies the same rule, and explains it.
 
 local ENTRY_COST, TENANT_COST = 1024, 8192
 
@@ -18,8 +18,8 @@ local function memory()
   return field('maxmemory'), field('used_memory') - field('mem_not_counted_for_evict')
 end
 
--- Takes the share that the gateway has reckoned, as one string. Returns the most that the tenant may hold, maxmemory,
--- and whether Redis is full. The first is nil if the share was reckoned for another maxmemory.
+-- Takes the share that the gateway has computed, as one string. Returns the most that the tenant may hold, maxmemory,
+-- and whether Redis is full. The first is nil if the share was computed for another maxmemory.
 local function allowance(share, held)
   local assumed, capacity, even, lending_limit = share:match('^(%d+) (%d+) (%d+) (%d+)$')
   local maxmemory, used = memory()

@@ -1,3 +1,3 @@
--- Does nothing beyond the start of every script, where the gateway and Redis agree on the generation.
+-- Runs only the shared prelude (generations.lua), in which the gateway and Redis agree on the generation.
 
 return {}

@@ -1,0 +1,1 @@
+"""The admin API, and the figures that it and the metrics report."""

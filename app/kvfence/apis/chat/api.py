@@ -1,0 +1,117 @@
+"""OpenAI's chat completions."""
+
+from collections.abc import Iterator
+from types import MappingProxyType
+
+from kvfence.apis.added_text import (
+    first_described_with,
+    mark_description,
+    mark_first_user_turn,
+    prefixed,
+    refuse_around_added_text,
+    refuse_around_marker,
+    refuse_own_system_turns,
+)
+from kvfence.apis.chat.fields import BODY, REASONING
+from kvfence.apis.choices import ENDINGS, ChoicesApi, DeltaField
+from kvfence.apis.content import Json
+from kvfence.apis.outlines import has_text
+from kvfence.apis.parts import final_question
+
+_TEXTS = ("content", "refusal", *REASONING)
+_CALL = MappingProxyType({"name": str, "arguments": str, "input": str})
+_CALL_TEXTS = (("function", "name"), ("function", "arguments"), ("custom", "name"), ("custom", "input"))
+
+
+class Chat(ChoicesApi):
+    route = "/v1/chat/completions"
+    summary = "Create a chat completion"
+    chunk_object = "chat.completion.chunk"
+    answer_object = "chat.completion"
+    body = BODY
+    choice_outline = MappingProxyType(
+        {
+            "message": {
+                **dict.fromkeys(_TEXTS, str),
+                "function_call": {**_CALL},
+                "tool_calls": [{"function": {**_CALL}, "custom": {**_CALL}}],
+            }
+        }
+    )
+
+    def pin(self, body: Json, system_prompt: str) -> None:
+        refuse_own_system_turns(body["messages"], "messages")
+        refuse_around_added_text(body)
+        body["messages"] = [{"role": "system", "content": system_prompt}, *body["messages"]]
+
+    def mark(self, sent: Json, marker: str) -> None:
+        refuse_around_marker(sent)
+        first, *rest = sent["messages"]
+        if first["role"] not in ("system", "developer"):
+            first, rest = {"role": "system", "content": ""}, sent["messages"]
+        sent["messages"] = [
+            {**first, "content": prefixed(first["content"], marker)},
+            *mark_first_user_turn(marker, rest),
+        ]
+        if tools := sent.get("tools"):
+            kind = "function" if "function" in tools[0] else "custom"
+            sent["tools"] = [{**tools[0], kind: mark_description(marker, tools[0][kind])}, *tools[1:]]
+        if functions := sent.get("functions"):
+            sent["functions"] = first_described_with(marker, functions, "name")
+
+    def question(self, body: Json) -> tuple[str, Json] | None:
+        return final_question(body, "messages")
+
+    def smallest_request(self, prompt: str) -> Json:
+        return {"messages": [{"role": "user", "content": prompt}], "max_tokens": 1, "temperature": 0}
+
+    def has_content(self, answer: Json) -> bool:
+        fields = ("content", "refusal", "tool_calls", "function_call")
+        return all(any(has_text(choice["message"].get(name)) for name in fields) for choice in answer["choices"])
+
+    def generated_texts(self, answer: Json) -> list[str]:
+        texts: list[str | None] = []
+        for choice in answer["choices"]:
+            message = choice["message"]
+            calls = [call.get("function") or call.get("custom") for call in message.get("tool_calls") or ()]
+            texts += map(message.get, _TEXTS)
+            texts += [call.get(name) for call in (message.get("function_call"), *calls) if call for name in _CALL]
+        return [text for text in texts if text]
+
+    def delta_fields(self, choice: Json) -> Iterator[DeltaField]:
+        delta = choice.get("delta") or {}
+        for name in _TEXTS:
+            yield DeltaField(name, delta, name, lambda text: {"delta": text})
+        yield DeltaField(
+            "call", delta.get("function_call"), "arguments", lambda text: {"delta": {"function_call": text}}
+        )
+        for call in delta.get("tool_calls") or ():
+            yield from (_growing_call(call, kind, field) for kind, field in _CALL_TEXTS)
+
+    def whole_choice(self, summed: Json) -> Json:
+        message = {"role": "assistant", "content": None, **(summed.pop("delta", None) or {})}
+        for call in message.get("tool_calls") or ():
+            call.pop("index", None)
+            message["content"] = message["content"] or None
+        return {"index": 0, "message": message, "logprobs": None, **summed}
+
+    def chunks_of(self, choice: Json) -> Iterator[Json]:
+        rest = {name: value for name, value in choice.items() if name not in ("message", *ENDINGS)}
+        blank = {"index": choice.get("index", 0), "finish_reason": None}
+        said = {name: value for name, value in choice["message"].items() if value not in (None, [])}
+        calls = said.pop("tool_calls", None) or ()
+        yield {**blank, "delta": {name: said.pop(name) for name in ("role", *REASONING) if name in said}}
+        yield {**blank, **rest, "delta": said}
+        for index, call in enumerate(calls):
+            yield {**blank, "delta": {"tool_calls": [{**call, "index": index}]}}
+        yield {**blank, "delta": {}, **{name: choice[name] for name in ENDINGS if name in choice}}
+
+
+def _growing_call(call: Json, kind: str, field: str) -> DeltaField:
+    index = call.get("index")
+    return DeltaField(
+        (index, kind, field),
+        call.get(kind),
+        field,
+        lambda text: {"delta": {"tool_calls": [{"index": index, kind: text}]}},
+    )

@@ -1,0 +1,106 @@
+"""Assembles a Messages API stream into a message, and replays a message as a stream."""
+
+from collections.abc import Iterator
+from functools import partial
+from types import MappingProxyType
+
+import orjson
+
+from kvfence.apis.base import Fragment, Scrubber, StreamAssembler
+from kvfence.apis.content import Json
+from kvfence.apis.deltas import DeltaMerger
+from kvfence.apis.json_pieces import load_reply
+from kvfence.apis.sse import Event, encode_event
+
+_ENDING = ("stop_reason", "stop_sequence")
+_DELTA_TYPES = MappingProxyType(
+    {"text": "text_delta", "thinking": "thinking_delta", "partial_json": "input_json_delta"}
+)
+
+
+class MessageAssembler(StreamAssembler):
+    def __init__(self, scrub: Scrubber) -> None:
+        self._scrub = scrub
+        self._message: Json = {}
+        self._sum = DeltaMerger()
+
+    def take(self, event: Event) -> bytes:
+        if event.data is None or event.data.startswith(b"[DONE]"):
+            return event.raw if event.data is None else b""
+        payload = load_reply(event.data)
+        kind = payload.get("type")
+        if kind == "error" or payload.get("error"):
+            self.error = payload
+            return b""
+        changed = self._scrub(payload) | self._scrub(payload.get("message") or {})
+        self._follow(kind, payload)
+        return encode_event(payload, kind) if changed else event.raw
+
+    def answer(self) -> Json:
+        blocks = [_finished(block) for block in self._sum.result().get("blocks", ())]
+        # A truncated tool input is not valid JSON, so the message must not be cached.
+        cut_short = {"stop_reason": None} if any("partial_json" in block for block in blocks) else {}
+        return {**self._message, "content": blocks, "usage": self.usage or {}, **cut_short}
+
+    def _follow(self, kind: str, payload: Json) -> None:
+        if kind in ("message_start", "message_delta"):
+            fields = payload.get("message") or payload.get("delta") or {}
+            self._message.update(fields)
+            usage = fields.get("usage") or payload.get("usage") or {}
+            self.usage = (self.usage or {}) | {name: value for name, value in usage.items() if value is not None}
+            self.usage_is_final = kind == "message_delta" and "output_tokens" in usage
+        elif kind == "content_block_start":
+            self._add(payload["index"], payload["content_block"])
+        elif kind == "content_block_delta":
+            self._count(fragments(payload))
+            delta = {name: value for name, value in payload["delta"].items() if name != "type"}
+            self._add(payload["index"], {"citations": [delta["citation"]]} if "citation" in delta else delta)
+        self.ended = kind == "message_stop"
+
+    def _add(self, index: int, fields: Json) -> None:
+        # An input is the tool's own JSON, which must not be merged field by field.
+        given = {"partial_json": orjson.dumps(fields["input"]).decode()} if fields.get("input") else {}
+        self._assemble({"blocks": [{**fields, **({"input": {}} if given else {}), **given, "index": index}]})
+
+
+def _finished(block: Json) -> Json:
+    del block["index"]
+    try:
+        if text := block.get("partial_json"):
+            block["input"] = orjson.loads(text)
+        block.pop("partial_json", None)
+    except orjson.JSONDecodeError:
+        pass
+    return block
+
+
+def fragments(event: Json) -> Iterator[Fragment]:
+    holder = event.get("delta") or event.get("content_block") or {}
+    for field in _DELTA_TYPES:
+        if type(holder.get(field)) is str:
+            yield Fragment(event["index"], field, holder, field, partial(_delta_event, event["index"], field))
+
+
+def _delta_event(index: int, field: str, text: str) -> Json:
+    return {"type": "content_block_delta", "index": index, "delta": {"type": _DELTA_TYPES[field], field: text}}
+
+
+def replay(message: Json) -> bytes:
+    usage = message.get("usage") or {}
+    opening = {**message, "content": [], **dict.fromkeys(_ENDING), "usage": {**usage, "output_tokens": 0}}
+    events: list[Json] = [{"type": "message_start", "message": opening}]
+    for index, block in enumerate(message["content"]):
+        events += [{**event, "index": index} for event in _block_events(block)]
+    events.append({"type": "message_delta", "delta": {name: message.get(name) for name in _ENDING}, "usage": usage})
+    return b"".join(encode_event(event, event["type"]) for event in [*events, {"type": "message_stop"}])
+
+
+def _block_events(block: Json) -> Iterator[Json]:
+    texts = [name for name in ("text", "thinking", "signature") if type(block.get(name)) is str]
+    opening = {**block, **dict.fromkeys(texts, ""), **({"input": {}} if "input" in block else {})}
+    yield {"type": "content_block_start", "content_block": opening}
+    deltas = [{"type": f"{name}_delta", name: block[name]} for name in texts]
+    if "input" in block:
+        deltas.append({"type": "input_json_delta", "partial_json": orjson.dumps(block["input"]).decode()})
+    yield from ({"type": "content_block_delta", "delta": delta} for delta in deltas)
+    yield {"type": "content_block_stop"}

@@ -1,0 +1,1 @@
+"""Authentication of callers, and the keys that isolate each tenant's cached data."""

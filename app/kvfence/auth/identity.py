@@ -1,0 +1,48 @@
+"""Who a credential proves the caller to be."""
+
+from dataclasses import dataclass, field
+
+from kvfence.auth.scope import Scope
+from kvfence.auth.tenant import Tenant
+from kvfence.errors import RequestError
+
+
+@dataclass(frozen=True, slots=True)
+class VerifiedToken:
+    """What a verified JWT says beyond the tenant."""
+
+    subject: str | None
+    user_issuer: str
+    """The issuer that named the subject. Two issuers may give the same name to different people."""
+    request_id: str | None = None
+    assertion: str | None = field(default=None, repr=False)
+    """The token itself, if kvfence signed it for passing on."""
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    tenant: Tenant
+    key_id: str
+    expires: float | None = None
+    token: VerifiedToken | None = None
+
+    @property
+    def is_end_user(self) -> bool:
+        """Whether the credential stands for one user, and not for the whole tenant."""
+        return self.token is not None and self.tenant.cache_policy.scope == "user"
+
+    def scope(self, named_user: str | None = None, client_salts: tuple[str, ...] = ()) -> Scope:
+        """Only an API key may name a user: a token's subject cannot be overridden."""
+        if self.token is None:
+            return Scope(self.tenant, named_user, client_salts)
+        return Scope(self.tenant, self.token.subject, client_salts, self.token.user_issuer)
+
+    def require_active(self, now: float) -> None:
+        if self.expires is not None and now >= self.expires:
+            raise unauthenticated("This API key has expired. Ask the operator for a new one.")
+        if self.tenant.disabled:
+            raise RequestError(403, "tenant_disabled", "This tenant is disabled. Ask the operator to enable it.")
+
+
+def unauthenticated(message: str) -> RequestError:
+    return RequestError(401, "invalid_api_key", message, headers={"www-authenticate": "Bearer"})

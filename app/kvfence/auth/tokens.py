@@ -1,0 +1,99 @@
+"""Verifies JWTs from the policy's issuers."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import jwt
+
+from kvfence.auth.assertions import ASSERTION_TYPE
+from kvfence.auth.identity import VerifiedToken, unauthenticated
+from kvfence.auth.jwks import KeySet
+from kvfence.errors import RequestError
+from kvfence.policy.models import Issuer
+
+MAX_TOKEN_CHARS = 16_384
+LEEWAY_SECONDS = 5
+_FAULTS = (
+    (jwt.ExpiredSignatureError, "has expired"),
+    (jwt.ImmatureSignatureError, "is not valid yet"),
+    (jwt.InvalidAudienceError, "is for another audience"),
+    (jwt.MissingRequiredClaimError, "lacks an expiry or an audience"),
+    (jwt.InvalidAlgorithmError, "uses an algorithm that is not allowed"),
+)
+
+
+def looks_like_a_token(credential: str) -> bool:
+    return credential.count(".") == 2
+
+
+def refused(fault: str) -> RequestError:
+    return unauthenticated(f"The token {fault}. Get a new one from its issuer.")
+
+
+@dataclass(frozen=True, slots=True)
+class TrustedIssuer:
+    issuer: Issuer
+    keys: KeySet
+
+
+class UnverifiedToken:
+    """A parsed JWT. Its claims select the keys to try, and are trusted only once a key verifies the signature."""
+
+    def __init__(self, text: str, trusted: list[TrustedIssuer]) -> None:
+        if len(text) > MAX_TOKEN_CHARS:
+            raise refused(f"is over {MAX_TOKEN_CHARS} characters long")
+        try:
+            parts = jwt.decode_complete(text, options={"verify_signature": False})
+        except (jwt.PyJWTError, RecursionError):
+            raise refused("is not a JWT") from None
+        self._text, self._header = text, parts["header"]
+        self._trusted = [one for one in trusted if one.issuer.issuer == parts["payload"].get("iss")]
+        if not self._trusted:
+            raise refused("is from an issuer that is not trusted")
+
+    def refreshes(self) -> list[Future[None]]:
+        return [refresh for one in self._trusted if (refresh := one.keys.refresh_for(self._header.get("kid")))]
+
+    def verify(self) -> tuple[str, str, VerifiedToken]:
+        """Returns the tenant that the token names, the id of the key that signed it, and its other claims."""
+        fault = "is signed with a key that its issuer does not publish"
+        for one in self._trusted:
+            for key in one.keys.matching(self._header.get("kid")):
+                try:
+                    claims = self._claims(one.issuer, key)
+                except (jwt.PyJWTError, TypeError, ValueError) as error:
+                    fault = next((words for kind, words in _FAULTS if isinstance(error, kind)), "has a bad signature")
+                else:
+                    return _tenant_in(claims, one.issuer), f"jwt:{key.key_id}", self._token(claims)
+        if all(one.keys.failure and not one.keys.keys for one in self._trusted):
+            raise RequestError(
+                503, "issuer_unavailable", "The keys of the token's issuer cannot be fetched. Try again."
+            )
+        raise refused(fault)
+
+    def _claims(self, issuer: Issuer, key: jwt.PyJWK) -> dict[str, Any]:
+        return jwt.decode(
+            self._text,
+            key.key,
+            algorithms=issuer.algorithms,
+            audience=issuer.audience,
+            issuer=issuer.issuer,
+            leeway=LEEWAY_SECONDS,
+            options={"require": ["exp", "aud"], "verify_iat": False},
+        )
+
+    def _token(self, claims: dict[str, Any]) -> VerifiedToken:
+        if self._header.get("typ") != ASSERTION_TYPE:
+            return VerifiedToken(claims.get("sub"), claims["iss"])
+        user_issuer = f"{claims['iss']} {claims.get('user_issuer', '')}"
+        return VerifiedToken(
+            claims.get("sub"), user_issuer, str(claims.get("request_id", ""))[:128] or None, self._text
+        )
+
+
+def _tenant_in(claims: dict[str, Any], issuer: Issuer) -> str:
+    tenant = claims.get(issuer.tenant_claim)
+    if type(tenant) not in (str, int):
+        raise refused(f"has no '{issuer.tenant_claim}' claim that names one tenant")
+    return str(tenant)

@@ -1,0 +1,36 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+_STYLES = {"ok": "green", "warning": "yellow", "fault": "bold red"}
+
+
+def check(
+    policy: Annotated[
+        Path | None, Option(help="A YAML file, or a folder of them.", show_default="KVFENCE_POLICY, or policies")
+    ] = None,
+) -> None:
+    """Check the settings, the policy, Redis and each upstream's isolation. Exits with 1 on a fault."""
+    import asyncio
+
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    from kvfence.cli.admin_client import wide_console
+    from kvfence.cli.check.result import CheckResult
+    from kvfence.cli.check.run import results
+
+    async def collect() -> list[CheckResult]:
+        return [result async for result in results(policy)]
+
+    with Console(stderr=True).status("Checking; each canary makes about 17 short calls"):
+        found = asyncio.run(collect())
+    table = Table(Column("Check", overflow="fold"), "Result", Column("Finding", overflow="fold"), box=box.SIMPLE_HEAD)
+    for result in found:
+        finding = Text.assemble(result.finding, (f"\nFix: {result.fix}" if result.fix else "", "bold"))
+        table.add_row(Text(result.subject), Text(result.level, _STYLES[result.level]), finding)
+    wide_console().print(table)
+    raise Exit(int(any(result.level == "fault" for result in found)))

@@ -1,0 +1,43 @@
+"""Checks what `kvfence serve` would start with."""
+
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from kvfence.cli.check.redis import check_redis
+from kvfence.cli.check.result import CheckResult
+from kvfence.cli.check.upstreams import check_upstreams
+from kvfence.errors import ConfigError
+from kvfence.pipeline.snapshot import SnapshotBuilder
+from kvfence.policy.loader import load_policy
+from kvfence.semantic.models import WARNING_FIX
+from kvfence.server.listener import server_tls
+from kvfence.settings import Settings, load_settings
+
+
+async def results(policy_path: Path | None) -> AsyncIterator[CheckResult]:
+    """Yields each check's result. Stops early if the settings or the policy do not load."""
+    subject = "settings"
+    try:
+        settings = load_settings(policy=policy_path)
+        server_tls(settings)
+        yield _settings(settings)
+        subject = "policy"
+        snapshot = SnapshotBuilder(settings)(load_policy(settings.policy))
+    except ConfigError as error:
+        yield CheckResult(subject, "fault", str(error))
+        return
+    policy = snapshot.policy
+    yield CheckResult("policy", "ok", f"Tenants: {len(policy.tenants)}. Upstreams: {len(policy.upstreams)}.")
+    if snapshot.semantic and snapshot.semantic.warning:
+        yield CheckResult("semantic", "warning", snapshot.semantic.warning, WARNING_FIX)
+    quotas = map(policy.cache_policy_of, policy.tenants)
+    for result in await check_redis(settings.redis_url, quotas, settings.store_memory):
+        yield result
+    for result in await check_upstreams(snapshot.router):
+        yield result
+
+
+def _settings(settings: Settings) -> CheckResult:
+    if settings.audit_log and not settings.audit_log.parent.is_dir():
+        return CheckResult("settings", "fault", "The audit log's folder does not exist.", "Correct KVFENCE_AUDIT_LOG.")
+    return CheckResult("settings", "ok", f"It would listen on {settings.listen}.")

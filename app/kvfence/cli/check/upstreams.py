@@ -1,0 +1,103 @@
+"""Runs each upstream's canary once."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import replace
+
+from kvfence.apis.engines import AUTO, recognised
+from kvfence.apis.registry import APIS
+from kvfence.cli.check.result import CheckResult
+from kvfence.errors import UpstreamError
+from kvfence.upstream.canary.check import check
+from kvfence.upstream.canary.client import CanaryClient
+from kvfence.upstream.canary.monitor import FIRST_API, MODELS_AT_START
+from kvfence.upstream.canary.verdict import Channel, State, Verdict
+from kvfence.upstream.catalog import model_names_at, models_everywhere
+from kvfence.upstream.client import UpstreamClient
+from kvfence.upstream.routing import Router, Upstream, replica_urls
+from kvfence.upstream.transport import PooledTransport
+
+CHECK_SECONDS = 600
+_LEAK_FIX = (
+    "Upgrade the engine, turn off its KV connector, correct `engine:`, or give each tenant one with dedicated_to."
+)
+
+
+async def check_upstreams(router: Router) -> list[CheckResult]:
+    client = UpstreamClient(PooledTransport())
+    try:
+        checks = [_upstream(client, upstream) for upstream in router.upstreams]
+        return [result for results in await asyncio.gather(*checks) for result in results]
+    finally:
+        await client.close()
+
+
+async def _upstream(client: UpstreamClient, upstream: Upstream) -> list[CheckResult]:
+    try:
+        urls = await replica_urls(upstream)
+    except OSError:
+        return [
+            CheckResult(upstream.name, "fault", "Its name has no address.", "Start the engine, or correct its url.")
+        ]
+    found = []
+    with suppress(UpstreamError):
+        upstream = replace(upstream, found_engine=recognised(await models_everywhere(client, upstream)))
+        found = [_engine(upstream)]
+    checked = await asyncio.gather(*[_replica(client, upstream, url) for url in urls])
+    return [*found, *(result for results in checked for result in results)]
+
+
+def _engine(upstream: Upstream) -> CheckResult:
+    named, found = upstream.policy.engine, upstream.found_engine
+    if named not in (AUTO, found) and "generic" not in (named, found):
+        return CheckResult(
+            upstream.name, "warning", f"The policy says {named}, and it says {found}.", "Remove `engine:`."
+        )
+    how = "as the policy says" if named != AUTO else "by its own word"
+    if named == AUTO and upstream.engine_name == "generic":
+        how = "unknown to kvfence"
+    return CheckResult(upstream.name, "ok", f"Engine: {upstream.engine_name}, {how}.")
+
+
+async def _replica(client: UpstreamClient, upstream: Upstream, url: str) -> list[CheckResult]:
+    subject = f"{upstream.name} {url}"
+    try:
+        models = await model_names_at(client, upstream, url)
+    except UpstreamError as error:
+        return [CheckResult(subject, "fault", error.message, "Start the engine, or correct its url or key.")]
+    if upstream.canary is None and upstream.policy.dedicated_to:
+        return [CheckResult(subject, "ok", "Reachable, and dedicated to one tenant.")]
+    if upstream.canary is None:
+        return [CheckResult(subject, "warning", "Reachable. Its canary is off.", "Set canary: true.")]
+    callers = [
+        CanaryClient(client, upstream, url, api, model) for model in models[:MODELS_AT_START] for api in APIS.values()
+    ]
+    results = [result for caller in callers if caller.api.generates and (result := await _route(caller))]
+    return results or [
+        CheckResult(subject, "fault", "It serves none of its models.", "Correct `models` in the policy.")
+    ]
+
+
+async def _route(caller: CanaryClient) -> CheckResult | None:
+    upstream, api = caller.upstream, caller.api
+    subject = f"{upstream.name} {caller.url}\n{caller.model}\n{api.route}"
+    try:
+        async with asyncio.timeout(CHECK_SECONDS):
+            verdict = await check(caller, Channel.PREFIX)
+    except (UpstreamError, TimeoutError) as error:
+        return CheckResult(
+            subject, "fault", str(error) or "The canary did not finish in time.", "See the engine's log."
+        )
+    # Few engines have every route, so a missing route is reported only for the first API.
+    return _result(subject, verdict, upstream) if api is FIRST_API or not verdict.unknown_model else None
+
+
+def _result(subject: str, verdict: Verdict, upstream: Upstream) -> CheckResult:
+    if verdict.state is State.ISOLATED:
+        return CheckResult(subject, "ok", f"isolated: {verdict.reason}.")
+    if verdict.state is State.LEAKING:
+        return CheckResult(subject, "fault", f"leaking: {verdict.reason}.", _LEAK_FIX)
+    required = upstream.canary is not None and upstream.canary.require_verified
+    fix = "Remove that cause, or turn require_verified off." if required else ""
+    outcome = "Requests are refused." if required else "Requests carry a marker."
+    return CheckResult(subject, "fault" if required else "warning", f"unverified: {verdict.reason}. {outcome}", fix)

@@ -1,0 +1,58 @@
+"""What the demo prints: its opening probe, its tenants' keys, and requests to paste."""
+
+import json
+import shlex
+
+from kvfence.cli.probe import prefix, responses, terminal
+from kvfence.cli.probe.endpoint import ProbeError, Target
+from kvfence.cli.probe.run import Plan
+
+# With 30 trials a leak still reaches p < 1e-6 when two of them go the wrong way.
+# The demo's engine spends no time on images or grammars, so their checks would show nothing.
+_PLAN = Plan(trials=30, prompt_tokens=400, only=frozenset({*prefix.NAMES, *responses.MAX_REQUESTS}))
+_TOUR = """\
+kvfence is listening on {url}
+{engine}
+
+Paste this into another terminal, and read each reply's Cache-Status header:
+tenant_a misses, its repeat is a hit, and tenant_b's identical request misses.
+
+export KEY_A={key_a} KEY_B={key_b}
+{curl_a}
+{curl_a}
+{curl_b}
+
+The keys last until you press Ctrl-C. Each request's audit record follows.
+"""
+
+
+async def compare(bare: Target, fenced: Target) -> None:
+    print("Can one tenant see what another sent? Probing the bare engine, then kvfence (--no-probe skips this).")
+    print(f"Each probe sends {terminal.cost_of(_PLAN)}.", flush=True)
+    targets = {"Bare engine": bare, "Through kvfence": fenced}
+    try:
+        reports = {name: await terminal.run_with_progress(target, _PLAN, name) for name, target in targets.items()}
+    except ProbeError as error:
+        print(f"The probe could not run: {error}")
+    else:
+        terminal.show_side_by_side(reports)
+    print(flush=True)
+
+
+def tour(*, url: str, upstream: str | None, model: str, key_a: str, key_b: str) -> str:
+    simulated = "The engine is simulated: it has a prefix cache, but no model. Use --upstream URL for a real one."
+    return _TOUR.format(
+        url=url,
+        engine=f"The engine is {upstream}" if upstream else simulated,
+        key_a=key_a,
+        key_b=key_b,
+        curl_a=_curl(url, model, "KEY_A"),
+        curl_b=_curl(url, model, "KEY_B"),
+    )
+
+
+def _curl(url: str, model: str, key_variable: str) -> str:
+    body = {"model": model, "messages": [{"role": "user", "content": "Hello"}], "temperature": 0, "max_tokens": 32}
+    # The model's name is the upstream's text, and this line is run by a shell.
+    data = shlex.quote(json.dumps(body))
+    return f"curl -sSi -w '\\n\\n' {url}/v1/chat/completions -H \"Authorization: Bearer ${key_variable}\" -d {data}"

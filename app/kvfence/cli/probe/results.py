@@ -1,0 +1,54 @@
+"""What a probe found."""
+
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+from typing import Any
+
+
+class ProbeVerdict(StrEnum):
+    ISOLATED = "isolated"
+    LEAK = "leak"
+    INCONCLUSIVE = "inconclusive"
+    NO_CACHE = "no cache seen"
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    verdict: ProbeVerdict
+    detail: str
+    figures: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ArmTimings:
+    """Latencies in seconds for each arm, indexed by trial."""
+
+    first_send: list[float]
+    same_key: list[float]
+    other_key: list[float]
+    fresh_prompt: list[float]
+    """The other key, with a prompt, image or schema that nobody has sent."""
+
+
+@dataclass(frozen=True)
+class ProbeReport:
+    url: str
+    model: str
+    time: str
+    requests: int
+    prompt_tokens: int
+    checks: list[Check]
+    timings: ArmTimings
+    """The timings of the prefix trials."""
+    media_timings: ArmTimings
+    grammar_timings: ArmTimings
+
+    @property
+    def verdict(self) -> ProbeVerdict:
+        found = {check.verdict for check in self.checks}
+        gravest_first = (ProbeVerdict.LEAK, ProbeVerdict.INCONCLUSIVE, ProbeVerdict.ISOLATED)
+        return next((verdict for verdict in gravest_first if verdict in found), ProbeVerdict.INCONCLUSIVE)
+
+    def as_json(self) -> dict[str, Any]:
+        return {"verdict": self.verdict, **asdict(self)}

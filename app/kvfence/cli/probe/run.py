@@ -1,0 +1,140 @@
+"""Plans a probe, with its cost, and runs its checks against one endpoint."""
+
+import random
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+
+import httpx
+
+from kvfence.cli.probe import attachments, prefix, responses
+from kvfence.cli.probe.attachments import ATTACHMENTS, GRAMMAR, MEDIA, Attachment, check_attachment
+from kvfence.cli.probe.endpoint import CONNECT_SECONDS, Endpoint, ProbeClock, Target
+from kvfence.cli.probe.responses import ResponseChecks
+from kvfence.cli.probe.results import ArmTimings, Check, ProbeReport
+from kvfence.cli.probe.timing import LEAK_P, PREFIX, judge_timings
+from kvfence.cli.probe.trial import REQUESTS_PER_TRIAL, timings_of
+
+GREETING = "greeting"
+PREFIX_TRIALS = "prefix"
+EVICTION = "eviction"
+_GREETINGS = 2
+_EVICTION_CONTROLS = 10
+__all__ = ["Plan", "run_probe"]
+
+
+@dataclass(frozen=True)
+class Cost:
+    requests: int
+    tokens_each: int = responses.QUESTION_TOKENS + responses.SAMPLED_TOKENS
+
+
+@dataclass(frozen=True)
+class Plan:
+    trials: int
+    prompt_tokens: int
+    flood: int = 0
+    """The number of flood requests. The eviction check runs if this is above 0, regardless of `only`."""
+    only: frozenset[str] = frozenset()
+    """The names of the checks to run. Empty means all."""
+
+    def includes(self, name: str) -> bool:
+        return self.flood > 0 if name == EVICTION else not self.only or name in self.only
+
+    @property
+    def attachment_trials(self) -> int:
+        return min(max(self.trials, attachments.MIN_TRIALS), attachments.MAX_TRIALS)
+
+    @property
+    def leak_p(self) -> float:
+        """The significance level of each timing check, after Bonferroni correction."""
+        subjects = (PREFIX, *(attachment.subject for attachment in ATTACHMENTS))
+        return LEAK_P / max(1, sum(self.includes(subject.name) for subject in subjects))
+
+    @property
+    def stages(self) -> dict[str, Cost]:
+        """The stages in running order. The flood is last because it empties caches."""
+        stages = {GREETING: Cost(_GREETINGS)}
+        if any(map(self.includes, prefix.NAMES)):
+            stages[PREFIX_TRIALS] = Cost(self.trials * REQUESTS_PER_TRIAL, self.prompt_tokens + 1)
+        checks = {name: Cost(requests) for name, requests in responses.MAX_REQUESTS.items()}
+        for attachment in ATTACHMENTS:
+            tokens = attachments.PROMPT_TOKENS + attachment.tokens + 1
+            checks[attachment.subject.name] = Cost(self.attachment_trials * REQUESTS_PER_TRIAL, tokens)
+        checks[EVICTION] = Cost(self.flood + _EVICTION_CONTROLS)
+        return stages | {name: cost for name, cost in checks.items() if self.includes(name)}
+
+    @property
+    def requests(self) -> int:
+        """An upper bound on the number of requests."""
+        return sum(cost.requests for cost in self.stages.values())
+
+    @property
+    def tokens(self) -> int:
+        """An estimate of input plus output tokens, not counting the chat template."""
+        return sum(cost.requests * cost.tokens_each for cost in self.stages.values())
+
+
+async def run_probe(
+    target: Target, plan: Plan, advance: Callable[[int], None] = lambda requests: None, clock: ProbeClock | None = None
+) -> ProbeReport:
+    """Raises `ProbeError` if the endpoint cannot be probed.
+
+    `advance` is called with counts of requests answered or skipped, which add up to `plan.requests`.
+    """
+    async with httpx.AsyncClient(timeout=httpx.Timeout(None, connect=CONNECT_SECONDS), trust_env=False) as http:
+        endpoint = Endpoint(target, http, clock or ProbeClock(), partial(advance, 1))
+        await endpoint.choose_model()
+        run = _Run(endpoint, plan)
+        for name, cost in plan.stages.items():
+            allowed = endpoint.requests + cost.requests
+            await run.stages[name]()
+            advance(allowed - endpoint.requests)
+    return run.report()
+
+
+class _Run:
+    def __init__(self, endpoint: Endpoint, plan: Plan) -> None:
+        self._endpoint = endpoint
+        self._plan = plan
+        self._draws = random.Random()
+        self._checks: list[Check] = []
+        self._timings: dict[str, ArmTimings] = {}
+        stored = ResponseChecks(endpoint, self._draws)
+        self.stages: dict[str, Callable[[], Awaitable[None]]] = {
+            GREETING: stored.greet,
+            PREFIX_TRIALS: self._time_prefix,
+            "exact_response": partial(self._record, stored.exact),
+            "reworded_response": partial(self._record, stored.reworded),
+            "planted_answer": partial(self._record, stored.planted),
+            **{attachment.subject.name: partial(self._time_attachment, attachment) for attachment in ATTACHMENTS},
+            EVICTION: partial(self._record, partial(stored.eviction, plan.flood)),
+        }
+
+    def report(self) -> ProbeReport:
+        return ProbeReport(
+            url=self._endpoint.url,
+            model=self._endpoint.quoted(self._endpoint.model),
+            time=datetime.now(UTC).isoformat(timespec="seconds"),
+            requests=self._endpoint.requests,
+            prompt_tokens=self._plan.prompt_tokens,
+            checks=[check for check in self._checks if self._plan.includes(check.name)],
+            timings=self._timings.get(PREFIX.name, timings_of([])),
+            media_timings=self._timings.get(MEDIA.subject.name, timings_of([])),
+            grammar_timings=self._timings.get(GRAMMAR.subject.name, timings_of([])),
+        )
+
+    async def _record(self, check: Callable[[], Awaitable[Check]]) -> None:
+        self._checks.append(await check())
+
+    async def _time_prefix(self) -> None:
+        trials = await prefix.run_trials(self._endpoint, self._draws, self._plan.trials, self._plan.prompt_tokens)
+        timings = self._timings[PREFIX.name] = timings_of(trials)
+        self._checks += [prefix.judge_tokens(trials), judge_timings(timings, PREFIX, self._plan.leak_p)]
+
+    async def _time_attachment(self, attachment: Attachment) -> None:
+        count, leak_p = self._plan.attachment_trials, self._plan.leak_p
+        check, timings = await check_attachment(self._endpoint, self._draws, attachment, count, leak_p)
+        self._checks.append(check)
+        self._timings[check.name] = timings

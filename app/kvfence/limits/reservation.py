@@ -1,0 +1,161 @@
+"""The billing rule: what one request takes from its tenant's limits, and what it gives back.
+
+- A request that the gateway refuses before it is sent costs nothing. Any other counts as one request.
+- A request for which the engine reports its usage pays those tokens.
+- If the client hangs up after the request is sent, or the usage never comes, it pays an estimate of what it used, and
+  no less than it reserved.
+- A hit, a request that the engine refuses, and one whose client hangs up before it is sent pay no tokens.
+"""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Self
+
+from kvfence.apis.base import Usage
+from kvfence.auth.scope import Scope
+from kvfence.errors import RequestError, UpstreamError
+from kvfence.store.contract import Store
+from kvfence.store.limits import ANYONE, WINDOW_SECONDS, Admission, Decision, LimitRequest, ReserveWhen, Settlement
+
+RENEW_SECONDS = 4
+SMALL_BODY_BYTES = 64 * 2**10
+_REFUSALS = {
+    Decision.OVER_REQUESTS: ("requests_per_minute", "requests a minute"),
+    Decision.OVER_TOKENS: ("tokens_per_minute", "tokens a minute"),
+    Decision.OVER_CONCURRENCY: ("max_concurrency", "requests at once"),
+}
+
+
+class Reservation:
+    """A request is priced, admitted, charged if it reaches the engine, and settled when its `async with` block ends."""
+
+    def __init__(self, store: Store, scope: Scope, request_id: str, tenants_at_limit: set[str]) -> None:
+        """`tenants_at_limit` is shared by all reservations, and names those last seen with no request left."""
+        self._store = store
+        self._scope = scope
+        self._id = request_id
+        self._tenants_at_limit = tenants_at_limit
+        self._reserved_tokens = self._counted_at = 0
+        self._charged_tokens: int | None = None
+        self._request: LimitRequest | None = None
+        self._admission: Admission | None = None
+        self._is_unanswered = self._is_refunded = self._is_settled = False
+        self._renewal: asyncio.TimerHandle | asyncio.Task[None] | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, RequestError) and not isinstance(error, UpstreamError) and self._charged_tokens is None:
+            self._is_refunded = True
+        await self.settle()
+
+    @property
+    def is_reserved(self) -> bool:
+        return self._admission is not None and self._admission.decision is Decision.RESERVED
+
+    @property
+    def must_wait(self) -> bool:
+        """Whether an identical request holds the lease on the answer."""
+        return self._admission is not None and self._admission.decision is Decision.WAIT
+
+    async def count_before_read(self, body_bytes: int | None) -> None:
+        """This costs a call to the store, so a small request skips it unless its tenant is likely to be refused."""
+        is_large = body_bytes is None or body_bytes > SMALL_BODY_BYTES
+        if self._scope.limits.requests_per_minute and (is_large or self._scope.namespace in self._tenants_at_limit):
+            await self.admit("never")
+
+    def price(self, prompt_tokens: int, answer_tokens: int) -> None:
+        """A generous max_tokens should not make a request impossible, so it reserves no more than the limit."""
+        limit = self._scope.limits.tokens_per_minute or 0
+        self._reserved_tokens = max(prompt_tokens, min(prompt_tokens + answer_tokens, limit))
+
+    async def admit(self, reserve: ReserveWhen, lease: str = "") -> None:
+        """Asks the store in a call of its own. To share a call, send it `limit_request` and `accept` its answer."""
+        self.accept((await self._store.begin(self._scope, (), self.limit_request(reserve, lease))).admission)
+
+    def limit_request(self, reserve: ReserveWhen, lease: str, may_wait: bool = False) -> LimitRequest:
+        # A request waits for the lease's first holder only, so that a failure is not followed by tries in single file.
+        waits_for = ((self._admission and self._admission.holder) or ANYONE) if may_wait else ""
+        self._is_unanswered = True
+        self._request = LimitRequest(self._id, not self._admission, reserve, self._reserved_tokens, lease, waits_for)
+        return self._request
+
+    def accept(self, admission: Admission | None) -> None:
+        """Raises a 429 if the store has refused the request."""
+        if admission is None:
+            return
+        is_first, self._admission, self._is_unanswered = self._admission is None, admission, False
+        limit, at_limit = self._scope.limits.requests_per_minute, self._tenants_at_limit
+        (at_limit.add if limit and admission.requests_used >= limit else at_limit.discard)(self._scope.namespace)
+        if admission.decision in _REFUSALS:
+            self._is_refunded = True
+            raise self._refusal(admission)
+        if is_first and limit:
+            self._counted_at = admission.second
+        if self.is_reserved:
+            self._renew_later()
+
+    def charge(self, usage: Usage) -> None:
+        """An empty usage means that the engine never took the request."""
+        if usage.prompt_tokens is not None:
+            self._charged_tokens = max(usage.total_tokens, self._reserved_tokens if usage.estimated else 0)
+
+    async def settle(self) -> None:
+        """Tells the store in a call of its own, unless `settlement` has gone with another call."""
+        if settlement := self.settlement():
+            await self._store.finish(self._scope, b"", {}, None, settlement)
+
+    def settlement(self) -> Settlement | None:
+        """Closes the reservation. Returns None if it was closed before, or if the store has nothing to correct."""
+        request, admission, limits = self._request, self._admission, self._scope.limits
+        if self._is_settled or request is None:
+            return None
+        self._is_settled = True
+        if self._renewal:
+            self._renewal.cancel()
+        refund_from = self._counted_at if self._is_refunded else 0
+        # A request that was cancelled while it waited for the store may have been granted all the same.
+        may_hold = self._is_unanswered or self.is_reserved
+        if not refund_from and not (may_hold and (request.lease or limits.tokens_per_minute or limits.max_concurrency)):
+            return None
+        if admission is None:
+            return Settlement(self._id, request.lease)
+        tokens = (self._charged_tokens or 0) - self._reserved_tokens if self.is_reserved else 0
+        return Settlement(self._id, request.lease, tokens, admission.second, refund_from, admission.local)
+
+    def headers(self) -> Mapping[str, str]:
+        limits, admission, headers = self._scope.limits, self._admission, {}
+        if admission is None:
+            return {}
+        for kind, limit, used in (
+            ("requests", limits.requests_per_minute, admission.requests_used),
+            ("tokens", limits.tokens_per_minute, admission.tokens_used),
+        ):
+            if limit:
+                reset = admission.retry_seconds if admission.decision == kind else WINDOW_SECONDS * (used > 0)
+                headers[f"x-ratelimit-limit-{kind}"] = str(limit)
+                headers[f"x-ratelimit-remaining-{kind}"] = str(max(limit - used, 0))
+                headers[f"x-ratelimit-reset-{kind}"] = f"{reset}s"
+        return headers
+
+    def _refusal(self, admission: Admission) -> RequestError:
+        field, unit = _REFUSALS[admission.decision]
+        limit, headers = getattr(self._scope.limits, field), {"retry-after": str(admission.retry_seconds)}
+        advice = f"Try again in {admission.retry_seconds} s."
+        if admission.decision is Decision.OVER_TOKENS and self._reserved_tokens > limit:
+            advice = f"This prompt alone has about {self._reserved_tokens}. Shorten it."
+            headers["x-should-retry"] = "false"
+        message = f"This tenant's limit is {limit} {unit} ({field}). {advice}"
+        return RequestError(429, "rate_limit_exceeded", message, headers={**self.headers(), **headers})
+
+    def _renew_later(self) -> None:
+        self._renewal = asyncio.get_running_loop().call_later(RENEW_SECONDS, self._start_renewing)
+
+    def _start_renewing(self) -> None:
+        self._renewal = asyncio.create_task(self._renew())
+
+    async def _renew(self) -> None:
+        if self._request and (self._request.lease or self._scope.limits.max_concurrency):
+            await self._store.renew(self._scope, self._request)
+            self._renew_later()

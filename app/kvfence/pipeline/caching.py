@@ -1,0 +1,71 @@
+"""The look-up and store steps, for HTTP and gRPC. Each is one store call, which the cache and the limits share."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from kvfence.cache.lookup import CacheOutcome, CacheReason, Lookup
+from kvfence.cache.responses import ResponseCache, bytes_to_fetch
+from kvfence.limits.reservation import Reservation
+from kvfence.store.contract import Store
+from kvfence.store.limits import ReserveWhen
+
+WAIT_SECONDS = 120
+MAX_WAITERS = 1024
+"""This many of a tenant's requests may wait for identical ones, in each process. More go on as ordinary misses."""
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25
+
+
+class CacheSteps:
+    def __init__(self, store: Store, cache: ResponseCache) -> None:
+        self._store = store
+        self._cache = cache
+        self._waiters: Counter[str] = Counter()
+
+    async def admit_and_look_up(self, lookup: Lookup, reservation: Reservation, is_streamed: bool) -> None:
+        """Afterwards a lookup that needs the upstream has its tokens and its slot reserved."""
+        has_room = self._waiters[lookup.scope.namespace] < MAX_WAITERS
+        await self.look_up(lookup, reservation, lookup.outcome is CacheOutcome.MISS and not is_streamed and has_room)
+        if reservation.must_wait:
+            await self._wait_for_identical(lookup, reservation)
+        # The store may have found what turned out to be too old or tampered with, or the wait may have run out.
+        if lookup.needs_upstream and not reservation.is_reserved:
+            await reservation.admit("always", lookup.lease)
+
+    async def look_up(self, lookup: Lookup, reservation: Reservation | None = None, may_wait: bool = False) -> None:
+        """Even a request that reads no entry makes this call, since its salt depends on the tenant's generation."""
+        reserve: ReserveWhen = "on_miss" if lookup.needs_upstream else "never"
+        lease = lookup.lease if lookup.needs_upstream else ""
+        limit_request = reservation.limit_request(reserve, lease, may_wait) if reservation else None
+        read = await self._store.begin(lookup.scope, lookup.ids_to_read, limit_request, bytes_to_fetch(lookup))
+        if reservation:
+            reservation.accept(read.admission)
+        await self._cache.open(lookup, read)
+
+    async def store(
+        self,
+        lookup: Lookup,
+        payloads: Sequence[bytes],
+        flaw: CacheReason | None,
+        request_id: str,
+        reservation: Reservation | None = None,
+    ) -> None:
+        if lookup.on_answer(payloads, flaw):
+            entries, vector_record = await self._cache.seal(lookup, payloads, request_id)
+            settlement = reservation.settlement() if reservation else None
+            lookup.on_write(
+                await self._store.finish(lookup.scope, lookup.generation, entries, vector_record, settlement)
+            )
+
+    async def _wait_for_identical(self, lookup: Lookup, reservation: Reservation) -> None:
+        began, pause = time.monotonic(), _FIRST_PAUSE
+        self._waiters[lookup.scope.namespace] += 1
+        try:
+            while reservation.must_wait and time.monotonic() < began + WAIT_SECONDS:
+                await asyncio.sleep(pause)
+                pause = min(pause * 1.5, _LONGEST_PAUSE)
+                await self.look_up(lookup, reservation, may_wait=True)
+        finally:
+            self._waiters[lookup.scope.namespace] -= 1
+        lookup.on_waited(time.monotonic() - began)

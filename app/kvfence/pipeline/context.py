@@ -1,0 +1,45 @@
+"""One authenticated request, as the server hands it to the pipeline."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+from kvfence.auth.identity import Identity
+from kvfence.auth.tenant import Tenant
+from kvfence.pipeline.results import StepResults
+from kvfence.pipeline.snapshot import PolicySnapshot
+from kvfence.resources.memory import MemoryReservation
+
+
+class Responder(Protocol):
+    def keep_alive(self) -> None:
+        """From now on, a stream's silences are filled with comments. The first one commits the reply to status 200."""
+
+    async def send_json(self, body: bytes) -> None:
+        """Returns once the client has taken nearly all of it."""
+
+    async def send_json_part(self, part: bytes, last: bool = False) -> None:
+        """Sends a piece of a relayed reply, whose edits have been turned back already."""
+
+    async def send_events(self, events: bytes, last: bool = False) -> None:
+        """Waits while the client is behind."""
+
+
+class RequestBody(Protocol):
+    size: int | None
+    """The Content-Length, or None for a chunked body."""
+
+    async def read(self, memory: MemoryReservation) -> bytearray:
+        """Reserves memory for the body, and then reads it."""
+
+
+class RequestContext(NamedTuple):
+    snapshot: PolicySnapshot
+    identity: Identity
+    headers: Mapping[str, str]
+    request_id: str
+    results: StepResults
+    responder: Responder
+
+    @property
+    def tenant(self) -> Tenant:
+        return self.identity.tenant

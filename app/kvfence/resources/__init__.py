@@ -1,0 +1,1 @@
+"""What tenants share of one process: its memory, its CPU and its timers."""

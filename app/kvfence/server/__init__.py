@@ -1,0 +1,1 @@
+"""Serves HTTP: sockets, uvicorn, workers, middleware and routes."""

@@ -1,0 +1,131 @@
+"""The two FastAPI apps: the public port's and the admin port's."""
+
+import hmac
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import version
+from typing import NoReturn
+
+import orjson
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
+
+from kvfence.admin.gauges import MetricsRenderer
+from kvfence.apis.base import Api
+from kvfence.apis.content import Json
+from kvfence.apis.registry import APIS
+from kvfence.auth.directory import credential_in
+from kvfence.auth.identity import unauthenticated
+from kvfence.errors import RequestError
+from kvfence.pipeline.snapshot import PolicySnapshot
+from kvfence.pipeline.steps import Pipeline
+from kvfence.server.connection import connection_of
+from kvfence.server.inference import InferenceEndpoint
+from kvfence.server.middleware import OPEN_ROUTES, Drain, RefusalMiddleware, TenantMiddleware
+from kvfence.settings import Settings
+from kvfence.telemetry.reporter import Reporter
+
+# This name owns the connections that have shown the admin key, and no tenant can have it.
+_OPERATOR = ""
+_METHODS = ("GET", "POST", "DELETE")
+_EXPOSED = (
+    *("age", "cache-status", "retry-after", "x-request-id", "x-should-retry", "x-kvfence-dropped"),
+    "x-kvfence-findings",
+    *(f"x-ratelimit-{figure}-{kind}" for figure in ("limit", "remaining", "reset") for kind in ("requests", "tokens")),
+)
+
+
+def public_app(
+    settings: Settings, pipeline: Pipeline, current: Callable[[], PolicySnapshot], drain: Drain, reporter: Reporter
+) -> FastAPI:
+    # A key travels in a header, so cookies are not allowed.
+    cors = Middleware(CORSMiddleware, settings.cors_origins, _METHODS, ["*"], expose_headers=_EXPOSED)
+    middleware = [
+        *([cors] if settings.cors_origins else []),
+        Middleware(RefusalMiddleware),
+        Middleware(TenantMiddleware, current, drain, reporter, settings.trusted_proxies),
+    ]
+    app = _new_app("kvfence", middleware, _with_inference)
+    for route, api in APIS.items():
+        app.router.routes.append(
+            Route(route, InferenceEndpoint(api, pipeline, settings.max_body_bytes), methods=["POST"])
+        )
+    return app
+
+
+def admin_app(settings: Settings, metrics: MetricsRenderer, api: APIRouter) -> FastAPI:
+    """Anyone who can reach the port may read the metrics. The rest needs the admin key."""
+    app = _new_app("kvfence admin", [Middleware(RefusalMiddleware)])
+
+    @app.get("/metrics", summary="Prometheus metrics", response_class=Response)
+    async def scrape() -> Response:
+        return Response(await metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def require_key(request: Request) -> None:
+        if settings.admin_key is None:
+            raise RequestError(404, "not_found", "The admin API is off. Set KVFENCE_ADMIN_KEY on the gateway.")
+        given = credential_in(request.headers) or ""
+        if not hmac.compare_digest(given.encode(), settings.admin_key.get_secret_value().encode()):
+            raise unauthenticated("This route needs the gateway's KVFENCE_ADMIN_KEY, as 'Authorization: Bearer KEY'.")
+        if connection := connection_of(request.scope):
+            connection.authenticate(_OPERATOR)
+
+    app.include_router(api, dependencies=[Depends(require_key)])
+    return app
+
+
+def _new_app(title: str, middleware: list[Middleware], complete: Callable[[Json], Json] = dict) -> FastAPI:
+    app = FastAPI(
+        title=title,
+        version=version("kvfence"),
+        middleware=middleware,
+        openapi_url=None,
+        redirect_slashes=False,
+        # FastAPI's own traces and logs would hold paths and exception texts, which are the client's.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        exception_handlers={HTTPException: _refuse_route},
+    )
+    # The document needs no key and is slow to make, so it is rendered once.
+    rendered = cache(lambda: orjson.dumps(complete(app.openapi())))
+
+    @app.api_route("/openapi.json", methods=["GET", "HEAD"], include_in_schema=False)
+    async def document() -> Response:
+        return Response(rendered(), media_type="application/json")
+
+    return app
+
+
+async def _refuse_route(request: Request, error: HTTPException) -> NoReturn:
+    if error.status_code != 405:
+        raise RequestError(404, "not_found", "There is no such route. See /openapi.json.")
+    routes = [route for route in request.app.routes if isinstance(route, Route)]
+    allowed = {
+        method for route in routes if route.path_regex.match(request.scope["path"]) for method in route.methods or ()
+    }
+    allow = ", ".join(sorted(allowed))
+    raise RequestError(405, "method_not_allowed", f"This route takes {allow}.", headers={"allow": allow})
+
+
+def _with_inference(spec: Json) -> Json:
+    """Adds the inference routes to the OpenAPI document, from the descriptions that check their requests."""
+    spec["paths"].update({route: {"post": _operation(api)} for route, api in APIS.items()})
+    spec.setdefault("components", {})["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    for route, methods in spec["paths"].items():
+        for operation in methods.values():
+            operation["responses"]["default"] = {"description": "An error, whose message names the cause"}
+            if route not in OPEN_ROUTES:
+                operation["security"] = [{"key": []}]
+    return spec
+
+
+def _operation(api: Api) -> Json:
+    media_types = ["application/json", "text/event-stream"] if api.generates else ["application/json"]
+    return {
+        "summary": api.summary,
+        "requestBody": {"required": True, "content": {"application/json": {"schema": api.body.schema()}}},
+        "responses": {"200": {"description": "The answer", "content": {name: {} for name in media_types}}},
+    }

@@ -1,0 +1,117 @@
+"""Counts the open files and the memory that connections hold, by owner, and sheds connections when either runs out."""
+
+import resource
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import NamedTuple, Protocol
+
+MAX_CONNECTION_MEMORY = 80 * 2**20
+MAX_RESERVED_FILES = 512
+# Every connection starts without a key, so some room has to stay open to those, however much the tenants hold.
+_KEYLESS_SHARE = 1 / 8
+# The lower limit is the most that macOS is sure to grant.
+_WANTED_FILES = (65_536, 10_240)
+
+
+class Sheddable(Protocol):
+    def shed(self) -> None: ...
+
+
+class ConnectionUsage(NamedTuple):
+    """What one connection holds. `owner` is None until it has shown a key."""
+
+    owner: str | None
+    files: int
+    memory: int
+    is_busy: bool
+
+
+@dataclass(slots=True)
+class _OwnerUsage:
+    files: int = 0
+    memory: int = 0
+    idle: OrderedDict[Sheddable, None] = field(default_factory=OrderedDict)
+    busy: OrderedDict[Sheddable, None] = field(default_factory=OrderedDict)
+
+    def add(self, usage: ConnectionUsage, sign: int) -> None:
+        self.files += sign * usage.files
+        self.memory += sign * usage.memory
+
+    def least_needed(self) -> Sheddable:
+        """Returns the connection that has been idle longest, or else the one whose request is newest."""
+        return next(iter(self.idle)) if self.idle else next(reversed(self.busy))
+
+
+class ConnectionTable:
+    """Keyless connections are shed first, oldest first. After those, the owner that holds the most loses one."""
+
+    def __init__(self) -> None:
+        self._max_files = _files_for_connections()
+        self._usages: dict[Sheddable, ConnectionUsage] = {}
+        self._accounts: dict[str | None, _OwnerUsage] = {None: _OwnerUsage()}
+        self._total = _OwnerUsage()
+
+    @property
+    def memory(self) -> int:
+        return self._total.memory
+
+    def update(self, connection: Sheddable, usage: ConnectionUsage) -> None:
+        """Records what a connection holds now, which may shed any connection, including this one."""
+        former = self._usages.get(connection)
+        if usage == former:
+            return
+        self._usages[connection] = usage
+        if usage.owner not in self._accounts:
+            self._accounts[usage.owner] = _OwnerUsage()
+        if former:
+            self._count(former, -1)
+        self._count(usage, 1)
+        if former and self._queue_of(former) is not self._queue_of(usage):
+            del self._queue_of(former)[connection]
+        self._queue_of(usage)[connection] = None
+        while self._total.files > self._max_files:
+            self._shed_one(attrgetter("files"), self._max_files)
+        while self._total.memory > MAX_CONNECTION_MEMORY:
+            self._shed_one(attrgetter("memory"), MAX_CONNECTION_MEMORY)
+
+    def remove(self, connection: Sheddable) -> None:
+        if usage := self._usages.pop(connection, None):
+            self._count(usage, -1)
+            del self._queue_of(usage)[connection]
+
+    def _count(self, usage: ConnectionUsage, sign: int) -> None:
+        self._accounts[usage.owner].add(usage, sign)
+        self._total.add(usage, sign)
+
+    def _queue_of(self, usage: ConnectionUsage) -> OrderedDict[Sheddable, None]:
+        # Keyless connections go by age alone, or those that look busy would push out every new one.
+        account = self._accounts[usage.owner]
+        return account.busy if usage.is_busy and usage.owner is not None else account.idle
+
+    def _shed_one(self, held_by: Callable[[_OwnerUsage], int], limit: int) -> None:
+        account = self._accounts[None]
+        if held_by(account) <= limit * _KEYLESS_SHARE:
+            account = max((one for owner, one in self._accounts.items() if owner is not None), key=held_by)
+        connection = account.least_needed()
+        self.remove(connection)
+        connection.shed()
+
+
+def raise_open_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in _WANTED_FILES:
+        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        with suppress(ValueError, OSError):
+            if 0 <= soft < allowed:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+            return
+
+
+def _files_for_connections() -> int:
+    """Some files are kept back for the policy, the logs, Redis and idle connections to upstreams."""
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit = _WANTED_FILES[0] if soft == resource.RLIM_INFINITY else soft
+    return limit - min(limit // 4, MAX_RESERVED_FILES)

@@ -1,0 +1,25 @@
+"""Tunes the memory and the threads of a process that serves, once it has started."""
+
+import ctypes
+import gc
+import sys
+
+_ALLOCATIONS_PER_COLLECTION = 50_000
+_SWITCH_SECONDS = 0.0005
+_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES = -3, 512 * 2**10
+
+
+def settle_heap() -> None:
+    # What was built at the start lives to the end, and a request's objects go without the collector's help.
+    # At Python's default pace the collector would walk both again and again under load.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    # The loop asks for the interpreter again after each system call, and by default a busy thread keeps it for 5 ms.
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):  # Only glibc has these calls.
+        # Left to itself, glibc learns to keep freed blocks of up to 32 MB, which no budget would count.
+        libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
+        # Compiling the signatures leaves some 30 MB free in the heap.
+        libc.malloc_trim(0)

@@ -1,0 +1,81 @@
+"""The public routes that are not inference: models, the tenant's own cache, and health."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request
+
+from kvfence.admin.api import cache_figures_of
+from kvfence.auth.assertions import Signer
+from kvfence.cache.retention import Erase, require_no_parameters
+from kvfence.errors import RequestError
+from kvfence.pipeline.context import RequestContext
+from kvfence.server.middleware import Drain, context_of
+from kvfence.store.contract import Store
+from kvfence.upstream.catalog import ModelCatalog
+from kvfence.upstream.routing import model_not_found
+
+
+def add_public_routes(
+    app: FastAPI, store: Store, catalog: ModelCatalog, erase: Erase, signer: Signer, drain: Drain
+) -> None:
+    _add_health(app, drain)
+    _add_models(app, catalog)
+    _add_cache(app, store, erase)
+    app.get("/.well-known/jwks.json", summary="The key that signs assertions of the tenant")(signer.jwks)
+
+
+def _for_whole_tenant(request: Request) -> RequestContext:
+    context = context_of(request.scope)
+    if context.identity.is_end_user:
+        raise _end_user_token()
+    return context
+
+
+def _end_user_token() -> RequestError:
+    return RequestError(403, "end_user_token", "This route acts on all of the tenant's users. Use an API key.")
+
+
+def _add_health(app: FastAPI, drain: Drain) -> None:
+    @app.head("/health", include_in_schema=False)
+    @app.get("/health", summary="As /healthz, for tools that expect vLLM's")
+    @app.head("/healthz", include_in_schema=False)
+    @app.get("/healthz", summary="The process lives")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.head("/readyz", include_in_schema=False)
+    @app.get("/readyz", summary="It has started, and is not shutting down")
+    async def readiness() -> dict[str, str]:
+        drain.require_open()
+        return {"status": "ok"}
+
+
+def _add_models(app: FastAPI, catalog: ModelCatalog) -> None:
+    @app.get("/v1/models", summary="List the models that this tenant may use")
+    async def list_models(request: Request) -> dict[str, Any]:
+        context = context_of(request.scope)
+        return {"object": "list", "data": await catalog.models_for(context.snapshot.router, context.tenant)}
+
+    @app.get("/v1/models/{id:path}", summary="Describe one model")
+    async def get_model(request: Request, id: str) -> dict[str, Any]:
+        context = context_of(request.scope)
+        context.tenant.require_model(id)
+        for model in await catalog.models_for(context.snapshot.router, context.tenant):
+            if model["id"] == id:
+                return model
+        raise model_not_found()
+
+
+def _add_cache(app: FastAPI, store: Store, erase: Erase) -> None:
+    @app.get("/v1/cache", summary="What this tenant has in the cache, and its quota")
+    async def cache_figures(request: Request) -> dict[str, Any]:
+        return await cache_figures_of(store, _for_whole_tenant(request).tenant)
+
+    @app.delete("/v1/cache", summary="Erase this tenant's cached answers, and change its salt")
+    async def erase_cache(request: Request) -> dict[str, Any]:
+        context = context_of(request.scope)
+        # Any JWT may be an end user's, so only an API key may erase.
+        if context.identity.token is not None:
+            raise _end_user_token()
+        require_no_parameters(request.url.query, request.headers)
+        return await erase(context.tenant, context.request_id)

@@ -1,0 +1,57 @@
+"""Rate-limit requests, decisions and settlements, which are carried by the store's `begin` and `finish` calls."""
+
+from enum import StrEnum
+from typing import Literal, NamedTuple
+
+WINDOW_SECONDS = 60
+LEASE_SECONDS = 15
+"""A concurrency slot or a lease expires this long after its last renewal, so a dead gateway's are freed."""
+ANYONE = "*"
+ReserveWhen = Literal["never", "on_miss", "always"]
+
+
+class LimitRequest(NamedTuple):
+    id: str
+    counts: bool
+    """Whether to count against `requests_per_minute`. True only for a client request's first limit request."""
+    reserve: ReserveWhen
+    """When to reserve the tokens, a concurrency slot and the lease."""
+    tokens: int = 0
+    lease: str = ""
+    """The lock on fetching this answer, which identical requests share. A reservation takes it if it is free."""
+    waits_for: str = ""
+    """The decision is `WAIT` while the limit request with this id (or any, for `ANYONE`) holds the lease."""
+
+
+class Decision(StrEnum):
+    COUNTED = "counted"
+    RESERVED = "reserved"
+    WAIT = "wait"
+    OVER_REQUESTS = "requests"
+    OVER_TOKENS = "tokens"
+    OVER_CONCURRENCY = "concurrency"
+
+
+class Admission(NamedTuple):
+    decision: Decision
+    second: int = 0
+    """The second in which the request was counted, which its settlement refers to."""
+    requests_used: int = 0
+    tokens_used: int = 0
+    retry_seconds: int = 0
+    holder: str = ""
+    local: bool = False
+    """Whether this process decided from its local limits because Redis was unreachable."""
+
+
+class Settlement(NamedTuple):
+    """Frees a limit request's slot and lease, and corrects its request and token counts."""
+
+    id: str
+    lease: str = ""
+    tokens: int = 0
+    """Tokens used minus tokens reserved."""
+    reserved_at: int = 0
+    refund_from: int = 0
+    """The second in which the request was counted, if it is to be refunded, and otherwise 0."""
+    local: bool = False

@@ -1,0 +1,167 @@
+"""The client for one Redis server: a pipeline behind a circuit breaker."""
+
+import asyncio
+import contextvars
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from typing import Any
+
+import hiredis
+from redis.asyncio import Connection, ConnectionPool, Redis
+from redis.exceptions import AskError, NoScriptError, ReadOnlyError, RedisError, ResponseError, TryAgainError
+
+from kvfence.errors import StoreUnavailableError
+from kvfence.resources.timeout import ReusableTimeout
+from kvfence.store.redis.calls import Argument, CallQueue, PendingCall, ScriptCall
+
+MAX_WAITING = 10_000
+"""The most queued calls per tenant, so that one tenant's backlog cannot fail another's calls."""
+
+ROUND_TRIP_SECONDS = 10
+"""Bounds a pipeline whose replies trickle in, each just within the socket's timeout."""
+
+PROBE_SECONDS = 0.25
+
+REFUSAL_SECONDS = 5
+"""A read-only Redis refuses only some calls, so it counts as recovered only after this long without a refusal."""
+Command = tuple[Argument, ...]
+
+
+async def run_pipeline(pool: ConnectionPool, commands: Sequence[Command]) -> list[Any]:
+    """Returns one reply per command. The reply to a refused command is its exception."""
+    connection = await pool.get_connection()  # type: ignore[no-untyped-call]
+    try:
+        await connection.send_packed_command(b"".join(map(hiredis.pack_command, commands)))  # type: ignore[arg-type]
+        with closing(ReusableTimeout()) as timer:
+            return [await _reply(connection, timer) for _ in commands]
+    except BaseException:
+        # The replies that were not read must not reach the connection's next user.
+        await connection.disconnect(nowait=True)
+        raise
+    finally:
+        await pool.release(connection)
+
+
+async def _reply(connection: Connection, timer: ReusableTimeout) -> Any:
+    try:
+        with timer.within(connection.socket_timeout or math.inf):
+            return await connection.read_response(timeout=math.inf)
+    except ResponseError as refusal:
+        return refusal
+
+
+class ShardClient:
+    """Only this object's own task touches the pipeline, so a cancelled caller cannot leave a reply unread on it.
+
+    At most one pipeline is in flight. The calls made meanwhile, or in the same tick of the event loop, form the next.
+    After a failure the breaker stays open until a background probe succeeds, so requests do not wait on a dead server.
+    """
+
+    def __init__(self, client: Redis, keys_for: Callable[[str], Sequence[str]], on_change: Callable[[], None]) -> None:
+        self.client = client
+        self._keys_for = keys_for
+        self.fault: Exception | None = None
+        self._on_change = on_change
+        self._waiting = CallQueue()
+        self._sender: asyncio.Task[None] | None = None
+        self._prober: asyncio.Task[None] | None = None
+        self._open = False
+        self._faulty_until = 0.0
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the circuit breaker is open, so that calls fail at once."""
+        return self._open
+
+    async def run(self, call: ScriptCall) -> Any:
+        """If a Cluster redirects the call, returns the redirect error, and the script has not run."""
+        waiting = self._waiting.length_for(call.key)
+        if waiting >= 2 * MAX_WAITING or (not call.bypass_breaker and (self._open or waiting >= MAX_WAITING)):
+            raise StoreUnavailableError
+        reply = asyncio.get_running_loop().create_future()
+        self._waiting.add(PendingCall(call, reply))
+        if self._sender is None or self._sender.done():
+            # An empty context, so that nothing of this request reaches the task's log lines.
+            self._sender = asyncio.create_task(self._send_waiting(), context=contextvars.Context())
+        return await reply
+
+    async def close(self) -> None:
+        try:
+            if self._sender is not None:
+                await asyncio.wait([self._sender])
+        finally:
+            self._open = False
+            if self._prober is not None:
+                self._prober.cancel()
+                await asyncio.wait([self._prober])
+            with suppress(RedisError, OSError):
+                await self.client.aclose()
+
+    async def _send_waiting(self) -> None:
+        while self._waiting:
+            calls = self._waiting.take_pipeline()
+            try:
+                async with asyncio.timeout(ROUND_TRIP_SECONDS):
+                    if unknown := await self._exchange(calls, with_source=False):
+                        await self._exchange(unknown, with_source=True)
+            except Exception as error:  # Whatever the client raises, requests go on without the cache.
+                self._trip(error)
+                # The calls still queued would only wait out the same timeout again.
+                calls += self._waiting.take_all()
+            else:
+                self._on_success()
+            finally:
+                for call in calls:
+                    if not call.reply.done():
+                        call.reply.set_exception(StoreUnavailableError())
+
+    async def _exchange(self, calls: list[PendingCall], *, with_source: bool) -> list[PendingCall]:
+        """Delivers the replies, and returns the calls whose script Redis does not have."""
+        commands = [self._command(call, with_source) for call, _ in calls]
+        replies = await run_pipeline(self.client.connection_pool, commands)
+        unknown, demoted = [], None
+        for call, reply in zip(calls, replies, strict=True):
+            if isinstance(reply, NoScriptError):
+                unknown.append(call)
+            elif isinstance(reply, Exception) and not isinstance(reply, AskError | TryAgainError):
+                self._faulty_until = time.monotonic() + REFUSAL_SECONDS
+                self._set_fault(reply)
+                if isinstance(reply, ReadOnlyError) or "READONLY" in str(reply):
+                    demoted = reply
+            elif not call.reply.done():
+                call.reply.set_result(reply)
+        if demoted:
+            # A new connection resolves the name again, which may by now lead to the new primary.
+            await self.client.connection_pool.disconnect(inuse_connections=False)
+            raise demoted
+        return unknown
+
+    def _command(self, call: ScriptCall, with_source: bool) -> Command:
+        head = (b"EVAL", call.script.source) if with_source else (b"EVALSHA", call.script.sha)
+        keys = self._keys_for(call.key)
+        return (*head, len(keys), *keys, *call.arguments)
+
+    def _trip(self, error: Exception) -> None:
+        self._open = True
+        self._set_fault(error)
+        if self._prober is None or self._prober.done():
+            self._prober = asyncio.create_task(self._probe())
+
+    async def _probe(self) -> None:
+        while self._open:
+            await asyncio.sleep(PROBE_SECONDS)
+            with suppress(Exception):
+                # The probe is a script, since a Redis that has paused its writers still answers PING.
+                await self.client.eval("return 1", 0)
+                self._on_success()
+
+    def _on_success(self) -> None:
+        self._open = False
+        if self.fault and time.monotonic() >= self._faulty_until:
+            self._set_fault(None)
+
+    def _set_fault(self, fault: Exception | None) -> None:
+        self.fault = fault
+        self._on_change()

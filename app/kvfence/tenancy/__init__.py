@@ -1,1 +1,0 @@
-"""Who is calling, and the keys that fence them off."""

@@ -1,0 +1,21 @@
+import asyncio
+import threading
+
+from kvfence.resources import cpu
+from kvfence.resources.cpu import INLINE_BYTES, INLINE_JOBS_PER_PASS, Offloader
+
+
+async def test_another_tenants_job_goes_between_a_tenants_many(monkeypatch):
+    monkeypatch.setattr(cpu, "SLOW_JOB_SECONDS", 60)
+    busy, order = Offloader(), []
+    jobs = [busy.run(1, lambda: order.append("busy")) for _ in range(200)]
+    await asyncio.gather(*jobs, Offloader().run(1, lambda: order.append("quiet")))
+    assert order.index("quiet") == INLINE_JOBS_PER_PASS
+
+
+async def test_large_jobs_leave_the_loop_and_so_do_small_ones_after_a_slow_one(monkeypatch):
+    monkeypatch.setattr(cpu, "SLOW_JOB_SECONDS", -1)
+    monkeypatch.setattr(cpu, "OFFLOAD_SECONDS", 60)
+    offloader = Offloader()
+    threads = [await offloader.run(size, threading.get_ident) for size in (INLINE_BYTES + 1, 1, 1)]
+    assert [thread == threading.get_ident() for thread in threads] == [False, True, False]

@@ -1,0 +1,92 @@
+import asyncio
+import secrets
+
+import pytest
+import structlog
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvfence.auth.keys import Keyring
+from kvfence.auth.scope import Scope
+from kvfence.auth.tenant import Tenant
+from kvfence.policy.models import LimitPolicy, Policy
+from kvfence.store.limits import ANYONE, LEASE_SECONDS, LimitRequest, Settlement
+from kvfence.store.memory import MemoryStore
+from kvfence.store.redis import RedisStore
+from tests.store.support import FakeClock, many, put
+
+
+def limited(**limits):
+    return Scope(Tenant("a", Policy(limit_policy={"a": LimitPolicy(**limits)}), Keyring(secrets.token_hex(32))))
+
+
+async def ask(store, scope, name="r", ids=("id",), **request):
+    return (
+        await store.begin(scope, ids, LimitRequest(name, **{"counts": True, "reserve": "on_miss", **request}))
+    ).admission
+
+
+async def test_the_window_slides_and_refusals_cost_nothing(store, clock):
+    scope = limited(requests_per_minute=2)
+    await ask(store, scope)
+    clock.now += 20
+    await ask(store, scope)
+    for _ in range(3):
+        refusal = await ask(store, scope)
+        assert (refusal.decision, refusal.retry_seconds, refusal.requests_used) == ("requests", 40, 2)
+    clock.now += 40
+    assert [(await ask(store, scope)).decision for _ in range(2)] == ["reserved", "requests"]
+
+
+async def test_a_slot_lapses_unless_it_is_renewed(store, clock):
+    scope = limited(max_concurrency=1)
+    await ask(store, scope, "holder")
+    clock.now += LEASE_SECONDS - 1
+    await store.renew(scope, LimitRequest("holder", False, "always"))
+    clock.now += LEASE_SECONDS - 1
+    assert (await ask(store, scope)).decision == "concurrency"
+    clock.now += 2
+    assert (await ask(store, scope)).decision == "reserved"
+
+
+@pytest.mark.parametrize("missing", [None, "id0", "id299"])
+async def test_a_large_batch_reserves_if_any_of_it_misses(store, missing):
+    scope, entries = limited(), many(300)
+    await put(store, scope, {name: value for name, value in entries.items() if name != missing})
+    assert (await ask(store, scope, ids=list(entries))).decision == ("reserved" if missing else "counted")
+
+
+LIMIT_REQUESTS = st.builds(
+    LimitRequest,
+    st.sampled_from("pqr"),
+    st.booleans(),
+    st.sampled_from(["never", "on_miss", "always"]),
+    st.integers(0, 60),
+    st.sampled_from(["", "x"]),
+    st.sampled_from(["", ANYONE, "p"]),
+)
+SETTLEMENTS = st.tuples(st.sampled_from("pqr"), st.sampled_from(["", "x"]), st.integers(-60, 60), st.booleans())
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=80)
+@given(st.lists(LIMIT_REQUESTS | SETTLEMENTS | st.sampled_from([1, 7, 30, 59]), min_size=10, max_size=30))
+def test_both_stores_rule_alike(redis_url, steps):
+    async def rulings(make):
+        clock, seen = FakeClock(), []
+        store, scope, began = make(clock), limited(requests_per_minute=4, tokens_per_minute=100, max_concurrency=2), 0
+        for step in steps:
+            if isinstance(step, LimitRequest):
+                seen.append((await store.begin(scope, ["id"], step)).admission)
+                began = began or seen[-1].second
+            elif isinstance(step, tuple):
+                await store.finish(scope, b"", {}, None, Settlement(*step[:3], began, began * step[3]))
+            else:
+                # Redis lets a lease lapse by its own clock, which a test cannot move.
+                for name in "pqr":
+                    await store.finish(scope, b"", {}, None, Settlement(name, "x"))
+                clock.now += step
+        await store.close()
+        return seen
+
+    in_redis = asyncio.run(rulings(lambda clock: RedisStore(redis_url, structlog.get_logger(), clock)))
+    assert in_redis == asyncio.run(rulings(MemoryStore))
