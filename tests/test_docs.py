@@ -15,7 +15,7 @@ import pytest
 import typer.main
 import yaml
 
-from kvfence.cli import build_app
+from kvfence.cli.main import build_app
 from kvfence.cli.demo.engine import SimulatedEngine
 from kvfence.policy.loader import load_policy
 from kvfence.server.listener import listening

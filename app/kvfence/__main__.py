@@ -1,3 +1,3 @@
-from kvfence.cli import main
+from kvfence.cli.main import main
 
 main()

@@ -86,7 +86,7 @@ def test_the_command_judges_with_the_entailment_model_that_it_is_given(tmp_path,
 @pytest.mark.parametrize("package", ["numpy", "onnx", "onnxruntime", "safetensors", "tokenizers"])
 def test_a_missing_extra_says_what_to_install(tmp_path, package):
     (tmp_path / "pairs.csv").write_text("a,b,same\nx,y,1\n")
-    program = f"import sys; sys.modules[{package!r}] = None; from kvfence.cli import main; main()"
+    program = f"import sys; sys.modules[{package!r}] = None; from kvfence.cli.main import main; main()"
     ran = subprocess.run([sys.executable, "-c", program, "calibrate", "pairs.csv"], cwd=tmp_path, capture_output=True)
     assert ran.returncode != 0
     assert b"pip install '.[semantic]'" in ran.stderr

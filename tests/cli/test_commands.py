@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from kvfence.auth.keys import digest_of
-from kvfence.cli import main
+from kvfence.cli.main import main
 from kvfence.cli.serve import serve
 from kvfence.policy.loader import load_policy
 from kvfence.settings import SECRET_SETTINGS, Settings

@@ -164,7 +164,7 @@ async def test_over_the_budget_the_largest_tenant_gives_way(start, monkeypatch):
     indexes = gateway.app.semantic.search.indexes.by_feed
     small, large = sorted(indexes.values(), key=lambda one: one.size)
     monkeypatch.setattr(index_cache, "MEMORY_BUDGET", small.size + large.size - 1)
-    await eventually(lambda: sum(one.size for one in indexes.values()) <= indexes.MEMORY_BUDGET)
+    await eventually(lambda: sum(one.size for one in indexes.values()) <= index_cache.MEMORY_BUDGET)
     assert (indexes[small.feed], len(small.index)) == (small, 1)
 
 

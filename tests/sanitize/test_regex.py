@@ -19,7 +19,7 @@ def in_use():
     custom = [Signature("a", "a"), Signature("b", r"(?i)begin admin \pL{9}"), Signature("c", r"[0-9]{16}$")]
     for groups in rules.compile_rules(builtin_signatures(), custom):
         for rule in (rule for group in groups for rule in group._rules):
-            yield from filter(None, (rule.pattern, rule.excuse))
+            yield from filter(None, (rule.pattern, rule.unless_after))
     vocabulary = Vocabulary()
     yield from (finder._pattern for finder in (*vocabulary._finders.values(), vocabulary.broken))
 

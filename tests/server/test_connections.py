@@ -103,7 +103,7 @@ async def port(gateway, closed_port):
 async def small_port(start, closed_port, monkeypatch):
     """It has 32 files for connections."""
     monkeypatch.setattr(connection_table, "_files_for_connections", lambda: 32)
-    return await closed_port.open((await start()).app)
+    return await closed_port.open((await start()).app.public)
 
 
 async def test_a_head_may_have_128_headers_and_no_more(port):
@@ -203,7 +203,7 @@ async def test_a_body_stays_in_the_socket_until_the_app_asks_for_it(closed_port)
 
 @pytest.fixture
 async def strict_port(start, closed_port):
-    return await closed_port.open((await start(max_body_bytes=1000)).app)
+    return await closed_port.open((await start(max_body_bytes=1000)).app.public)
 
 
 REFUSALS = pytest.mark.parametrize(("tenant", "status"), [("nobody", 401), ("a", 413)])
