@@ -15,8 +15,8 @@ import pytest
 import typer.main
 import yaml
 
-from kvfence.cli.main import build_app
 from kvfence.cli.demo.engine import SimulatedEngine
+from kvfence.cli.main import build_app
 from kvfence.policy.loader import load_policy
 from kvfence.server.listener import listening
 from kvfence.settings import Settings

@@ -22,6 +22,7 @@ class Offloader:
         self._threads = threads
         self._thread_lock = asyncio.Lock()
         self._inline_slots = asyncio.Semaphore(INLINE_JOBS_PER_PASS)
+        self._slots_taken = 0
         self._offload_until = 0.0
 
     async def run(self, size: int, work: Callable[[], Result]) -> Result:
@@ -30,7 +31,9 @@ class Offloader:
             return await self.in_thread(work)
         # The slot is freed in the loop's next pass, so other tenants get to run however many jobs this one has.
         await self._inline_slots.acquire()
-        asyncio.get_running_loop().call_soon(self._inline_slots.release)
+        if not self._slots_taken:
+            asyncio.get_running_loop().call_soon(self._free_slots)
+        self._slots_taken += 1
         if time.monotonic() < self._offload_until:
             return await self.in_thread(lambda: self._timed(work))
         return self._timed(work)
@@ -44,6 +47,11 @@ class Offloader:
             return await asyncio.shield(job)
         finally:
             del job  # The job's exception refers to this frame, and the cycle would keep a large body in memory.
+
+    def _free_slots(self) -> None:
+        for _ in range(self._slots_taken):
+            self._inline_slots.release()
+        self._slots_taken = 0
 
     def _timed(self, work: Callable[[], Result]) -> Result:
         began = time.thread_time()

@@ -36,10 +36,6 @@ class _OwnerUsage:
     idle: OrderedDict[Sheddable, None] = field(default_factory=OrderedDict)
     busy: OrderedDict[Sheddable, None] = field(default_factory=OrderedDict)
 
-    def add(self, usage: ConnectionUsage, sign: int) -> None:
-        self.files += sign * usage.files
-        self.memory += sign * usage.memory
-
     def least_needed(self) -> Sheddable:
         """Returns the connection that has been idle longest, or else the one whose request is newest."""
         return next(iter(self.idle)) if self.idle else next(reversed(self.busy))
@@ -66,12 +62,13 @@ class ConnectionTable:
         self._usages[connection] = usage
         if usage.owner not in self._accounts:
             self._accounts[usage.owner] = _OwnerUsage()
+        queue = self._queue_of(usage)
         if former:
             self._count(former, -1)
+            if (former_queue := self._queue_of(former)) is not queue:
+                del former_queue[connection]
         self._count(usage, 1)
-        if former and self._queue_of(former) is not self._queue_of(usage):
-            del self._queue_of(former)[connection]
-        self._queue_of(usage)[connection] = None
+        queue[connection] = None
         while self._total.files > self._max_files:
             self._shed_one(attrgetter("files"), self._max_files)
         while self._total.memory > MAX_CONNECTION_MEMORY:
@@ -83,8 +80,9 @@ class ConnectionTable:
             del self._queue_of(usage)[connection]
 
     def _count(self, usage: ConnectionUsage, sign: int) -> None:
-        self._accounts[usage.owner].add(usage, sign)
-        self._total.add(usage, sign)
+        for account in (self._accounts[usage.owner], self._total):
+            account.files += sign * usage.files
+            account.memory += sign * usage.memory
 
     def _queue_of(self, usage: ConnectionUsage) -> OrderedDict[Sheddable, None]:
         # Keyless connections go by age alone, or those that look busy would push out every new one.

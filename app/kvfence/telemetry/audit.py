@@ -10,7 +10,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import orjson
-import structlog
 
 from kvfence.sanitize.sanitizer import Finding
 from kvfence.telemetry.logs import Log
@@ -69,21 +68,24 @@ class AuditLog:
     def __init__(self, path: Path | None, log: Log) -> None:
         self._sink = LineSink(path, log)
         self._replica = f"{socket.gethostname()}:{os.getpid()}"
-        options = orjson.OPT_APPEND_NEWLINE | orjson.OPT_UTC_Z
-        renderer = structlog.processors.JSONRenderer(orjson.dumps, option=options)
-        self._logger = structlog.BoundLogger(self._sink, [renderer], {})
 
     @property
     def dropped(self) -> int:
         return self._sink.dropped
 
     def request(self, record: AuditRecord) -> None:
-        fields = {**vars(record), "findings": record.findings[:MAX_FINDINGS]}
-        fields["duration_ms"] = round((time.perf_counter() - fields.pop("measurements").started) * 1000, 2)
-        self.event("request", **fields)
+        line = {**self._head("request"), **vars(record), "findings": record.findings[:MAX_FINDINGS]}
+        line["duration_ms"] = round((time.perf_counter() - line.pop("measurements").started) * 1000, 2)
+        self._write(line)
 
     def event(self, name: str, /, **fields: object) -> None:
-        self._logger.msg(event=name, v=FORMAT_VERSION, time=datetime.now(UTC), replica=self._replica, **fields)
+        self._write(self._head(name) | fields)
+
+    def _head(self, event: str) -> dict[str, object]:
+        return {"event": event, "v": FORMAT_VERSION, "time": datetime.now(UTC), "replica": self._replica}
+
+    def _write(self, line: dict[str, object]) -> None:
+        self._sink.write(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_UTC_Z))
 
     def close(self) -> None:
         self._sink.close()
