@@ -10,7 +10,7 @@ from tests.support.gateway import CHAT, HIT, MISS, chat, key_of
 
 async def test_inference_is_among_its_routes_and_authentication_among_its_middleware(gateway):
     app = gateway.app.public
-    assert type(app) is FastAPI
+    assert isinstance(app, FastAPI)
     assert {route.path for route in app.routes} >= APIS.keys()
     assert TenantMiddleware in [middleware.cls for middleware in app.user_middleware]
 
