@@ -5,7 +5,7 @@ from kvfence.limits import reservation
 from kvfence.pipeline import caching
 from tests.support.gateway import CHAT, HIT, MISS, chat, eventually, key_of
 from tests.support.redis import redis_server
-from tests.support.upstream import Held, JSONResponse, chunk, completion, held_answer
+from tests.support.upstream import JSONResponse, PausedReply, chunk, completion, held_answer
 
 COLLAPSED = "kvfence; fwd=miss; collapsed"
 
@@ -47,7 +47,7 @@ async def test_tokens_are_settled_from_usage_and_hits_and_failures_are_free(star
 
 async def test_a_client_that_hangs_up_before_the_usage_still_pays(start, upstream, either_store):
     gateway = await start(limits(tokens_per_minute=1000), **either_store)
-    upstream.will(Held(chunk({"content": "x"}) * 400))
+    upstream.will(PausedReply(chunk({"content": "x"}) * 400))
     async with gateway.http.stream("POST", CHAT, json=chat(stream=True), headers={"api-key": key_of("a")}) as reply:
         seen, lines = 0, reply.aiter_lines()
         while seen < 400:
@@ -101,7 +101,7 @@ async def test_identical_requests_make_one_call_and_a_stream_never_waits(start, 
 
 async def test_waiters_all_go_on_when_nothing_is_stored(start, upstream, either_store):
     gateway = await start(**either_store)
-    replies = await waiting(gateway, upstream, failing := Held(rest=b"{}", media_type="application/json"), 5)
+    replies = await waiting(gateway, upstream, failing := PausedReply(rest=b"{}", media_type="application/json"), 5)
     await asyncio.sleep(0.1)
     failing.release.set()
     assert [reply.status_code for reply in await replies] == [502, *[200] * 5]

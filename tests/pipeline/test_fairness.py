@@ -17,7 +17,7 @@ from kvfence.pipeline import plain_reply
 from kvfence.resources.memory import MemoryReservation
 from kvfence.upstream import catalog
 from tests.support.gateway import CHAT, HIT, MISS, chat, eventually, key_of, sampled
-from tests.support.upstream import DONE, USAGE, Held, chunk, completion, held_answer, stream
+from tests.support.upstream import DONE, USAGE, PausedReply, chunk, completion, held_answer, stream
 
 MIB = 2**20
 SMALL = {"max_memory": "64MiB"}
@@ -94,7 +94,7 @@ async def test_a_large_request_is_counted_once_and_not_at_all_if_it_is_refused(s
 
 async def test_a_body_is_let_go_once_its_reply_has_begun(gateway, upstream, begin):
     await gateway.post(with_image(4))
-    upstream.will(Held(chunk({"content": "Hi"})))
+    upstream.will(PausedReply(chunk({"content": "Hi"})))
     body = json.dumps({**with_image(8 * MIB), "stream": True}).encode()
     tracemalloc.start(1)
     try:
@@ -118,12 +118,30 @@ async def test_hits_that_are_never_read_stop_at_the_tenants_share(start, upstrea
     assert await gateway.status_of(chat(), "b") == HIT
 
 
+@pytest.mark.parametrize("is_stored", [False, True], ids=["miss", "hit"])
+async def test_a_reply_that_waits_for_its_client_is_held_once(gateway, upstream, begin, is_stored):
+    size = 7_500_000
+    upstream.will(completion(), completion("ship " * (size // 5)))
+    await gateway.post(chat("Warm up."))
+    if is_stored:
+        await gateway.post(chat())
+    tracemalloc.start()
+    try:
+        assert await statuses([await begin(gateway, json.dumps(chat()).encode())], 1) == [200]
+        await eventually(lambda: size < gateway.app.memory.held < 1.1 * size)
+        ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/app/kvfence/*")])
+    finally:
+        tracemalloc.stop()
+    # The miss has also left its entry in the store.
+    assert sum(size <= trace.size for trace in ours.traces) == (1 if is_stored else 2)
+
+
 async def test_a_reply_too_large_to_store_begins_before_it_has_all_come_and_is_still_edited(gateway, upstream):
     token = {"token": " ship", "logprob": -0.5, "top_logprobs": [{"token": " boat", "logprob": -1.5}] * 20}
     choice = {**completion("ship")["choices"][0], "logprobs": {"content": [token] * 1000}}
     answer = completion(choices=[{**choice, "index": index} for index in range(16)])
     raw = json.dumps({**answer, "kv_transfer_params": {"host": "internal"}}).encode()
-    upstream.will(held := Held(raw[: 10 * MIB], raw[10 * MIB :], "application/json"))
+    upstream.will(held := PausedReply(raw[: 10 * MIB], raw[10 * MIB :], "application/json"))
     options = {"json": chat(n=16, logprobs=True, top_logprobs=20), "headers": {"x-api-key": key_of("a")}}
     async with gateway.http.stream("POST", CHAT, **options) as reply:
         held.release.set()
@@ -203,10 +221,10 @@ async def test_many_requests_for_the_models_reach_the_engine_once(gateway, upstr
     monkeypatch.setattr(catalog, "CACHED_SECONDS", 600)
     await gateway.post()
     upstream.pages["/v1/models"] = {"data": [{"id": "m"}]}
-    before, ask = [one.path for one in upstream.surveyed].count("/v1/models"), partial(gateway.request, "GET")
+    before, ask = [one.path for one in upstream.polled].count("/v1/models"), partial(gateway.request, "GET")
     replies = await asyncio.gather(*(ask("/v1/models", tenant) for tenant in "ab" * 20))
     assert [reply.json()["data"] for reply in replies] == [[{"id": "m"}]] * 40
-    assert [one.path for one in upstream.surveyed].count("/v1/models") == before + 1
+    assert [one.path for one in upstream.polled].count("/v1/models") == before + 1
 
 
 @pytest.mark.parametrize("depth", [200, 900, 5000])

@@ -7,6 +7,7 @@ import socket
 import pytest
 
 from kvfence.pipeline.results import StepResults
+from kvfence.telemetry.audit import AuditRecord
 from tests.support.gateway import chat, eventually
 from tests.support.upstream import JSONResponse, chunk, held_answer, stream
 
@@ -23,7 +24,7 @@ def _no_collector():
 
 async def all_are_freed():
     def none_left():
-        return not any(type(found) is StepResults for found in gc.get_objects())
+        return not any(type(found) in (StepResults, AuditRecord) for found in gc.get_objects())
 
     return await eventually(none_left, seconds=10)
 

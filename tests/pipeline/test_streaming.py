@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from tests.support.gateway import CHAT, HIT, apart_from_identity, chat, eventually, key_of
-from tests.support.upstream import DONE, USAGE, Held, chunk, completion, event, held_answer, stream
+from tests.support.upstream import DONE, USAGE, PausedReply, chunk, completion, event, held_answer, stream
 
 DETAILED_USAGE = {**USAGE, "prompt_tokens_details": {"cached_tokens": 3}}
 TOKEN = {"token": "Hi", "logprob": -0.5, "bytes": [72, 105], "top_logprobs": []}
@@ -67,12 +67,12 @@ async def test_a_plain_reply_is_served_again_as_a_stream(gateway, upstream):
         final = await events.get_final_completion()
     assert len(upstream.received) == 1
     assert final.usage == plain.usage
-    called, generated_texts = final.choices
+    called, answered = final.choices
     assert (called.finish_reason, called.message.reasoning) == ("tool_calls", "Let me see.")
     assert [(call.id, call.function.name, call.function.arguments) for call in called.message.tool_calls] == [
         (call["id"], *call["function"].values()) for call in CALLS
     ]
-    assert (generated_texts.message.content, generated_texts.logprobs) == ("Hi Hi", plain.choices[1].logprobs)
+    assert (answered.message.content, answered.logprobs) == ("Hi Hi", plain.choices[1].logprobs)
 
 
 @pytest.mark.parametrize("first_streamed", [False, True])
@@ -121,7 +121,7 @@ async def test_every_legal_form_of_a_stream_is_relayed_and_stored(gateway, upstr
 
 
 async def test_an_event_is_passed_on_unchanged_before_the_next_is_sent(gateway, upstream):
-    upstream.will(held := Held(first := chunk({"content": "Hel"}), chunk(finish_reason="stop") + DONE))
+    upstream.will(held := PausedReply(first := chunk({"content": "Hel"}), chunk(finish_reason="stop") + DONE))
     async with open_stream(gateway) as reply:
         parts = reply.aiter_bytes()
         assert await anext(parts) == first
@@ -138,7 +138,7 @@ async def test_a_broken_stream_is_an_error_to_the_sdk(gateway, upstream, ending)
 
 
 async def test_hanging_up_mid_stream_closes_the_upstream_call(gateway, upstream):
-    upstream.will(held := Held(chunk({"content": "Hel"})))
+    upstream.will(held := PausedReply(chunk({"content": "Hel"})))
     async with open_stream(gateway) as reply:
         await anext(reply.aiter_bytes())
     await eventually(held.hung_up.is_set)

@@ -9,7 +9,7 @@ import pytest
 from kvfence.server import responder
 from kvfence.server.responder import COMMENT
 from tests.support.gateway import CHAT, chat, eventually, key_of
-from tests.support.upstream import DONE, Held, JSONResponse, chunk, held_answer
+from tests.support.upstream import DONE, JSONResponse, PausedReply, chunk, held_answer
 
 ANSWER = chunk({"content": "Hi"}, "stop") + DONE
 
@@ -33,7 +33,7 @@ async def after_two_comments(gateway, then):
 @pytest.mark.usefixtures("impatient")
 @pytest.mark.parametrize("first", [None, b"", chunk({"role": "assistant"})], ids=["head", "first token", "next token"])
 async def test_comments_fill_the_wait_for_the_engine(gateway, upstream, first):
-    upstream.will(held := Held(first, ANSWER))
+    upstream.will(held := PausedReply(first, ANSWER))
     assert await after_two_comments(gateway, held.release.set) == (first or b"") + ANSWER
 
 
@@ -69,7 +69,7 @@ async def nginx_url(gateway, tmp_path):
 
 @pytest.mark.skipif(not (os.environ.get("KVFENCE_TEST_SLOW") and shutil.which("nginx")), reason="slow, and needs nginx")
 async def test_behind_nginx_a_first_token_that_takes_70_seconds_arrives(nginx_url, upstream):
-    upstream.will(held := Held(rest=ANSWER))
+    upstream.will(held := PausedReply(rest=ANSWER))
     asyncio.get_running_loop().call_later(70, held.release.set)
     async with openai.AsyncOpenAI(base_url=nginx_url + "/v1", api_key=key_of("a"), max_retries=0) as client:
         events = await client.chat.completions.create(**chat(), stream=True)

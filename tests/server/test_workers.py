@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.gateway import CHAT, base_policy, chat, eventually, key_of
 from tests.support.process import gateway_process
-from tests.support.upstream import DONE, Held, chunk
+from tests.support.upstream import DONE, PausedReply, chunk
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ async def client():
 async def test_sigterm_fails_readiness_lets_streams_finish_and_flushes_the_log(
     upstream, client, redis_url, workers, finishes
 ):
-    upstream.will(held := Held(chunk({"content": "Hel"}), chunk(finish_reason="stop") + DONE))
+    upstream.will(held := PausedReply(chunk({"content": "Hel"}), chunk(finish_reason="stop") + DONE))
     settings = {
         "workers": workers,
         "redis_url": redis_url,

@@ -26,7 +26,7 @@ class Received:
         return json.loads(self.raw)
 
     @property
-    def is_survey(self):
+    def is_discovery(self):
         """A tenant's request always has a salt, or another model than the one that the engine lists."""
         if self.path in ("/tokenize", "/detokenize"):
             return self.body["model"] == MODEL and "cache_salt" not in self.body
@@ -38,7 +38,7 @@ class Upstream:
         self.url = None
         self.engine = SimulatedEngine(any_model=True, **options)
         self.received = []
-        self.surveyed = []
+        self.polled = []
         """What a gateway asked of its own accord, about the engine. The script does not answer these."""
         self.pages = {}
         """Replies that a path always gets."""
@@ -59,21 +59,21 @@ class Upstream:
     async def __call__(self, scope, receive, send):
         request = Request(scope, receive)
         received = Received(scope["path"], dict(request.headers), await request.body())
-        is_survey = received.is_survey
-        (self.surveyed if is_survey else self.received).append(received)
+        is_discovery = received.is_discovery
+        (self.polled if is_discovery else self.received).append(received)
         unread = [{"type": "http.request", "body": received.raw}]
 
         async def receive_again():
             return unread.pop() if unread else await receive()
 
-        reply = self._script.popleft() if self._script and not is_survey else self.engine
+        reply = self._script.popleft() if self._script and not is_discovery else self.engine
         reply = self.pages.get(received.path, reply)
         if getattr(reply, "__name__", None) == "<lambda>":
             reply = reply(received)
         await (JSONResponse(reply) if isinstance(reply, dict) else reply)(scope, receive_again, send)
 
 
-class Held:
+class PausedReply:
     """A reply that sends `first`, then waits to be released or hung up on."""
 
     def __init__(self, first=None, rest=b"", media_type="text/event-stream"):
@@ -101,7 +101,7 @@ class Held:
 
 
 def held_answer(content="held"):
-    return Held(rest=json.dumps(completion(content)).encode(), media_type="application/json")
+    return PausedReply(rest=json.dumps(completion(content)).encode(), media_type="application/json")
 
 
 def completion(content="Hello.", finish_reason="stop", **fields):

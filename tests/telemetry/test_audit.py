@@ -63,7 +63,7 @@ def test_a_blocked_sink_drops_what_is_over_its_backlog_and_says_so(tmp_path, mon
     with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
         lines = sink.LineSink(pipe, open_log())
         for _ in range(1024):
-            lines.msg(b"x" * 1023 + b"\n")
+            lines.write(b"x" * 1023 + b"\n")
         os.set_blocking(reader.fileno(), True)
         threading.Thread(target=lines.close).start()
         assert reader.read().count(b"\n") == 1024 - lines.dropped

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.support.gateway import CHAT, chat, eventually, key_of, sampled
-from tests.support.upstream import DONE, USAGE, Held, chunk, completion, event, stream
+from tests.support.upstream import DONE, USAGE, PausedReply, chunk, completion, event, stream
 from tests.telemetry.test_metrics import scrape
 
 WORDS = b"".join(chunk({"content": " ship"}) for _ in range(7))
@@ -33,7 +33,7 @@ def counts(record):
     ids=["half-way", "at finish_reason", "messages", "responses"],
 )
 async def test_a_stream_that_the_client_closes_is_estimated(gateway, upstream, path, body, events):
-    upstream.will(Held(events))
+    upstream.will(PausedReply(events))
     options = {"json": {**body, "stream": True}, "headers": {"x-api-key": key_of("a")}}
     async with gateway.http.stream("POST", path, **options) as reply:
         text, pieces = "", reply.aiter_text()
@@ -45,7 +45,7 @@ async def test_a_stream_that_the_client_closes_is_estimated(gateway, upstream, p
 
 
 async def test_a_plain_request_that_the_client_leaves_has_its_prompt_estimated(gateway, upstream):
-    upstream.will(held := Held())
+    upstream.will(held := PausedReply())
     request = asyncio.create_task(gateway.post(chat(PROMPT)))
     await held.reached.wait()
     request.cancel()

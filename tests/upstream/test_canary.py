@@ -155,7 +155,7 @@ async def test_a_paid_api_gets_no_canary_unless_asked(start, upstream, new_upstr
     paid = await new_upstream()
     gateway = await start({"upstreams": {"paid": {"url": paid.url, "engine": "openai", "models": ["gpt"]}}})
     await gateway.post(chat(model="gpt"))
-    assert (len(paid.received), paid.surveyed) == (1, [])
+    assert (len(paid.received), paid.polled) == (1, [])
 
 
 async def test_a_leak_on_one_route_puts_the_others_to_proof_again(start, upstream):
@@ -215,8 +215,8 @@ async def test_a_replica_that_was_down_is_checked_again_before_it_is_trusted(sta
     monkeypatch.setattr(monitor, "HEARTBEAT_SECONDS", 0.05 if seen_by == "the heartbeat" else 1000)
     gateway = await start(main={"canary": True})
     assert (await gateway.post(TENANTS_OWN)).status_code == 200
-    upstream.engine, asked = JSONResponse({}, 502), len(upstream.surveyed)
-    await (gateway.post(TENANTS_OWN) if seen_by == "a request" else eventually(lambda: upstream.surveyed[asked + 1 :]))
+    upstream.engine, asked = JSONResponse({}, 502), len(upstream.polled)
+    await (gateway.post(TENANTS_OWN) if seen_by == "a request" else eventually(lambda: upstream.polled[asked + 1 :]))
     upstream.engine, sent = SimulatedEngine(honours_salt=False), len(tenant_requests(upstream))
 
     async def is_refused():

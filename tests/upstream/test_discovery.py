@@ -87,9 +87,9 @@ async def test_an_engine_that_starts_late_or_changes_is_asked_again(start, upstr
 
 async def test_no_tenant_makes_it_ask_for_tokens(gateway, upstream):
     await gateway.post()
-    asked = len(upstream.surveyed)
+    asked = len(upstream.polled)
     assert await forwarded(gateway, upstream, "made-up") == EVERY_FAMILY
-    assert {sent.path for sent in upstream.surveyed[asked:]} <= {"/v1/models"}
+    assert {sent.path for sent in upstream.polled[asked:]} <= {"/v1/models"}
 
 
 def document(**properties):

@@ -188,8 +188,8 @@ async def test_a_queued_request_takes_the_new_key_to_the_new_host(start, upstrea
     requests = asyncio.gather(*[gateway.post(chat(text)) for text in "12"])
     await eventually(lambda: gateway.app.queues.by_upstream["main"].waiting and held.reached.is_set())
     await gateway.reload(upstreams={"main": {"url": new.url, "api_key_env": "NEW_KEY"}})
-    await eventually(lambda: new.surveyed)
+    await eventually(lambda: new.polled)
     held.release.set()
     assert [reply.status_code for reply in await requests] == [200, 200]
-    keys = [{sent.headers["authorization"] for sent in (*one.received, *one.surveyed)} for one in (upstream, new)]
+    keys = [{sent.headers["authorization"] for sent in (*one.received, *one.polled)} for one in (upstream, new)]
     assert (keys, len(new.received)) == ([{"Bearer old"}, {"Bearer new"}], 1)

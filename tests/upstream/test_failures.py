@@ -6,7 +6,7 @@ import respx
 
 from kvfence.upstream.refusals import redact
 from tests.support.gateway import CHAT, chat
-from tests.support.upstream import Held, JSONResponse, chunk, event, held_answer, stream
+from tests.support.upstream import JSONResponse, PausedReply, chunk, event, held_answer, stream
 
 
 @pytest.fixture
@@ -30,13 +30,13 @@ async def test_an_upstream_that_is_down_gives_502(start):
 
 async def test_a_slow_upstream_gives_504(start, upstream):
     gateway = await start(main={"timeouts": {"first_byte_seconds": 0.2}})
-    upstream.will(held_answer(), Held(b""))
+    upstream.will(held_answer(), PausedReply(b""))
     assert [(await gateway.post(chat(stream=streamed))).status_code for streamed in (False, True)] == [504, 504]
 
 
 async def test_a_stream_that_falls_silent_ends_with_an_error(start, upstream):
     gateway = await start(main={"timeouts": {"idle_seconds": 0.1}})
-    upstream.will(Held(chunk({"content": "Hel"})))
+    upstream.will(PausedReply(chunk({"content": "Hel"})))
     assert "upstream_timeout" in (await gateway.post(chat(stream=True))).text
 
 

@@ -1,7 +1,7 @@
 """The caching rule: which requests may use the cache, which stored answers are served, and which answers are stored.
 
 An answer is stored if its request does not bypass the cache (`why_bypass`), the client does not say `no-store`, the
-answer has no flaw (`why_not_stored`), and it fits (`Lookup.on_answer`).
+answer could be assembled and has no flaw (`why_not_stored`), and it fits (`Lookup.on_answer`).
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -103,21 +103,14 @@ def _mode_admits(mode: str, call: ApiCall) -> bool:
 
 
 def why_not_stored(
-    call: ApiCall, sanitizer: Sanitizer | None, answer: Json | None, sent: Json, is_lossy: bool = False
+    call: ApiCall, sanitizer: Sanitizer, answer: Json, sent: Json, will_store: bool
 ) -> CacheReason | None:
-    """`answer` is None if it was too large to assemble. A lossy stream held fragments that could not be joined.
-
-    An answer that will not be stored anyway is given no `sanitizer`, which spares it the two costly checks.
-    """
-    if is_lossy:
-        return CacheReason.UNJOINED
-    if answer is None:
-        return CacheReason.TOO_LARGE
+    """An answer that will not be stored anyway is spared the last two checks, which are costly."""
     if not call.api.is_complete(answer, sent):
         return CacheReason.INCOMPLETE
     if not call.api.has_content(answer):
         return CacheReason.EMPTY
-    if sanitizer is None:
+    if not will_store:
         return None
     if not call.api.is_well_formed(answer):
         return CacheReason.MALFORMED
@@ -147,6 +140,7 @@ class Lookup:
         self.will_store = not (bypass or control.no_store)
         self.generation = b""
         self.entries: dict[int, Entry] = {}
+        self.stored_by: str | None = None
         self.make_vector_record: Callable[[float], VectorRecord] | None = None
         self.evicted, self.waited_seconds = 0, 0.0
         self.met_broken_seal = self._awaits_answer = False
@@ -173,10 +167,6 @@ class Lookup:
         return [index for index in range(len(self.ids)) if index not in self.entries]
 
     @property
-    def oldest_entry(self) -> Entry:
-        return min(self.entries.values(), key=lambda entry: entry.written)
-
-    @property
     def lease(self) -> str:
         """Names the answer that this request would store, for identical requests to wait on."""
         if not self.will_store:
@@ -191,7 +181,7 @@ class Lookup:
         self._reason = None
         self._keep_fresh(opened, now)
         if len(self.entries) == len(self.ids):
-            self.outcome = CacheOutcome.HIT
+            self._become_hit()
         else:
             self._reason = self._reason or self._why_missed(read.reachable)
 
@@ -210,7 +200,7 @@ class Lookup:
         if read.generation == self.generation:
             self._keep_fresh(opened, now)
         if self.entries:
-            self.outcome, self._reason = CacheOutcome.HIT, CacheReason.SEMANTIC
+            self._become_hit(CacheReason.SEMANTIC)
         elif not read.reachable:
             self._reason = CacheReason.STORE_UNAVAILABLE
 
@@ -230,6 +220,14 @@ class Lookup:
         self.evicted, self._awaits_answer = written.evicted, False
         if not written.stored:
             self._reason = self._reason or CacheReason.NOT_WRITTEN
+
+    def on_rendered(self) -> None:
+        """A client may be slow to take its reply, and only that is counted in its memory meanwhile."""
+        self.entries = {}
+
+    def _become_hit(self, reason: CacheReason | None = None) -> None:
+        self.outcome, self._reason = CacheOutcome.HIT, reason
+        self.stored_by = min(self.entries.values(), key=lambda entry: entry.written).stored_by
 
     def _keep_fresh(self, opened: Mapping[int, Entry | None], now: float) -> None:
         for index, entry in opened.items():

@@ -1,11 +1,21 @@
-"""Checks a command's arguments by the policy's own rules."""
+"""What the commands' arguments have in common."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Option
 
 from kvfence.errors import ConfigError
 
 DEFAULT_POLICY = Path("policies")
+
+
+def setting_flag(variable: str, default: str, meaning: str, metavar: str | None = None) -> Any:
+    """Returns a flag that overrides the variable `KVFENCE_{variable}`."""
+    return Option(help=meaning, metavar=metavar, show_default=f"KVFENCE_{variable}, or {default}")
+
+
+PolicyFlag = Annotated[Path | None, setting_flag("POLICY", "policies", "A YAML file, or a folder of them.")]
 
 
 def checked(label: str, kind: Any, value: str | None) -> Any:

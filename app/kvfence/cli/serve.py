@@ -2,57 +2,33 @@ import signal
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from kvfence.cli.arguments import PolicyFlag, setting_flag
 
 
 def serve(
-    policy: Annotated[
-        Path | None, Option(help="A YAML file, or a folder of them.", show_default="KVFENCE_POLICY, or policies")
-    ] = None,
-    listen: Annotated[
-        str | None,
-        Option(metavar="HOST:PORT", help="Where to listen.", show_default="KVFENCE_LISTEN, or 127.0.0.1:8080"),
-    ] = None,
+    policy: PolicyFlag = None,
+    listen: Annotated[str | None, setting_flag("LISTEN", "127.0.0.1:8080", "Where to listen.", "HOST:PORT")] = None,
     admin_listen: Annotated[
-        str | None,
-        Option(
-            metavar="HOST:PORT",
-            help="Where to serve metrics and the admin API.",
-            show_default="KVFENCE_ADMIN_LISTEN, or off",
-        ),
+        str | None, setting_flag("ADMIN_LISTEN", "off", "Where to serve metrics and the admin API.", "HOST:PORT")
     ] = None,
     tls_cert: Annotated[
-        Path | None,
-        Option(help="A PEM certificate chain, for both ports.", show_default="KVFENCE_TLS_CERT, or plain HTTP"),
+        Path | None, setting_flag("TLS_CERT", "plain HTTP", "A PEM certificate chain, for both ports.")
     ] = None,
-    tls_key: Annotated[Path | None, Option(help="Its private key.", show_default="KVFENCE_TLS_KEY")] = None,
-    workers: Annotated[
-        int | None, Option(help="Processes; more than one needs Redis.", show_default="KVFENCE_WORKERS, or 1")
-    ] = None,
+    tls_key: Annotated[Path | None, setting_flag("TLS_KEY", "none", "Its private key.")] = None,
+    workers: Annotated[int | None, setting_flag("WORKERS", "1", "Processes; more than one needs Redis.")] = None,
     grace_seconds: Annotated[
-        float | None,
-        Option(help="How long requests may run on after SIGTERM.", show_default="KVFENCE_GRACE_SECONDS, or 25"),
+        float | None, setting_flag("GRACE_SECONDS", "25", "How long requests may run on after SIGTERM.")
     ] = None,
-    audit_log: Annotated[
-        Path | None, Option(help="A file for the audit record.", show_default="KVFENCE_AUDIT_LOG, or stdout")
-    ] = None,
+    audit_log: Annotated[Path | None, setting_flag("AUDIT_LOG", "stdout", "A file for the audit record.")] = None,
     max_body_bytes: Annotated[
-        str | None, Option(metavar="SIZE", help="The largest request.", show_default="KVFENCE_MAX_BODY_BYTES, or 32MiB")
+        str | None, setting_flag("MAX_BODY_BYTES", "32MiB", "The largest request.", "SIZE")
     ] = None,
-    max_memory: Annotated[
-        str | None, Option(metavar="SIZE", help="Each process's budget.", show_default="KVFENCE_MAX_MEMORY, or 1GiB")
-    ] = None,
+    max_memory: Annotated[str | None, setting_flag("MAX_MEMORY", "1GiB", "Each process's budget.", "SIZE")] = None,
     cors_origins: Annotated[
-        str | None,
-        Option(metavar="ORIGINS", help="Where browsers may call from.", show_default="KVFENCE_CORS_ORIGINS, or none"),
+        str | None, setting_flag("CORS_ORIGINS", "none", "Where browsers may call from.", "ORIGINS")
     ] = None,
     trusted_proxies: Annotated[
-        str | None,
-        Option(
-            metavar="NETWORKS",
-            help="Whose X-Forwarded-For is believed.",
-            show_default="KVFENCE_TRUSTED_PROXIES, or none",
-        ),
+        str | None, setting_flag("TRUSTED_PROXIES", "none", "Whose X-Forwarded-For is believed.", "NETWORKS")
     ] = None,
 ) -> None:
     """Run the gateway.

@@ -3,7 +3,7 @@
 - A request that the gateway refuses before it is sent costs nothing. Any other counts as one request.
 - A request for which the engine reports its usage pays those tokens.
 - If the client hangs up after the request is sent, or the usage never comes, it pays an estimate of what it used, and
-  no less than it reserved.
+  no less than it reserved. `UpstreamCall` in `pipeline/results.py` keeps that estimate.
 - A hit, a request that the engine refuses, and one whose client hangs up before it is sent pay no tokens.
 """
 

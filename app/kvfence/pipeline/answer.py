@@ -27,25 +27,24 @@ class Answer(NamedTuple):
     """The end of a relayed reply, held back until the answer is stored, so that an immediate repeat is a hit."""
 
 
-def vet(request: PreparedRequest, whole: Json | None, sent: Json, will_store: bool, is_lossy: bool = False) -> Answer:
-    units = () if whole is None else tuple(map(dump_to_keep, request.call.api.split(whole, sent)))
-    sanitizer = request.sanitizer if will_store else None
-    return Answer(units, why_not_stored(request.call, sanitizer, whole, sent, is_lossy))
-
-
 @dataclass(eq=False)
 class ReplyReader(ABC):
-    """Reads one reply of the upstream, and keeps `result` up to date with the tokens that it has used."""
+    """Reads one reply of the upstream, and keeps `upstream_call` up to date with the tokens that it has used."""
 
     reply: UpstreamReply
     responder: Responder
     request: PreparedRequest
-    sent: Json
+    sent_body: Json
     will_store: bool
-    result: UpstreamCall
+    upstream_call: UpstreamCall
 
     @abstractmethod
     def __post_init__(self) -> None: ...
 
     @abstractmethod
     async def read(self) -> Answer: ...
+
+    def vet(self, whole: Json) -> Answer:
+        call, sanitizer = self.request.call, self.request.sanitizer
+        units = tuple(map(dump_to_keep, call.api.split(whole, self.sent_body)))
+        return Answer(units, why_not_stored(call, sanitizer, whole, self.sent_body, self.will_store))

@@ -62,7 +62,7 @@ class CacheSteps:
         began, pause = time.monotonic(), _FIRST_PAUSE
         self._waiters[lookup.scope.namespace] += 1
         try:
-            while reservation.must_wait and time.monotonic() < began + WAIT_SECONDS:
+            while reservation.must_wait and lookup.needs_upstream and time.monotonic() < began + WAIT_SECONDS:
                 await asyncio.sleep(pause)
                 pause = min(pause * 1.5, _LONGEST_PAUSE)
                 await self.look_up(lookup, reservation, may_wait=True)

@@ -1,4 +1,4 @@
-"""The steps that take a miss to the engine: queue, salt and forward. `upstream/isolation.py` has the step between."""
+"""The steps that take a miss to the engine: queue and forward. `upstream/isolation.py` has the step between."""
 
 import asyncio
 import time
@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 
-from kvfence.apis.base import Usage
 from kvfence.auth.assertions import ASSERTION_HEADER, Signer
 from kvfence.auth.tenant import Tenant
 from kvfence.cache.lookup import Lookup
@@ -38,7 +37,7 @@ class Forwarder:
 
     @asynccontextmanager
     async def queue(
-        self, context: RequestContext, request: PreparedRequest, reservation: Reservation, sent: UpstreamCall
+        self, context: RequestContext, request: PreparedRequest, reservation: Reservation, upstream_call: UpstreamCall
     ) -> AsyncIterator[None]:
         """Holds a slot of the upstream for the block. However the block ends, what the engine used is charged."""
         if request.call.streamed:
@@ -47,20 +46,20 @@ class Forwarder:
             async with self.slot(
                 context.tenant, request.upstream, request.prompt_tokens + request.answer_tokens
             ) as slot:
-                sent.queue_seconds = slot.waited
+                upstream_call.queue_seconds = slot.waited
                 try:
                     yield
                 except RequestError as error:
-                    sent.on_error(error)
+                    upstream_call.on_error(error)
                     raise
                 finally:
-                    reservation.charge(sent.usage)
-                    slot.tokens = slot.tokens if sent.usage.estimated else sent.usage.total_tokens
+                    reservation.charge(upstream_call.usage)
+                    slot.tokens = slot.tokens if upstream_call.usage.estimated else upstream_call.usage.total_tokens
         finally:
-            sent.ended_at = time.perf_counter()
+            upstream_call.ended_at = time.perf_counter()
 
-    async def salted(self, context: RequestContext, request: PreparedRequest, lookup: Lookup) -> OutboundRequest:
-        """Derives the scope's salt. The isolate step puts it where each engine reads it."""
+    async def outbound(self, context: RequestContext, request: PreparedRequest, lookup: Lookup) -> OutboundRequest:
+        """Pairs the call with its scope's salt. The isolate step puts that where each engine reads it."""
         call, salt = request.call, request.scope.engine_salt(lookup.generation, self._clock())
         offload = partial(context.tenant.offloader.run, call.size)
         if call.content.media and not request.upstream.policy.dedicated_to:
@@ -79,9 +78,9 @@ async def forward(
     attempt: Attempt,
     isolated: IsolatedRequest,
     request: PreparedRequest,
-    will_store: bool,
+    lookup: Lookup,
     responder: Responder,
-    sent: UpstreamCall,
+    upstream_call: UpstreamCall,
 ) -> Answer:
     """Sends the request and reads the reply. A stream, or a reply too large to store, is relayed as it comes."""
 
@@ -90,14 +89,14 @@ async def forward(
         request.call.forget_conversation(isolated.body)
         request.memory.shrink("body", request.cost_once_sent + len(isolated.payload))
 
-    sent.usage = Usage().or_estimate(request.prompt_tokens, 0)
+    upstream_call.on_progress(0)
     release_timer = asyncio.get_running_loop().call_later(attempt.retry_window_seconds, release_body)
     try:
         async with attempt.open(isolated) as reply:
-            sent.status, isolated.payload = 200, b""
+            upstream_call.status, isolated.payload = 200, b""
             release_timer.cancel()
             release_body()
             reader = StreamedReply if reply.is_stream and request.call.streamed else PlainReply
-            return await reader(reply, responder, request, isolated.body, will_store, sent).read()
+            return await reader(reply, responder, request, isolated.body, lookup.will_store, upstream_call).read()
     finally:
         release_timer.cancel()

@@ -9,7 +9,8 @@ from kvfence.apis.bodies import JsonSize
 from kvfence.apis.content import Json
 from kvfence.apis.json_pieces import PIECE_BYTES, JsonBuilder, JsonSplitter, Piece
 from kvfence.apis.rewriting import ReplyRewriter
-from kvfence.pipeline.answer import REPLY_COPIES, REPLY_WAIT_SECONDS, Answer, ReplyReader, vet
+from kvfence.cache.lookup import CacheReason
+from kvfence.pipeline.answer import REPLY_COPIES, REPLY_WAIT_SECONDS, Answer, ReplyReader
 from kvfence.pipeline.restoring import restorer_for
 from kvfence.sanitize.vocabulary import estimate_tokens
 from kvfence.upstream.client import ShapeChecked
@@ -72,16 +73,12 @@ class PlainReply(ReplyReader):
             await self.responder.send_json_part(ready)
         ending = await self._run(lambda: rewriter.rewritten(splitter.finish()))
         with ShapeChecked():
-            usage = self.request.call.api.usage(self.reply.checked(rewriter.small_fields))
-        if usage.prompt_tokens is not None:
-            self.result.usage = usage
-        return vet(self.request, None, self.sent, self.will_store)._replace(ending=ending)
+            self.upstream_call.on_final_count(self.request.call.api.usage(self.reply.checked(rewriter.small_fields)))
+        return Answer(flaw=CacheReason.TOO_LARGE, ending=ending)
 
     def _estimate_usage(self) -> None:
-        """The estimate stands if the client leaves before the engine's own count, which comes last."""
         if self.request.call.api.generates:
-            written = min(self._size // _BYTES_PER_ESTIMATED_TOKEN, self.request.answer_tokens)
-            self.result.usage = self.result.usage._replace(completion_tokens=written)
+            self.upstream_call.on_progress(min(self._size // _BYTES_PER_ESTIMATED_TOKEN, self.request.answer_tokens))
 
     def _edit(self) -> Callable[[Json], Json]:
         scrub, restorer = self.request.call.scrubber(), restorer_for(self.request)
@@ -93,13 +90,13 @@ class PlainReply(ReplyReader):
         return edit
 
     def _answer(self, whole: Json) -> Answer:
-        request, api = self.request, self.request.call.api
-        request.call.scrubber()(whole)
-        answer, usage = vet(request, whole, self.sent, self.will_store), api.usage(whole)
+        api = self.request.call.api
+        self.request.call.scrubber()(whole)
+        answer, usage = self.vet(whole), api.usage(whole)
         if usage.prompt_tokens is None:
             written = estimate_tokens(api.generated_texts(whole)) if api.is_well_formed(whole) else 0
-            usage = usage.or_estimate(request.prompt_tokens, written)
-        self.result.usage = usage
+            self.upstream_call.on_progress(written, usage)
+        self.upstream_call.on_final_count(usage)
         return answer
 
     async def _chunks(self) -> AsyncIterator[bytes]:

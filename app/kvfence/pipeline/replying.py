@@ -28,7 +28,7 @@ async def render(request: PreparedRequest, lookup: Lookup, answer: Answer, now: 
         if stored:
             call.api.renew(whole, call.body, now)
         body = call.api.replay(whole, call.body) if call.streamed else orjson.dumps(whole)
-        return Rendered(body, False, call.api.usage(whole), lookup.oldest_entry.age(now) if stored else 0)
+        return Rendered(body, False, call.api.usage(whole), max([0, *(one.age(now) for one in stored.values())]))
 
     if (size := sum(map(len, units))) > PIECE_BYTES:
         # Units are parsed one at a time, so only the largest counts.
@@ -36,7 +36,9 @@ async def render(request: PreparedRequest, lookup: Lookup, answer: Answer, now: 
         max_wait = REPLY_WAIT_SECONDS if answer.units else WAIT_SECONDS
         await request.memory.hold("reply", REPLY_COPIES * size + parsed, max_wait)
     with ShapeChecked():
-        return await offloader.run(size, joined)
+        rendered = await offloader.run(size, joined)
+    lookup.on_rendered()
+    return rendered
 
 
 async def reply(responder: Responder, request: PreparedRequest, rendered: Rendered) -> None:

@@ -28,12 +28,21 @@ class Sanitized(NamedTuple):
 class UpstreamCall:
     """The queue and forward steps fill this in as they go, since a call that fails has still used time and tokens."""
 
+    estimated_prompt_tokens: int
     queued_at: float = field(default_factory=time.perf_counter)
     ended_at: float = 0
     queue_seconds: float | None = None
     first_event_at: float | None = None
     status: int | None = None
     usage: Usage = field(default_factory=Usage)
+
+    def on_progress(self, estimated_tokens: int, counted: Usage | None = None) -> None:
+        """The engine has written about so many tokens. This estimate stands if its final count never comes."""
+        self.usage = (counted or Usage()).or_estimate(self.estimated_prompt_tokens, estimated_tokens)
+
+    def on_final_count(self, usage: Usage) -> None:
+        if usage.prompt_tokens is not None:
+            self.usage = usage
 
     def on_error(self, error: RequestError) -> None:
         if self.status is None:
@@ -87,8 +96,7 @@ class StepResults:
         if self.sanitized:
             record.findings = self.sanitized.report.findings
         if lookup := self.lookup:
-            record.cache, record.cache_reason = lookup.outcome, lookup.reason
-            record.stored_by = lookup.oldest_entry.stored_by if lookup.is_hit else None
+            record.cache, record.cache_reason, record.stored_by = lookup.outcome, lookup.reason, lookup.stored_by
             measured.evicted, measured.met_broken_seal = lookup.evicted, lookup.met_broken_seal
             measured.waiting_seconds += lookup.waited_seconds
         if sent := self.upstream_call:

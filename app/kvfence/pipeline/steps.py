@@ -52,15 +52,16 @@ class Pipeline:
                 responder = restoring(context.responder, request)
                 if lookup.needs_upstream:
                     lookup.on_forward()
-                    results.upstream_call = sent = UpstreamCall()
-                    async with self.forwarder.queue(context, request, reservation, sent):
-                        outbound = await self.forwarder.salted(context, request, lookup)
+                    results.upstream_call = upstream_call = UpstreamCall(request.prompt_tokens)
+                    async with self.forwarder.queue(context, request, reservation, upstream_call):
+                        outbound = await self.forwarder.outbound(context, request, lookup)
                         for attempt in await self.pool.attempts(upstream, outbound):
                             with attempt:
                                 isolated = await isolate(attempt, outbound)
-                                answer = await forward(attempt, isolated, request, lookup.will_store, responder, sent)
+                                answer = await forward(attempt, isolated, request, lookup, responder, upstream_call)
                     await self.caching.store(lookup, answer.units, answer.flaw, context.request_id, reservation)
             results.rendered = rendered = await render(request, lookup, answer, self.clock())
+            del answer  # Only the rendered reply is counted while the client takes it.
             await reply(responder, request, rendered)
 
     async def _admit_and_look_up(

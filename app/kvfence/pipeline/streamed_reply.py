@@ -3,10 +3,10 @@
 import time
 from functools import partial
 
-from kvfence.apis.base import Usage
 from kvfence.apis.sse import EventDecoder
+from kvfence.cache.lookup import CacheReason
 from kvfence.errors import UpstreamError
-from kvfence.pipeline.answer import REPLY_WAIT_SECONDS, Answer, ReplyReader, vet
+from kvfence.pipeline.answer import REPLY_WAIT_SECONDS, Answer, ReplyReader
 from kvfence.resources.cpu import INLINE_BYTES
 from kvfence.upstream.client import ShapeChecked
 from kvfence.upstream.refusals import fault_in_reply
@@ -29,7 +29,7 @@ class StreamedReply(ReplyReader):
         try:
             ending = await self._relay()
         finally:
-            self.result.usage = self._usage()
+            self._report_usage()
         return (await self._vetted())._replace(ending=ending)
 
     async def _relay(self) -> bytes:
@@ -37,7 +37,7 @@ class StreamedReply(ReplyReader):
         assembler = self._assembler
         while True:
             chunk = await self.reply.next_chunk()
-            self.result.first_event_at = self.result.first_event_at or time.perf_counter()
+            self.upstream_call.first_event_at = self.upstream_call.first_event_at or time.perf_counter()
             size = len(chunk) + self._decoder.pending_bytes
             ready = self._take(chunk) if size <= INLINE_BYTES else await self._take_large(chunk, size)
             if assembler.size > self._assembly_room:
@@ -83,16 +83,16 @@ class StreamedReply(ReplyReader):
     async def _vetted(self) -> Answer:
         request, assembler, size = self.request, self._assembler, self._assembler.size
         fits = size <= _ASSEMBLY_STEP_BYTES or request.memory.hold_if_spare("assembly", _PARSED_COPIES * size)
-        is_whole = assembler.is_assembling and fits
-        if not is_whole or assembler.lossy:
-            return vet(request, None, self.sent, will_store=True, is_lossy=is_whole)
+        if not (assembler.is_assembling and fits):
+            return Answer(flaw=CacheReason.TOO_LARGE)
+        if assembler.lossy:
+            return Answer(flaw=CacheReason.UNJOINED)
         with ShapeChecked():
-            return await request.scope.offloader.run(size, lambda: vet(request, assembler.answer(), self.sent, True))
+            return await request.scope.offloader.run(size, lambda: self.vet(assembler.answer()))
 
-    def _usage(self) -> Usage:
-        assembler = self._assembler
+    def _report_usage(self) -> None:
         with ShapeChecked():
-            said = self.request.call.api.usage({"usage": assembler.usage})
-        if assembler.usage_is_final and said.prompt_tokens is not None:
-            return said
-        return said.or_estimate(self.request.prompt_tokens, assembler.tokens_seen)
+            counted = self.request.call.api.usage({"usage": self._assembler.usage})
+        self.upstream_call.on_progress(self._assembler.tokens_seen, counted)
+        if self._assembler.usage_is_final:
+            self.upstream_call.on_final_count(counted)

@@ -53,7 +53,12 @@ class _App(FastAPI):
         try:
             await self.router(scope, receive, send)
         except HTTPException as error:
-            raise _route_error(self, scope["path"], error.status_code) from None
+            if error.status_code != 405:
+                raise RequestError(404, "not_found", "There is no such route. See /openapi.json.") from None
+            routes = [one for one in self.routes if isinstance(one, Route) and one.path_regex.match(scope["path"])]
+            allow = ", ".join(sorted({method for route in routes for method in route.methods or ()}))
+            message = f"This route takes {allow}."
+            raise RequestError(405, "method_not_allowed", message, headers={"allow": allow}) from None
 
 
 def public_app(
@@ -113,14 +118,6 @@ def _new_app(title: str, middleware: list[Middleware], complete: Callable[[Json]
         return Response(rendered(), media_type="application/json")
 
     return app
-
-
-def _route_error(app: FastAPI, path: str, status: int) -> RequestError:
-    if status != 405:
-        return RequestError(404, "not_found", "There is no such route. See /openapi.json.")
-    routes = [route for route in app.routes if isinstance(route, Route) and route.path_regex.match(path)]
-    allow = ", ".join(sorted({method for route in routes for method in route.methods or ()}))
-    return RequestError(405, "method_not_allowed", f"This route takes {allow}.", headers={"allow": allow})
 
 
 def _with_inference(spec: Json) -> Json:

@@ -115,10 +115,6 @@ class LineSink(LineWriter):
             raise ConfigError(f"The audit log {path} cannot be opened: {error.strerror}. {fix}") from None
         super().__init__(descriptor, MAX_BACKLOG_BYTES, _CLOSE_SECONDS, self._recover)
 
-    def msg(self, line: bytes) -> None:
-        """structlog calls this method to write a line."""
-        self.write(line)
-
     def _open(self) -> int:
         if self._path is None:
             return os.dup(sys.stdout.fileno())

@@ -1,16 +1,11 @@
-from pathlib import Path
-from typing import Annotated
+from typer import Exit
 
-from typer import Exit, Option
+from kvfence.cli.arguments import PolicyFlag
 
 _STYLES = {"ok": "green", "warning": "yellow", "fault": "bold red"}
 
 
-def check(
-    policy: Annotated[
-        Path | None, Option(help="A YAML file, or a folder of them.", show_default="KVFENCE_POLICY, or policies")
-    ] = None,
-) -> None:
+def check(policy: PolicyFlag = None) -> None:
     """Check the settings, the policy, Redis and each upstream's isolation. Exits with 1 on a fault."""
     import asyncio
 

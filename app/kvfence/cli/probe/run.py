@@ -21,7 +21,6 @@ PREFIX_TRIALS = "prefix"
 EVICTION = "eviction"
 _GREETINGS = 2
 _EVICTION_CONTROLS = 10
-__all__ = ["Plan", "run_probe"]
 
 
 @dataclass(frozen=True)
