@@ -43,7 +43,9 @@ services:
 
   # Not published: whoever reaches the engine directly chooses their own salt.
   vllm:
-    image: vllm/vllm-openai:v0.32.0
+    build:
+      context: ../plugins/vllm
+      dockerfile: ../../deploy/vllm.Dockerfile
     command:
       - ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       - --enable-prefix-caching

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -60,3 +61,13 @@ def test_an_install_runs_the_demo(package, source, tmp_path):
     with running_demo(command=[venv / "bin" / "kvfence"], cwd=tmp_path, PATH=str(venv / "bin")) as demo:
         assert "Through kvfence" in demo.tour
         assert cache_statuses(demo.paste()) == MISS_HIT_MISS
+
+
+def test_the_plugin_installs_with_no_dependency_and_registers_with_vllm(tmp_path):
+    source, target = shutil.copytree(Path(__file__).parents[1] / "plugins/vllm", tmp_path / "src"), tmp_path / "site"
+    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--target", target, source], check=True)
+    (installed,) = distributions(path=[str(target)])
+    (entry,) = installed.entry_points
+    assert (installed.name, installed.requires, entry.group) == ("kvfence-vllm", None, "vllm.general_plugins")
+    program = f"import sys; sys.path.insert(0, {str(target)!r}); from {entry.module} import {entry.attr}"
+    subprocess.run([sys.executable, "-I", "-S", "-c", program], check=True)

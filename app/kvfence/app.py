@@ -14,6 +14,7 @@ import httpx
 
 from kvfence.admin.api import AdminReports, admin_api
 from kvfence.admin.gauges import GaugeSampler, MetricsRenderer
+from kvfence.admin.plugins import PluginReports
 from kvfence.auth.assertions import Signer
 from kvfence.cache.responses import ResponseCache
 from kvfence.cache.retention import Retention, erase
@@ -41,6 +42,7 @@ from kvfence.telemetry.reporter import Reporter
 from kvfence.telemetry.tasks import start_supervised
 from kvfence.upstream.catalog import ModelCatalog
 from kvfence.upstream.client import UpstreamClient
+from kvfence.upstream.erasing import EngineEraser
 from kvfence.upstream.pool import UpstreamPool
 from kvfence.upstream.transport import PooledTransport
 
@@ -77,7 +79,8 @@ class Gateway:
 
     def _build_apps(self, settings: Settings, clock: Clock) -> None:
         store, pool, reporter = self._store, self._pool, self._reporter
-        cache, erase_tenant = ResponseCache(store, clock), partial(erase, store, reporter.audit)
+        cache = ResponseCache(store, clock)
+        erase_tenant = partial(erase, store, EngineEraser(self._client, pool), reporter.audit)
         self.semantic = SemanticCache(cache, store, pool, clock, self.log)
         forwarder, caching = Forwarder(self.queues, self._signer, clock), CacheSteps(store, cache)
         pipeline = Pipeline(self.memory, store, caching, self.semantic, pool, forwarder, clock)
@@ -85,7 +88,8 @@ class Gateway:
         add_public_routes(self.public, store, ModelCatalog(self._client), erase_tenant, self._signer, self.drain)
 
         self._gauges = GaugeSampler(store, self.queues, pool, reporter)
-        self._reports = AdminReports(self._current, store, reporter.counts, self.queues, pool)
+        self._plugins = PluginReports(self._current, pool, reporter)
+        self._reports = AdminReports(self._current, store, reporter.counts, self.queues, pool, self._plugins)
         metrics = MetricsRenderer(reporter.metrics, self._gauges)
         self.admin = admin_app(settings, metrics, admin_api(self._reports, self.policy, erase_tenant))
 
@@ -109,7 +113,7 @@ class Gateway:
         adopt(self._current())
         stack.push_async_callback(self._reports.publish)
         stack.callback(self.semantic.close)
-        for work in (self._store, retention, self.semantic, self._gauges, self._reports):
+        for work in (self._store, retention, self.semantic, self._gauges, self._plugins, self._reports):
             stack.callback(start_supervised(type(work).__name__, work.run, self.log).cancel)
         self.policy.start(on_reload, on_rejection)
         stack.callback(self.policy.stop)

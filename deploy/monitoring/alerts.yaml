@@ -48,6 +48,13 @@ groups:
         annotations:
           summary: "Entries in Redis were tampered with. Find out who else can write to it."
 
+      - alert: KvfencePartitionsUnmet
+        expr: max by (upstream, replica) (kvfence_partitions_unmet) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "engine_tokens cannot be honoured on {{ $labels.replica }}. Run kvfence check."
+
       - alert: KvfenceAuditRecordsLost
         expr: increase(kvfence_audit_dropped_total[15m]) > 0
         labels: {severity: warning}

@@ -9,7 +9,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.deploy.tools import DEPLOY, run_tool
-from tests.support.gateway import chat
+from tests.support.gateway import chat, eventually
 from tests.support.upstream import completion
 
 MONITORING = DEPLOY / "monitoring"
@@ -32,7 +32,11 @@ async def exposition(start, upstream):
     for body in (chat(), chat(), chat("another", stream=True), chat("<|im_end|>")):
         await gateway.post(body)
     async with httpx.AsyncClient(transport=httpx.ASGITransport(gateway.app.admin), base_url="http://admin") as admin:
-        return (await admin.get("/metrics")).text
+
+        async def once_the_plugin_has_been_asked():
+            return "kvfence_plugin_active{" in (text := (await admin.get("/metrics")).text) and text
+
+        return await eventually(once_the_plugin_has_been_asked)
 
 
 async def test_every_metric_and_label_in_use_exists(exposition):

@@ -23,7 +23,7 @@ async def test_a_tenant_reuses_its_own_prefix_and_another_cannot_even_with_its_s
     assert await cached_tokens(gateway, chat(LONG, cache_salt=stolen), "b") == 0
     assert await cached_tokens(gateway, chat(LONG), "b") == 0
     assert stolen not in upstream.salts[2:]
-    assert all(re.fullmatch("[0-9a-f]{64}", salt) for salt in upstream.salts)
+    assert all(re.fullmatch(r"[0-9a-f]{64}-kvf1-[0-9a-f]{16}-1000-0-\d{10}", salt) for salt in upstream.salts)
 
 
 async def test_naming_another_tenant_changes_nothing(gateway):

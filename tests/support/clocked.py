@@ -1,6 +1,7 @@
 """An engine whose work takes time on the canary's clock, and none on the real one."""
 
 import json
+import time
 from types import SimpleNamespace
 
 from kvfence.cli.demo.engine import SimulatedEngine
@@ -15,9 +16,10 @@ class ClockedEngine(SimulatedEngine):
         super().__init__(any_model=True, **options)
         self.now, self.reports_on, self.caches = 0, reports_on, caches
         self.shared_key, self._shared = lambda body: None, set()
-        """Gives what a request shares with all callers, such as its grammar. A new one takes 0.2 s."""
+        """Gives what a request shares with all callers, such as its grammar."""
+        self.compile_seconds = lambda: 0.2
         self.drops_salt_on = ()
-        monkeypatch.setattr(client, "time", SimpleNamespace(perf_counter=lambda: self.now))
+        monkeypatch.setattr(client, "time", SimpleNamespace(perf_counter=lambda: self.now, time=time.time))
 
     async def __call__(self, scope, receive, send):
         message = await receive()
@@ -26,7 +28,7 @@ class ClockedEngine(SimulatedEngine):
             message = {**message, "body": json.dumps({**body, "cache_salt": None}).encode()}
         if (key := self.shared_key(body)) and key not in self._shared:
             self._shared.add(key)
-            self.now += 0.2
+            self.now += self.compile_seconds()
         unread, self.reports_cached_tokens = [message], scope["path"] in self.reports_on
 
         async def receive_again():

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections import defaultdict
-from itertools import count
+from itertools import count, cycle
 from types import SimpleNamespace
 
 import pytest
@@ -107,6 +107,17 @@ async def test_the_hold_is_skipped_once_the_canary_sees_no_sharing(sharing, hold
     await eventually(lambda: [event for event in gateway.audit("canary") if event["channel"] == "grammar"])
     await gateway.post(body, "b")
     assert len(holds.paused) == 1 + shares
+
+
+@pytest.mark.parametrize(("scope", "verdict"), [("cache_salt", "isolated"), ("model", "unverified")])
+async def test_compile_times_that_vary_are_not_taken_for_sharing(start, upstream, monkeypatch, holds, scope, verdict):
+    upstream.engine = engine = ClockedEngine(monkeypatch, reports_on=CASES)
+    engine.shared_key = lambda body: "response_format" in body and (json.dumps(body["response_format"]), body[scope])
+    engine.compile_seconds = cycle([1.6, 1.7, 1.8]).__next__
+    gateway = await start(main={"canary": True})
+    await gateway.post({**CASES[CHAT].ask("a tenant"), "model": MODEL, **FORMAT})
+    found = await eventually(lambda: [event for event in gateway.audit("canary") if event["channel"] == "grammar"])
+    assert found[0]["verdict"] == verdict
 
 
 async def test_the_step_takes_one_time_whether_it_is_quick_or_slow_or_refused(holds):

@@ -6,6 +6,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
+from kvfence.admin.plugins import PluginReports
 from kvfence.apis.content import Json
 from kvfence.auth.scope import Scope
 from kvfence.auth.tenant import Tenant
@@ -33,12 +34,14 @@ class AdminReports:
         counts: TenantCounts,
         queues: UpstreamQueues,
         pool: UpstreamPool,
+        plugins: PluginReports,
     ) -> None:
         self._current = current
         self._store = store
         self._local_counts = counts
         self._queues = queues
         self._pool = pool
+        self._plugins = plugins
 
     async def run(self) -> None:
         while True:
@@ -77,7 +80,7 @@ class AdminReports:
                 "running": self._queues.by_upstream[name].running,
                 "queued": self._queues.by_upstream[name].waiting,
                 "max_concurrency": replicas.upstream.policy.max_concurrency,
-                "replicas": [_described(replica) for replica in replicas.by_url.values()],
+                "replicas": [_described(replica, self._plugins) for replica in replicas.by_url.values()],
             }
             for (name, engine), replicas in self._pool.by_upstream.items()
         ]
@@ -98,7 +101,7 @@ async def cache_figures_of(store: Store, tenant: Tenant) -> dict[str, Any]:
     return {"tenant": tenant.id, "entries": held.entries, "bytes": held.bytes, **quota}
 
 
-def _described(replica: Replica) -> dict[str, Any]:
+def _described(replica: Replica, plugins: PluginReports) -> dict[str, Any]:
     verdicts = [
         {
             "model": target.model,
@@ -110,7 +113,8 @@ def _described(replica: Replica) -> dict[str, Any]:
         for target in (replica.monitor.targets.values() if replica.monitor else ())
         if target.verdict
     ]
-    return {"url": replica.url, "state": replica.state, "running": replica.in_flight, "canary": verdicts}
+    figures = {"url": replica.url, "state": replica.state, "running": replica.in_flight}
+    return {**figures, "canary": verdicts, "plugin": plugins.described(replica)}
 
 
 def _batches(names: list[str]) -> list[list[str]]:

@@ -48,6 +48,8 @@ class Engine:
     always_shares: bool = False
     """True if the prompt cache has no salt and no off switch, so a timing test that sees no reuse is only noise."""
     has_adapters: bool = False
+    has_plugin: bool = False
+    """True if kvfence's plugin can be installed in it."""
     takes_media_ids: bool = False
     hashes_image_files: bool = False
     """True if the engine identifies an image by its file's bytes, and not by its pixels."""
@@ -80,6 +82,7 @@ ENGINES = MappingProxyType(
             owners="vllm",
             always_reports_on="/v1/responses",
             has_adapters=True,
+            has_plugin=True,
             takes_media_ids=True,
             hashes_image_files=True,
         ),

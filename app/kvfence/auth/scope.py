@@ -3,6 +3,7 @@
 import secrets
 
 from kvfence.auth.keys import framed, mac
+from kvfence.auth.salts import labelled_salt
 from kvfence.auth.tenant import Tenant
 
 
@@ -13,12 +14,12 @@ class Scope:
     What the client supplies is mixed in beneath the tenant's keys, so it can narrow the scope and never widen it.
     """
 
-    __slots__ = ("_keys", "_scope_id", "is_unshared", "limits", "namespace", "offloader", "policy")
+    __slots__ = ("_keys", "_partition", "_scope_id", "is_unshared", "limits", "namespace", "offloader", "policy")
 
     def __init__(
         self, tenant: Tenant, user: str | None = None, client_salts: tuple[str, ...] = (), user_issuer: str = ""
     ) -> None:
-        self._keys = tenant.keys
+        self._keys, self._partition = tenant.keys, tenant.partition
         self.namespace = tenant.keys.namespace
         self.policy = tenant.cache_policy
         self.limits = tenant.limit_policy
@@ -45,7 +46,9 @@ class Scope:
     def engine_salt(self, generation: bytes, now: float) -> str:
         """Returns the cache salt. It changes on an erase and once per TTL, so older KV blocks become unreachable."""
         if not self.policy.prefix_cache:
-            return secrets.token_hex(32)
+            return labelled_salt(secrets.token_bytes(32), self._partition, 0, self.limits.weight)
         ttl = self.policy.ttl_seconds
         period = (int(now) + self._keys.phase) // ttl
-        return mac(self._keys.salt, self._scope_id, generation, b"%d/%d" % (period, ttl)).hex()
+        secret = mac(self._keys.salt, self._scope_id, generation, b"%d/%d" % (period, ttl))
+        expires = (period + 1) * ttl - self._keys.phase
+        return labelled_salt(secret, self._partition, expires, self.limits.weight, self.policy.engine_tokens or 0)

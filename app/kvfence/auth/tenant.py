@@ -28,6 +28,11 @@ class Tenant:
         return self._keyring.keys_of(self.id)
 
     @cached_property
+    def partition(self) -> str:
+        """The id under which the vLLM plugin keeps this tenant's blocks."""
+        return self._keyring.derive("engine partition", self.id)[:8].hex()
+
+    @cached_property
     def offloader(self) -> Offloader:
         return Offloader()
 

@@ -11,9 +11,10 @@ from kvfence.errors import BadRequestError, StoreUnavailableError
 from kvfence.policy.models import CachePolicy
 from kvfence.store.contract import Store
 from kvfence.telemetry.audit import AuditLog
+from kvfence.upstream.erasing import EngineEraser
 
 Erase = Callable[[Tenant, str], Awaitable[dict[str, Any]]]
-"""The type of `erase` once its store and audit log are bound."""
+"""The type of `erase` once its first three arguments are bound."""
 RETRY_SECONDS = 5
 
 
@@ -24,7 +25,7 @@ def require_no_parameters(query: str, headers: Mapping[str, str]) -> None:
         raise BadRequestError("unknown_parameter", message)
 
 
-async def erase(store: Store, audit: AuditLog, tenant: Tenant, by: str) -> dict[str, Any]:
+async def erase(store: Store, erase_engines: EngineEraser, audit: AuditLog, tenant: Tenant, by: str) -> dict[str, Any]:
     """Returns the receipt, which is audited too. `by` is `admin`, or the id of the tenant's own request."""
     scope = Scope(tenant)
     try:
@@ -33,6 +34,8 @@ async def erase(store: Store, audit: AuditLog, tenant: Tenant, by: str) -> dict[
     except StoreUnavailableError:
         audit.event("erase_failed", tenant=tenant.id, by=by)
         raise
+    # The salt has changed by now, so no new request can fill the engines with the old one.
+    engines = await erase_engines(tenant)
     receipt = {
         "tenant": tenant.id,
         "erased": ["responses", "vectors", "engine_salt"],
@@ -40,6 +43,9 @@ async def erase(store: Store, audit: AuditLog, tenant: Tenant, by: str) -> dict[
         "bytes": erased.bytes,
         "redis_replicas": replicas,
         "redis_replicas_confirmed": acknowledged,
+        "engine_replicas": len(engines),
+        "engine_replicas_confirmed": sum(engine["confirmed"] for engine in engines),
+        "engines": engines,
         "erased_at": datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
     }
     audit.event("erase", by=by, **receipt)

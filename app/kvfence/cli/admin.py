@@ -34,13 +34,20 @@ def erase(
     url: Url = None,
     ca_file: CaFile = None,
 ) -> None:
-    """Erase a tenant's cached answers and vectors, change its salt, and print the receipt. Needs KVFENCE_ADMIN_KEY."""
+    """Erase a tenant's cached answers, vectors and KV blocks, and print the receipt. Needs KVFENCE_ADMIN_KEY."""
     from kvfence.cli.admin_client import call
 
     receipt = call("DELETE", f"/tenants/{quote(tenant, safe='')}/cache", url, ca_file)
     echo(json.dumps(receipt, indent=2))
     if not receipt["in_policy"] and not receipt["entries"]:
         echo("That tenant is not in the policy, and had nothing stored. Check the name.", err=True)
+    failures = [
+        f"{engine['url']} did not confirm that it freed the tenant's blocks. {engine['reason']} Erase again."
+        for engine in receipt["engines"]
+        if engine["has_plugin"] and not engine["confirmed"]
+    ]
     if receipt["redis_replicas_confirmed"] < receipt["redis_replicas"]:
-        echo("A Redis replica is away, or did not confirm the erase in time. Bring it back, and erase again.", err=True)
+        failures += ["A Redis replica is away, or did not confirm the erase in time. Bring it back, and erase again."]
+    if failures:
+        echo("\n".join(failures), err=True)
         raise Exit(1)

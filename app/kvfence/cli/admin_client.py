@@ -109,4 +109,16 @@ def show_status(figures: dict[str, Any]) -> None:
             upstreams.add_row(
                 *load, Text(replica["url"]), Text(replica["state"], _STYLES.get(replica["state"], "yellow")), Text(why)
             )
-    wide_console().print(tenants, upstreams)
+    wide_console().print(tenants, upstreams, _plugins(figures["upstreams"]))
+
+
+def _plugins(upstreams: list[dict[str, Any]]) -> Table:
+    table = Table("Replica", "vLLM plugin", "Tenant", "Resident tokens", box=box.SIMPLE_HEAD)
+    for replica in (replica for upstream in upstreams for replica in upstream["replicas"]):
+        plugin = replica["plugin"] or {"active": False, "reason": "", "resident_tokens": {}}
+        off = f"off: {plugin['reason']}" if replica["plugin"] else "no answer"
+        state = f"active, with {plugin['pool_tokens']:,} tokens" if plugin["active"] else off
+        table.add_row(Text(replica["url"]), Text(state))
+        for tenant, tokens in plugin["resident_tokens"].items():
+            table.add_row("", "", Text(tenant), f"{tokens:,}")
+    return table

@@ -22,7 +22,6 @@ from kvfence.store.contract import Clock
 from kvfence.upstream.attempt import Attempt
 from kvfence.upstream.fence import IsolatedRequest
 from kvfence.upstream.isolation import OutboundRequest
-from kvfence.upstream.media import tag_images
 from kvfence.upstream.routing import Upstream
 
 
@@ -58,12 +57,10 @@ class Forwarder:
         finally:
             upstream_call.ended_at = time.perf_counter()
 
-    async def outbound(self, context: RequestContext, request: PreparedRequest, lookup: Lookup) -> OutboundRequest:
+    def outbound(self, context: RequestContext, request: PreparedRequest, lookup: Lookup) -> OutboundRequest:
         """Pairs the call with its scope's salt. The isolate step puts that where each engine reads it."""
         call, salt = request.call, request.scope.engine_salt(lookup.generation, self._clock())
         offload = partial(context.tenant.offloader.run, call.size)
-        if call.content.media and not request.upstream.policy.dedicated_to:
-            await offload(lambda: tag_images(call.content.media, salt))
 
         def signed(isolated: IsolatedRequest, upstream: Upstream) -> IsolatedRequest:
             if not upstream.policy.assert_tenant:

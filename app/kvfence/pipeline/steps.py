@@ -54,7 +54,7 @@ class Pipeline:
                     lookup.on_forward()
                     results.upstream_call = upstream_call = UpstreamCall(request.prompt_tokens)
                     async with self.forwarder.queue(context, request, reservation, upstream_call):
-                        outbound = await self.forwarder.outbound(context, request, lookup)
+                        outbound = self.forwarder.outbound(context, request, lookup)
                         for attempt in await self.pool.attempts(upstream, outbound):
                             with attempt:
                                 isolated = await isolate(attempt, outbound)

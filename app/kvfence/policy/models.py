@@ -139,6 +139,7 @@ class CachePolicy(Frozen):
     mode: Annotated[Literal["unsampled", "deterministic", "all"], AnyCase] = "deterministic"
     scope: Annotated[Literal["tenant", "user"], AnyCase] = "tenant"
     prefix_cache: bool = True
+    engine_tokens: Annotated[Whole, Field(ge=1, le=10**9)] | None = None
     semantic: Annotated[SemanticPolicy | None, Switch] = None
 
 

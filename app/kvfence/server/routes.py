@@ -78,4 +78,6 @@ def _add_cache(app: FastAPI, store: Store, erase: Erase) -> None:
         if context.identity.token is not None:
             raise _end_user_token()
         require_no_parameters(request.url.query, request.headers)
-        return await erase(context.tenant, context.request_id)
+        receipt = await erase(context.tenant, context.request_id)
+        # The replicas' addresses are the operator's to know.
+        return {name: value for name, value in receipt.items() if name != "engines"}

@@ -25,6 +25,7 @@ class Alert(StrEnum):
     BROKEN_SEAL = "broken_seal"
     UNPROVEN = "unproven"
     LEAK = "leak"
+    PARTITIONS_UNMET = "partitions_unmet"
 
 
 _HEADLINES = {
@@ -32,6 +33,7 @@ _HEADLINES = {
     Alert.UNPROVEN: "isolation is no longer proven, so requests are marked or refused, on upstream",
     Alert.STALE_POLICY: "an edit of the policy was rejected, and the one in force is",
     Alert.BROKEN_SEAL: "entries in Redis were tampered with, for tenant",
+    Alert.PARTITIONS_UNMET: "engine_tokens cannot be honoured, for want of the vLLM plugin or of room, on upstream",
     Alert.LEAK: "requests are being refused, since tenants are not isolated on upstream",
 }
 

@@ -2,8 +2,9 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
 
@@ -14,6 +15,25 @@ WORKERS_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 
 _WAITS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _OVERHEADS = (0.00025, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5)
+_REPLICA = ("upstream", "replica")
+
+
+class GaugeSeries:
+    """A gauge whose series come and go, as replicas and tenants do."""
+
+    def __init__(self, gauge: Gauge) -> None:
+        self._gauge = gauge
+        self._labels: set[tuple[str, ...]] = set()
+
+    def replace(self, values: Mapping[Any, float]) -> None:
+        for labels in self._labels - values.keys():
+            if WORKERS_FOLDER in os.environ:
+                self._gauge.labels(*labels).set(0)  # A series cannot be removed from the workers' files.
+            else:
+                self._gauge.remove(*labels)
+        for labels, value in values.items():
+            self._gauge.labels(*labels).set(value)
+        self._labels = set(values)
 
 
 class Metrics:
@@ -35,6 +55,11 @@ class Metrics:
         self.queued = self._gauge("queued_requests", "Requests in the fair queue", "livesum", "upstream")
         self.running = self._gauge("upstream_requests", "Calls to the engine in flight", "livesum", "upstream")
         self.replicas = self._gauge("replicas", "Replicas by canary verdict, or down", "livemax", "upstream", "state")
+        self.plugin_active = self._gauge("plugin_active", "1 where the vLLM plugin is on", "livemax", *_REPLICA)
+        self.partitions_unmet = self._gauge("partitions_unmet", "1 where engine_tokens fails", "livemax", *_REPLICA)
+        self.resident_tokens = self._gauge(
+            "engine_resident_tokens", "Tokens in the engine's KV cache", "livemax", *_REPLICA, "tenant"
+        )
 
     def observe(self, record: AuditRecord) -> None:
         tenant = record.tenant or ""

@@ -58,6 +58,10 @@ class Reporter:
                 Alert.LEAK if verdict == "leaking" else Alert.UNPROVEN, upstream, [" ".join(where.values())]
             )
 
+    def partitions_unmet(self, upstream: str, url: str, reason: str) -> None:
+        self.log.error("partitions_unmet", upstream=upstream, url=url, reason=reason)
+        self.alerts.add(Alert.PARTITIONS_UNMET, upstream, [url])
+
     def close(self) -> None:
         if self._traces:
             self._traces.close()

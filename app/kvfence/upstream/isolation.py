@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -18,13 +18,13 @@ from kvfence.upstream.canary.timing import MAX_PODS
 from kvfence.upstream.canary.verdict import Channel, State
 from kvfence.upstream.fence import IsolatedRequest, fence, why_no_marker_fits
 from kvfence.upstream.grammars import hold_seconds
-from kvfence.upstream.media import needs_id
+from kvfence.upstream.media import needs_id, tag_images
 from kvfence.upstream.routing import Upstream
 
 _CALLS_PER_POD = 3
 
 
-async def _run_inline(work: Callable[[], IsolatedRequest]) -> IsolatedRequest:
+async def _run_inline(work: Callable[[], Any]) -> Any:
     return work()
 
 
@@ -37,7 +37,7 @@ class OutboundRequest(NamedTuple):
     tenant: str
     salt: str
     signed: Callable[[IsolatedRequest, Upstream], IsolatedRequest] = lambda isolated, upstream: isolated
-    offload: Callable[[Callable[[], IsolatedRequest]], Awaitable[IsolatedRequest]] = _run_inline
+    offload: Callable[[Callable[[], Any]], Awaitable[Any]] = _run_inline
     """Runs work whose cost grows with the size of the request."""
 
 
@@ -56,14 +56,16 @@ async def isolate(attempt: Attempt, outbound: OutboundRequest) -> IsolatedReques
 
     if monitor:
         marked = await _needs_marker(monitor, call, marked)
-        await _require_fenced_media(monitor, upstream, call)
-        if (request := call.api.grammar_request(call.body)) and (hold := await _grammar_hold(monitor, call)):
-            compiling = isolated(replace(call, body=request, content=RequestContent()), [0])
-            digest = mac(outbound.salt.encode(), call.api.route.encode(), orjson.dumps(request))
-            await monitor.grammars.warm(
-                outbound.tenant, digest, lambda: _compile(attempt, compiling, hold.pods), hold.seconds
-            )
-    return await outbound.offload(lambda: isolated(call, outbound.wanted))
+    if call.content.media and not attempt.replica.partitions_media(call):
+        await _fence_media(attempt, outbound)
+    if monitor and (request := call.api.grammar_request(call.body)) and (hold := await _grammar_hold(monitor, call)):
+        compiling = isolated(replace(call, body=request, content=RequestContent()), [0])
+        digest = mac(outbound.salt.encode(), call.api.route.encode(), orjson.dumps(request))
+        await monitor.grammars.warm(
+            outbound.tenant, digest, lambda: _compile(attempt, compiling, hold.pods), hold.seconds
+        )
+    fenced: IsolatedRequest = await outbound.offload(lambda: isolated(call, outbound.wanted))
+    return fenced
 
 
 async def _needs_marker(monitor: CanaryMonitor, call: ApiCall, is_the_only_fence: bool) -> bool:
@@ -78,6 +80,13 @@ async def _needs_marker(monitor: CanaryMonitor, call: ApiCall, is_the_only_fence
         channel = Channel.PREFIX if call.api.verbatim else Channel.UNMARKED
         await monitor.require_isolated(call.model, call.api, channel, obstacle)
     return False
+
+
+async def _fence_media(attempt: Attempt, outbound: OutboundRequest) -> None:
+    if not attempt.upstream.policy.dedicated_to:
+        await outbound.offload(lambda: tag_images(outbound.call.content.media, outbound.salt))
+    if attempt.replica.monitor:
+        await _require_fenced_media(attempt.replica.monitor, attempt.upstream, outbound.call)
 
 
 async def _require_fenced_media(monitor: CanaryMonitor, upstream: Upstream, call: ApiCall) -> None:

@@ -35,6 +35,8 @@ def name_media(media: Sequence[Media], salt: str) -> None:
 
 def tag_images(media: Sequence[Media], salt: str) -> None:
     """Appends a secret to each inline image, past the point where decoders stop, since an id may be lost on the way."""
+    # The secret is framed as a padding box, since AVIF and HEIF decoders read on to the end.
+    tag = struct.pack(">I4s", 24, b"free") + mac(salt.encode(), b"image")[:16]
     for item in media:
         if item.kind is MediaKind.IMAGE and not item.fetched:
             head, image = _decoded(item.source.read())
@@ -42,8 +44,8 @@ def tag_images(media: Sequence[Media], salt: str) -> None:
                 path = item.source.path
                 raise BadRequestError("invalid_value", f"'{path}' must hold an image in Base64.", path)
             _hide_image_ids(image)
-            # The secret is framed as a padding box, since AVIF and HEIF decoders read on to the end.
-            image += struct.pack(">I4s", 24, b"free") + mac(salt.encode(), b"image")[:16]
+            # A request that is tried on a second replica has its tag already.
+            image += b"" if image.endswith(tag) else tag
             starts = range(0, len(image), _WINDOW)
             item.source.write("".join([head, *(base64.b64encode(image[at : at + _WINDOW]).decode() for at in starts)]))
 

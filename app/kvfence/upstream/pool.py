@@ -7,7 +7,6 @@ from contextlib import AbstractAsyncContextManager, suppress
 from kvfence.errors import RequestError, UpstreamError
 from kvfence.telemetry.reporter import Reporter
 from kvfence.upstream.attempt import Attempt, attempts_on
-from kvfence.upstream.canary.monitor import CanaryMonitor
 from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.discovery import EngineDiscovery
 from kvfence.upstream.isolation import OutboundRequest
@@ -77,11 +76,8 @@ class UpstreamPool:
         for name, discovery in self._discoveries.items():
             key = name, discovery.upstream.engine_name
             self.by_upstream[key] = (
-                former.pop(key) if key in former else ReplicaSet(discovery, self._new_monitor, self._reporter.log)
+                former.pop(key) if key in former else ReplicaSet(discovery, self._client, self._reporter)
             )
             self.by_upstream[key].follow(discovery)
         for replicas in former.values():
             replicas.stop()
-
-    def _new_monitor(self, discovery: EngineDiscovery, url: str) -> CanaryMonitor:
-        return CanaryMonitor(self._client, discovery, url, self._reporter)

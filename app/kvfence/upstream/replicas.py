@@ -8,11 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from kvfence.apis.call import ApiCall
-from kvfence.telemetry.logs import Log
+from kvfence.telemetry.reporter import Reporter
 from kvfence.telemetry.tasks import start_supervised
 from kvfence.upstream.canary.monitor import CanaryMonitor
-from kvfence.upstream.canary.verdict import Channel
+from kvfence.upstream.canary.verdict import Channel, State
+from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.discovery import EngineDiscovery
+from kvfence.upstream.plugin import PluginMonitor, PluginStatus
 from kvfence.upstream.routing import Upstream, replica_urls
 
 STATES = ("leaking", "down", "unverified", "isolated", "unchecked")
@@ -26,6 +28,7 @@ _OVERLOAD_FACTOR, _OVERLOAD_SLACK = 1.5, 4
 class Replica:
     url: str
     monitor: CanaryMonitor | None = None
+    plugin: PluginMonitor | None = None
     in_flight: int = 0
     down_until: float = 0
 
@@ -41,6 +44,23 @@ class Replica:
             found.add("down")
         return next((state for state in STATES if state in found), "unchecked")
 
+    @property
+    def plugin_status(self) -> PluginStatus | None:
+        return self.plugin.status if self.plugin else None
+
+    @property
+    def pods(self) -> int:
+        """How many caches the canary has found behind the URL, or 0 if it has not counted them."""
+        targets = self.monitor.targets.values() if self.monitor else ()
+        return max((one.verdict.pods for one in targets if one.verdict and one.channel is Channel.PREFIX), default=0)
+
+    def partitions_media(self, call: ApiCall) -> bool:
+        """Whether the plugin mixes the salt into media hashes, the salt is proven to arrive, and no pod is unheard."""
+        if not (self.monitor and call.api.generates and (status := self.plugin_status)):
+            return False
+        verdict = self.monitor.verdict(call.model, call.api)
+        return verdict.state is State.ISOLATED and 0 < verdict.pods <= status.ranks
+
     def mark_down(self) -> None:
         self.down_until = time.monotonic() + DOWN_SECONDS
         if self.monitor:
@@ -48,16 +68,18 @@ class Replica:
 
 
 class ReplicaSet:
-    def __init__(
-        self, discovery: EngineDiscovery, monitor: Callable[[EngineDiscovery, str], CanaryMonitor], log: Log
-    ) -> None:
+    def __init__(self, discovery: EngineDiscovery, client: UpstreamClient, reporter: Reporter) -> None:
         self.by_url: dict[str, Replica] = {}
         self._discovery = discovery
         self.upstream: Upstream = discovery.upstream
         self.looked_up = asyncio.Event()
-        self._new_monitor = monitor
-        self._log = log
+        self._client = client
+        self._reporter = reporter
         self._resolver: asyncio.Task[None] | None = None
+
+    @property
+    def models(self) -> list[str]:
+        return self._discovery.models
 
     def follow(self, discovery: EngineDiscovery) -> None:
         former, upstream = self.upstream, discovery.upstream
@@ -70,7 +92,7 @@ class ReplicaSet:
                 self._set_urls(())
                 self.looked_up.clear()
             self._set_urls(list(self.by_url))
-            self._resolver = start_supervised("Resolver", self._keep_resolving, self._log)
+            self._resolver = start_supervised("Resolver", self._keep_resolving, self._reporter.log)
         else:
             self._set_urls(upstream.policy.url)
             self.looked_up.set()
@@ -100,8 +122,12 @@ class ReplicaSet:
     def _set_urls(self, urls: Iterable[str]) -> None:
         former, self.by_url = self.by_url, {url: self.by_url.get(url) or Replica(url) for url in urls}
         for url, replica in {**former, **self.by_url}.items():
+            if replica.plugin is None:
+                replica.plugin = PluginMonitor(self._client, lambda: self.upstream, url, self._reporter.log)
+            elif url not in self.by_url:
+                replica.plugin.stop()
             if self.upstream.canary and url in self.by_url:
-                replica.monitor = replica.monitor or self._new_monitor(self._discovery, url)
+                replica.monitor = replica.monitor or CanaryMonitor(self._client, self._discovery, url, self._reporter)
                 replica.monitor.follow(self._discovery)
             elif replica.monitor:
                 replica.monitor.stop()

@@ -33,7 +33,7 @@ async def results(policy_path: Path | None) -> AsyncIterator[CheckResult]:
     quotas = map(policy.cache_policy_of, policy.tenants)
     for result in await check_redis(settings.redis_url, quotas, settings.store_memory):
         yield result
-    for result in await check_upstreams(snapshot.router):
+    for result in await check_upstreams(snapshot):
         yield result
 
 

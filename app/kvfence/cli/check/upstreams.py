@@ -6,15 +6,18 @@ from dataclasses import replace
 
 from kvfence.apis.engines import AUTO, recognised
 from kvfence.apis.registry import APIS
+from kvfence.cli.check.plugin import plugin_result
 from kvfence.cli.check.result import CheckResult
 from kvfence.errors import UpstreamError
+from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.upstream.canary.check import check
 from kvfence.upstream.canary.client import CanaryClient
 from kvfence.upstream.canary.monitor import FIRST_API, MODELS_AT_START
 from kvfence.upstream.canary.verdict import Channel, State, Verdict
 from kvfence.upstream.catalog import model_names_at, models_everywhere
 from kvfence.upstream.client import UpstreamClient
-from kvfence.upstream.routing import Router, Upstream, replica_urls
+from kvfence.upstream.plugin import partitioned_on, plugin_status
+from kvfence.upstream.routing import Upstream, replica_urls
 from kvfence.upstream.transport import PooledTransport
 
 CHECK_SECONDS = 600
@@ -23,16 +26,16 @@ _LEAK_FIX = (
 )
 
 
-async def check_upstreams(router: Router) -> list[CheckResult]:
+async def check_upstreams(snapshot: PolicySnapshot) -> list[CheckResult]:
     client = UpstreamClient(PooledTransport())
     try:
-        checks = [_upstream(client, upstream) for upstream in router.upstreams]
+        checks = [_upstream(client, snapshot, upstream) for upstream in snapshot.router.upstreams]
         return [result for results in await asyncio.gather(*checks) for result in results]
     finally:
         await client.close()
 
 
-async def _upstream(client: UpstreamClient, upstream: Upstream) -> list[CheckResult]:
+async def _upstream(client: UpstreamClient, snapshot: PolicySnapshot, upstream: Upstream) -> list[CheckResult]:
     try:
         urls = await replica_urls(upstream)
     except OSError:
@@ -44,7 +47,21 @@ async def _upstream(client: UpstreamClient, upstream: Upstream) -> list[CheckRes
         upstream = replace(upstream, found_engine=recognised(await models_everywhere(client, upstream)))
         found = [_engine(upstream)]
     checked = await asyncio.gather(*[_replica(client, upstream, url) for url in urls])
+    checked += await asyncio.gather(*[_plugin(client, snapshot, upstream, url) for url in urls])
     return [*found, *(result for results in checked for result in results)]
+
+
+async def _plugin(client: UpstreamClient, snapshot: PolicySnapshot, upstream: Upstream, url: str) -> list[CheckResult]:
+    subject, tenants = f"{upstream.name} {url}\nKV cache", snapshot.directory.tenants.values()
+    try:
+        partitioned = partitioned_on(upstream, await model_names_at(client, upstream, url), snapshot.router, tenants)
+    except UpstreamError:
+        return []  # `_replica` has reported it.
+    try:
+        status = await plugin_status(client, upstream, url)
+    except UpstreamError as error:
+        return [CheckResult(subject, "fault" if partitioned else "warning", error.message, "See the engine's log.")]
+    return [plugin_result(subject, status, partitioned, tenants)] if partitioned or upstream.engine.has_plugin else []
 
 
 def _engine(upstream: Upstream) -> CheckResult:

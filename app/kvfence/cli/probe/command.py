@@ -25,6 +25,7 @@ class CheckName(StrEnum):
     MEDIA_TIMING = auto()
     GRAMMAR_TIMING = auto()
     EVICTION = auto()
+    PREFIX_EVICTION = auto()
 
 
 def probe(
@@ -42,8 +43,8 @@ def probe(
         int, Option(min=1, max=MAX_TRIALS, help="Timing trials, of 4 requests each. Images and schemas get 24 to 40.")
     ] = DEFAULT_TRIALS,
     prompt_tokens: Annotated[int, Option(min=100, max=200_000, help="The length of a trial's prompts.")] = 1200,
-    evict: Annotated[bool, Option("--evict", help="Also flood the response cache. This can empty it.")] = False,
-    flood: Annotated[int, Option(min=1, max=10**6, help="The number of requests in that flood.")] = 1000,
+    evict: Annotated[bool, Option("--evict", help="Also flood the caches. This can empty them.")] = False,
+    flood: Annotated[int, Option(min=1, max=10**6, help="The most requests in one flood.")] = 1000,
     json_file: Annotated[Path | None, Option("--json", help="Write the verdicts and raw timings here.")] = None,
     html_file: Annotated[Path | None, Option("--html", help="Write a self-contained report here.")] = None,
 ) -> None:
@@ -55,7 +56,9 @@ def probe(
     from kvfence.cli.probe.run import Plan
 
     chosen = frozenset(only or ())
-    plan = Plan(trials, prompt_tokens, flood if evict or CheckName.EVICTION in chosen else 0, chosen)
+    floods_responses = CheckName.EVICTION in chosen or evict
+    floods_prefixes = CheckName.PREFIX_EVICTION in chosen or (evict and not chosen)
+    plan = Plan(trials, prompt_tokens, flood * floods_responses, chosen, flood * floods_prefixes)
     try:
         for path in filter(None, (json_file, html_file)):
             _require_writable(path)

@@ -32,6 +32,8 @@ _METHODS = {
     "without the instruction, and then with it.",
     "eviction": "Each key stores an answer, and one floods the cache until its own is gone. A wait as long as the "
     "flood tells eviction from expiry.",
+    "prefix_eviction": "One key warms a prefix, and the other sends new prompts until its own first ones are gone from "
+    "the engine's cache. The first key's prefix should still be reused in full.",
 }
 _PAGE = """\
 <!doctype html>

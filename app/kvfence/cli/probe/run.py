@@ -8,7 +8,7 @@ from functools import partial
 
 import httpx
 
-from kvfence.cli.probe import attachments, prefix, responses
+from kvfence.cli.probe import attachments, eviction, prefix, responses
 from kvfence.cli.probe.attachments import ATTACHMENTS, GRAMMAR, MEDIA, Attachment, check_attachment
 from kvfence.cli.probe.endpoint import CONNECT_SECONDS, Endpoint, ProbeClock, Target
 from kvfence.cli.probe.responses import ResponseChecks
@@ -37,9 +37,12 @@ class Plan:
     """The number of flood requests. The eviction check runs if this is above 0, regardless of `only`."""
     only: frozenset[str] = frozenset()
     """The names of the checks to run. Empty means all."""
+    prefix_flood: int = 0
+    """The same as `flood`, for the prefix eviction check, whose prompts are long."""
 
     def includes(self, name: str) -> bool:
-        return self.flood > 0 if name == EVICTION else not self.only or name in self.only
+        floods = {EVICTION: self.flood, eviction.NAME: self.prefix_flood}
+        return floods[name] > 0 if name in floods else not self.only or name in self.only
 
     @property
     def attachment_trials(self) -> int:
@@ -53,7 +56,7 @@ class Plan:
 
     @property
     def stages(self) -> dict[str, Cost]:
-        """The stages in running order. The flood is last because it empties caches."""
+        """The stages in running order. The floods are last because they empty caches."""
         stages = {GREETING: Cost(_GREETINGS)}
         if any(map(self.includes, prefix.NAMES)):
             stages[PREFIX_TRIALS] = Cost(self.trials * REQUESTS_PER_TRIAL, self.prompt_tokens + 1)
@@ -62,6 +65,7 @@ class Plan:
             tokens = attachments.PROMPT_TOKENS + attachment.tokens + 1
             checks[attachment.subject.name] = Cost(self.attachment_trials * REQUESTS_PER_TRIAL, tokens)
         checks[EVICTION] = Cost(self.flood + _EVICTION_CONTROLS)
+        checks[eviction.NAME] = Cost(eviction.max_requests(self.prefix_flood), self.prompt_tokens + 1)
         return stages | {name: cost for name, cost in checks.items() if self.includes(name)}
 
     @property
@@ -101,6 +105,7 @@ class _Run:
         self._checks: list[Check] = []
         self._timings: dict[str, ArmTimings] = {}
         stored = ResponseChecks(endpoint, self._draws)
+        prefixes = eviction.PrefixEviction(endpoint, self._draws, plan.prompt_tokens, plan.prefix_flood)
         self.stages: dict[str, Callable[[], Awaitable[None]]] = {
             GREETING: stored.greet,
             PREFIX_TRIALS: self._time_prefix,
@@ -109,6 +114,7 @@ class _Run:
             "planted_answer": partial(self._record, stored.planted),
             **{attachment.subject.name: partial(self._time_attachment, attachment) for attachment in ATTACHMENTS},
             EVICTION: partial(self._record, partial(stored.eviction, plan.flood)),
+            eviction.NAME: partial(self._record, prefixes.check),
         }
 
     def report(self) -> ProbeReport:

@@ -11,10 +11,13 @@ import orjson
 from kvfence.apis.base import Api, Usage
 from kvfence.apis.call import parse_call
 from kvfence.apis.content import Json
+from kvfence.auth.salts import labelled_salt
 from kvfence.upstream.client import ShapeChecked, UpstreamClient
 from kvfence.upstream.fence import IsolatedRequest, fence
 from kvfence.upstream.media import tag_images
 from kvfence.upstream.routing import Upstream
+
+_PARTITION, _SALT_SECONDS = "0" * 16, 300
 
 
 class CanaryReply(NamedTuple):
@@ -55,7 +58,8 @@ class CanaryClient:
 
 
 def new_salt() -> str:
-    return secrets.token_hex(32)
+    """To the vLLM plugin the canary is one more tenant, whose blocks soon expire."""
+    return labelled_salt(secrets.token_bytes(32), _PARTITION, int(time.time()) + _SALT_SECONDS)
 
 
 def random_prompt(words: int) -> str:

@@ -28,6 +28,8 @@ _IMAGE_SIDE = 224
 
 
 class Round(NamedTuple):
+    own: CanaryReply
+    """The owner's repeat of its request."""
     known: CanaryReply
     """A stranger's copy of the owner's request."""
     fresh: CanaryReply
@@ -61,7 +63,9 @@ async def grammar_verdict(caller: CanaryClient) -> Verdict:
 
     warming, rounds = await _rounds(caller, request, marked=False)
     savings = [one.fresh.seconds - one.known.seconds for one in rounds]
-    if sum(saving > _MIN_COMPILE_SECONDS for saving in savings) > _NOISY_ROUNDS:
+    # Compile times vary, so a stranger's saving counts only where it nears the owner's.
+    least = max(_MIN_COMPILE_SECONDS, median(one.fresh.seconds - one.own.seconds for one in rounds) / 2)
+    if sum(saving > least for saving in savings) > _NOISY_ROUNDS:
         reason = "a grammar may be faster once another caller has sent it, so each first use is held to a fixed time"
         known, fresh = median(one.known.seconds for one in rounds), median(one.fresh.seconds for one in rounds)
         # Each pod compiled the owner's grammar once.
@@ -104,8 +108,8 @@ async def _rounds(
     rounds: list[Round] = []
     while len(rounds) < ROUNDS and not _is_conclusive(rounds):
         # The owner sends again just before each copy, since some engines remember only their last prompt.
-        await caller.send(owners)
-        rounds.append(Round(await as_stranger(request), await as_stranger(draw())))
+        own = await caller.send(owners)
+        rounds.append(Round(own, await as_stranger(request), await as_stranger(draw())))
     return warming, rounds
 
 

@@ -1,0 +1,68 @@
+"""Reports what the vLLM plugin says of each replica, and alerts where `engine_tokens` cannot be honoured."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from kvfence.pipeline.snapshot import PolicySnapshot
+from kvfence.telemetry.metrics import GaugeSeries
+from kvfence.telemetry.reporter import Reporter
+from kvfence.upstream.plugin import PluginStatus, partitioned_on
+from kvfence.upstream.pool import UpstreamPool
+from kvfence.upstream.replicas import Replica, ReplicaSet
+
+SAMPLE_SECONDS = 1
+
+
+class PluginReports:
+    def __init__(self, current: Callable[[], PolicySnapshot], pool: UpstreamPool, reporter: Reporter) -> None:
+        self._current = current
+        self._pool = pool
+        self._reporter = reporter
+        metrics = reporter.metrics
+        self._active, self._unmet = GaugeSeries(metrics.plugin_active), GaugeSeries(metrics.partitions_unmet)
+        self._resident = GaugeSeries(metrics.resident_tokens)
+        self._alerted: set[tuple[str, str]] = set()
+
+    async def run(self) -> None:
+        sampled = None
+        while True:
+            answers = [(replica.url, replicas.models, status) for replicas, replica, status in self._answers()]
+            state = self._current().fingerprint, answers
+            if state != sampled:
+                self._sample()
+                sampled = state
+            await asyncio.sleep(SAMPLE_SECONDS)
+
+    def described(self, replica: Replica) -> dict[str, Any] | None:
+        if (status := replica.plugin_status) is None:
+            return None
+        figures = {"pool_tokens": status.pool_tokens, "resident_tokens": self._by_tenant(status)}
+        return {"active": status.is_active, "reason": status.why_off, **figures}
+
+    def _answers(self) -> Iterator[tuple[ReplicaSet, Replica, PluginStatus]]:
+        for replicas in self._pool.by_upstream.values():
+            yield from ((replicas, one, status) for one in replicas.by_url.values() if (status := one.plugin_status))
+
+    def _sample(self) -> None:
+        active, unmet = {}, {}
+        resident: dict[tuple[str, ...], int] = {}
+        for replicas, replica, status in self._answers():
+            where, reason = (replicas.upstream.name, replica.url), self._why_unmet(replicas, status)
+            active[where], unmet[where] = status.is_active, reason is not None
+            resident |= {(*where, tenant): tokens for tenant, tokens in self._by_tenant(status).items()}
+            if reason and where not in self._alerted:
+                self._reporter.partitions_unmet(*where, reason)
+        self._alerted = {where for where, is_unmet in unmet.items() if is_unmet}
+        self._active.replace(active)
+        self._unmet.replace(unmet)
+        self._resident.replace(resident)
+
+    def _why_unmet(self, replicas: ReplicaSet, status: PluginStatus) -> str | None:
+        snapshot = self._current()
+        tenants = snapshot.directory.tenants.values()
+        return status.why_unmet(partitioned_on(replicas.upstream, replicas.models, snapshot.router, tenants))
+
+    def _by_tenant(self, status: PluginStatus) -> dict[str, int]:
+        tenants = self._current().directory.tenants.values() if status.resident_tokens else ()
+        return {one.id: tokens for one in tenants if (tokens := status.resident_tokens.get(one.partition))}

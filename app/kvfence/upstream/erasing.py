@@ -1,0 +1,39 @@
+"""Erases a tenant's blocks from the KV cache of every replica that it can reach."""
+
+import asyncio
+from collections import defaultdict
+
+from kvfence.apis.content import Json
+from kvfence.auth.tenant import Tenant
+from kvfence.upstream.client import UpstreamClient
+from kvfence.upstream.plugin import CALL_SECONDS, erase_partition
+from kvfence.upstream.pool import UpstreamPool
+from kvfence.upstream.replicas import Replica
+from kvfence.upstream.routing import Upstream
+
+
+class EngineEraser:
+    def __init__(self, client: UpstreamClient, pool: UpstreamPool) -> None:
+        self._client = client
+        self._pool = pool
+        self._locks: defaultdict[tuple[str, str], asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def __call__(self, tenant: Tenant) -> list[Json]:
+        """Returns each replica's part of the receipt."""
+        erases = [
+            self._erase(replicas.upstream, replica, tenant)
+            for replicas in self._pool.by_upstream.values()
+            if replicas.upstream.policy.dedicated_to in (None, tenant.id)
+            for replica in replicas.by_url.values()
+        ]
+        return await asyncio.gather(*erases)
+
+    async def _erase(self, upstream: Upstream, replica: Replica, tenant: Tenant) -> Json:
+        try:
+            # The engine does this between two steps, so a tenant may have only one call there at a time.
+            async with asyncio.timeout(2 * CALL_SECONDS), self._locks[tenant.id, replica.url]:
+                outcome = await erase_partition(self._client, upstream, replica.url, tenant.partition, replica.pods)
+        except TimeoutError:
+            outcome = {"confirmed": False, "reason": "This tenant's earlier erases were still under way."}
+        has_plugin = outcome["confirmed"] or (replica.plugin is not None and replica.plugin.was_active)
+        return {"upstream": upstream.name, "url": replica.url, "has_plugin": has_plugin, **outcome}

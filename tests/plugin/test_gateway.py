@@ -1,0 +1,214 @@
+"""The gateway's side: the simulated engine answers requests, and the plugin's routes answer for a stand-in core."""
+
+import asyncio
+import base64
+import sys
+from types import SimpleNamespace
+
+import httpx
+import pytest
+from starlette.applications import Starlette
+
+from kvfence.cli.check.run import results
+from kvfence.server.listener import listening
+from kvfence.upstream import plugin
+from kvfence_vllm.label import label_of
+from kvfence_vllm.routes import add_routes
+from tests.plugin.stand_in import Core, Request
+from tests.support.gateway import ANY_PORT, base_policy, eventually, merged, sampled, write_policy
+from tests.support.upstream import JSONResponse
+
+ADMIN_KEY = "an-admin-key-that-is-long-enough"
+
+
+@pytest.fixture(autouse=True)
+def _quick_polls(monkeypatch):
+    monkeypatch.setattr(plugin, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(plugin, "POLL_ABSENT_SECONDS", 0.05)
+
+
+def install(upstream, ranks=1):
+    cores, routes, engine = [Core().with_plugin() for _ in range(ranks)], Starlette(), upstream.engine
+
+    async def call_utility_all_async(method, *args):
+        return [getattr(core.plugin, method.removeprefix("kvfence_"))(*args) for core in cores]
+
+    async def app(scope, receive, send):
+        await (routes if scope["path"].startswith("/v1/kvfence/") else engine)(scope, receive, send)
+
+    add_routes(routes)
+    routes.state.engine_client = SimpleNamespace(
+        engine_core=SimpleNamespace(call_utility_all_async=call_utility_all_async)
+    )
+    upstream.engine = app
+    return cores
+
+
+async def admin(gateway, path, method="GET"):
+    transport, headers = httpx.ASGITransport(gateway.app.admin), {"authorization": f"Bearer {ADMIN_KEY}"}
+    async with httpx.AsyncClient(transport=transport, base_url="http://admin", headers=headers) as client:
+        return await client.request(method, path)
+
+
+async def metrics_have(gateway, line, has=True):
+    async def check():
+        return (line in (await admin(gateway, "/metrics")).text) == has
+
+    await eventually(check)
+
+
+async def test_the_salt_names_the_tenant_its_weight_its_partition_and_its_expiry(start, upstream):
+    policy = {"limit_policy": {"b": {"weight": 2.5}}, "cache_policy": {"b": {"engine_tokens": 5000}}}
+    gateway = await start(policy, cache={"ttl_seconds": 1000, "scope": "user"})
+    for tenant, user in (("a", "x"), ("a", "y"), ("b", "x")):
+        await gateway.post(sampled(user=user), tenant)
+    x, y, other = map(label_of, upstream.salts)
+    assert (x.partition == y.partition != other.partition, len(set(upstream.salts))) == (True, 3)
+    assert (x[1:3], other[1:3]) == ((1000, 0), (2500, 5000))
+    for seconds_left, is_same in ((5, True), (0, False)):
+        gateway.clock.skipped += x.expires - seconds_left - gateway.clock()
+        await gateway.post(sampled(user="x"))
+        assert (upstream.salts[-1] == upstream.salts[0]) == is_same
+
+
+async def test_without_a_prefix_cache_the_blocks_have_expired_already(start, upstream):
+    await (await start(cache={"prefix_cache": False})).post()
+    assert label_of(upstream.salts[0]).expires == 0
+
+
+async def test_resident_tokens_show_and_an_erase_frees_them_on_every_rank(start, upstream, new_upstream):
+    cores, bare, private = install(upstream, ranks=2), await new_upstream(), await new_upstream()
+    others = {"bare": {"url": bare.url, "models": ["x"]}, "private": {"url": private.url, "dedicated_to": "b"}}
+    gateway = await start(
+        {"upstreams": {name: {**one, "canary": False} for name, one in others.items()}}, admin_key=ADMIN_KEY
+    )
+    await gateway.post()
+    for core in cores:
+        core.run(Request(upstream.salts[0], 9))
+    series = f'kvfence_engine_resident_tokens{{replica="{upstream.url}",tenant="a",upstream="main"}}'
+    await metrics_have(gateway, f"{series} 256.0")
+    await metrics_have(gateway, f'kvfence_plugin_active{{replica="{upstream.url}",upstream="main"}} 1.0')
+    await metrics_have(gateway, f'kvfence_plugin_active{{replica="{bare.url}",upstream="bare"}} 0.0')
+    shown = (await admin(gateway, "/upstreams")).json()["upstreams"][0]["replicas"][0]["plugin"]
+    assert shown == {"active": True, "reason": None, "pool_tokens": 768, "resident_tokens": {"a": 256}}
+
+    receipt = (await admin(gateway, "/tenants/a/cache", "DELETE")).json()
+    assert (receipt["engine_replicas"], receipt["engine_replicas_confirmed"]) == (2, 1)
+    assert [(one["url"], one["confirmed"]) for one in receipt["engines"]] == [(upstream.url, True), (bare.url, False)]
+    assert (receipt["engines"][0]["freed_tokens"], receipt["engines"][0]["zeroed"]) == (256, True)
+    assert receipt["engines"][0]["pods"] is None
+    await metrics_have(gateway, series, has=False)
+
+
+async def test_a_tenants_own_receipt_counts_the_replicas_and_names_none(gateway, upstream):
+    install(upstream)
+    reply = await gateway.request("DELETE", "/v1/cache")
+    assert (reply.json()["engine_replicas_confirmed"], "127.0.0.1" in reply.text) == (1, False)
+
+
+async def test_the_commands_show_the_plugin_and_fail_if_it_does_not_confirm(start, upstream, stack):
+    (core,), gateway = install(upstream), await start(admin_key=ADMIN_KEY)
+    url = await stack.enter_async_context(listening(gateway.app.admin, ANY_PORT))
+
+    async def kvfence(*arguments):
+        options = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.STDOUT}
+        command = [sys.executable, "-m", "kvfence", *arguments, "--url", url]
+        process = await asyncio.create_subprocess_exec(*command, env={"KVFENCE_ADMIN_KEY": ADMIN_KEY}, **options)
+        return " ".join((await process.communicate())[0].decode().split()), process.returncode
+
+    await gateway.post()
+    core.run(Request(upstream.salts[0], 9))
+    await metrics_have(gateway, 'tenant="a",upstream="main"} 128.0')
+    assert "active, with 768 tokens a 128" in (await kvfence("status"))[0]
+    assert (await kvfence("erase", "a"))[1] == 0
+    upstream.engine = JSONResponse({}, 503)
+    shown, status = await kvfence("erase", "a")
+    assert (f"{upstream.url} did not confirm" in shown, status) == (True, 1)
+
+
+async def test_one_pods_word_does_not_confirm_an_erase_for_a_balanced_url(start, upstream, new_upstream):
+    pods, turns = [await new_upstream() for _ in range(2)], iter(range(10**6))
+    for pod in pods:
+        install(pod)
+    upstream.engine = balancer(lambda scope: pods[next(turns) % 2 if "chat" in scope["path"] else 0].engine)
+    gateway = await start(main={"canary": True}, admin_key=ADMIN_KEY)
+    await eventually(lambda: gateway.audit("canary"))
+    (engine,) = (await admin(gateway, "/tenants/a/cache", "DELETE")).json()["engines"]
+    assert (engine["confirmed"], "about 2 pods" in engine["reason"]) == (False, True)
+    assert await image_as_sent(gateway, upstream) != IMAGE
+
+
+def balancer(choose):
+    async def app(scope, receive, send):
+        await choose(scope)(scope, receive, send)
+
+    return app
+
+
+IMAGE = "data:image/png;base64," + base64.b64encode(b"an image").decode()
+
+
+async def image_as_sent(gateway, upstream):
+    await eventually(lambda: any(one.path == "/v1/kvfence/status" for one in upstream.polled))
+    await gateway.status_of({**sampled([{"type": "image_url", "image_url": {"url": IMAGE}}]), "model": "simulated"})
+    sent = next(one for one in reversed(upstream.received) if b"image_url" in one.raw)
+    return sent.body["messages"][-1]["content"][-1]["image_url"]["url"]
+
+
+@pytest.mark.parametrize(("has_plugin", "has_canary"), [(True, True), (True, False), (False, True)])
+async def test_an_image_goes_untagged_only_to_a_plugin_that_the_salt_is_proven_to_reach(
+    start, upstream, has_plugin, has_canary
+):
+    if has_plugin:
+        install(upstream)
+    gateway = await start(main={"canary": has_canary})
+    await eventually(lambda: gateway.audit("canary") or not has_canary)
+    assert (await image_as_sent(gateway, upstream) == IMAGE) == (has_plugin and has_canary)
+
+
+@pytest.mark.parametrize(
+    ("has_plugin", "tokens", "models", "level", "finding"),
+    [
+        (True, 256, ["*"], "ok", "pool of 768 tokens"),
+        (True, 257, ["*"], "fault", "need 800 tokens, of a pool of 768"),
+        (False, 1, ["*"], "fault", "not installed"),
+        (False, 1, ["elsewhere"], "ok", "share one KV pool"),
+        (False, None, ["*"], "ok", "share one KV pool"),
+    ],
+)
+async def test_check(tmp_path, upstream, has_plugin, tokens, models, level, finding):
+    if has_plugin:
+        install(upstream)
+    changes = {"cache_policy": {"default": {"engine_tokens": tokens}}, "tenants": {t: {"models": models} for t in "ab"}}
+    write_policy(tmp_path / "policy.yaml", merged(base_policy(upstream.url), changes))
+    (found,) = [result async for result in results(tmp_path) if result.subject.endswith("KV cache")]
+    assert (found.level, finding in found.finding, bool(found.fix)) == (level, True, level == "fault")
+
+
+async def test_a_tenant_without_a_prefix_cache_needs_no_partition(tmp_path, upstream):
+    changes = {"cache_policy": {"default": {"engine_tokens": 100, "prefix_cache": False}}}
+    write_policy(tmp_path / "policy.yaml", merged(base_policy(upstream.url), changes))
+    assert [result.level async for result in results(tmp_path) if result.subject.endswith("KV cache")] == ["ok"]
+
+
+async def test_engine_tokens_without_the_plugin_raise_an_alert_until_it_is_installed(start, upstream, new_upstream):
+    hook = await new_upstream()
+    gateway = await start({"alerts": {"webhook_url": hook.url}})
+    series = f'kvfence_partitions_unmet{{replica="{upstream.url}",upstream="main"}}'
+    await metrics_have(gateway, f"{series} 0.0")
+    await gateway.reload(cache_policy={"a": {"engine_tokens": 100}})
+    await eventually(lambda: hook.received)
+    assert (hook.last["kind"], hook.last["details"]) == ("partitions_unmet", {upstream.url: 1})
+    await metrics_have(gateway, f"{series} 1.0")
+    install(upstream)
+    await metrics_have(gateway, f"{series} 0.0")
+
+
+@pytest.mark.parametrize(
+    "answer", [{"protocol": 2, "ranks": [{}]}, {"protocol": 1, "ranks": [{}]}, {"protocol": 1}, {}]
+)
+async def test_an_odd_answer_confirms_nothing_and_stops_no_erase(gateway, upstream, answer):
+    await gateway.post()
+    upstream.engine = JSONResponse(answer)
+    receipt = (await gateway.request("DELETE", "/v1/cache")).json()
+    assert (receipt["entries"], receipt["engine_replicas_confirmed"]) == (1, 0)
