@@ -125,15 +125,22 @@ async def test_a_reply_that_waits_for_its_client_is_held_once(gateway, upstream,
     await gateway.post(chat("Warm up."))
     if is_stored:
         await gateway.post(chat())
+
+    def copies():
+        ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/app/kvfence/*")])
+        return sum(size <= trace.size for trace in ours.traces)
+
     tracemalloc.start()
+    gc.disable()  # A copy that only the collector would free counts as held.
     try:
         assert await statuses([await begin(gateway, json.dumps(chat()).encode())], 1) == [200]
         await eventually(lambda: size < gateway.app.memory.held < 1.1 * size)
-        ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/app/kvfence/*")])
+        # A worker thread lets go of its job just after the loop has the result. A miss also leaves a stored entry.
+        await eventually(lambda: copies() == (1 if is_stored else 2), seconds=5)
+        assert gateway.app.memory.held > size
     finally:
+        gc.enable()
         tracemalloc.stop()
-    # The miss has also left its entry in the store.
-    assert sum(size <= trace.size for trace in ours.traces) == (1 if is_stored else 2)
 
 
 async def test_a_reply_too_large_to_store_begins_before_it_has_all_come_and_is_still_edited(gateway, upstream):
