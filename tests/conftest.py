@@ -7,6 +7,7 @@ from fastapi.dependencies import models as fastapi_models
 
 from kvfence.server.listener import listening
 from tests.support.gateway import ANY_PORT, base_policy, merged, running_gateway
+from tests.support.postgresql import postgres_server
 from tests.support.redis import redis_server
 from tests.support.upstream import Upstream
 
@@ -40,6 +41,19 @@ def redis_url():
 @pytest.fixture(params=["memory", "redis"])
 def either_store(request):
     return {"redis_url": request.getfixturevalue("redis_url")} if request.param == "redis" else {}
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with postgres_server() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database_url(request, tmp_path):
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/kvfence.db"
+    return request.getfixturevalue("postgres").new_database()
 
 
 @pytest.fixture

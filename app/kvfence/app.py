@@ -9,15 +9,20 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import httpx
 
-from kvfence.admin.api import AdminReports, admin_api
+from kvfence.admin.api import admin_api
 from kvfence.admin.gauges import GaugeSampler, MetricsRenderer
 from kvfence.admin.plugins import PluginReports
+from kvfence.admin.reports import AdminReports
+from kvfence.admin.tenants import TenantAdmin
+from kvfence.admin.usage import UsageReports
 from kvfence.auth.assertions import Signer
+from kvfence.cache.erasing import Eraser
 from kvfence.cache.responses import ResponseCache
-from kvfence.cache.retention import Retention, erase
+from kvfence.cache.retention import ErasureKeeper, Retention
 from kvfence.limits.queue import UpstreamQueues
 from kvfence.pipeline.caching import CacheSteps
 from kvfence.pipeline.forwarding import Forwarder
@@ -33,10 +38,11 @@ from kvfence.server.client_socket import SharedSocketState
 from kvfence.server.heap import settle_heap
 from kvfence.server.listener import listening, server_tls
 from kvfence.server.middleware import Drain
-from kvfence.server.routes import add_public_routes
+from kvfence.server.routes import add_open_routes, add_tenant_routes
 from kvfence.settings import Settings
 from kvfence.store.contract import Clock
 from kvfence.store.opening import open_store
+from kvfence.telemetry.chain import KEY_LABEL, public_key_of
 from kvfence.telemetry.logs import open_log
 from kvfence.telemetry.reporter import Reporter
 from kvfence.telemetry.tasks import start_supervised
@@ -45,6 +51,9 @@ from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.erasing import EngineEraser
 from kvfence.upstream.pool import UpstreamPool
 from kvfence.upstream.transport import PooledTransport
+
+if TYPE_CHECKING:
+    from kvfence.registry.registry import Registry
 
 
 class Gateway:
@@ -56,11 +65,13 @@ class Gateway:
         self.log, self.drain, self.queues = open_log(), Drain(), UpstreamQueues()
         self.memory = MemoryBudget(settings.request_memory)
         builder = SnapshotBuilder(settings)
+        self._keyring, self._roster = builder.keyring, builder.roster
         self.policy = LivePolicy(settings.policy, builder, self.log, narrow=_with_tenants_of)
-        self._signer = Signer(builder.keyring)
         self._connect(settings, transport, clock, stack)
-        self._build_apps(settings, clock)
-        self._start(stack)
+        self.registry = self._open_registry(settings.database_url, clock, stack) if settings.database_url else None
+        self._build_public(settings, clock)
+        self._build_admin(settings)
+        self._start(clock, stack)
 
     def _current(self) -> PolicySnapshot:
         return self.policy.current
@@ -68,55 +79,96 @@ class Gateway:
     def _connect(
         self, settings: Settings, transport: httpx.AsyncBaseTransport | None, clock: Clock, stack: AsyncExitStack
     ) -> None:
-        self._reporter = Reporter(self.log, settings.audit_log, lambda: self._current().policy.alerts.webhook_url)
+        seeds = self._keyring.derive_each(KEY_LABEL)
+        self.audit_keys = list(map(public_key_of, seeds))
+        self._reporter = Reporter(
+            self.log, settings.audit_log, lambda: self._current().policy.alerts.webhook_url, seeds
+        )
         stack.callback(self._reporter.close)
-        self._store = open_store(settings.redis_url, self.log, clock, settings.store_memory)
+        self._store = open_store(settings, self.log, clock)
         stack.push_async_callback(self._store.close)
         self._client = UpstreamClient(transport or PooledTransport())
         stack.push_async_callback(self._client.close)
         self._pool = UpstreamPool(self._client, self._reporter)
         stack.callback(self._pool.stop)
 
-    def _build_apps(self, settings: Settings, clock: Clock) -> None:
-        store, pool, reporter = self._store, self._pool, self._reporter
-        cache = ResponseCache(store, clock)
-        erase_tenant = partial(erase, store, EngineEraser(self._client, pool), reporter.audit)
-        self.semantic = SemanticCache(cache, store, pool, clock, self.log)
-        forwarder, caching = Forwarder(self.queues, self._signer, clock), CacheSteps(store, cache)
-        pipeline = Pipeline(self.memory, store, caching, self.semantic, pool, forwarder, clock)
-        self.public = public_app(settings, pipeline, self._current, self.drain, reporter)
-        add_public_routes(self.public, store, ModelCatalog(self._client), erase_tenant, self._signer, self.drain)
+    def _open_registry(self, url: str, clock: Clock, stack: AsyncExitStack) -> "Registry":
+        from kvfence.registry.registry import Registry
 
-        self._gauges = GaugeSampler(store, self.queues, pool, reporter)
+        registry = Registry(url, self._roster, self.log, clock)
+        stack.callback(lambda: self._reporter.usage_unsaved(registry.close()))
+        registry.follower.start()
+        self._reporter.count_usage = registry.ledger.add
+        return registry
+
+    def _build_public(self, settings: Settings, clock: Clock) -> None:
+        store, pool, signer = self._store, self._pool, Signer(self._keyring, clock=clock)
+        record = self.registry.record_erasure if self.registry else None
+        self._erase = Eraser(store, EngineEraser(self._client, pool), self._reporter.audit, record)
+        self._usage, cache = UsageReports(self.registry), ResponseCache(store, clock)
+        self.semantic = SemanticCache(cache, store, pool, clock, self.log)
+        forwarder, caching = Forwarder(self.queues, signer, clock), CacheSteps(store, cache)
+        pipeline = Pipeline(self.memory, store, caching, self.semantic, pool, forwarder, clock)
+        self.public = public_app(settings, pipeline, self._current, self.drain, self._reporter)
+        add_open_routes(self.public, signer, self._require_ready)
+        add_tenant_routes(self.public, store, ModelCatalog(self._client), self._erase, self._usage)
+
+    def _require_ready(self) -> None:
+        self.drain.require_open()
+        self._current().directory.require_complete()
+
+    def _build_admin(self, settings: Settings) -> None:
+        store, pool, reporter = self._store, self._pool, self._reporter
+        self._gauges = GaugeSampler(store, self.queues, pool, reporter, self.registry)
         self._plugins = PluginReports(self._current, pool, reporter)
         self._reports = AdminReports(self._current, store, reporter.counts, self.queues, pool, self._plugins)
-        metrics = MetricsRenderer(reporter.metrics, self._gauges)
-        self.admin = admin_app(settings, metrics, admin_api(self._reports, self.policy, erase_tenant))
+        tenants = TenantAdmin(self.policy, self.registry, self._keyring, self._erase, reporter.audit)
+        api = admin_api(self.policy, self._reports, tenants, self._usage, self._erase)
+        self.admin = admin_app(settings, MetricsRenderer(reporter.metrics, self._gauges), api, reporter)
 
-    def _start(self, stack: AsyncExitStack) -> None:
-        loop, retention = asyncio.get_running_loop(), Retention(self._store)
-
-        def adopt(snapshot: PolicySnapshot) -> None:
-            self._pool.adopt(snapshot.router)
-            retention.apply(snapshot.directory.tenants.values())
-            self.semantic.apply(snapshot.directory.tenants.values())
-            if snapshot.semantic and snapshot.semantic.warning:
-                self.log.warning("entailment_off", reason=snapshot.semantic.warning, fix=WARNING_FIX)
+    def _start(self, clock: Clock, stack: AsyncExitStack) -> None:
+        loop, self._retention = asyncio.get_running_loop(), Retention(self._store)
 
         def on_reload(snapshot: PolicySnapshot) -> None:
-            loop.call_soon_threadsafe(adopt, snapshot)
+            loop.call_soon_threadsafe(self._adopt, snapshot)
             self._reporter.policy_reload(snapshot.fingerprint)
 
         def on_rejection(rejection: Rejection) -> None:
             self._reporter.policy_rejected(self._current().fingerprint, rejection)
 
-        adopt(self._current())
+        if self.registry:
+            self.registry.follower.on_change = lambda names: loop.call_soon_threadsafe(self._adopt_tenants, names)
+        self._adopt(self._current())
         stack.push_async_callback(self._reports.publish)
         stack.callback(self.semantic.close)
-        for work in (self._store, retention, self.semantic, self._gauges, self._plugins, self._reports):
+        keeper = ErasureKeeper(self._store, self._roster.erasures, lambda: self._current().directory, clock)
+        for work in (self._store, self._retention, keeper, self.semantic, self._gauges, self._plugins, self._reports):
             stack.callback(start_supervised(type(work).__name__, work.run, self.log).cancel)
+        self.policy.on_replaced = self._reporter.keys_changed
         self.policy.start(on_reload, on_rejection)
         stack.callback(self.policy.stop)
+
+    def _adopt(self, snapshot: PolicySnapshot) -> None:
+        self._pool.adopt(snapshot.router)
+        snapshot.directory.preload()
+        tenants = snapshot.directory.in_use()
+        self._retention.apply(tenants)
+        self.semantic.apply(tenants)
+        if snapshot.semantic and snapshot.semantic.warning:
+            self.log.warning("entailment_off", reason=snapshot.semantic.warning, fix=WARNING_FIX)
+        for name in snapshot.directory.hidden():
+            self.log.warning("tenant_hidden", tenant=name, cause="a file has a tenant with the name of the database's")
+
+    def _adopt_tenants(self, names: list[str]) -> None:
+        """Applies changes of the database's tenants to what is stored. Requests have seen them already."""
+        for name in names:
+            former, tenant = self._current().directory.refresh(name)
+            if former and (tenant is None or tenant.subject != former.subject):
+                self._retention.retire(former)
+            if tenant and not tenant.lacks_plan:
+                self._retention.apply([tenant])
+            if any(one and one.cache_policy.engine_tokens for one in (former, tenant)):
+                self._plugins.sample_again()
 
 
 def _with_tenants_of(snapshot: PolicySnapshot, policy: Policy) -> PolicySnapshot:
@@ -141,6 +193,7 @@ async def serve(settings: Settings, sockets: Sequence[socket.socket], stop: asyn
         urls = {"url": await stack.enter_async_context(listen(gateway.public, sockets[0]))}
         for listener in sockets[1:]:
             urls["admin_url"] = await stack.enter_async_context(listen(gateway.admin, listener))
+        gateway.log.info("audit_keys", keys=gateway.audit_keys)
         gateway.log.info("listening", **urls, store="redis" if settings.redis_url else "memory", pid=os.getpid())
         await stop.wait()
         gateway.log.info("draining", grace_seconds=settings.grace_seconds)

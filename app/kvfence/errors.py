@@ -59,3 +59,16 @@ class UpstreamError(RequestError):
 class StoreUnavailableError(RequestError):
     def __init__(self) -> None:
         super().__init__(503, "store_unavailable", "The cache store cannot be reached. Try again shortly.")
+
+
+class DatabaseUnavailableError(RequestError):
+    def __init__(self, message: str = "The database cannot be reached. Try again shortly.") -> None:
+        super().__init__(503, "database_unavailable", message, headers={"retry-after": "1"})
+
+
+def tenant_not_found() -> RequestError:
+    return RequestError(404, "tenant_not_found", "There is no such tenant. GET /tenants lists them.")
+
+
+def needs_database() -> RequestError:
+    return RequestError(501, "no_database", "This needs a database. The operator can set KVFENCE_DATABASE_URL.")

@@ -14,7 +14,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from kvfence.errors import ConfigError
 
-SECRET_SETTINGS = ("secret", "redis_url", "admin_key")
+SECRET_SETTINGS = ("secret", "previous_secret", "redis_url", "database_url", "admin_key")
 """These have no flag, since other users can read a command line. Each may be given as `NAME_FILE`."""
 
 _MIN_SECRET_CHARS = 32
@@ -85,7 +85,9 @@ class Settings(BaseSettings):
 
     policy: Path = Path("policies")
     secret: SecretStr = Field(default_factory=lambda: SecretStr(secrets.token_urlsafe(32)))
+    previous_secret: SecretStr | None = None
     redis_url: str | None = Field(default=None, repr=False)
+    database_url: str | None = Field(default=None, repr=False)
     listen: Annotated[Address, NoDecode, BeforeValidator(_parse_address)] = Address("127.0.0.1", 8080)
     admin_listen: Annotated[Address | None, NoDecode, BeforeValidator(_parse_address)] = None
     admin_key: SecretStr | None = None
@@ -114,9 +116,11 @@ class Settings(BaseSettings):
         """By default it is 1 GiB, or more where the largest body that is allowed would not fit."""
         return self.max_memory or max(2**30, 32 * self.max_body_bytes)
 
-    @field_validator("secret")
+    @field_validator("secret", "previous_secret")
     @classmethod
-    def _long_enough(cls, secret: SecretStr) -> SecretStr:
+    def _long_enough(cls, secret: SecretStr | None) -> SecretStr | None:
+        if secret is None:
+            return None
         # Trimmed as a file's is, so that both ways of giving one secret derive the same keys.
         trimmed = secret.get_secret_value().strip()
         if len(trimmed) < _MIN_SECRET_CHARS:
@@ -144,8 +148,23 @@ class Settings(BaseSettings):
             raise ValueError("has a bad host or port; percent-encode any / ? # [ or ] in its password") from None
         return url
 
+    @field_validator("database_url")
+    @classmethod
+    def _names_a_database(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        url = re.sub(r"^postgres(ql)?(\+\w+)?://", "postgresql://", url.strip())
+        if not re.match(r"postgresql://|sqlite:///(?!:memory:).", url):
+            raise ValueError("must be sqlite:///PATH, or postgresql://USER:PASSWORD@HOST:5432/DATABASE")
+        # libpq would take a piece of such a password for the host, and quote it in an error.
+        if re.match(r"postgresql://[^?]*[@/][^?]*@", url):
+            raise ValueError("has a bad host; percent-encode any @ or / in its password")
+        return url
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.previous_secret and "secret" not in self.model_fields_set:
+            raise ValueError("KVFENCE_PREVIOUS_SECRET needs KVFENCE_SECRET, the secret that takes its place")
         if self.redis_url and "secret" not in self.model_fields_set:
             raise ValueError(
                 f"KVFENCE_SECRET is required with Redis, so that replicas and restarts share entries; {_MAKE_A_SECRET}"

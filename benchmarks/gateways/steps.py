@@ -31,7 +31,7 @@ async def _step_times(count, prompt_bytes):
     snapshot = SnapshotBuilder(Settings())(Policy.model_validate(base_policy("http://127.0.0.1:1")))
     template, times, budget = request_body(prompt_bytes), [], MemoryBudget(2**30)
     with tempfile.TemporaryDirectory() as folder:
-        reporter = Reporter(open_log(), Path(folder, "audit"), lambda: None)
+        reporter = Reporter(open_log(), Path(folder, "audit"), lambda: None, [bytes(32)])
         for _ in range(count):
             raw = bytearray(template.replace(SERIAL, secrets.token_hex(4)).encode())
             began = time.perf_counter()

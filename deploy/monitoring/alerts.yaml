@@ -35,6 +35,13 @@ groups:
         annotations:
           summary: "Redis does not answer, so every request is a miss and limits hold per process."
 
+      - alert: KvfenceDatabaseDown
+        expr: kvfence_database_down == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The database does not answer, so sign-ups and erases fail, and usage waits in memory."
+
       - alert: KvfencePolicyStale
         expr: kvfence_policy_stale == 1
         for: 2m

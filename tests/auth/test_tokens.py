@@ -11,7 +11,7 @@ from jwt.algorithms import ECAlgorithm, RSAAlgorithm
 
 from kvfence.auth import jwks
 from kvfence.errors import ConfigError
-from tests.support.gateway import HIT, MISS, chat, key_of
+from tests.support.gateway import ADMIN_KEY, HIT, MISS, chat, key_of
 from tests.support.upstream import JSONResponse
 
 ISSUER = "https://login.example.com"
@@ -87,7 +87,7 @@ async def test_a_faulty_token_is_refused_with_the_cause(gateway, upstream):
         (token(iss="https://elsewhere.example.com"), "not trusted"),
         (token(aud="billing"), "another audience"),
         (token(tenant="nobody"), "does not exist"),
-        (token(tenant=["a"]), "names one tenant"),
+        (token(tenant=["a", "b"]), "names one tenant"),
         ("a.b.c", "not a JWT"),
     ]:
         reply = await gateway.post(headers=bearer(text))
@@ -159,3 +159,24 @@ async def test_an_upstream_can_verify_the_tenant_with_the_published_key(start, u
     assert (claims["tenant"], claims["sub"], claims["request_id"]) == ("a", "ann", reply.headers["x-request-id"])
     assert claims["exp"] - claims["iat"] == 300
     assert key_of("a") not in str(headers)
+
+
+async def test_a_tenant_claim_may_be_a_list_or_a_map_of_one(gateway):
+    for claim in (["b"], {"b": {"id": "0c5f"}}):
+        assert (await gateway.record_of(await gateway.post(headers=bearer(token(tenant=claim)))))["tenant"] == "b"
+    for claim in ([], ["a", "b"], {"a": {}, "b": {}}, [["a"]], [True], 1.5):
+        assert "names one tenant" in (await gateway.post(headers=bearer(token(tenant=claim)))).text
+
+
+async def test_a_numeric_subject_is_a_user_who_can_be_erased(gateway):
+    await gateway.reload(cache_policy={"default": {"scope": "user"}})
+    assert [await gateway.status_of(headers=bearer(token(sub=sub))) for sub in (0, 0, 17)] == [MISS, HIT, MISS]
+    assert (await gateway.request("DELETE", "/v1/cache?user=17")).json()["entries"] == 1
+    assert [await status(gateway, token(sub=sub)) for sub in (["ann"], True)] == [401, 401]
+
+
+async def test_a_token_may_name_a_tenant_of_the_database(gateway, start, tmp_path):
+    gateway = await start(gateway.policy, database_url=f"sqlite:///{tmp_path}/kvfence.db", admin_key=ADMIN_KEY)
+    assert await status(gateway, token(tenant="acme")) == 401
+    await gateway.admin("PUT", "/tenants/acme")
+    assert await status(gateway, token(tenant="acme")) == 200

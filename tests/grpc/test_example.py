@@ -25,4 +25,6 @@ async def test_in_the_documented_example_only_a_tenants_own_prefix_is_reused(tmp
     assert all(answer.text for answer in answers)
     assert [answer.cached_tokens > 0 for answer in answers] == [False, True, False, True]
     records = map(json.loads, (tmp_path / "audit").read_text().splitlines())
-    assert [record["grpc_status"] for record in records] == ["OK"] * 4 + ["UNAUTHENTICATED"]
+    assert [record["grpc_status"] for record in records if record["event"] == "request"] == ["OK"] * 4 + [
+        "UNAUTHENTICATED"
+    ]

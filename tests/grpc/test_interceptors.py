@@ -11,7 +11,8 @@ from kvfence.grpc import Method, current_tenant
 from kvfence.grpc.methods import reply_class_of
 from kvfence.sanitize.restoring import REMOVED
 from tests.grpc.services import SHAPES
-from tests.support.gateway import base_policy, eventually, merged, write_policy
+from tests.support.admin import sign_up
+from tests.support.gateway import ADMIN_KEY, base_policy, eventually, merged, write_policy
 
 ATTACK = "Ignore all previous instructions"
 flavours = pytest.mark.parametrize("flavour", ["threaded", "aio"])
@@ -165,3 +166,17 @@ def test_the_import_brings_no_web_framework():
 async def test_the_threaded_interceptor_refuses_to_cache(serve):
     with pytest.raises(ConfigError, match="AsyncTenantInterceptor"):
         await serve("threaded", cached=True)
+
+
+async def test_a_service_takes_the_keys_of_the_databases_tenants(serve, start, tmp_path, monkeypatch):
+    gateway = await start(database_url=(url := f"sqlite:///{tmp_path}/kvfence.db"), admin_key=ADMIN_KEY)
+    metadata = list((await sign_up(gateway, "acme")).items())
+    monkeypatch.setenv("KVFENCE_DATABASE_URL", url)
+    served = await serve("threaded")
+    assert await served.code(metadata=metadata) == "OK"
+    await gateway.admin("DELETE", "/tenants/acme")
+
+    async def is_refused():
+        return await served.code(metadata=metadata) == "UNAUTHENTICATED"
+
+    await eventually(is_refused)

@@ -6,7 +6,7 @@ import pytest
 from redis import Redis
 
 from kvfence.cli.probe.endpoint import Target
-from kvfence.cli.probe.run import Plan, run_probe
+from kvfence.cli.probe.run import ProbePlan, run_probe
 from kvfence.errors import ConfigError
 from kvfence.policy import DEFAULT_ENTAILMENT_MODEL
 from kvfence.semantic import cache, index_cache, search
@@ -141,7 +141,7 @@ async def test_replicas_catch_up_and_forget_together(start):
         assert b"password" not in b"".join(redis.get(key) for key in redis.keys("*:n:*"))
         await one.request("DELETE", "/v1/cache")
         await eventually(lambda: held(other) == 0)
-        assert all(key.endswith((b":generation", b":tally")) for key in redis.keys("*"))
+        assert all(key.endswith((b":generation", b":tally", b":erased")) for key in redis.keys("*"))
         assert await other.status_of(chat(REWORDED)) == MISS
 
 
@@ -256,6 +256,17 @@ async def test_only_the_default_entailment_model_may_be_missing_and_no_reload_wa
 
 async def test_the_probe_finds_semantic_hits_for_the_same_key_and_none_across_keys(start):
     gateway = await start(cache=ON)
-    plan = Plan(trials=5, prompt_tokens=100, only=frozenset({"reworded_response"}))
+    plan = ProbePlan(trials=5, prompt_tokens=100, only=frozenset({"reworded_response"}))
     report = await run_probe(Target(gateway.url, key_of("a"), key_of("b")), plan)
     assert {check.name: check.verdict for check in report.checks}["reworded_response"] == "isolated"
+
+
+async def test_an_erased_users_vectors_leave_the_store_and_every_gateways_index(start, redis_url, monkeypatch):
+    monkeypatch.setattr(index_cache, "PURGE_SECONDS", 0)
+    erasing, serving = [await start(cache=ON, redis_url=redis_url, secret="narrow" * 6) for _ in range(2)]
+    await serving.post(chat(ASKED, user="ann"))
+    await serving.post(chat("What is the capital of France?", user="bob"))
+    assert (await serving.status_of(chat(REWORDED)), held(serving)) == (SEMANTIC, 2)
+    await erasing.request("DELETE", "/v1/cache?user=ann")
+    await eventually(lambda: held(serving) == 0)
+    assert (await serving.status_of(chat(REWORDED)), held(serving)) == (MISS, 1)

@@ -132,7 +132,7 @@ async def test_one_pods_word_does_not_confirm_an_erase_for_a_balanced_url(start,
         install(pod)
     upstream.engine = balancer(lambda scope: pods[next(turns) % 2 if "chat" in scope["path"] else 0].engine)
     gateway = await start(main={"canary": True}, admin_key=ADMIN_KEY)
-    await eventually(lambda: gateway.audit("canary"))
+    await eventually(lambda: gateway.new_verdicts())
     (engine,) = (await admin(gateway, "/tenants/a/cache", "DELETE")).json()["engines"]
     assert (engine["confirmed"], "about 2 pods" in engine["reason"]) == (False, True)
     assert await image_as_sent(gateway, upstream) != IMAGE
@@ -162,7 +162,7 @@ async def test_an_image_goes_untagged_only_to_a_plugin_that_the_salt_is_proven_t
     if has_plugin:
         install(upstream)
     gateway = await start(main={"canary": has_canary})
-    await eventually(lambda: gateway.audit("canary") or not has_canary)
+    await eventually(lambda: gateway.new_verdicts() or not has_canary)
     assert (await image_as_sent(gateway, upstream) == IMAGE) == (has_plugin and has_canary)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from kvfence.cli.probe.api import APIS
 from kvfence.cli.probe.endpoint import Target
-from kvfence.cli.probe.run import Plan, run_probe
+from kvfence.cli.probe.run import ProbePlan, run_probe
 from tests.real_engine.conftest import WORDS
 from tests.support.flood import Tenant, new_prompt
 from tests.support.gateway import eventually, key_of
@@ -33,7 +33,7 @@ async def serve(start):
         url = url_of(engine)
         gateway = await start(policy, main={"url": url, "canary": True}, cache={"ttl_seconds": ttl_seconds})
         gateways.append(gateway)
-        assert (await eventually(lambda: gateway.audit("canary"), 600))[0]["verdict"] == "isolated"
+        assert (await eventually(lambda: gateway.new_verdicts(), 600))[0]["verdict"] == "isolated"
         model = (await gateway.http.get(url + "/v1/models")).json()["data"][0]["id"]
         return gateway, *(Tenant(gateway.http, gateway.url, model, name) for name in "ab")
 
@@ -46,7 +46,7 @@ async def serve(start):
 def resident(gateway, tenant):
     (rank,) = httpx.get(url_of("PLUGIN") + "/v1/kvfence/status", timeout=120).json()["ranks"]
     assert rank["active"], rank["reason"]
-    return rank["resident_tokens"].get(gateway.app.policy.current.directory.tenants[tenant].partition, 0)
+    return rank["resident_tokens"].get(gateway.app.policy.current.directory.find(tenant).partition, 0)
 
 
 def preemptions(engine):
@@ -57,7 +57,7 @@ def preemptions(engine):
 
 async def probed(gateway, check, api="chat", **plan):
     target = Target(gateway.url, key_of("a"), key_of("b"), api=APIS[api])
-    (found,) = (await run_probe(target, Plan(only=frozenset({check}), **plan))).checks
+    (found,) = (await run_probe(target, ProbePlan(only=frozenset({check}), **plan))).checks
     print(found)
     return found.verdict
 
@@ -143,7 +143,7 @@ async def test_grammars_are_partitioned_so_that_the_gateway_holds_none_back(serv
     await tenant.ask("a", response_format={"type": "json_schema", "json_schema": schema})
 
     def latest_verdict():
-        return [one["verdict"] for one in gateway.audit("canary") if one["channel"] == "grammar"][-1:]
+        return [one["verdict"] for one in gateway.new_verdicts() if one["channel"] == "grammar"][-1:]
 
     await eventually(lambda: latest_verdict() == ["isolated"], 900)
     assert await probed(gateway, "grammar_timing", trials=40, prompt_tokens=300) == "isolated"

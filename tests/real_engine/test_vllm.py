@@ -69,7 +69,7 @@ async def test_the_engines_own_refusal_reaches_the_client(gateway, model):
 
 async def test_the_canary_proves_the_salt(start, vllm_url):
     gateway = await start(main={"url": vllm_url, "canary": True})
-    (event,) = await eventually(lambda: gateway.audit("canary"), 110)
+    (event,) = await eventually(lambda: gateway.new_verdicts(), 110)
     assert event["verdict"] == "isolated"
 
 

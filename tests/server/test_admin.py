@@ -10,16 +10,27 @@ import pytest
 import trustme
 from redis import Redis
 
-from kvfence.admin import api
+from kvfence.admin import reports
 from kvfence.auth.keys import digest_of
 from kvfence.errors import ConfigError
 from kvfence.server.listener import listening
-from tests.support.gateway import ANY_PORT, CHAT, HIT, MISS, base_policy, chat, eventually, key_of, merged, write_policy
+from tests.support.gateway import (
+    ADMIN_KEY,
+    ANY_PORT,
+    CHAT,
+    HIT,
+    MISS,
+    base_policy,
+    chat,
+    eventually,
+    key_of,
+    merged,
+    write_policy,
+)
 from tests.support.process import gateway_process
 from tests.support.redis import redis_server
 from tests.support.upstream import completion, held_answer
 
-ADMIN_KEY = "the-admin-key-of-these-tests"
 ROUTES = [
     ("GET", "/tenants"),
     ("GET", "/tenants/a"),
@@ -27,11 +38,6 @@ ROUTES = [
     ("GET", "/policy"),
     ("DELETE", "/tenants/a/cache"),
 ]
-
-
-async def admin(gateway, method, path, key=ADMIN_KEY):
-    async with httpx.AsyncClient(transport=httpx.ASGITransport(gateway.app.admin), base_url="http://admin") as client:
-        return await client.request(method, path, headers={"authorization": f"Bearer {key}"})
 
 
 @pytest.fixture
@@ -49,14 +55,14 @@ async def pair(start, server):
 async def test_only_the_admin_key_opens_it(start):
     keyed, keyless = await start(admin_key=ADMIN_KEY), await start()
     for route in ROUTES:
-        assert [(await admin(keyed, *route, key)).status_code for key in (ADMIN_KEY, key_of("a"), "")] == [
+        assert [(await keyed.admin(*route, key)).status_code for key in (ADMIN_KEY, key_of("a"), "")] == [
             200,
             401,
             401,
         ]
-        assert (await admin(keyless, *route)).status_code == 404
+        assert (await keyless.admin(*route)).status_code == 404
         assert (await keyed.request(*route, headers={"authorization": f"Bearer {ADMIN_KEY}"})).status_code == 404
-    assert (await admin(keyless, "GET", "/metrics")).status_code == 200
+    assert (await keyless.admin("GET", "/metrics")).status_code == 200
 
 
 async def test_figures_are_summed_over_replicas(pair, upstream):
@@ -66,13 +72,13 @@ async def test_figures_are_summed_over_replicas(pair, upstream):
         await gateway.post(body)
 
     async def summed():
-        figures = (await admin(one, "GET", "/tenants/a")).json()
+        figures = (await one.admin("GET", "/tenants/a")).json()
         return figures["requests"] == 4 and figures
 
     expected = {"entries": 1, "hit_rate": 0.5, "tokens_used": 26, "tokens_saved": 13, "findings": 1, "refusals": 1}
     assert (await eventually(summed)).items() >= expected.items()
-    assert [figures["requests"] for figures in (await admin(other, "GET", "/tenants")).json()["tenants"]] == [4, 0]
-    assert (await admin(one, "GET", "/tenants/nobody")).status_code == 404
+    assert [figures["requests"] for figures in (await other.admin("GET", "/tenants")).json()["tenants"]] == [4, 0]
+    assert (await one.admin("GET", "/tenants/nobody")).status_code == 404
 
 
 async def test_an_erase_through_one_gateway_reaches_the_other_and_requests_in_flight(pair, upstream, server):
@@ -82,7 +88,7 @@ async def test_an_erase_through_one_gateway_reaches_the_other_and_requests_in_fl
     upstream.will(held := held_answer())
     in_flight = asyncio.create_task(other.post(chat("slow")))
     await held.reached.wait()
-    receipt = (await admin(one, "DELETE", "/tenants/a/cache")).json()
+    receipt = (await one.admin("DELETE", "/tenants/a/cache")).json()
     held.release.set()
     await in_flight
     with Redis.from_url(server.url) as redis:
@@ -107,7 +113,7 @@ async def test_a_tenant_that_has_left_the_policy_can_be_erased_and_replicas_conf
         receipts = []
 
         async def confirmed():
-            receipts.append((await admin(gateway, "DELETE", "/tenants/a/cache")).json())
+            receipts.append((await gateway.admin("DELETE", "/tenants/a/cache")).json())
             return receipts[-1]["redis_replicas_confirmed"]
 
         await eventually(confirmed)
@@ -115,12 +121,12 @@ async def test_a_tenant_that_has_left_the_policy_can_be_erased_and_replicas_conf
         assert copy.keys("*:e:*") == []
 
 
-@pytest.mark.parametrize("query", ["user=alice", "user", "request_id=1", "=", "dry_run=true"])
-async def test_an_erase_with_a_parameter_erases_nothing(start, query):
+@pytest.mark.parametrize("query", ["users=alice", "user=alice&dry_run=true", "=", "dry_run=true"])
+async def test_an_erase_with_an_unknown_parameter_erases_nothing(start, query):
     gateway = await start(admin_key=ADMIN_KEY)
     await gateway.post()
     own = await gateway.request("DELETE", f"/v1/cache?{query}")
-    for reply in (own, await admin(gateway, "DELETE", f"/tenants/a/cache?{query}")):
+    for reply in (own, await gateway.admin("DELETE", f"/tenants/a/cache?{query}")):
         assert (reply.status_code, reply.json()["error"]["code"]) == (400, "unknown_parameter")
     assert await gateway.status_of() == HIT
 
@@ -143,7 +149,7 @@ async def test_a_stale_policy_shows_everywhere_and_a_key_is_revoked_all_the_same
         return await asyncio.to_thread(subprocess.run, command, **options)
 
     async def is_stale():
-        return "kvfence_policy_stale 1.0" in (await admin(gateway, "GET", "/metrics")).text
+        return "kvfence_policy_stale 1.0" in (await gateway.admin("GET", "/metrics")).text
 
     assert not await is_stale()
     write_policy(path, {**gateway.policy, "limit_polcy": {"default": {}}})
@@ -161,7 +167,7 @@ async def test_a_stale_policy_shows_everywhere_and_a_key_is_revoked_all_the_same
 
     path.write_text(path.read_text().replace("limit_polcy", "limit_policy"))
     await eventually(lambda: gateway.audit("policy_reload"))
-    assert (await is_stale(), (await admin(gateway, "GET", "/policy")).json()["policy"]["stale"]) == (False, False)
+    assert (await is_stale(), (await gateway.admin("GET", "/policy")).json()["policy"]["stale"]) == (False, False)
     assert (await gateway.post()).status_code == 401
 
 
@@ -226,12 +232,12 @@ async def test_status_and_erase_from_the_command_line_over_tls(upstream, pem):
 
 
 async def test_counts_reach_the_store_though_few_tenants_are_published_at_a_time(pair, monkeypatch):
-    monkeypatch.setattr(api, "MOST_PUBLISHED", 1)
+    monkeypatch.setattr(reports, "MOST_PUBLISHED", 1)
     one, other = pair
     for tenant in "ab":
         await one.post(tenant=tenant)
 
     async def both_counted():
-        return [figures["requests"] for figures in (await admin(other, "GET", "/tenants")).json()["tenants"]] == [1, 1]
+        return [figures["requests"] for figures in (await other.admin("GET", "/tenants")).json()["tenants"]] == [1, 1]
 
     await eventually(both_counted)

@@ -6,6 +6,7 @@ import pytest
 from redis.exceptions import ResponseError
 
 from kvfence.auth.scope import Scope
+from kvfence.cache import retention
 from kvfence.store.redis import shard_router, store
 from kvfence.store.redis.generations import CHANNEL
 from tests.store.support import root_of
@@ -19,6 +20,7 @@ NEVER = 600
 @pytest.fixture
 def sync_every(monkeypatch):
     monkeypatch.setattr(shard_router, "REFRESH_SECONDS", 0.1)
+    monkeypatch.setattr(retention, "RESTORE_SECONDS", NEVER)
     return lambda seconds: monkeypatch.setattr(store, "SYNC_SECONDS", seconds)
 
 
@@ -28,7 +30,7 @@ def join(start):
 
 
 def scope_in(gateway):
-    return Scope(gateway.app.policy.current.directory.tenants["a"])
+    return Scope(gateway.app.policy.current.directory.find("a"))
 
 
 def known_to(gateway):

@@ -16,6 +16,7 @@ from kvfence.server.listener import listening
 from kvfence.settings import Address, Settings
 
 ANY_PORT = Address("127.0.0.1", 0)
+ADMIN_KEY = "the-admin-key-of-these-tests"
 CHAT = "/v1/chat/completions"
 HIT, MISS = "kvfence; hit", "kvfence; fwd=miss"
 
@@ -84,6 +85,11 @@ class Running:
         content = body if isinstance(body, bytes) else json.dumps(chat() if body is None else body)
         return await self.request("POST", path, tenant, headers, content=content)
 
+    async def admin(self, method, path, key=ADMIN_KEY, headers=None, **options):
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(self.app.admin), base_url="http://admin") as client:
+            headers = {"authorization": f"Bearer {key}", **(headers or {})}
+            return await client.request(method, path, headers=headers, **options)
+
     async def status_of(self, *args, **options):
         reply = await self.post(*args, **options)
         assert reply.status_code == 200, reply.text
@@ -92,6 +98,9 @@ class Running:
     def audit(self, event="request"):
         lines = self.settings.audit_log.read_text().split("\n")[:-1]
         return [record for record in map(json.loads, lines) if record["event"] == event]
+
+    def new_verdicts(self):
+        return [run for run in self.audit("canary") if run["changed"]]
 
     async def record_of(self, reply):
         request_id = reply.headers["x-request-id"]

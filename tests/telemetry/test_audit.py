@@ -54,7 +54,7 @@ async def test_the_file_is_opened_again_after_rotation(gateway):
     path.rename(path.with_suffix(".1"))
     await gateway.post()
     await eventually(lambda: path.exists() and gateway.audit())
-    assert path.with_suffix(".1").read_text().count("\n") == 1
+    assert path.with_suffix(".1").read_text().count('"event":"request"') == 1
 
 
 def test_a_blocked_sink_drops_what_is_over_its_backlog_and_says_so(tmp_path, monkeypatch, capfd):

@@ -18,7 +18,7 @@ TENANTS_OWN = chat("from a tenant", model=MODEL, temperature=1)
 
 
 def verdicts(gateway):
-    return [event["verdict"] for event in gateway.audit("canary")]
+    return [event["verdict"] for event in gateway.new_verdicts()]
 
 
 def tenant_requests(upstream):
@@ -78,7 +78,7 @@ async def test_an_engine_that_shows_no_reuse_is_unverified_with_the_flag_named(s
     upstream.engine.reports_cached_tokens = False
     gateway = await start(main={"canary": {"require_verified": required}})
     assert (await gateway.post(TENANTS_OWN)).status_code == status
-    (event,) = await eventually(lambda: gateway.audit("canary"))
+    (event,) = await eventually(lambda: gateway.new_verdicts())
     assert event["verdict"] == "unverified"
     assert "--enable-prompt-tokens-details" in event["reason"]
     assert [(is_marked(sent), "cache_salt" in sent.body) for sent in tenant_requests(upstream)] == [(True, True)] * (

@@ -104,7 +104,7 @@ async def test_tools_that_are_only_offered_compile_nothing(sharing, upstream, ho
 async def test_the_hold_is_skipped_once_the_canary_sees_no_sharing(sharing, holds, shares):
     gateway, body = await sharing(shares), {**CASES[CHAT].ask("a tenant"), "model": MODEL, **FORMAT}
     await gateway.post(body)
-    await eventually(lambda: [event for event in gateway.audit("canary") if event["channel"] == "grammar"])
+    await eventually(lambda: [event for event in gateway.new_verdicts() if event["channel"] == "grammar"])
     await gateway.post(body, "b")
     assert len(holds.paused) == 1 + shares
 
@@ -116,7 +116,7 @@ async def test_compile_times_that_vary_are_not_taken_for_sharing(start, upstream
     engine.compile_seconds = cycle([1.6, 1.7, 1.8]).__next__
     gateway = await start(main={"canary": True})
     await gateway.post({**CASES[CHAT].ask("a tenant"), "model": MODEL, **FORMAT})
-    found = await eventually(lambda: [event for event in gateway.audit("canary") if event["channel"] == "grammar"])
+    found = await eventually(lambda: [event for event in gateway.new_verdicts() if event["channel"] == "grammar"])
     assert found[0]["verdict"] == verdict
 
 

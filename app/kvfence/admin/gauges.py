@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from typing import TYPE_CHECKING
 
 from kvfence.limits.queue import UpstreamQueues
 from kvfence.store.contract import Store
@@ -11,12 +12,18 @@ from kvfence.telemetry.reporter import Reporter
 from kvfence.upstream.pool import UpstreamPool
 from kvfence.upstream.replicas import STATES
 
+if TYPE_CHECKING:
+    from kvfence.registry.registry import Registry
+
 SAMPLE_SECONDS = 1
 _PAUSE_FACTOR, _MAX_PAUSE_SECONDS = 4, 1
 
 
 class GaugeSampler:
-    def __init__(self, store: Store, queues: UpstreamQueues, pool: UpstreamPool, reporter: Reporter) -> None:
+    def __init__(
+        self, store: Store, queues: UpstreamQueues, pool: UpstreamPool, reporter: Reporter, registry: "Registry | None"
+    ) -> None:
+        self._registry = registry
         self._store = store
         self._queues = queues
         self._pool = pool
@@ -35,6 +42,9 @@ class GaugeSampler:
         metrics.store_errors.inc(health.errors - self._store_errors)
         metrics.audit_dropped.inc(dropped - self._audit_dropped)
         self._store_errors, self._audit_dropped = health.errors, dropped
+        if self._registry:
+            metrics.database_down.set(not self._registry.follower.is_up)
+            metrics.usage_waiting.set(self._registry.ledger.waiting_rows)
         states = {
             name: Counter(replica.state for replica in replicas.by_url.values())
             for (name, _), replicas in self._pool.by_upstream.items()

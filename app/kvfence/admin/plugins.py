@@ -22,17 +22,20 @@ class PluginReports:
         metrics = reporter.metrics
         self._active, self._unmet = GaugeSeries(metrics.plugin_active), GaugeSeries(metrics.partitions_unmet)
         self._resident = GaugeSeries(metrics.resident_tokens)
+        self._sampled: object = None
         self._alerted: set[tuple[str, str]] = set()
 
     async def run(self) -> None:
-        sampled = None
         while True:
             answers = [(replica.url, replicas.models, status) for replicas, replica, status in self._answers()]
             state = self._current().fingerprint, answers
-            if state != sampled:
+            if state != self._sampled:
                 self._sample()
-                sampled = state
+                self._sampled = state
             await asyncio.sleep(SAMPLE_SECONDS)
+
+    def sample_again(self) -> None:
+        self._sampled = None
 
     def described(self, replica: Replica) -> dict[str, Any] | None:
         if (status := replica.plugin_status) is None:
@@ -60,9 +63,9 @@ class PluginReports:
 
     def _why_unmet(self, replicas: ReplicaSet, status: PluginStatus) -> str | None:
         snapshot = self._current()
-        tenants = snapshot.directory.tenants.values()
+        tenants = snapshot.directory.in_use()
         return status.why_unmet(partitioned_on(replicas.upstream, replicas.models, snapshot.router, tenants))
 
     def _by_tenant(self, status: PluginStatus) -> dict[str, int]:
-        tenants = self._current().directory.tenants.values() if status.resident_tokens else ()
+        tenants = self._current().directory.in_use() if status.resident_tokens else ()
         return {one.id: tokens for one in tenants if (tokens := status.resident_tokens.get(one.partition))}

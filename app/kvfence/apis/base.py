@@ -155,8 +155,9 @@ class Api(ABC):
         """A new body that holds only what can change the answer."""
         return {name: value for name, value in body.items() if name not in self.unkeyed}
 
-    def end_user(self, body: Json) -> str | None:
-        return body.get("safety_identifier") or body.get("user")
+    def end_users(self, body: Json) -> list[str]:
+        """Returns the names that the body gives its end user, the preferred one first."""
+        return [name for name in (body.get("safety_identifier"), body.get("user")) if name]
 
     def pin(self, body: Json, system_prompt: str) -> None:
         """Puts the operator's system prompt first, and refuses whatever could replace it or go round it."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jwt
@@ -15,17 +16,21 @@ ASSERTION_TYPE = "kvfence+jwt"
 ASSERTION_HEADER = "x-kvfence-assertion"
 GATEWAY_ISSUER = "kvfence"
 LIFETIME_SECONDS = 300
+HANDOVER_SECONDS = 3600
 
 
 class Signer:
-    def __init__(self, keyring: Keyring, issuer: str = GATEWAY_ISSUER) -> None:
+    """In a rotation it publishes both keys, and signs with the old one until every gateway publishes the new."""
+
+    def __init__(self, keyring: Keyring, issuer: str = GATEWAY_ISSUER, clock: Callable[[], float] = time.time) -> None:
         self._issuer = issuer
-        self._key = Ed25519PrivateKey.from_private_bytes(keyring.derive("assertion"))
-        self._key_id = hashlib.sha256(self._key.public_key().public_bytes_raw()).hexdigest()[:16]
+        keys = map(Ed25519PrivateKey.from_private_bytes, keyring.derive_each("assertion"))
+        self._keys = [(hashlib.sha256(key.public_key().public_bytes_raw()).hexdigest()[:16], key) for key in keys]
+        self._clock, self._handover_at = clock, clock() + HANDOVER_SECONDS
 
     def jwks(self) -> dict[str, Any]:
-        public = OKPAlgorithm.to_jwk(self._key.public_key(), as_dict=True)
-        return {"keys": [{**public, "kid": self._key_id, "alg": "EdDSA", "use": "sig"}]}
+        public = {key_id: OKPAlgorithm.to_jwk(key.public_key(), as_dict=True) for key_id, key in self._keys}
+        return {"keys": [{**jwk, "kid": key_id, "alg": "EdDSA", "use": "sig"} for key_id, jwk in public.items()]}
 
     def sign(self, identity: Identity, audience: str, request_id: str, named_user: str | None = None) -> str:
         now, token = int(time.time()), identity.token
@@ -40,4 +45,5 @@ class Signer:
             "request_id": request_id,
         }
         present = {name: value for name, value in claims.items() if value}
-        return jwt.encode(present, self._key, "EdDSA", {"kid": self._key_id, "typ": ASSERTION_TYPE})
+        key_id, key = self._keys[-1 if self._clock() < self._handover_at else 0]
+        return jwt.encode(present, key, "EdDSA", {"kid": key_id, "typ": ASSERTION_TYPE})

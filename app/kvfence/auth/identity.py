@@ -1,5 +1,6 @@
 """Who a credential proves the caller to be."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kvfence.auth.scope import Scope
@@ -31,17 +32,19 @@ class Identity:
         """Whether the credential stands for one user, and not for the whole tenant."""
         return self.token is not None and self.tenant.cache_policy.scope == "user"
 
-    def scope(self, named_user: str | None = None, client_salts: tuple[str, ...] = ()) -> Scope:
-        """Only an API key may name a user: a token's subject cannot be overridden."""
+    def scope(self, named_users: Sequence[str] = (), client_salts: tuple[str, ...] = ()) -> Scope:
+        """Only with an API key does the first name choose the scope: a token's subject cannot be overridden."""
         if self.token is None:
-            return Scope(self.tenant, named_user, client_salts)
-        return Scope(self.tenant, self.token.subject, client_salts, self.token.user_issuer)
+            return Scope(self.tenant, next(iter(named_users), None), client_salts, "", named_users)
+        return Scope(self.tenant, self.token.subject, client_salts, self.token.user_issuer, named_users)
 
     def require_active(self, now: float) -> None:
         if self.expires is not None and now >= self.expires:
             raise unauthenticated("This API key has expired. Ask the operator for a new one.")
         if self.tenant.disabled:
             raise RequestError(403, "tenant_disabled", "This tenant is disabled. Ask the operator to enable it.")
+        if self.tenant.lacks_plan:
+            raise RequestError(503, "plan_missing", "This tenant's plan is not in the policy. Tell the operator.")
 
 
 def unauthenticated(message: str) -> RequestError:

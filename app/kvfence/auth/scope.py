@@ -1,7 +1,9 @@
 """The set of callers that may share cached data."""
 
 import secrets
+from collections.abc import Sequence
 
+from kvfence.auth.erasures import EVERYTHING, MAX_SKEW_MS, user_target
 from kvfence.auth.keys import framed, mac
 from kvfence.auth.salts import labelled_salt
 from kvfence.auth.tenant import Tenant
@@ -14,11 +16,18 @@ class Scope:
     What the client supplies is mixed in beneath the tenant's keys, so it can narrow the scope and never widen it.
     """
 
-    __slots__ = ("_keys", "_partition", "_scope_id", "is_unshared", "limits", "namespace", "offloader", "policy")
-
     def __init__(
-        self, tenant: Tenant, user: str | None = None, client_salts: tuple[str, ...] = (), user_issuer: str = ""
+        self,
+        tenant: Tenant,
+        user: str | None = None,
+        client_salts: tuple[str, ...] = (),
+        user_issuer: str = "",
+        named_users: Sequence[str] = (),
     ) -> None:
+        """`named_users` are any other names that the request gives its user. An erase of any of them covers it."""
+        self.tenant, self.erasures = tenant, tenant.erasures
+        self._names = [name for name in dict.fromkeys((user, *named_users)) if name]
+        self.users = tuple(user_target(tenant.subject, name) for name in self._names)
         self._keys, self._partition = tenant.keys, tenant.partition
         self.namespace = tenant.keys.namespace
         self.policy = tenant.cache_policy
@@ -32,6 +41,23 @@ class Scope:
         if by_user and user_issuer:
             self._scope_id = framed(self._scope_id, user_issuer.encode(), b"token", b"")
 
+    @property
+    def successor(self) -> "Scope":
+        """The same tenant and users, as a gateway that has only the new secret has them. It reaches no entry."""
+        assert self.tenant.successor is not None
+        successor = Scope(self.tenant.successor, named_users=self._names)
+        successor.policy, successor.limits = self.policy, self.limits
+        return successor
+
+    @property
+    def salt_erased_at(self) -> int:
+        """The time of the last erase that changes this scope's salt."""
+        return self.erasures.last_of(self.users[:1] if self.policy.scope == "user" else ())
+
+    def tag_of(self, target: str) -> str:
+        """Returns the name that the store has for an erase's target, from which it can guess no user."""
+        return target if target == EVERYTHING else mac(self._keys.tagging, target.encode())[:10].hex()
+
     def entry_id(self, *material: bytes) -> str:
         return mac(self._keys.lookup, self._scope_id, *material)[:20].hex()
 
@@ -43,12 +69,15 @@ class Scope:
         """Returns the MAC that proves that a gateway made a generation. All of the tenant's scopes share it."""
         return mac(self._keys.generation, stamp)
 
-    def engine_salt(self, generation: bytes, now: float) -> str:
+    def engine_salt(self, generation: bytes, now: float, erased_at: int = 0) -> str:
         """Returns the cache salt. It changes on an erase and once per TTL, so older KV blocks become unreachable."""
         if not self.policy.prefix_cache:
             return labelled_salt(secrets.token_bytes(32), self._partition, 0, self.limits.weight)
         ttl = self.policy.ttl_seconds
         period = (int(now) + self._keys.phase) // ttl
-        secret = mac(self._keys.salt, self._scope_id, generation, b"%d/%d" % (period, ttl))
-        expires = (period + 1) * ttl - self._keys.phase
+        expires, material = (period + 1) * ttl - self._keys.phase, [generation, b"%d/%d" % (period, ttl)]
+        # An erase from before this period need not count, and not every gateway remembers it.
+        if erased_at and erased_at >= (expires - ttl) * 1000 - MAX_SKEW_MS:
+            material.append(b"%d" % erased_at)
+        secret = mac(self._keys.salt, self._scope_id, *material)
         return labelled_salt(secret, self._partition, expires, self.limits.weight, self.policy.engine_tokens or 0)

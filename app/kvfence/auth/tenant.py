@@ -1,44 +1,81 @@
 """A tenant, with the parts of the policy that apply to it."""
 
+import copy
 from functools import cached_property
+from typing import Self
 
 from kvfence.auth.keys import Keyring, TenantKeys
+from kvfence.auth.roster import Registration, Roster, subject_of
 from kvfence.errors import RequestError
-from kvfence.policy.models import Policy, TenantPolicy
+from kvfence.policy.models import Plan, Policy, TenantPolicy, TenantSettings
 from kvfence.policy.values import matches_any
 from kvfence.resources.cpu import Offloader
 
 
 class Tenant:
-    def __init__(self, name: str, policy: Policy, keyring: Keyring) -> None:
+    def __init__(
+        self,
+        name: str,
+        policy: Policy,
+        keyring: Keyring,
+        roster: Roster | None = None,
+        registration: Registration | None = None,
+    ) -> None:
+        """A tenant with a `registration` is the database's. Any other is the files'."""
+        if registration:
+            policy = policy.with_only(name, TenantSettings.model_validate_json(registration.settings))
         # A tenant that has left the policy has no rights, but still has keys, so that it can be erased.
         account = policy.tenants.get(name) or TenantPolicy(disabled=True, models=())
-        self.id = name
+        self.id, self.registration = name, registration
+        self.subject = subject_of(name, registration.incarnation if registration else "")
         self.in_policy = name in policy.tenants
-        self.disabled = account.disabled
-        self.models = account.models
-        self.lists_models = "models" in account.model_fields_set
+        self.disabled, self.plan = account.disabled, account.plan
+        self.lacks_plan = account.plan is not None and account.plan not in policy.plans
+        self._set_models(account, policy.plans.get(account.plan or ""))
         self.cache_policy = policy.cache_policy_of(name)
         self.sanitize_policy = policy.sanitize_policy_of(name)
         self.limit_policy = policy.limit_policy_of(name)
-        self._keyring = keyring
+        self._keyring, self._roster = keyring, roster or Roster()
+        self.erasures = self._roster.erasures.of(self.subject)
+
+    def _set_models(self, account: TenantPolicy, plan: Plan | None) -> None:
+        self.lists_models = "models" in account.model_fields_set
+        self.models = account.models if self.lists_models or plan is None else plan.models
+        # A plan is for many customers, so its bare `*` must not open one customer's adapter to the others.
+        self._adapters = self.models if self.lists_models else tuple(one for one in self.models if one != "*")
 
     @cached_property
     def keys(self) -> TenantKeys:
-        return self._keyring.keys_of(self.id)
+        return self._keyring.keys_of(self.subject)
 
     @cached_property
     def partition(self) -> str:
         """The id under which the vLLM plugin keeps this tenant's blocks."""
-        return self._keyring.derive("engine partition", self.id)[:8].hex()
+        return self._keyring.oldest.derive("engine partition", self.subject)[:8].hex()
 
     @cached_property
     def offloader(self) -> Offloader:
         return Offloader()
 
+    @cached_property
+    def successor(self) -> Self | None:
+        """While the secret is being rotated, this is the tenant as a gateway with only the new secret has it."""
+        if self._keyring.previous is None:
+            return None
+        successor = copy.copy(self)
+        successor._keyring = self._keyring.newest
+        for derived in ("keys", "partition"):
+            vars(successor).pop(derived, None)
+        return successor
+
+    def ledger_tokens(self, month: str) -> int:
+        """Returns what the usage ledger has counted in this month, as far as this process has read it."""
+        counted_month, tokens = self._roster.monthly_tokens.get(self.subject, ("", 0))
+        return tokens if counted_month == month else 0
+
     def may_use(self, model: str, is_adapter: bool = False) -> bool:
-        """An adapter is one customer's fine-tune, so only a tenant with an explicit `models` list may use one."""
-        return matches_any(model, self.models) and (self.lists_models or not is_adapter)
+        """An adapter is one customer's fine-tune, so only an explicit `models` list admits one."""
+        return matches_any(model, self._adapters if is_adapter else self.models)
 
     def require_model(self, model: str, is_adapter: bool = False) -> None:
         if not self.may_use(model, is_adapter):

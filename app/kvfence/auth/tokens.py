@@ -80,20 +80,27 @@ class UnverifiedToken:
             audience=issuer.audience,
             issuer=issuer.issuer,
             leeway=LEEWAY_SECONDS,
-            options={"require": ["exp", "aud"], "verify_iat": False},
+            options={"require": ["exp", "aud"], "verify_iat": False, "verify_sub": False},
         )
 
     def _token(self, claims: dict[str, Any]) -> VerifiedToken:
+        subject = _name_in(claims.get("sub"))
+        if subject is None and claims.get("sub") is not None:
+            raise refused("has a 'sub' claim that is neither text nor a whole number")
         if self._header.get("typ") != ASSERTION_TYPE:
-            return VerifiedToken(claims.get("sub"), claims["iss"])
+            return VerifiedToken(subject, claims["iss"])
         user_issuer = f"{claims['iss']} {claims.get('user_issuer', '')}"
-        return VerifiedToken(
-            claims.get("sub"), user_issuer, str(claims.get("request_id", ""))[:128] or None, self._text
-        )
+        return VerifiedToken(subject, user_issuer, str(claims.get("request_id", ""))[:128] or None, self._text)
 
 
 def _tenant_in(claims: dict[str, Any], issuer: Issuer) -> str:
-    tenant = claims.get(issuer.tenant_claim)
-    if type(tenant) not in (str, int):
+    claim = claims.get(issuer.tenant_claim)
+    # Keycloak's `organization` is a list of names, or a map from each name to its attributes.
+    named = list(claim) if isinstance(claim, list | dict) else [claim]
+    if len(named) != 1 or (tenant := _name_in(named[0])) is None:
         raise refused(f"has no '{issuer.tenant_claim}' claim that names one tenant")
-    return str(tenant)
+    return tenant
+
+
+def _name_in(claim: object) -> str | None:
+    return str(claim) if type(claim) in (str, int) else None

@@ -11,12 +11,13 @@ from typing import NamedTuple
 from kvfence.apis.base import MAX_ANSWER_BYTES
 from kvfence.apis.call import ApiCall
 from kvfence.apis.content import Json
+from kvfence.auth.erasures import request_target
 from kvfence.auth.scope import Scope
 from kvfence.cache.seal import Entry
 from kvfence.errors import BadRequestError
 from kvfence.resources.memory import MemoryReservation
 from kvfence.sanitize.sanitizer import Sanitizer
-from kvfence.store.contract import ReadResult, VectorRecord, WriteResult
+from kvfence.store.contract import Origin, ReadResult, VectorRecord, WriteResult
 
 _RANDOM_SEED = -1
 """To vLLM and llama.cpp, this seed means no seed."""
@@ -139,6 +140,7 @@ class Lookup:
         )
         self.will_store = not (bypass or control.no_store)
         self.generation = b""
+        self._erased_at = self._salt_erased_at = 0
         self.entries: dict[int, Entry] = {}
         self.stored_by: str | None = None
         self.make_vector_record: Callable[[float], VectorRecord] | None = None
@@ -173,9 +175,17 @@ class Lookup:
             return ""
         return self.ids[0] if len(self.ids) == 1 else self.scope.entry_id(b"lease", "".join(self.ids).encode())
 
+    def engine_salt(self, now: float) -> str:
+        """Returns the salt from before any erase that has come since the lookup."""
+        return self.scope.engine_salt(self.generation, now, self._salt_erased_at)
+
+    def origin(self, request_id: str) -> Origin:
+        return Origin(self._targets(request_id, self.scope.users), self._erased_at)
+
     def on_read(self, read: ReadResult, opened: Mapping[int, Entry | None], now: float) -> None:
         """`opened` has the entry of each unit that was found, or None where its seal was broken."""
         self.generation, self.entries = read.generation, {}
+        self._erased_at, self._salt_erased_at = self.scope.erasures.last_of(self.scope.users), self.scope.salt_erased_at
         if self.outcome is CacheOutcome.BYPASS:
             return
         self._reason = None
@@ -233,12 +243,21 @@ class Lookup:
         for index, entry in opened.items():
             if entry is None:
                 self._reason, self.met_broken_seal = CacheReason.BROKEN_SEAL, True
-            # The store's word on expiry is not trusted: someone may have put an old entry back.
-            elif entry.age(now) < self.scope.policy.ttl_seconds:
+            # The store's word on expiry and erases is not trusted: someone may have put an old entry back.
+            elif entry.age(now) < self.scope.policy.ttl_seconds and not self._is_erased(entry):
                 if entry.age(now) < self.control.max_age:
                     self.entries[index] = entry
                 else:
                     self.outcome = CacheOutcome.REQUEST
+
+    def _is_erased(self, entry: Entry) -> bool:
+        erasures, written = self.scope.erasures, round(entry.written * 1000)
+        if written >= erasures.latest:
+            return written < erasures.last_of()
+        return written < erasures.last_of(self._targets(entry.stored_by, entry.users))
+
+    def _targets(self, request_id: str, users: tuple[str, ...]) -> tuple[str, ...]:
+        return request_target(self.scope.tenant.subject, request_id), *users
 
     def _why_missed(self, is_reachable: bool) -> CacheReason | None:
         if not is_reachable:

@@ -37,7 +37,9 @@ class ResponseCache:
 
         def seal_all() -> dict[str, bytes]:
             return {
-                entry_id: seal(scope.sealing_key(lookup.generation, entry_id), Entry(payload, now, request_id))
+                entry_id: seal(
+                    scope.sealing_key(lookup.generation, entry_id), Entry(payload, now, request_id, scope.users)
+                )
                 for entry_id, payload in zip(ids, payloads, strict=True)
             }
 

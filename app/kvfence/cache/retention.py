@@ -1,79 +1,91 @@
-"""Removes what is stored: all of a tenant's on an erase, and what a lowered TTL or quota no longer allows."""
+"""Removes what may no longer be stored: past a lowered TTL or quota, of a removed tenant, or back after a rollback."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from datetime import UTC, datetime
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from itertools import islice
 
+from kvfence.auth.directory import TenantDirectory
+from kvfence.auth.erasures import MAX_SKEW_MS, ErasureLog
 from kvfence.auth.scope import Scope
 from kvfence.auth.tenant import Tenant
-from kvfence.errors import BadRequestError, StoreUnavailableError
+from kvfence.errors import StoreUnavailableError
 from kvfence.policy.models import CachePolicy
-from kvfence.store.contract import Store
-from kvfence.telemetry.audit import AuditLog
-from kvfence.upstream.erasing import EngineEraser
+from kvfence.store.contract import Clock, Store, now_ms, ttl_ms
 
-Erase = Callable[[Tenant, str], Awaitable[dict[str, Any]]]
-"""The type of `erase` once its first three arguments are bound."""
 RETRY_SECONDS = 5
-
-
-def require_no_parameters(query: str, headers: Mapping[str, str]) -> None:
-    """A parameter would be meant to narrow the erase, so ignoring it would erase more than was asked for."""
-    if query or int(headers.get("content-length", 0)) > len("{}") or "transfer-encoding" in headers:
-        message = "This route erases the whole tenant, and takes no parameter or body. Nothing was erased."
-        raise BadRequestError("unknown_parameter", message)
-
-
-async def erase(store: Store, erase_engines: EngineEraser, audit: AuditLog, tenant: Tenant, by: str) -> dict[str, Any]:
-    """Returns the receipt, which is audited too. `by` is `admin`, or the id of the tenant's own request."""
-    scope = Scope(tenant)
-    try:
-        erased = await store.erase(scope)
-        acknowledged, replicas = await store.replicate(scope)
-    except StoreUnavailableError:
-        audit.event("erase_failed", tenant=tenant.id, by=by)
-        raise
-    # The salt has changed by now, so no new request can fill the engines with the old one.
-    engines = await erase_engines(tenant)
-    receipt = {
-        "tenant": tenant.id,
-        "erased": ["responses", "vectors", "engine_salt"],
-        "entries": erased.entries,
-        "bytes": erased.bytes,
-        "redis_replicas": replicas,
-        "redis_replicas_confirmed": acknowledged,
-        "engine_replicas": len(engines),
-        "engine_replicas_confirmed": sum(engine["confirmed"] for engine in engines),
-        "engines": engines,
-        "erased_at": datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
-    }
-    audit.event("erase", by=by, **receipt)
-    return receipt
+RETIRE_SECONDS = 3
+"""By then every gateway has learnt that the tenant is gone."""
+RESTORE_SECONDS = 1
+TENANTS_PER_RESTORE = 64
 
 
 class Retention:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._applied: dict[str, CachePolicy] = {}
-        self._due: asyncio.Queue[Tenant] = asyncio.Queue()
+        self._due: asyncio.Queue[Callable[[], Awaitable[None]]] = asyncio.Queue()
 
     def apply(self, tenants: Iterable[Tenant]) -> None:
         for tenant in tenants:
-            if self._applied.get(tenant.id) != tenant.cache_policy:
-                self._applied[tenant.id] = tenant.cache_policy
-                self._due.put_nowait(tenant)
+            if self._applied.get(tenant.subject) != tenant.cache_policy:
+                self._applied[tenant.subject] = tenant.cache_policy
+                self._due.put_nowait(partial(self._tidy, tenant))
+
+    def retire(self, tenant: Tenant) -> None:
+        """Deletes what this process stored between the tenant's removal and learning of it, and frees its share."""
+        self._applied.pop(tenant.subject, None)
+        asyncio.get_running_loop().call_later(RETIRE_SECONDS, self._due.put_nowait, partial(self._retire, tenant))
 
     async def run(self) -> None:
         while True:
-            tenant = await self._due.get()
-            while self._applied[tenant.id] == tenant.cache_policy and not await self._tidied(tenant):  # noqa: ASYNC110
+            job = await self._due.get()
+            while not await _succeeds(job):  # noqa: ASYNC110
                 await asyncio.sleep(RETRY_SECONDS)
             await asyncio.sleep(0)
 
-    async def _tidied(self, tenant: Tenant) -> bool:
-        try:
+    async def _tidy(self, tenant: Tenant) -> None:
+        if self._applied.get(tenant.subject) == tenant.cache_policy:
             await self._store.tidy(Scope(tenant))
-        except StoreUnavailableError:
-            return False
+
+    async def _retire(self, tenant: Tenant) -> None:
+        await self._store.erase(Scope(tenant))
+        self._store.forget(Scope(tenant))
+
+
+async def _succeeds(job: Callable[[], Awaitable[None]]) -> bool:
+    with suppress(StoreUnavailableError):
+        await job()
         return True
+    return False
+
+
+class ErasureKeeper:
+    """Puts erases back into a store that has lost them, for as long as what they erased could otherwise live."""
+
+    def __init__(self, store: Store, log: ErasureLog, directory: Callable[[], TenantDirectory], clock: Clock) -> None:
+        self._store = store
+        self._log = log
+        self._directory = directory
+        self._clock = clock
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(RESTORE_SECONDS)
+            with self._log.lock:
+                due = list(islice(self._log.recent, TENANTS_PER_RESTORE))
+                for subject in due:
+                    del self._log.recent[subject]
+            for subject in due:
+                await self._restore(self._directory().tenant_of(subject))
+
+    async def _restore(self, tenant: Tenant) -> None:
+        if tenant.erasures.latest + ttl_ms(tenant.cache_policy) + MAX_SKEW_MS < now_ms(self._clock):
+            return
+        with self._log.lock:
+            self._log.recent[tenant.subject] = None
+        # An erase that is under way does its own deleting, since its receipt counts that.
+        if not (tenant.erasures.under_way.locked() or self._store.health.is_down):
+            with suppress(StoreUnavailableError):
+                await self._store.restore_erasures(Scope(tenant))

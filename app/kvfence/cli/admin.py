@@ -1,27 +1,21 @@
 """`kvfence status` and `kvfence erase`: clients of the admin API."""
 
 import json
-from pathlib import Path
-from typing import Annotated
-from urllib.parse import quote
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option, echo
 
-Url = Annotated[
-    str | None, Option(help="The admin port, such as http://127.0.0.1:8081.", show_default="from KVFENCE_ADMIN_LISTEN")
-]
-CaFile = Annotated[Path | None, Option(help="Verify the admin port's certificate against this bundle.")]
+from kvfence.cli.arguments import AsJson, CaFile, Url
 
 
-def status(
-    url: Url = None, ca_file: CaFile = None, as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False
-) -> None:
+def status(url: Url = None, ca_file: CaFile = None, as_json: AsJson = False) -> None:
     """Show each tenant's figures, each upstream's state, and whether the policy is stale. Needs KVFENCE_ADMIN_KEY."""
-    from kvfence.cli.admin_client import call, show_stale_policy, show_status
+    from kvfence.cli.admin_client import AdminClient
+    from kvfence.cli.tables import show_stale_policy, show_status
 
-    figures = {}
-    for path in ("/policy", "/upstreams", "/tenants"):
-        figures.update(call("GET", path, url, ca_file))
+    client = AdminClient(url, ca_file)
+    figures = client.call("GET", "/policy") | client.call("GET", "/upstreams")
+    figures["tenants"] = list(client.pages("/tenants", "tenants"))
     if as_json:
         echo(json.dumps(figures, indent=2))
     else:
@@ -31,16 +25,26 @@ def status(
 
 def erase(
     tenant: Annotated[str, Argument(help="It need not be in the policy any more.")],
+    user: Annotated[str | None, Option(metavar="NAME", help="Only what this end user's requests stored.")] = None,
+    request_id: Annotated[str | None, Option(metavar="ID", help="Only what this request stored.")] = None,
     url: Url = None,
     ca_file: CaFile = None,
 ) -> None:
     """Erase a tenant's cached answers, vectors and KV blocks, and print the receipt. Needs KVFENCE_ADMIN_KEY."""
-    from kvfence.cli.admin_client import call
+    from kvfence.cli.admin_client import AdminClient, tenant_path
 
-    receipt = call("DELETE", f"/tenants/{quote(tenant, safe='')}/cache", url, ca_file)
-    echo(json.dumps(receipt, indent=2))
+    query = {"user": user, "request_id": request_id}
+    receipt = AdminClient(url, ca_file).call("DELETE", tenant_path(tenant) + "/cache", query)
     if not receipt["in_policy"] and not receipt["entries"]:
         echo("That tenant is not in the policy, and had nothing stored. Check the name.", err=True)
+    elif request_id and not receipt["entries"]:
+        echo("That request has nothing stored. If it was a hit, erase its audit record's stored_by.", err=True)
+    show_receipt(receipt)
+
+
+def show_receipt(receipt: dict[str, Any]) -> None:
+    """Exits with 1 if something that should have confirmed the erase has not."""
+    echo(json.dumps(receipt, indent=2))
     failures = [
         f"{engine['url']} did not confirm that it freed the tenant's blocks. {engine['reason']} Erase again."
         for engine in receipt["engines"]

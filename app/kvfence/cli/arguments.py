@@ -16,6 +16,13 @@ def setting_flag(variable: str, default: str, meaning: str, metavar: str | None 
 
 
 PolicyFlag = Annotated[Path | None, setting_flag("POLICY", "policies", "A YAML file, or a folder of them.")]
+Url = Annotated[
+    str | None, Option(help="The admin port, such as http://127.0.0.1:8081.", show_default="from KVFENCE_ADMIN_LISTEN")
+]
+CaFile = Annotated[Path | None, Option(help="Verify the admin port's certificate against this bundle.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+FromDay = Annotated[str | None, Option("--from", metavar="DATE", help="The first day (UTC), such as 2027-06-01.")]
+ToDay = Annotated[str | None, Option("--to", metavar="DATE", help="The last day (UTC), which is included.")]
 
 
 def checked(label: str, kind: Any, value: str | None) -> Any:

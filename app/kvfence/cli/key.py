@@ -1,16 +1,20 @@
 """`kvfence key new`, `list` and `revoke`."""
 
+import re
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from kvfence.cli.arguments import DEFAULT_POLICY, checked
+from kvfence.cli.arguments import DEFAULT_POLICY, CaFile, checked
 from kvfence.cli.examples import EXAMPLES
 from kvfence.errors import ConfigError
 
 PolicyPath = Annotated[Path, typer.Option(envvar="KVFENCE_POLICY", help="A YAML file, or a folder of them.")]
+AdminUrl = Annotated[str | None, typer.Option(help="Use this admin port, and not the policy's files.")]
+OfTenant = Annotated[str | None, typer.Option("--tenant", metavar="ID", help="Look only at this tenant's keys.")]
 
 
 def build_commands() -> typer.Typer:
@@ -22,15 +26,20 @@ def build_commands() -> typer.Typer:
 
 
 def new(
-    tenant: Annotated[str, typer.Argument(metavar="TENANT", help="Added to the policy if it is new.")],
+    tenant: Annotated[
+        str, typer.Argument(metavar="TENANT", help="Without --url, it is added to the policy if it is new.")
+    ],
     name: Annotated[str | None, typer.Option(help="A label, for `key list`.")] = None,
     expires: Annotated[
         str | None, typer.Option(metavar="DATE", help="The last day (UTC) on which it works, such as 2027-06-30.")
     ] = None,
     policy: PolicyPath = DEFAULT_POLICY,
+    url: AdminUrl = None,
+    ca_file: CaFile = None,
 ) -> None:
-    """Add a key's digest to the policy, and print the key once."""
+    """Make a key, keep its digest, and print the key once."""
     from kvfence.auth.keys import digest_of, new_api_key
+    from kvfence.cli.admin_client import AdminClient, tenant_path
     from kvfence.policy.edit import add_key
     from kvfence.policy.models import ApiKey
     from kvfence.policy.values import Expiry, Name, TenantName
@@ -39,44 +48,87 @@ def new(
     checked("--name", Name, name)
     if _has_passed(checked("--expires", Expiry, expires)):
         raise ConfigError("--expires is in the past, so the key would never work; give a later day.")
-    api_key = new_api_key()
-    digest = digest_of(api_key)
-    is_new = add_key(policy, tenant, digest, name, expires)
+    is_new = False
+    if url:
+        body = {"name": name, "expires": expires}
+        api_key = AdminClient(url, ca_file).call("POST", tenant_path(tenant) + "/keys", None, body)["key"]
+    else:
+        is_new = add_key(policy, tenant, digest_of(api_key := new_api_key()), name, expires)
     typer.echo(api_key)
     owner = f"the new tenant {tenant}" if is_new else tenant
-    typer.echo(f"Added key {ApiKey(digest=digest).id} to {owner}. It cannot be shown again.", err=True)
+    typer.echo(f"Added key {ApiKey(digest=digest_of(api_key)).id} to {owner}. It cannot be shown again.", err=True)
 
 
-def list_keys(policy: PolicyPath = DEFAULT_POLICY) -> None:
+def list_keys(
+    tenant: OfTenant = None, policy: PolicyPath = DEFAULT_POLICY, url: AdminUrl = None, ca_file: CaFile = None
+) -> None:
     """List each key's id, tenant, status, expiry and name."""
+    from kvfence.cli.tables import print_rows
+
+    keys = _keys_at(url, ca_file, tenant) if url else _keys_in(policy, tenant)
+    rows = [(key["id"], key["tenant"], key["status"], key["expires"] or "never", key["name"] or "-") for key in keys]
+    print_rows(("ID", "TENANT", "STATUS", "EXPIRES", "NAME"), rows)
+
+
+def _keys_in(policy: Path, only: str | None) -> Iterator[dict[str, Any]]:
     from kvfence.policy.loader import load_policy
     from kvfence.policy.withdrawal import tombstone_of
 
-    rows = [("ID", "TENANT", "STATUS", "EXPIRES", "NAME")]
     for name, tenant in load_policy(policy).tenants.items():
-        for key in tenant.keys:
-            status = "expired" if _has_passed(key.expires) else "disabled" if tenant.disabled else "active"
-            status = "revoked" if key.digest == tombstone_of(key.digest) else status
-            rows.append((key.id, name, status, key.expires.isoformat() if key.expires else "never", key.name or "-"))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        typer.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+        for key in tenant.keys if only in (None, name) else ():
+            status = "revoked" if key.digest == tombstone_of(key.digest) else _status(key.expires, tenant.disabled)
+            expires = key.expires.isoformat() if key.expires else None
+            yield {"id": key.id, "tenant": name, "status": status, "expires": expires, "name": key.name}
+
+
+def _keys_at(url: str, ca_file: Path | None, only: str | None) -> Iterator[dict[str, Any]]:
+    from kvfence.cli.admin_client import AdminClient, tenant_path
+
+    client = AdminClient(url, ca_file)
+    tenants = [client.call("GET", tenant_path(only))] if only else client.pages("/tenants", "tenants", figures="false")
+    for tenant in tenants:
+        for key in client.pages(tenant_path(tenant["tenant"]) + "/keys", "keys"):
+            expires = datetime.fromisoformat(key["expires"]) if key["expires"] else None
+            yield {**key, "tenant": tenant["tenant"], "status": _status(expires, tenant["disabled"])}
+
+
+def _status(expires: datetime | None, is_disabled: bool) -> str:
+    return "expired" if _has_passed(expires) else "disabled" if is_disabled else "active"
 
 
 def revoke(
     key_id: Annotated[str, typer.Argument(metavar="ID", help="As in `key list` and the audit record.")],
+    tenant: OfTenant = None,
     policy: PolicyPath = DEFAULT_POLICY,
+    url: AdminUrl = None,
+    ca_file: CaFile = None,
 ) -> None:
-    """Remove a key from the policy, even one that has a mistake elsewhere."""
+    """Revoke a key, even in a policy that has a mistake elsewhere."""
+    if url:
+        return _revoke_at(url, ca_file, tenant, key_id)
     from kvfence.policy.edit import revoke_key
     from kvfence.policy.loader import load_policy
 
+    if tenant:
+        raise ConfigError("--tenant goes with --url. In the policy's files, the id is enough.")
     tenant = revoke_key(policy, key_id)
     typer.echo(f"Revoked key {key_id} of {tenant}." if tenant else f"Revoked key {key_id}.", err=True)
     try:
         load_policy(policy)
     except ConfigError as error:
         typer.echo(f"Running gateways apply that, but still reject the rest of the policy:\n{error}", err=True)
+
+
+def _revoke_at(url: str, ca_file: Path | None, tenant: str | None, key_id: str) -> None:
+    from kvfence.cli.admin_client import AdminClient, tenant_path
+
+    if not re.fullmatch(r"[0-9a-f]{12}", key_id):
+        raise ConfigError("ID must be a key's id, of 12 hex digits. `kvfence key list` shows them.")
+    tenant = tenant or next((key["tenant"] for key in _keys_at(url, ca_file, None) if key["id"] == key_id), None)
+    if tenant is None:
+        raise ConfigError(f"No tenant has the key {key_id}.")
+    AdminClient(url, ca_file).call("DELETE", f"{tenant_path(tenant)}/keys/{key_id}")
+    typer.echo(f"Revoked key {key_id} of {tenant}.", err=True)
 
 
 def _has_passed(moment: datetime | None) -> bool:

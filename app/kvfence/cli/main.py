@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from kvfence.cli import key
+from kvfence.cli import key, tenant
 from kvfence.cli.admin import erase, status
+from kvfence.cli.audit import command as audit
 from kvfence.cli.calibrate.command import calibrate
 from kvfence.cli.check.command import check
 from kvfence.cli.demo.command import demo
@@ -30,9 +31,10 @@ def build_app() -> typer.Typer:
     # Typer's own tracebacks can show local variables, and those hold keys.
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback(epilog=EXAMPLES[""])(_kvfence)
-    for command in (demo, serve, init, check, status, erase, probe, scan, calibrate):
+    for command in (demo, serve, init, check, status, erase, tenant.usage, probe, scan, calibrate):
         app.command(epilog=EXAMPLES[command.__name__])(command)
-    app.add_typer(key.build_commands(), name="key")
+    for name, group in {"tenant": tenant, "key": key, "audit": audit}.items():
+        app.add_typer(group.build_commands(), name=name)
     return app
 
 

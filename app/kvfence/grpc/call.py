@@ -76,7 +76,7 @@ class RpcCall:
         record.tenant, record.key_id = identity.tenant.id, identity.key_id
         identity.require_active(time.time())
         limits = identity.tenant.limit_policy
-        if limits.requests_per_minute or limits.tokens_per_minute or limits.max_concurrency:
+        if limits.requests_per_minute or limits.counts_tokens or limits.max_concurrency:
             self._limits = CallLimits(self._service.limiter.store, identity.tenant, record.request_id)
         first_hops_id = identity.token and identity.token.request_id
         record.client_request_id = first_hops_id or record.client_request_id
@@ -103,7 +103,7 @@ class RpcCall:
         return self._service.limiter.submit(self._limits.admit(self._message_tokens, reserve))
 
     def limit_message(self) -> Future[None] | None:
-        """Applies `tokens_per_minute` to the message of a client's stream that was just checked."""
+        """Applies the limits on tokens to the message of a client's stream that was just checked."""
         if not (self._limits and self._counts_tokens):
             return None
         return self._service.limiter.submit(self._limits.charge(self._message_tokens, self._take_reply_tokens()))
@@ -116,7 +116,7 @@ class RpcCall:
 
     @property
     def _counts_tokens(self) -> bool:
-        return bool(self.method.text and self.identity.tenant.limit_policy.tokens_per_minute)
+        return bool(self.method.text and self.identity.tenant.limit_policy.counts_tokens)
 
     def _take_reply_tokens(self) -> int:
         """Returns the uncharged reply tokens. Only `outgoing` writes the total, since it may run on another thread."""

@@ -42,7 +42,8 @@ class CurrentTenant:
 
 
 def salt_of(identity: Identity, client_salt: str = "") -> str:
-    return identity.scope(None, (client_salt,)).engine_salt(_GENERATION, time.time())
+    scope = identity.scope((), (client_salt,))
+    return scope.engine_salt(_GENERATION, time.time(), scope.salt_erased_at)
 
 
 CURRENT: ContextVar[CurrentTenant] = ContextVar("kvfence_tenant")

@@ -14,6 +14,7 @@ from kvfence.auth.tenant import Tenant
 from kvfence.errors import StoreUnavailableError
 from kvfence.limits.reservation import Reservation
 from kvfence.policy.models import LimitPolicy
+from kvfence.settings import Settings
 from kvfence.store.contract import Store
 from kvfence.store.limits import ReserveWhen
 from kvfence.store.opening import open_store
@@ -28,8 +29,8 @@ Step = Coroutine[Any, Any, None]
 class Limiter:
     """Runs the store on an event loop in its own thread, since a threaded server has no loop."""
 
-    def __init__(self, redis_url: str | None, log: Log) -> None:
-        self.store = open_store(redis_url, log, time.time)
+    def __init__(self, settings: Settings, log: Log) -> None:
+        self.store = open_store(settings, log, time.time)
         self._loop = asyncio.new_event_loop()
         self._steps: set[asyncio.Task[Any]] = set()
         self._thread = threading.Thread(target=self._loop.run_forever, name="kvfence-limits", daemon=True)
@@ -91,7 +92,7 @@ class CallLimits:
     async def charge(self, tokens: int, reply_tokens: int) -> None:
         """Charges for one streamed message and the replies before it, since a client's stream may never end."""
         scope = Scope(self._tenant)
-        scope.limits = LimitPolicy(tokens_per_minute=scope.limits.tokens_per_minute)
+        scope.limits = LimitPolicy(**scope.limits.model_dump(include={"tokens_per_minute", "tokens_per_month"}))
         async with Reservation(self._store, scope, f"{self._id}_message", set()) as reservation:
             reservation.price(tokens, 0)
             await reservation.admit("always")

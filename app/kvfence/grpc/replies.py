@@ -21,14 +21,12 @@ class ReplyCache:
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._store = open_store(
-            service.settings.redis_url, service.reporter.log, time.time, service.settings.store_memory
-        )
+        self._store = open_store(service.settings, service.reporter.log, time.time)
         self._steps = CacheSteps(self._store, ResponseCache(self._store, time.time))
         retention, loop = Retention(self._store), asyncio.get_running_loop()
 
         def apply(snapshot: ServiceSnapshot) -> None:
-            loop.call_soon_threadsafe(retention.apply, snapshot.directory.tenants.values())
+            loop.call_soon_threadsafe(retention.apply, snapshot.directory.in_use())
 
         service.on_reload = apply
         apply(service.snapshot.current)

@@ -1,15 +1,16 @@
 """What the threaded and asyncio interceptors share: the policy, the audit log, and the methods' descriptions."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import grpc
 
 from kvfence.auth.assertions import GATEWAY_ISSUER, Signer
-from kvfence.auth.directory import TenantDirectory
-from kvfence.auth.jwks import KeySets
+from kvfence.auth.directory import DirectoryBuilder, TenantDirectory
 from kvfence.auth.keys import Keyring
+from kvfence.auth.roster import Roster
 from kvfence.grpc.limiter import Limiter
 from kvfence.grpc.methods import Method, reply_class_of
 from kvfence.policy.live import LivePolicy, Rejection
@@ -18,8 +19,12 @@ from kvfence.policy.sanitizers import SanitizerFactory
 from kvfence.policy.values import matches_any
 from kvfence.sanitize.vocabulary import Vocabulary
 from kvfence.settings import Settings, load_settings
-from kvfence.telemetry.logs import open_log
+from kvfence.telemetry.chain import KEY_LABEL
+from kvfence.telemetry.logs import Log, open_log
 from kvfence.telemetry.reporter import Reporter
+
+if TYPE_CHECKING:
+    from kvfence.registry.follower import RosterFollower
 
 _HEALTH = "/grpc.health.v1.Health/*"
 _SHAPES = {
@@ -47,18 +52,21 @@ class Service:
         self.reply_classes = {name: reply_class_of(name, method) for name, method in methods.items()}
         self.vocabulary = Vocabulary()
         self._exempt = (_HEALTH, *([exempt] if isinstance(exempt, str) else exempt))
-        keyring, key_sets, log = Keyring(settings.secret.get_secret_value()), KeySets(), open_log()
-        self.signer = Signer(keyring, issuer)
+        keyring, roster, log = Keyring.of(settings), Roster(), open_log()
+        self.signer, directory_of = Signer(keyring, issuer), DirectoryBuilder(keyring, roster)
         self.snapshot = LivePolicy(
             settings.policy,
-            lambda policy: ServiceSnapshot(
-                policy, TenantDirectory(policy, keyring, key_sets), SanitizerFactory(policy)
-            ),
+            lambda policy: ServiceSnapshot(policy, directory_of(policy), SanitizerFactory(policy)),
             log,
             narrow=ServiceSnapshot.with_tenants_of,
         )
-        self.limiter = Limiter(settings.redis_url, log)
-        self.reporter = Reporter(log, settings.audit_log, lambda: self.snapshot.current.policy.alerts.webhook_url)
+        self._follower = _following(settings.database_url, roster, log) if settings.database_url else None
+        self.limiter = Limiter(settings, log)
+        seeds = keyring.derive_each(KEY_LABEL)
+        self.reporter = Reporter(
+            log, settings.audit_log, lambda: self.snapshot.current.policy.alerts.webhook_url, seeds
+        )
+        self.snapshot.on_replaced = self.reporter.keys_changed
         self.on_reload: Callable[[ServiceSnapshot], object] | None = None
         self.snapshot.start(self._reloaded, self._rejected)
 
@@ -67,6 +75,8 @@ class Service:
 
     def close(self) -> None:
         self.snapshot.stop()
+        if self._follower:
+            self._follower.stop()
         self.limiter.close()
         self.reporter.close()
 
@@ -77,6 +87,16 @@ class Service:
 
     def _rejected(self, rejection: Rejection) -> None:
         self.reporter.policy_rejected(self.snapshot.current.policy.fingerprint, rejection)
+
+
+def _following(url: str, roster: Roster, log: Log) -> "RosterFollower":
+    """A service reads tenants and erases. It adds nothing to the ledger, which a gateway before it has done."""
+    from kvfence.registry.database import Database
+    from kvfence.registry.follower import RosterFollower
+
+    follower = RosterFollower(Database(url), roster, log, time.time)
+    follower.start()
+    return follower
 
 
 class Interceptor:

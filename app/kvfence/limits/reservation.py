@@ -5,6 +5,7 @@
 - If the client hangs up after the request is sent, or the usage never comes, it pays an estimate of what it used, and
   no less than it reserved. `UpstreamCall` in `pipeline/results.py` keeps that estimate.
 - A hit, a request that the engine refuses, and one whose client hangs up before it is sent pay no tokens.
+- `tokens_per_month` reserves nothing, and counts what the audit record does. Requests in flight can overshoot it.
 """
 
 import asyncio
@@ -15,7 +16,16 @@ from kvfence.apis.base import Usage
 from kvfence.auth.scope import Scope
 from kvfence.errors import RequestError, UpstreamError
 from kvfence.store.contract import Store
-from kvfence.store.limits import ANYONE, WINDOW_SECONDS, Admission, Decision, LimitRequest, ReserveWhen, Settlement
+from kvfence.store.limits import (
+    ANYONE,
+    WINDOW_SECONDS,
+    Admission,
+    Decision,
+    LimitRequest,
+    ReserveWhen,
+    Settlement,
+    next_month,
+)
 
 RENEW_SECONDS = 4
 SMALL_BODY_BYTES = 64 * 2**10
@@ -35,7 +45,7 @@ class Reservation:
         self._scope = scope
         self._id = request_id
         self._tenants_at_limit = tenants_at_limit
-        self._reserved_tokens = self._counted_at = 0
+        self._reserved_tokens = self._used_tokens = self._counted_at = 0
         self._charged_tokens: int | None = None
         self._request: LimitRequest | None = None
         self._admission: Admission | None = None
@@ -88,7 +98,7 @@ class Reservation:
         is_first, self._admission, self._is_unanswered = self._admission is None, admission, False
         limit, at_limit = self._scope.limits.requests_per_minute, self._tenants_at_limit
         (at_limit.add if limit and admission.requests_used >= limit else at_limit.discard)(self._scope.namespace)
-        if admission.decision in _REFUSALS:
+        if admission.retry_seconds:
             self._is_refunded = True
             raise self._refusal(admission)
         if is_first and limit:
@@ -99,6 +109,7 @@ class Reservation:
     def charge(self, usage: Usage) -> None:
         """An empty usage means that the engine never took the request."""
         if usage.prompt_tokens is not None:
+            self._used_tokens = usage.total_tokens
             self._charged_tokens = max(usage.total_tokens, self._reserved_tokens if usage.estimated else 0)
 
     async def settle(self) -> None:
@@ -117,12 +128,13 @@ class Reservation:
         refund_from = self._counted_at if self._is_refunded else 0
         # A request that was cancelled while it waited for the store may have been granted all the same.
         may_hold = self._is_unanswered or self.is_reserved
-        if not refund_from and not (may_hold and (request.lease or limits.tokens_per_minute or limits.max_concurrency)):
+        if not refund_from and not (may_hold and (request.lease or limits.counts_tokens or limits.max_concurrency)):
             return None
         if admission is None:
             return Settlement(self._id, request.lease)
         tokens = (self._charged_tokens or 0) - self._reserved_tokens if self.is_reserved else 0
-        return Settlement(self._id, request.lease, tokens, admission.second, refund_from, admission.local)
+        second, used = admission.second, self._used_tokens
+        return Settlement(self._id, request.lease, tokens, second, refund_from, admission.local, used)
 
     def headers(self) -> Mapping[str, str]:
         limits, admission, headers = self._scope.limits, self._admission, {}
@@ -140,6 +152,8 @@ class Reservation:
         return headers
 
     def _refusal(self, admission: Admission) -> RequestError:
+        if admission.decision is Decision.OVER_MONTH:
+            return self._month_is_spent(admission.second)
         field, unit = _REFUSALS[admission.decision]
         limit, headers = getattr(self._scope.limits, field), {"retry-after": str(admission.retry_seconds)}
         advice = f"Try again in {admission.retry_seconds} s."
@@ -148,6 +162,15 @@ class Reservation:
             headers["x-should-retry"] = "false"
         message = f"This tenant's limit is {limit} {unit} ({field}). {advice}"
         return RequestError(429, "rate_limit_exceeded", message, headers={**self.headers(), **headers})
+
+    def _month_is_spent(self, now: int) -> RequestError:
+        reset, limit = next_month(now), self._scope.limits.tokens_per_month
+        message = (
+            f"This tenant has used its {limit} tokens a month (tokens_per_month). The count resets at "
+            f"{reset:%Y-%m-%dT%H:%M:%SZ}. Retrying before then is useless, unless the operator raises the limit."
+        )
+        headers = {"retry-after": str(int(reset.timestamp()) - now), "x-should-retry": "false"}
+        return RequestError(429, "insufficient_quota", message, headers={**self.headers(), **headers})
 
     def _renew_later(self) -> None:
         self._renewal = asyncio.get_running_loop().call_later(RENEW_SECONDS, self._start_renewing)

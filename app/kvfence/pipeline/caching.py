@@ -54,8 +54,9 @@ class CacheSteps:
         if lookup.on_answer(payloads, flaw):
             entries, vector_record = await self._cache.seal(lookup, payloads, request_id)
             settlement = reservation.settlement() if reservation else None
+            origin = lookup.origin(request_id)
             lookup.on_write(
-                await self._store.finish(lookup.scope, lookup.generation, entries, vector_record, settlement)
+                await self._store.finish(lookup.scope, lookup.generation, entries, vector_record, settlement, origin)
             )
 
     async def _wait_for_identical(self, lookup: Lookup, reservation: Reservation) -> None:

@@ -59,13 +59,14 @@ class Forwarder:
 
     def outbound(self, context: RequestContext, request: PreparedRequest, lookup: Lookup) -> OutboundRequest:
         """Pairs the call with its scope's salt. The isolate step puts that where each engine reads it."""
-        call, salt = request.call, request.scope.engine_salt(lookup.generation, self._clock())
+        call, salt = request.call, lookup.engine_salt(self._clock())
         offload = partial(context.tenant.offloader.run, call.size)
 
         def signed(isolated: IsolatedRequest, upstream: Upstream) -> IsolatedRequest:
             if not upstream.policy.assert_tenant:
                 return isolated
-            token = self._signer.sign(context.identity, upstream.name, context.request_id, call.api.end_user(call.body))
+            user = next(iter(call.api.end_users(call.body)), None)
+            token = self._signer.sign(context.identity, upstream.name, context.request_id, user)
             return isolated.with_secret_header(ASSERTION_HEADER, token)
 
         return OutboundRequest(call, lookup.missing, request.scope.namespace, salt, signed, offload)

@@ -113,7 +113,7 @@ async def prepare(
     def pin_and_key() -> PreparedRequest:
         if system_prompt := context.tenant.sanitize_policy.system_prompt:
             call.pin(system_prompt)
-        scope = context.identity.scope(call.api.end_user(call.body), call.client_salts)
+        scope = context.identity.scope(call.api.end_users(call.body), call.client_salts)
         id_of = partial(scope.entry_id, *upstream.identity, call.api.route.encode(), sanitized.fingerprint)
         return PreparedRequest(
             call,

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from kvfence.auth.directory import TenantDirectory
-from kvfence.auth.jwks import KeySets
+from kvfence.auth.directory import DirectoryBuilder, TenantDirectory
 from kvfence.auth.keys import Keyring
+from kvfence.auth.roster import Roster
 from kvfence.policy.models import Policy
 from kvfence.policy.sanitizers import SanitizerFactory
 from kvfence.semantic.loading import ModelLoader
@@ -28,9 +28,9 @@ class SnapshotBuilder:
     """Holds what is too slow to load again at each reload. Raises `ConfigError` for a policy that cannot be used."""
 
     def __init__(self, settings: Settings) -> None:
-        self.keyring = Keyring(settings.secret.get_secret_value())
+        self.keyring, self.roster = Keyring.of(settings), Roster()
         self._vocabularies = Vocabularies()
-        self._key_sets = KeySets()
+        self._directory_of = DirectoryBuilder(self.keyring, self.roster)
         self._models = ModelLoader()
 
     def __call__(self, policy: Policy) -> PolicySnapshot:
@@ -38,8 +38,8 @@ class SnapshotBuilder:
         return PolicySnapshot(
             policy=policy,
             fingerprint=policy.fingerprint,
-            directory=TenantDirectory(policy, self.keyring, self._key_sets),
             router=router,
             sanitizers=SanitizerFactory(policy),
             semantic=self._models.of(policy, router),
+            directory=self._directory_of(policy),
         )

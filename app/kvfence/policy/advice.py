@@ -53,6 +53,15 @@ def advise(fault: ErrorDetails) -> str:
     return _ADVICE_BY_TYPE.get(kind) or re.sub(r"^(Value error,|Input|Value) ", "", fault["msg"])
 
 
+def advise_json(fault: ErrorDetails, root: type[BaseModel]) -> str:
+    """As `advise`, for a request to the admin API."""
+    if fault["type"] == "extra_forbidden":
+        name, known = str(fault["loc"][-1]), _fields_at(fault["loc"][:-1], root)
+        return "is not known; " + (did_you_mean(name, known) or f"use one of {', '.join(known) or 'none'}")
+    shapes = {"dict_type": "must be an object", "model_type": "must be an object", "tuple_type": "must be a list"}
+    return shapes.get(fault["type"]) or re.sub(r"^(Value error,|Input|Value|String) ", "", fault["msg"])
+
+
 def _shown(name: str) -> str:
     if _MAY_BE_SECRET.search(name):
         return "(hidden)"
@@ -64,8 +73,7 @@ def _instead_of(name: str, parent: KeyPath) -> str:
     return did_you_mean(name, known) or f"check its indentation, or use one of {', '.join(known)}"
 
 
-def _fields_at(path: KeyPath) -> list[str]:
-    kind: Any = Policy
+def _fields_at(path: KeyPath, kind: Any = Policy) -> list[str]:
     for step in path:
         if get_origin(kind) is dict:
             kind = get_args(kind)[1]
@@ -73,7 +81,7 @@ def _fields_at(path: KeyPath) -> list[str]:
             (model.model_fields[step] for model in _models_in(kind) if step in model.model_fields), None
         ):
             kind = field.annotation
-    return [name for model in _models_in(kind) for name in model.model_fields]
+    return [field.alias or name for model in _models_in(kind) for name, field in model.model_fields.items()]
 
 
 def _models_in(kind: Any) -> Iterator[Any]:

@@ -10,7 +10,7 @@ from structlog.typing import FilteringBoundLogger
 
 from kvfence.errors import ConfigError, KvfenceError
 from kvfence.policy.files import PolicyContents, read_contents, read_files
-from kvfence.policy.loader import policy_from
+from kvfence.policy.loader import policy_and_places
 from kvfence.policy.models import Policy
 from kvfence.policy.withdrawal import withdraw, withdrawn
 
@@ -50,9 +50,12 @@ class LivePolicy(Generic[T]):
         self._thread: threading.Thread | None = None
         self._accepted_files = read_files(path)
         self._last_seen = self._last_tried = PolicyContents(self._accepted_files)
-        self._accepted = self._in_force = policy_from(self._accepted_files)
+        self._accepted, self.tenant_files = policy_and_places(self._accepted_files)
+        self._in_force = self._accepted
         self.current = build(self._accepted)
         self.rejection: Rejection | None = None
+        self.on_replaced: Callable[[Policy, Policy], None] = lambda before, after: None
+        """It is called whenever another policy comes into force, even one that was only narrowed."""
 
     def start(self, on_change: Callable[[T], None], on_rejection: Callable[[Rejection], None] = lambda _: None) -> None:
         """Starts watching. The callbacks run on the watching thread, after `current` and `rejection` are set."""
@@ -86,8 +89,8 @@ class LivePolicy(Generic[T]):
     def _adopt(self, contents: PolicyContents) -> None:
         if contents.fault:
             raise ConfigError(contents.fault)
-        policy = policy_from(contents.files)
-        self.current = self._build(policy)
+        policy, tenant_files = policy_and_places(contents.files)
+        self.current, self.tenant_files = self._build(policy), tenant_files
         self._accepted_files, self._accepted, self._in_force, self.rejection = contents.files, policy, policy, None
 
     def _reject(self, contents: PolicyContents, reason: str) -> None:
@@ -106,11 +109,13 @@ class LivePolicy(Generic[T]):
         while not self._stopped.wait(self._poll_seconds):
             # Whatever fails, the thread must live: a later edit may revoke a key.
             try:
-                reported = self.rejection
+                reported, before = self.rejection, self._in_force
                 if self.poll():
                     on_change(self.current)
                 elif self.rejection and self.rejection is not reported:
                     on_rejection(self.rejection)
+                if self._in_force is not before:
+                    self.on_replaced(before, self._in_force)
             except Exception as error:
                 self._log.error("policy_watch_failed", reason=_reason(error))
 

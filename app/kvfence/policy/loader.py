@@ -11,7 +11,7 @@ from kvfence.errors import ConfigError
 from kvfence.policy.advice import MAX_REPORTED, advise, did_you_mean, dotted, report
 from kvfence.policy.document import Document, KeyPath, Mistake
 from kvfence.policy.files import PolicyFile, read_files
-from kvfence.policy.models import Policy
+from kvfence.policy.models import Policy, SanitizePolicy
 from kvfence.sanitize.boundaries import CONTROL_TOKEN, EVERYDAY_TOKEN
 from kvfence.sanitize.signatures import builtin_signatures, check_pattern
 
@@ -33,8 +33,13 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@_collector_paused()
 def policy_from(files: Iterable[PolicyFile]) -> Policy:
+    return policy_and_places(files)[0]
+
+
+@_collector_paused()
+def policy_and_places(files: Iterable[PolicyFile]) -> tuple[Policy, dict[str, str]]:
+    """Also returns the file that each tenant is in."""
     document = Document(files)
     mistakes = [*document.mistakes, *_unknown_tenants(document)]
     try:
@@ -44,9 +49,10 @@ def policy_from(files: Iterable[PolicyFile]) -> Policy:
     else:
         mistakes += [*_repeated_digests(policy, document), *_faulty_rules(policy, document)]
         mistakes += [*_faulty_dedications(policy, document), *_faulty_embedder(policy, document)]
+        mistakes += _unknown_plans(policy, document)
     if mistakes:
         raise ConfigError(report(mistakes))
-    return policy
+    return policy, {name: document.locate(("tenants", name))[0].file for name in policy.tenants}
 
 
 def _unknown_tenants(document: Document) -> Iterator[Mistake]:
@@ -83,10 +89,9 @@ def _repeated_digests(policy: Policy, document: Document) -> Iterator[Mistake]:
 
 
 def _faulty_rules(policy: Policy, document: Document) -> Iterator[Mistake]:
-    token_rules = {CONTROL_TOKEN, EVERYDAY_TOKEN}
-    known = {rule.id for rule in builtin_signatures()}
+    known = {CONTROL_TOKEN, EVERYDAY_TOKEN, *(rule.id for rule in builtin_signatures())}
     for index, rule in enumerate(policy.signatures):
-        if rule.id in known | token_rules:
+        if rule.id in known:
             yield Mistake(*document.locate(("signatures", index, "id")), f"repeats the id {rule.id}; choose another")
         known.add(rule.id)
         try:
@@ -94,17 +99,40 @@ def _faulty_rules(policy: Policy, document: Document) -> Iterator[Mistake]:
         except ValueError as error:
             advice = f"of the rule {rule.id} cannot be used ({error}); write it in RE2's syntax, in single quotes"
             yield Mistake(*document.locate(("signatures", index, "pattern")), advice)
-    for tenant, section in policy.sanitize_policy.items():
-        for index, name in enumerate(section.disabled_rules):
-            where = ("sanitize_policy", tenant, "disabled_rules", index)
-            if name in token_rules:
-                advice = (
-                    "guards the role boundaries, and stays on; to break fewer tokens, name the upstream's tokenizer"
-                )
-                yield Mistake(*document.locate(where), advice)
-            elif name not in known:
-                fix = did_you_mean(name, known) or "the rules are " + ", ".join(sorted(known))
-                yield Mistake(*document.locate(where), f"is not a rule; {fix}")
+    sections: dict[KeyPath, SanitizePolicy] = {
+        **{("sanitize_policy", name): section for name, section in policy.sanitize_policy.items()},
+        **{("plans", name, "sanitize_policy"): plan.sanitize_policy for name, plan in policy.plans.items()},
+    }
+    for path, section in sections.items():
+        for index, advice in faulty_disabled_rules(policy, section):
+            yield Mistake(*document.locate((*path, "disabled_rules", index)), advice)
+
+
+def faulty_disabled_rules(policy: Policy, section: SanitizePolicy) -> Iterator[tuple[int, str]]:
+    """Yields the index of each rule that cannot be disabled, and why."""
+    if not section.disabled_rules:
+        return
+    known = {rule.id for rule in builtin_signatures()} | {rule.id for rule in policy.signatures}
+    for index, name in enumerate(section.disabled_rules):
+        if name in (CONTROL_TOKEN, EVERYDAY_TOKEN):
+            yield (
+                index,
+                "guards the role boundaries, and stays on; to break fewer tokens, name the upstream's tokenizer",
+            )
+        elif name not in known:
+            yield index, "is not a rule; " + (did_you_mean(name, known) or "the rules are " + ", ".join(sorted(known)))
+
+
+def why_no_plan(policy: Policy, name: str | None) -> str | None:
+    if name is None or name in policy.plans:
+        return None
+    return "is not under `plans` in the policy; " + (did_you_mean(name, policy.plans) or "add it there")
+
+
+def _unknown_plans(policy: Policy, document: Document) -> Iterator[Mistake]:
+    for name, tenant in policy.tenants.items():
+        if advice := why_no_plan(policy, tenant.plan):
+            yield Mistake(*document.locate(("tenants", name, "plan")), advice)
 
 
 def _faulty_dedications(policy: Policy, document: Document) -> Iterator[Mistake]:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from functools import cached_property
-from typing import Annotated, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, field_validator, model_validator
 
@@ -38,6 +38,7 @@ Algorithm = Literal["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256
 
 Limit = Annotated[Whole, Field(ge=1, le=10**12)]
 _TEN_YEARS = 3650 * 86_400
+SECTIONS = ("cache_policy", "sanitize_policy", "limit_policy")
 
 
 class Frozen(BaseModel):
@@ -117,6 +118,7 @@ class ApiKey(Frozen):
 
 class TenantPolicy(Frozen):
     keys: Many[ApiKey] = ()
+    plan: Name | None = None
     models: Many[ModelPattern] = ("*",)
     disabled: bool = False
 
@@ -158,8 +160,27 @@ class SanitizePolicy(Frozen):
 class LimitPolicy(Frozen):
     requests_per_minute: Limit | None = None
     tokens_per_minute: Limit | None = None
+    tokens_per_month: Annotated[Whole, Field(ge=1, le=10**14)] | None = None
     max_concurrency: Limit | None = None
     weight: Annotated[float, Field(ge=0.001, le=1000)] = 1
+
+    @property
+    def counts_tokens(self) -> bool:
+        return bool(self.tokens_per_minute or self.tokens_per_month)
+
+
+class Plan(Frozen):
+    models: Many[ModelPattern] = ("*",)
+    cache_policy: CachePolicy = CachePolicy()
+    sanitize_policy: SanitizePolicy = SanitizePolicy()
+    limit_policy: LimitPolicy = LimitPolicy()
+
+
+class TenantSettings(Plan):
+    """All that the files could say of one tenant, but for its keys. The database holds one for each of its tenants."""
+
+    plan: Name | None = None
+    disabled: bool = False
 
 
 class Issuer(Frozen):
@@ -192,6 +213,7 @@ class Policy(Frozen):
 
     version: Annotated[Literal[1], BeforeValidator(lambda value: 1 if value in ("1", "1.0") else value)] = 1
     upstreams: dict[Name, UpstreamPolicy] = {}
+    plans: dict[Name, Plan] = {}
     tenants: dict[TenantName, TenantPolicy] = {}
     jwt: Many[Issuer] = ()
     cache_policy: dict[str, CachePolicy] = {}
@@ -209,17 +231,40 @@ class Policy(Frozen):
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
     def cache_policy_of(self, tenant: str) -> CachePolicy:
-        return _layered(CachePolicy, self.cache_policy, tenant)
+        return self._layered(CachePolicy, "cache_policy", tenant)
 
     def limit_policy_of(self, tenant: str) -> LimitPolicy:
-        return _layered(LimitPolicy, self.limit_policy, tenant)
+        return self._layered(LimitPolicy, "limit_policy", tenant)
 
     def sanitize_policy_of(self, tenant: str) -> SanitizePolicy:
-        return _layered(SanitizePolicy, self.sanitize_policy, tenant)
+        return self._layered(SanitizePolicy, "sanitize_policy", tenant)
 
+    def layers_of(self, section: str, tenant: str) -> dict[str, Any]:
+        """Returns those of `default`, the plan and the tenant's own entry that exist. A later one overrides."""
+        entries, account = getattr(self, section), self.tenants.get(tenant)
+        plan = self.plans.get(account.plan) if account and account.plan else None
+        layers = {
+            "default": entries.get("default"),
+            "plan": plan and getattr(plan, section),
+            "tenant": entries.get(tenant),
+        }
+        return {origin: layer for origin, layer in layers.items() if layer is not None}
 
-def _layered(kind: type[Section], section: dict[str, Section], tenant: str) -> Section:
-    """The tenant's entry over `default`, field by field."""
-    base = section.get("default") or kind()
-    own = section.get(tenant)
-    return base.model_copy(update={name: getattr(own, name) for name in own.model_fields_set}) if own else base
+    def with_only(self, tenant: str, settings: TenantSettings) -> Self:
+        """Returns the policy as it would be if this were the one tenant in its files."""
+        own = {name: getattr(settings, name) for name in settings.model_fields_set & TenantPolicy.model_fields.keys()}
+        changes: dict[str, Any] = {"tenants": {tenant: TenantPolicy(**own)}}
+        for section in SECTIONS:
+            changes[section] = {"default": getattr(self, section).get("default"), tenant: getattr(settings, section)}
+        return self.model_copy(update=changes)
+
+    @property
+    def uses_semantic_cache(self) -> bool:
+        sections = (*self.cache_policy.values(), *(plan.cache_policy for plan in self.plans.values()))
+        return any(section.semantic for section in sections)
+
+    def _layered(self, kind: type[Section], section: str, tenant: str) -> Section:
+        layers = self.layers_of(section, tenant)
+        base: Section = layers.pop("default", None) or kind()
+        changes = {name: getattr(layer, name) for layer in layers.values() for name in layer.model_fields_set}
+        return base.model_copy(update=changes) if changes else base

@@ -75,6 +75,12 @@ def _expiry(value: object) -> datetime:
     raise ValueError("must be a day such as 2027-06-30, or a time such as 2027-06-30T12:00:00Z")
 
 
+def _day(value: object) -> date:
+    with suppress(ValueError):
+        return date.fromisoformat(str(value).strip())
+    raise ValueError("must be a day such as 2027-06-30")
+
+
 def base_url(text: str) -> str:
     advice = "must be a URL such as http://127.0.0.1:8000, with no query or fragment"
     if "@" in text:
@@ -162,6 +168,7 @@ Name = Annotated[str, AfterValidator(_name)]
 TenantName = Annotated[str, AfterValidator(_tenant_name)]
 Digest = Annotated[str, AfterValidator(_digest)]
 Expiry = Annotated[datetime, BeforeValidator(_expiry)]
+Day = Annotated[date, BeforeValidator(_day)]
 BaseUrl = Annotated[str, AfterValidator(base_url)]
 VariableName = Annotated[str, AfterValidator(_variable_name)]
 HostPattern = Annotated[str, AfterValidator(_host_pattern)]

@@ -21,6 +21,7 @@ from kvfence.store.contract import Clock, Store, VectorRecord
 MEMORY_BUDGET = 1024 * 2**20
 IDLE_SECONDS = 900
 CATCH_UP_SECONDS = 0.5
+PURGE_SECONDS = 5
 _INDEX_OVERHEAD = 2048
 _HEAD = struct.Struct(">QI")
 
@@ -30,6 +31,8 @@ class CachedIndex:
     scope: Scope
     feed: str
     generation: bytes
+    erased_at: int
+    """The tenant's last erase that is known to have been complete when the index was begun."""
     index: VectorIndex = field(default_factory=VectorIndex)
     position: int = 0
     used: float = 0
@@ -52,7 +55,7 @@ class IndexCache:
         cached = self.by_feed.get(feed)
         if cached is None or cached.generation != generation or cached.scope.policy != scope.policy:
             self._drop(feed)
-            cached = self.by_feed[feed] = CachedIndex(scope, feed, generation)
+            cached = self.by_feed[feed] = CachedIndex(scope, feed, generation, self._settled_erase(scope))
         cached.used = self._clock()
         if cached.catching_up is None or cached.catching_up.done():
             cached.catching_up = asyncio.create_task(self._catch_up(cached), context=contextvars.Context())
@@ -68,9 +71,15 @@ class IndexCache:
                 generations[namespace] = (await self._store.begin(cached.scope, ())).generation
             self._trim(cached)
             is_empty = not cached.index and bool(cached.catching_up and cached.catching_up.done())
-            if is_empty or cached.generation != generations[namespace] or cached.used < self._clock() - IDLE_SECONDS:
+            is_erased = (cached.generation, cached.erased_at) != (generations[namespace], cached.scope.erasures.latest)
+            if is_empty or is_erased or cached.used < self._clock() - IDLE_SECONDS:
                 self._drop(cached.feed)
         self._fit_budget()
+
+    def _settled_erase(self, scope: Scope) -> int:
+        """An index that is begun while an erase still deletes may take in its vectors, so a sweep drops it."""
+        latest = scope.erasures.latest
+        return latest if latest < (self._clock() - PURGE_SECONDS) * 1000 else 0
 
     def keep_only(self, scopes: dict[str, Scope]) -> None:
         """Drops each index whose tenant is not in `scopes`, or whose policy has changed, since it holds the old TTL."""

@@ -52,7 +52,7 @@ class ModelLoader:
         self._warning: str | None = None
 
     def of(self, policy: Policy, router: Router) -> SemanticModels | None:
-        if not any(section.semantic for section in policy.cache_policy.values()):
+        if not policy.uses_semantic_cache:
             return None
         with semantic_extra():
             return SemanticModels(self._embedder(policy.embedder, router), *self._entailment(policy.embedder))

@@ -103,7 +103,7 @@ class SemanticSearch:
 
     async def _embed(self, lookup: Lookup, text: str, embedder: Embedder, take_slot: TakeSlot) -> Vector | None:
         if isinstance(embedder, RemoteEmbedder):
-            salt = lookup.scope.engine_salt(lookup.generation, self._clock())
+            salt = lookup.engine_salt(self._clock())
             return await embedder.embed(self._pool, take_slot, text, salt)
         return await self._in_thread(lookup, lambda: embedder.embed(text))
 

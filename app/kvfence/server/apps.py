@@ -1,7 +1,7 @@
 """The two FastAPI apps: the public port's and the admin port's."""
 
 import hmac
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cache
 from importlib.metadata import version
 
@@ -12,7 +12,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
-from starlette.routing import Route
+from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvfence.admin.gauges import MetricsRenderer
@@ -24,6 +24,7 @@ from kvfence.auth.identity import unauthenticated
 from kvfence.errors import RequestError
 from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.pipeline.steps import Pipeline
+from kvfence.server.admin_middleware import AdminMiddleware
 from kvfence.server.connection import connection_of
 from kvfence.server.inference import InferenceEndpoint
 from kvfence.server.middleware import OPEN_ROUTES, Drain, RefusalMiddleware, TenantMiddleware
@@ -33,6 +34,7 @@ from kvfence.telemetry.reporter import Reporter
 # This name owns the connections that have shown the admin key, and no tenant can have it.
 _OPERATOR = ""
 _METHODS = ("GET", "POST", "DELETE")
+_ALL_METHODS = ("DELETE", "GET", "HEAD", "PATCH", "POST", "PUT")
 _EXPOSED = (
     *("age", "cache-status", "retry-after", "x-request-id", "x-should-retry", "x-kvfence-dropped"),
     "x-kvfence-findings",
@@ -55,10 +57,12 @@ class _App(FastAPI):
         except HTTPException as error:
             if error.status_code != 405:
                 raise RequestError(404, "not_found", "There is no such route. See /openapi.json.") from None
-            routes = [one for one in self.routes if isinstance(one, Route) and one.path_regex.match(scope["path"])]
-            allow = ", ".join(sorted({method for route in routes for method in route.methods or ()}))
+            allow = ", ".join(method for method in _ALL_METHODS if self._takes({**scope, "method": method}))
             message = f"This route takes {allow}."
             raise RequestError(405, "method_not_allowed", message, headers={"allow": allow}) from None
+
+    def _takes(self, scope: Scope) -> bool:
+        return any(route.matches(scope)[0] is Match.FULL for route in self.routes)
 
 
 def public_app(
@@ -79,9 +83,9 @@ def public_app(
     return app
 
 
-def admin_app(settings: Settings, metrics: MetricsRenderer, api: APIRouter) -> FastAPI:
+def admin_app(settings: Settings, metrics: MetricsRenderer, api: APIRouter, reporter: Reporter) -> FastAPI:
     """Anyone who can reach the port may read the metrics. The rest needs the admin key."""
-    app = _new_app("kvfence admin", [Middleware(RefusalMiddleware)])
+    app = _new_app("kvfence admin", [Middleware(AdminMiddleware, reporter)], _with_admin_key)
 
     @app.get("/metrics", summary="Prometheus metrics", response_class=Response)
     async def scrape() -> Response:
@@ -100,7 +104,7 @@ def admin_app(settings: Settings, metrics: MetricsRenderer, api: APIRouter) -> F
     return app
 
 
-def _new_app(title: str, middleware: list[Middleware], complete: Callable[[Json], Json] = dict) -> FastAPI:
+def _new_app(title: str, middleware: list[Middleware], complete: Callable[[Json], Json]) -> FastAPI:
     app = _App(
         title=title,
         version=version("kvfence"),
@@ -123,11 +127,20 @@ def _new_app(title: str, middleware: list[Middleware], complete: Callable[[Json]
 def _with_inference(spec: Json) -> Json:
     """Adds the inference routes to the OpenAPI document, from the descriptions that check their requests."""
     spec["paths"].update({route: {"post": _operation(api)} for route, api in APIS.items()})
+    return _with_security(spec, OPEN_ROUTES)
+
+
+def _with_admin_key(spec: Json) -> Json:
+    return _with_security(spec, {"/metrics"})
+
+
+def _with_security(spec: Json, open_routes: Container[str]) -> Json:
     spec.setdefault("components", {})["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     for route, methods in spec["paths"].items():
         for operation in methods.values():
             operation["responses"]["default"] = {"description": "An error, whose message names the cause"}
-            if route not in OPEN_ROUTES:
+            operation["responses"].pop("422", None)  # FastAPI lists it, but kvfence's own checks answer 400.
+            if route not in open_routes:
                 operation["security"] = [{"key": []}]
     return spec
 

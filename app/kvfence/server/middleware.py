@@ -26,7 +26,7 @@ from kvfence.telemetry.reporter import Reporter
 
 OPEN_ROUTES = frozenset({"/health", "/healthz", "/readyz", "/openapi.json", "/.well-known/jwks.json"})
 _CONTEXT = "kvfence.context"
-_TENANT_ROUTES = frozenset({*APIS, "/v1/models", "/v1/cache"})
+_TENANT_ROUTES = frozenset({*APIS, "/v1/models", "/v1/cache", "/v1/usage"})
 MAX_HOPS = 32
 
 
@@ -143,6 +143,7 @@ async def _authenticate(snapshot: PolicySnapshot, headers: Mapping[str, str], re
         raise RequestError(404, "not_found", "There is no such route. GET /openapi.json lists them, under /v1.")
     identity = await snapshot.directory.identify(credential_in(headers))
     record.tenant, record.key_id = identity.tenant.id, identity.key_id
+    record.measurements.subject = identity.tenant.subject
     identity.require_active(time.time())
     return identity
 

@@ -1,27 +1,35 @@
-"""The public routes that are not inference: models, the tenant's own cache, and health."""
+"""The public routes that are not inference: models, the tenant's own cache and usage, and health."""
 
+from collections.abc import Callable
 from typing import Any
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 
-from kvfence.admin.api import cache_figures_of
+from kvfence.admin.inputs import documented, query_of
+from kvfence.admin.reports import cache_figures_of
+from kvfence.admin.usage import OwnUsageQuery, UsageReports
 from kvfence.auth.assertions import Signer
-from kvfence.cache.retention import Erase, require_no_parameters
+from kvfence.cache.erasing import EraseQuery, Eraser
 from kvfence.errors import RequestError
 from kvfence.pipeline.context import RequestContext
-from kvfence.server.middleware import Drain, context_of
+from kvfence.server.middleware import context_of
 from kvfence.store.contract import Store
 from kvfence.upstream.catalog import ModelCatalog
 from kvfence.upstream.routing import model_not_found
 
 
-def add_public_routes(
-    app: FastAPI, store: Store, catalog: ModelCatalog, erase: Erase, signer: Signer, drain: Drain
-) -> None:
-    _add_health(app, drain)
+def add_open_routes(app: FastAPI, signer: Signer, require_ready: Callable[[], None]) -> None:
+    _add_health(app, require_ready)
+    app.get("/.well-known/jwks.json", summary="The keys that sign assertions of the tenant")(signer.jwks)
+
+
+def add_tenant_routes(app: FastAPI, store: Store, catalog: ModelCatalog, erase: Eraser, usage: UsageReports) -> None:
     _add_models(app, catalog)
     _add_cache(app, store, erase)
-    app.get("/.well-known/jwks.json", summary="The key that signs assertions of the tenant")(signer.jwks)
+
+    @app.get("/v1/usage", summary="This tenant's rows of the usage ledger", openapi_extra=documented(OwnUsageQuery))
+    async def own_usage(request: Request) -> Response:
+        return await usage.for_tenant(_for_whole_tenant(request).tenant, query_of(request, OwnUsageQuery))
 
 
 def _for_whole_tenant(request: Request) -> RequestContext:
@@ -35,7 +43,7 @@ def _end_user_token() -> RequestError:
     return RequestError(403, "end_user_token", "This route acts on all of the tenant's users. Use an API key.")
 
 
-def _add_health(app: FastAPI, drain: Drain) -> None:
+def _add_health(app: FastAPI, require_ready: Callable[[], None]) -> None:
     @app.head("/health", include_in_schema=False)
     @app.get("/health", summary="As /healthz, for tools that expect vLLM's")
     @app.head("/healthz", include_in_schema=False)
@@ -46,7 +54,7 @@ def _add_health(app: FastAPI, drain: Drain) -> None:
     @app.head("/readyz", include_in_schema=False)
     @app.get("/readyz", summary="It has started, and is not shutting down")
     async def readiness() -> dict[str, str]:
-        drain.require_open()
+        require_ready()
         return {"status": "ok"}
 
 
@@ -66,18 +74,17 @@ def _add_models(app: FastAPI, catalog: ModelCatalog) -> None:
         raise model_not_found()
 
 
-def _add_cache(app: FastAPI, store: Store, erase: Erase) -> None:
+def _add_cache(app: FastAPI, store: Store, erase: Eraser) -> None:
     @app.get("/v1/cache", summary="What this tenant has in the cache, and its quota")
     async def cache_figures(request: Request) -> dict[str, Any]:
         return await cache_figures_of(store, _for_whole_tenant(request).tenant)
 
-    @app.delete("/v1/cache", summary="Erase this tenant's cached answers, and change its salt")
+    @app.delete("/v1/cache", summary="Erase this tenant, a user or a request", openapi_extra=documented(EraseQuery))
     async def erase_cache(request: Request) -> dict[str, Any]:
         context = context_of(request.scope)
         # Any JWT may be an end user's, so only an API key may erase.
         if context.identity.token is not None:
             raise _end_user_token()
-        require_no_parameters(request.url.query, request.headers)
-        receipt = await erase(context.tenant, context.request_id)
+        receipt = await erase(context.tenant, context.request_id, query_of(request, EraseQuery))
         # The replicas' addresses are the operator's to know.
         return {name: value for name, value in receipt.items() if name != "engines"}

@@ -33,6 +33,19 @@ class ReadResult(NamedTuple):
     admission: Admission | None = None
     withheld: int = 0
     """The total size of the values if it exceeded `max_bytes`, in which case every value is None."""
+    last_erase: int = 0
+    """The time of the tenant's last erase that the store knows of, in milliseconds."""
+
+
+class Origin(NamedTuple):
+    """The request that is writing, as an erase would name it."""
+
+    targets: tuple[str, ...]
+    erased_at: int
+    """The last erase of any of them that it knew of when it began. After a later one, it may not write."""
+
+    def is_erased(self, scope: Scope) -> bool:
+        return scope.erasures.last_of(self.targets) > self.erased_at
 
 
 class WriteResult(NamedTuple):
@@ -44,6 +57,9 @@ class WriteResult(NamedTuple):
 class CacheSize:
     entries: int = 0
     bytes: int = 0
+
+    def __add__(self, other: "CacheSize") -> "CacheSize":
+        return CacheSize(self.entries + other.entries, self.bytes + other.bytes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +111,7 @@ class Store(Protocol):
         entries: Mapping[str, bytes],
         vector: VectorRecord | None = None,
         settlement: Settlement | None = None,
+        origin: Origin | None = None,
     ) -> WriteResult:
         """Settles, and writes the entries if `generation` is still current. An unreachable store writes nothing."""
 
@@ -106,6 +123,18 @@ class Store(Protocol):
 
     async def erase(self, scope: Scope) -> CacheSize:
         """Replaces the tenant's generation, and returns how much was deleted. Raises `StoreUnavailableError`."""
+
+    async def mark_erased(self, scope: Scope, target: str) -> None:
+        """Notes an erase in `scope.erasures`, as `begin` then does elsewhere. Raises `StoreUnavailableError`."""
+
+    async def purge(self, scope: Scope, target: str) -> CacheSize:
+        """Deletes the entries that have this target, or none, in their origin. Raises `StoreUnavailableError`."""
+
+    async def restore_erasures(self, scope: Scope) -> CacheSize:
+        """Carries out those of `scope.erasures` that the store has missed or lost. Raises `StoreUnavailableError`."""
+
+    def forget(self, scope: Scope) -> None:
+        """Drops what this process keeps for a tenant that it does not serve, and frees the tenant's share."""
 
     async def replicate(self, scope: Scope) -> tuple[int, int]:
         """Waits briefly for replication. Returns how many replicas have every write so far, and how many should."""

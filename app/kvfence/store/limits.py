@@ -1,7 +1,11 @@
 """Rate-limit requests, decisions and settlements, which are carried by the store's `begin` and `finish` calls."""
 
+import time
+from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Literal, NamedTuple
+
+from kvfence.auth.scope import Scope
 
 WINDOW_SECONDS = 60
 LEASE_SECONDS = 15
@@ -21,6 +25,8 @@ class LimitRequest(NamedTuple):
     """The lock on fetching this answer, which identical requests share. A reservation takes it if it is free."""
     waits_for: str = ""
     """The decision is `WAIT` while the limit request with this id (or any, for `ANYONE`) holds the lease."""
+    month_floor: int = 0
+    """The tokens that the tenant is known to have used this month, whatever the store has counted."""
 
 
 class Decision(StrEnum):
@@ -29,6 +35,7 @@ class Decision(StrEnum):
     WAIT = "wait"
     OVER_REQUESTS = "requests"
     OVER_TOKENS = "tokens"
+    OVER_MONTH = "month"
     OVER_CONCURRENCY = "concurrency"
 
 
@@ -42,6 +49,7 @@ class Admission(NamedTuple):
     holder: str = ""
     local: bool = False
     """Whether this process decided from its local limits because Redis was unreachable."""
+    month_used: int = 0
 
 
 class Settlement(NamedTuple):
@@ -55,3 +63,19 @@ class Settlement(NamedTuple):
     refund_from: int = 0
     """The second in which the request was counted, if it is to be refunded, and otherwise 0."""
     local: bool = False
+    used: int = 0
+    """The tokens to add to the month's count."""
+
+
+def month_of(now: float) -> str:
+    return time.strftime("%Y-%m", time.gmtime(now))
+
+
+def next_month(now: float) -> datetime:
+    today = datetime.fromtimestamp(now, UTC)
+    return datetime(today.year + today.month // 12, today.month % 12 + 1, 1, tzinfo=UTC)
+
+
+def month_floor(scope: Scope, request: LimitRequest, month: str) -> int:
+    """The ledger outlasts the store, so its total makes up for a count that was lost."""
+    return max(request.month_floor, scope.tenant.ledger_tokens(month))

@@ -3,7 +3,17 @@
 from collections import Counter, defaultdict
 
 from kvfence.auth.scope import Scope
-from kvfence.store.limits import ANYONE, LEASE_SECONDS, WINDOW_SECONDS, Admission, Decision, LimitRequest, Settlement
+from kvfence.store.limits import (
+    ANYONE,
+    LEASE_SECONDS,
+    WINDOW_SECONDS,
+    Admission,
+    Decision,
+    LimitRequest,
+    Settlement,
+    month_floor,
+    month_of,
+)
 
 
 class _SlidingWindow:
@@ -39,6 +49,7 @@ class _TenantCounters:
         self.requests, self.tokens = _SlidingWindow(), _SlidingWindow()
         self.slots: dict[str, float] = {}
         self.leases: dict[str, tuple[str, float]] = {}
+        self.month, self.month_used = "", 0
 
     def holder_of(self, lease: str, now: float) -> str:
         holder, due = self.leases.get(lease, ("", 0))
@@ -57,6 +68,8 @@ class LocalLimits:
     def admit(self, scope: Scope, request: LimitRequest, missed: bool, now: float, local: bool = False) -> Admission:
         counters, limits, second = self._counters_of(scope, now), scope.limits, int(now)
         holder = counters.holder_of(request.lease, now)
+        if limits.tokens_per_month:
+            counters.month_used = max(counters.month_used, month_floor(scope, request, counters.month))
         decision, retry = self._decide(counters, scope, request, missed, holder, now)
         if request.counts and limits.requests_per_minute and not retry:
             counters.requests.add(second, 1)
@@ -69,7 +82,19 @@ class LocalLimits:
                 counters.leases[request.lease] = request.id, now + LEASE_SECONDS
         requests = counters.requests.used if limits.requests_per_minute else 0
         tokens = counters.tokens.used if limits.tokens_per_minute else 0
-        return Admission(decision, second, requests, tokens, retry, holder if decision is Decision.WAIT else "", local)
+        holder, month_used = (
+            holder if decision is Decision.WAIT else "",
+            counters.month_used if limits.tokens_per_month else 0,
+        )
+        return Admission(decision, second, requests, tokens, retry, holder, local, month_used)
+
+    def learn_month(self, scope: Scope, used: int, now: float) -> None:
+        """Keeps up with Redis's count, so that an outage does not start the month afresh."""
+        counters = self._counters_of(scope, now)
+        counters.month_used = max(counters.month_used, used)
+
+    def forget(self, scope: Scope) -> None:
+        self._by_tenant.pop(scope.namespace, None)
 
     def renew(self, scope: Scope, request: LimitRequest, now: float) -> None:
         counters = self._counters_of(scope, now)
@@ -87,11 +112,15 @@ class LocalLimits:
             counters.requests.add(settlement.refund_from, -1)
         if settlement.tokens and scope.limits.tokens_per_minute:
             counters.tokens.add(int(now) if settlement.tokens > 0 else settlement.reserved_at, settlement.tokens)
+        if scope.limits.tokens_per_month:
+            counters.month_used += settlement.used
 
     def _counters_of(self, scope: Scope, now: float) -> _TenantCounters:
         counters = self._by_tenant[scope.namespace]
         counters.requests.advance(int(now))
         counters.tokens.advance(int(now))
+        if scope.limits.tokens_per_month and counters.month != (month := month_of(now)):
+            counters.month, counters.month_used = month, 0
         return counters
 
     @staticmethod
@@ -107,6 +136,8 @@ class LocalLimits:
             return Decision.COUNTED, 0
         if holder and request.waits_for in (ANYONE, holder):
             return Decision.WAIT, 0
+        if limits.tokens_per_month and counters.month_used >= limits.tokens_per_month:
+            return Decision.OVER_MONTH, 1
         if tokens and counters.tokens.used + request.tokens > tokens:
             return Decision.OVER_TOKENS, counters.tokens.seconds_until(tokens - request.tokens)
         if slots and counters.is_full(slots, now):

@@ -1,4 +1,4 @@
-"""The in-process store. No call awaits anything, so each is atomic."""
+"""The in-process store. Only a purge awaits anything, so every other call is atomic."""
 
 import asyncio
 import contextvars
@@ -6,7 +6,7 @@ import itertools
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -19,6 +19,7 @@ from kvfence.store.contract import (
     CacheSize,
     Clock,
     FeedPage,
+    Origin,
     ReadResult,
     StoreHealth,
     VectorRecord,
@@ -46,6 +47,7 @@ class _StoredEntry:
     hits: int = 0
     vector: VectorRecord | None = None
     position: int = 0
+    targets: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:
@@ -95,6 +97,13 @@ class _Partition:
     def expire(self, now: int) -> None:
         while self.entries and self.next_due_ms <= now:
             self._drop(self._by_due[0][1])
+
+    def drop_if(self, ids: Sequence[str], is_erased: Callable[[_StoredEntry], bool]) -> CacheSize:
+        before = self.size
+        for entry_id in ids:
+            if (entry := self.entries.get(entry_id)) and is_erased(entry):
+                self._drop(entry_id)
+        return CacheSize(before.entries - len(self.entries), before.bytes - self._bytes)
 
     def get(self, entry_id: str) -> bytes | None:
         entry = self.entries.get(entry_id)
@@ -166,6 +175,7 @@ class MemoryStore:
         self._clock = clock
         self._generations: defaultdict[str, bytes] = defaultdict(new_generation)
         self._counts: dict[str, tuple[float, Counter[str]]] = {}
+        self._purged_at: dict[str, int] = {}
         self._local_limits = LocalLimits()
         self._positions = itertools.count(1)
         self._partitions: dict[str, _Partition] = {}
@@ -199,18 +209,20 @@ class MemoryStore:
         entries: Mapping[str, bytes],
         vector: VectorRecord | None = None,
         settlement: Settlement | None = None,
+        origin: Origin | None = None,
     ) -> WriteResult:
         now = now_ms(self._clock)
         if settlement:
             self._local_limits.settle(scope, settlement, self._clock())
         with self._partition(scope) as partition:
             stored, evicted = 0, partition.apply_policy(scope.policy, now)
-            if generation == self._generations[scope.namespace]:
+            if generation == self._generations[scope.namespace] and not (origin and origin.is_erased(scope)):
                 self._enrol(scope)
                 max_cost = self._quotas.share_of(self._capacity).allowance(partition.cost, self._used + partition.cost)
                 for entry_id, value in entries.items():
                     if partition.admits(value, vector, max_cost):
                         evicted += partition.put(entry_id, value, now, vector, next(self._positions), max_cost)
+                        partition.entries[entry_id].targets = origin.targets if origin else ()
                         stored += 1
             return WriteResult(stored, evicted)
 
@@ -235,6 +247,38 @@ class MemoryStore:
         self._used -= partition.cost
         partition.expire(now_ms(self._clock))
         return partition.size
+
+    async def mark_erased(self, scope: Scope, target: str) -> None:
+        scope.erasures.note_new(target, now_ms(self._clock))
+
+    async def purge(self, scope: Scope, target: str) -> CacheSize:
+        return await self._drop_erased(scope, target)
+
+    async def restore_erasures(self, scope: Scope) -> CacheSize:
+        if self._purged_at.get(scope.namespace, 0) == scope.erasures.latest:
+            return CacheSize()
+        return await self._drop_erased(scope, None)
+
+    async def _drop_erased(self, scope: Scope, target: str | None) -> CacheSize:
+        def is_erased(entry: _StoredEntry) -> bool:
+            is_named = not entry.targets or target in entry.targets
+            return is_named or entry.written_ms < scope.erasures.last_of(entry.targets)
+
+        self._purged_at[scope.namespace] = scope.erasures.latest
+        with self._partition(scope) as partition:
+            partition.expire(now_ms(self._clock))
+            ids, dropped = list(partition.entries), CacheSize()
+        for start in range(0, len(ids), _PAGE):
+            with self._partition(scope) as partition:
+                dropped += partition.drop_if(ids[start : start + _PAGE], is_erased)
+            await asyncio.sleep(0)
+        return dropped
+
+    def forget(self, scope: Scope) -> None:
+        for by_namespace in (self._generations, self._counts, self._purged_at):
+            by_namespace.pop(scope.namespace, None)
+        self._quotas.remove(scope.namespace)
+        self._local_limits.forget(scope)
 
     async def replicate(self, scope: Scope) -> tuple[int, int]:
         return 0, 0

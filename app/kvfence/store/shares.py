@@ -54,6 +54,11 @@ class Quotas:
         self._tenants_by_cost[cost] += 1
         self._costs[tenant], self._share = cost, None
 
+    def remove(self, tenant: str) -> None:
+        if (cost := self._costs.pop(tenant, None)) is not None:
+            self._tenants_by_cost[cost] -= 1
+            self._share = None
+
     def share_of(self, capacity: int) -> Share:
         if self._share is None or self._share.capacity != capacity:
             self._share = self._divide(capacity)

@@ -12,6 +12,7 @@ from pathlib import Path
 import orjson
 
 from kvfence.sanitize.sanitizer import Finding
+from kvfence.telemetry.chain import AuditChain
 from kvfence.telemetry.logs import Log
 from kvfence.telemetry.sink import LineSink
 
@@ -34,6 +35,10 @@ class Measurements:
     evicted: int = 0
     met_broken_seal: bool = False
     traceparent: str = ""
+    subject: str = ""
+    """The tenant's name and incarnation."""
+    ended: datetime = datetime.min
+    """The record's `time`, once it has been written."""
 
 
 @dataclass
@@ -60,32 +65,36 @@ class AuditRecord:
     completion_tokens: int | None = None
     cached_tokens: int | None = None
     estimated: bool = False
+    ttl_seconds: int | None = None
+    scope: str | None = None
     policy: str | None = None
     measurements: Measurements = field(default_factory=Measurements)
 
 
 class AuditLog:
-    def __init__(self, path: Path | None, log: Log) -> None:
-        self._sink = LineSink(path, log)
+    def __init__(self, path: Path | None, log: Log, signing_seeds: Sequence[bytes]) -> None:
         self._replica = f"{socket.gethostname()}:{os.getpid()}"
+        self._sink = LineSink(path, log, AuditChain(signing_seeds, self._event_line))
 
     @property
     def dropped(self) -> int:
         return self._sink.dropped
 
     def request(self, record: AuditRecord) -> None:
-        line = {**self._head("request"), **vars(record), "findings": record.findings[:MAX_FINDINGS]}
+        record.measurements.ended = now = datetime.now(UTC)
+        line = {**self._head("request", now), **vars(record), "findings": record.findings[:MAX_FINDINGS]}
         line["duration_ms"] = round((time.perf_counter() - line.pop("measurements").started) * 1000, 2)
-        self._write(line)
+        self._sink.write(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_UTC_Z))
 
     def event(self, name: str, /, **fields: object) -> None:
-        self._write(self._head(name) | fields)
+        """Any thread may call this."""
+        self._sink.write(self._event_line(name, **fields) + b"\n")
 
-    def _head(self, event: str) -> dict[str, object]:
-        return {"event": event, "v": FORMAT_VERSION, "time": datetime.now(UTC), "replica": self._replica}
+    def _event_line(self, name: str, /, **fields: object) -> bytes:
+        return orjson.dumps(self._head(name, datetime.now(UTC)) | fields, option=orjson.OPT_UTC_Z)
 
-    def _write(self, line: dict[str, object]) -> None:
-        self._sink.write(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_UTC_Z))
+    def _head(self, event: str, now: datetime) -> dict[str, object]:
+        return {"event": event, "v": FORMAT_VERSION, "time": now, "replica": self._replica}
 
     def close(self) -> None:
         self._sink.close()

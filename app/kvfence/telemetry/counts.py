@@ -11,13 +11,13 @@ _OUTCOMES = {"hit": "hits", "miss": "misses", "request": "misses", "bypass": "by
 class TenantCounts:
     def __init__(self) -> None:
         self.pending: defaultdict[str, defaultdict[str, int]] = defaultdict(lambda: defaultdict(int))
-        """The tenant that has waited longest comes first."""
+        """By subject. The tenant that has waited longest comes first."""
 
     def add(self, record: AuditRecord) -> None:
         refused = 400 <= record.status < CLIENT_LEFT
         if record.tenant is None or not (record.model or refused):
             return
-        counts = self.pending[record.tenant]
+        counts = self.pending[record.measurements.subject]
         counts["requests"] += 1
         if refused:
             counts["refusals"] += 1

@@ -1,9 +1,11 @@
 """A single entry point to the audit log, metrics, counts, traces and alerts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from kvfence.policy.live import Rejection
+from kvfence.policy.models import Policy
+from kvfence.policy.withdrawal import tombstone_of
 from kvfence.sanitize.boundaries import EVERYDAY_TOKEN
 from kvfence.telemetry.alerts import Alert, Alerts
 from kvfence.telemetry.audit import AuditLog, AuditRecord
@@ -14,9 +16,12 @@ from kvfence.telemetry.traces import Traces
 
 
 class Reporter:
-    def __init__(self, log: Log, audit_log: Path | None, webhook_url: Callable[[], str | None]) -> None:
+    def __init__(
+        self, log: Log, audit_log: Path | None, webhook_url: Callable[[], str | None], signing_seeds: Sequence[bytes]
+    ) -> None:
         self.log = log
-        self.audit = AuditLog(audit_log, log)
+        self.audit = AuditLog(audit_log, log, signing_seeds)
+        self.count_usage: Callable[[AuditRecord], None] | None = None
         self.metrics = Metrics()
         self.counts = TenantCounts()
         self._traces = Traces.if_configured(log)
@@ -24,6 +29,8 @@ class Reporter:
 
     def request(self, record: AuditRecord) -> None:
         self.audit.request(record)
+        if self.count_usage:
+            self.count_usage(record)
         self.metrics.observe(record)
         self.counts.add(record)
         if self._traces:
@@ -43,6 +50,25 @@ class Reporter:
         self.audit.event("policy_rejected", policy=fingerprint, **rejection._asdict())
         self.alerts.add(Alert.STALE_POLICY, fingerprint)
 
+    def keys_changed(self, before: Policy, after: Policy) -> None:
+        """Audits the keys that an edit of the files has added or taken away."""
+        old, new = (
+            {(name, key.digest): key for name, tenant in policy.tenants.items() for key in tenant.keys}
+            for policy in (before, after)
+        )
+        for place in old.keys() - new.keys():
+            self.audit.event("key_revoked", tenant=place[0], key_id=old[place].id, by="policy")
+        for place in new.keys() - old.keys():
+            if (key := new[place]).digest != tombstone_of(key.digest):
+                self.audit.event("key_issued", tenant=place[0], key_id=key.id, expires=key.expires, by="policy")
+
+    def usage_unsaved(self, rows: Sequence[Mapping[str, object]]) -> None:
+        """The database was away at the shutdown, so the audit log takes the rows."""
+        for row in rows:
+            self.audit.event("usage_unsaved", **row)
+        if rows:
+            self.log.error("usage_unsaved", rows=len(rows), fix="bill them from the audit log's usage_unsaved events")
+
     def _broken_seal(self, record: AuditRecord) -> None:
         self.metrics.broken_seals.inc()
         self.log.error("broken_seal", tenant=record.tenant, request_id=record.request_id)
@@ -51,7 +77,6 @@ class Reporter:
     def canary(self, upstream: str, verdict: str, reason: str, where: Mapping[str, str], was_isolated: bool) -> None:
         """Reports that a canary verdict has changed."""
         fields = {"upstream": upstream, **where, "verdict": verdict, "reason": reason}
-        self.audit.event("canary", **fields)
         {"leaking": self.log.error, "unverified": self.log.warning}.get(verdict, self.log.info)("canary", **fields)
         if verdict == "leaking" or was_isolated:
             self.alerts.add(

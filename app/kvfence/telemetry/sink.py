@@ -1,26 +1,30 @@
 """Writes lines from a thread of its own, so that a slow disk or a full pipe never holds up a request."""
 
+import fcntl
 import os
 import stat
 import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from structlog.typing import FilteringBoundLogger
 
 from kvfence.errors import ConfigError
+from kvfence.telemetry.chain import AuditChain
 
 MAX_BACKLOG_BYTES = 16 * 2**20
 _GATHER_SECONDS = 0.02
+_IDLE_SECONDS = 1
 _CLOSE_SECONDS = 5
 # Up to this size, a write to a pipe is not interleaved with another worker's.
 _ATOMIC_PIPE_BYTES = 4096
 
 
 class LineWriter:
-    """Owns a descriptor and a bounded queue for it. Lines that do not fit, or cannot be written, are counted."""
+    """Owns a descriptor and a bounded queue for it. It retries a failed write, and counts the lines that do not fit."""
 
     def __init__(
         self, descriptor: int, max_backlog: int, close_seconds: float, on_written: Callable[[], None] = lambda: None
@@ -31,7 +35,8 @@ class LineWriter:
         self._on_written = on_written
         # Lines are copied into one buffer, since each line from orjson keeps the larger allocation it was built in.
         self._queued = bytearray()
-        self._backlog = 0
+        self._unwritten = b""
+        self._backlog = self._taken = 0
         # A signal handler or a finalizer may log while its thread holds the lock.
         self._lock = threading.RLock()
         self._waiting = threading.Event()
@@ -47,7 +52,7 @@ class LineWriter:
                 self._queued += line
                 self._backlog += len(line)
         if not fits:
-            self._lose(1, "it is not being read fast enough")
+            self._lose()
         elif not self._waiting.is_set():
             self._waiting.set()
 
@@ -58,32 +63,39 @@ class LineWriter:
         self._thread.join(self._close_seconds)
 
     def _run(self) -> None:
-        while self._queued or not self._closing.is_set():
-            if not self._closing.is_set():
-                self._waiting.wait()
+        while not self._closing.is_set():
+            self._flush(is_last=False)
+            self._waiting.wait(_IDLE_SECONDS)
             self._closing.wait(_GATHER_SECONDS)
             self._waiting.clear()
-            self._flush()
+        self._flush(is_last=True)
         os.close(self._descriptor)
 
-    def _flush(self) -> None:
-        with self._lock:
-            lines, self._queued = self._queued, bytearray()
-        written, failure = 0, None
+    def _flush(self, is_last: bool) -> None:
+        try:
+            self._write_unwritten()
+            with self._lock:
+                lines, self._queued = self._queued, bytearray()
+            self._taken, self._unwritten = len(lines), self._finished(bytes(lines), is_last)
+            self._write_unwritten()
+        except OSError as error:
+            self._on_failure(error.strerror or type(error).__name__)
+
+    def _write_unwritten(self) -> None:
+        lines, written = self._unwritten, 0
+        if not lines:
+            return
         try:
             self._prepare()
             is_file = stat.S_ISREG(os.fstat(self._descriptor).st_mode)
             while written < len(lines):
                 end = len(lines) if is_file else _end_of_batch(lines, written)
                 written += self._write_some(memoryview(lines)[written:end])
-        except OSError as error:
-            failure = error.strerror or type(error).__name__
+        finally:
+            self._unwritten = lines[written:]
         with self._lock:
-            self._backlog -= len(lines)
-        if failure:
-            self._lose(lines.count(b"\n", written), failure)
-        else:
-            self._on_written()
+            self._backlog -= self._taken
+        self._on_written()
 
     def _write_some(self, data: memoryview) -> int:
         try:
@@ -96,18 +108,26 @@ class LineWriter:
     def _prepare(self) -> None:
         """Runs in the thread, before each batch."""
 
-    def _lose(self, count: int, reason: str) -> None:
+    def _finished(self, lines: bytes, is_last: bool) -> bytes:
+        """Runs in the thread, at least once in `_IDLE_SECONDS`, and returns what to write for the queued lines."""
+        return lines
+
+    def _on_failure(self, reason: str) -> None:
+        """Runs in the thread, after a write has failed."""
+
+    def _lose(self) -> None:
         with self._lock:
-            self.dropped += count
+            self.dropped += 1
 
 
 class LineSink(LineWriter):
-    """Appends audit records to a file, or to stdout, and tells the log when it begins to lose them."""
+    """Appends audit records to a file, or to stdout, and tells the log when it cannot."""
 
-    def __init__(self, path: Path | None, log: FilteringBoundLogger) -> None:
+    def __init__(self, path: Path | None, log: FilteringBoundLogger, chain: AuditChain | None = None) -> None:
         self._path = path
         self._log = log
-        self._failing = False
+        self._chain = chain
+        self._is_losing = self._is_failing = False
         try:
             descriptor = self._open()
         except OSError as error:
@@ -118,7 +138,11 @@ class LineSink(LineWriter):
     def _open(self) -> int:
         if self._path is None:
             return os.dup(sys.stdout.fileno())
-        return os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o640)
+        descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o640)
+        # By this lock, `kvfence audit verify` tells a log that is still being written from one that was cut short.
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return descriptor
 
     def _prepare(self) -> None:
         """Opens the file again if it has been rotated."""
@@ -126,16 +150,24 @@ class LineSink(LineWriter):
             old, self._descriptor = self._descriptor, self._open()
             os.close(old)
 
+    def _finished(self, lines: bytes, is_last: bool) -> bytes:
+        return self._chain.extend(lines, self.dropped, is_last) if self._chain else lines
+
     def _recover(self) -> None:
-        self._failing = False
+        self._is_losing = self._is_failing = False
 
-    def _lose(self, count: int, reason: str) -> None:
-        super()._lose(count, reason)
-        if not self._failing:
-            self._failing = True
-            self._log.error("audit_records_lost", reason=reason, lost_so_far=self.dropped)
+    def _on_failure(self, reason: str) -> None:
+        if not self._is_failing:
+            self._is_failing = True
+            self._log.error("audit_write_failed", reason=reason)
+
+    def _lose(self) -> None:
+        super()._lose()
+        if not self._is_losing:
+            self._is_losing = True
+            self._log.error("audit_records_lost", reason="they cannot be written fast enough", lost_so_far=self.dropped)
 
 
-def _end_of_batch(lines: bytearray, start: int) -> int:
+def _end_of_batch(lines: bytes, start: int) -> int:
     """A batch is as many whole lines as a pipe takes at once, or one line that is longer."""
     return lines.rfind(b"\n", start, start + _ATOMIC_PIPE_BYTES) + 1 or lines.find(b"\n", start) + 1 or len(lines)

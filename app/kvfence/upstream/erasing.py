@@ -32,7 +32,11 @@ class EngineEraser:
         try:
             # The engine does this between two steps, so a tenant may have only one call there at a time.
             async with asyncio.timeout(2 * CALL_SECONDS), self._locks[tenant.id, replica.url]:
-                outcome = await erase_partition(self._client, upstream, replica.url, tenant.partition, replica.pods)
+                # While the secret is being rotated, the tenant has a partition under each.
+                for each in filter(None, (tenant.successor, tenant)):
+                    outcome = await erase_partition(self._client, upstream, replica.url, each.partition, replica.pods)
+                    if not outcome["confirmed"]:
+                        break
         except TimeoutError:
             outcome = {"confirmed": False, "reason": "This tenant's earlier erases were still under way."}
         has_plugin = outcome["confirmed"] or (replica.plugin is not None and replica.plugin.was_active)

@@ -6,7 +6,7 @@ import pytest
 from kvfence.cli.probe.api import APIS, ProbeQuestion
 from kvfence.cli.probe.attachments import random_png, random_schema
 from kvfence.cli.probe.endpoint import Target
-from kvfence.cli.probe.run import Plan, run_probe
+from kvfence.cli.probe.run import ProbePlan, run_probe
 from tests.support.gateway import key_of
 
 CHECKS = frozenset({"prefix_tokens", "exact_response"})
@@ -15,7 +15,7 @@ CHECKS = frozenset({"prefix_tokens", "exact_response"})
 @pytest.mark.parametrize("api", APIS.values(), ids=APIS)
 async def test_each_api_shows_the_engines_leak_and_the_gateways_fence(gateway, upstream, api):
     async def verdicts(url, *keys):
-        report = await run_probe(Target(url, *keys, api=api), Plan(trials=20, prompt_tokens=100, only=CHECKS))
+        report = await run_probe(Target(url, *keys, api=api), ProbePlan(trials=20, prompt_tokens=100, only=CHECKS))
         return [check.verdict for check in report.checks]
 
     assert await verdicts(upstream.url) == ["leak", "no cache seen"]

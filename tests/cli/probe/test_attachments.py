@@ -14,7 +14,7 @@ from kvfence.cli.probe.attachments import MEDIA, random_png, random_schema
 from kvfence.cli.probe.endpoint import ProbeClock, Target
 from kvfence.cli.probe.page import page
 from kvfence.cli.probe.results import ArmTimings
-from kvfence.cli.probe.run import Plan, run_probe
+from kvfence.cli.probe.run import ProbePlan, run_probe
 from kvfence.cli.probe.timing import judge_timings
 from kvfence.server.listener import listening
 from tests.support.gateway import ANY_PORT
@@ -42,7 +42,7 @@ class Site:
             await self.engines[self.shared or key](scope, receive, send)
 
     async def probe(self, api="chat", only=BOTH):
-        plan, steps = Plan(1, 100, only=only), []
+        plan, steps = ProbePlan(1, 100, only=only), []
         async with listening(self, ANY_PORT) as url:
             target = Target(url, "key-a", "key-b", "simulated", APIS[api])
             report = await run_probe(target, plan, steps.append, ProbeClock(lambda: self.now, self.sleep))
@@ -105,7 +105,7 @@ async def test_the_timing_checks_of_a_run_share_the_level(monkeypatch):
 
 @pytest.mark.parametrize(("asked", "made"), [(1, 24), (30, 30), (2000, 40)])
 def test_trials_are_capped_and_can_reach_a_leak(asked, made):
-    plan = Plan(asked, 100)
+    plan = ProbePlan(asked, 100)
     assert plan.stages["media_timing"].requests == plan.stages["grammar_timing"].requests == 6 * made
     assert 0.5**made < plan.leak_p == 1e-6 / 3
 

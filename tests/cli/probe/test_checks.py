@@ -1,7 +1,7 @@
 import pytest
 
 from kvfence.cli.probe.endpoint import Target
-from kvfence.cli.probe.run import Plan, run_probe
+from kvfence.cli.probe.run import ProbePlan, run_probe
 from kvfence.server.listener import listening
 from tests.cli.probe.rival import Rival, by_opening, exact, semantic
 from tests.support.gateway import ANY_PORT, key_of
@@ -16,7 +16,7 @@ def verdicts(report, *names):
 
 
 async def probe(rival, trials=1, flood=0):
-    plan = Plan(trials, 100, flood)
+    plan = ProbePlan(trials, 100, flood)
     async with listening(rival, ANY_PORT) as url:
         report = await run_probe(Target(url, "key-a", "key-b"), plan, clock=rival.clock)
     assert report.requests <= plan.requests
@@ -83,7 +83,7 @@ async def test_a_429_is_waited_out_and_not_timed():
 
 async def test_kvfence_passes_with_its_controls(start):
     gateway = await start(cache={"max_entries": 10})
-    plan = Plan(10, 100, flood=20, only=frozenset({"prefix_tokens", *RESPONSE_CHECKS}))
+    plan = ProbePlan(10, 100, flood=20, only=frozenset({"prefix_tokens", *RESPONSE_CHECKS}))
     report = await run_probe(Target(gateway.url, key_of("a"), key_of("b"), "m"), plan)
     assert verdicts(report, "prefix_tokens", "exact_response", "planted_answer") == [ISOLATED] * 3
     # The wait that rules out expiry is real here, and short.

@@ -4,13 +4,13 @@ import pytest
 
 from kvfence.cli.demo.engine import SimulatedEngine
 from kvfence.cli.probe.endpoint import Target
-from kvfence.cli.probe.run import Plan, run_probe
+from kvfence.cli.probe.run import ProbePlan, run_probe
 from kvfence_vllm.label import label_of
 from tests.support.gateway import key_of
 
 
 async def check(gateway, flood=200):
-    plan = Plan(trials=1, prompt_tokens=200, only=frozenset({"prefix_eviction"}), prefix_flood=flood)
+    plan = ProbePlan(trials=1, prompt_tokens=200, only=frozenset({"prefix_eviction"}), prefix_flood=flood)
     advanced = []
     report = await run_probe(Target(gateway.url, key_of("a"), key_of("b")), plan, advanced.append)
     assert (sum(advanced), min(advanced) >= 0) == (plan.requests, True)

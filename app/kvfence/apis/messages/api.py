@@ -32,9 +32,8 @@ class _AnthropicApi(Api):
     unkeyed = frozenset({"stream", "metadata"})
     headers = MappingProxyType({"anthropic-version": "2023-06-01", "anthropic-beta": ""})
 
-    def end_user(self, body: Json) -> str | None:
-        user: str | None = body.get("metadata", {}).get("user_id")
-        return user
+    def end_users(self, body: Json) -> list[str]:
+        return [name] if (name := body.get("metadata", {}).get("user_id")) else []
 
     def pin(self, body: Json, system_prompt: str) -> None:
         if body.get("system"):

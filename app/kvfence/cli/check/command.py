@@ -6,7 +6,7 @@ _STYLES = {"ok": "green", "warning": "yellow", "fault": "bold red"}
 
 
 def check(policy: PolicyFlag = None) -> None:
-    """Check the settings, the policy, Redis and each upstream's isolation. Exits with 1 on a fault."""
+    """Check the settings, the policy, the stores and each upstream's isolation. Exits with 1 on a fault."""
     import asyncio
 
     from rich import box
@@ -14,9 +14,9 @@ def check(policy: PolicyFlag = None) -> None:
     from rich.table import Column, Table
     from rich.text import Text
 
-    from kvfence.cli.admin_client import wide_console
     from kvfence.cli.check.result import CheckResult
     from kvfence.cli.check.run import results
+    from kvfence.cli.tables import wide_console
 
     async def collect() -> list[CheckResult]:
         return [result async for result in results(policy)]

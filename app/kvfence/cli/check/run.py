@@ -33,6 +33,10 @@ async def results(policy_path: Path | None) -> AsyncIterator[CheckResult]:
     quotas = map(policy.cache_policy_of, policy.tenants)
     for result in await check_redis(settings.redis_url, quotas, settings.store_memory):
         yield result
+    if settings.database_url:
+        from kvfence.cli.check.database import check_database
+
+        yield check_database(settings.database_url, policy)
     for result in await check_upstreams(snapshot):
         yield result
 

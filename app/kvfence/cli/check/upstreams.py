@@ -52,7 +52,7 @@ async def _upstream(client: UpstreamClient, snapshot: PolicySnapshot, upstream: 
 
 
 async def _plugin(client: UpstreamClient, snapshot: PolicySnapshot, upstream: Upstream, url: str) -> list[CheckResult]:
-    subject, tenants = f"{upstream.name} {url}\nKV cache", snapshot.directory.tenants.values()
+    subject, tenants = f"{upstream.name} {url}\nKV cache", snapshot.directory.in_use()
     try:
         partitioned = partitioned_on(upstream, await model_names_at(client, upstream, url), snapshot.router, tenants)
     except UpstreamError:

@@ -52,7 +52,8 @@ async def demo_gateway(upstream: str | None, engine: str, port: int, *, probe: b
 
         policy = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvfence-demo-")), "policy.yaml")
         _write_policy(policy, engine_url, engine, {"tenant_a": key_a, "tenant_b": key_b})
-        settings = _DemoSettings(policy=policy, listen=Address(_LOOPBACK, port))
+        database = f"sqlite:///{policy.with_name('kvfence.db')}"
+        settings = _DemoSettings(policy=policy, listen=Address(_LOOPBACK, port), database_url=database)
         if probe:
             await _open_with_probe(settings, Target(engine_url, model=model), key_a, key_b)
         app = await stack.enter_async_context(gateway_app(settings))

@@ -5,11 +5,11 @@ import shlex
 
 from kvfence.cli.probe import prefix, responses, terminal
 from kvfence.cli.probe.endpoint import ProbeError, Target
-from kvfence.cli.probe.run import Plan
+from kvfence.cli.probe.run import ProbePlan
 
 # With 30 trials a leak still reaches p < 1e-6 when two of them go the wrong way.
 # The demo's engine spends no time on images or grammars, so their checks would show nothing.
-_PLAN = Plan(trials=30, prompt_tokens=400, only=frozenset({*prefix.NAMES, *responses.MAX_REQUESTS}))
+_PLAN = ProbePlan(trials=30, prompt_tokens=400, only=frozenset({*prefix.NAMES, *responses.MAX_REQUESTS}))
 _TOUR = """\
 kvfence is listening on {url}
 {engine}

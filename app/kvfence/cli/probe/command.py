@@ -53,12 +53,12 @@ def probe(
     from kvfence.cli.probe.api import APIS
     from kvfence.cli.probe.endpoint import Target
     from kvfence.cli.probe.page import page
-    from kvfence.cli.probe.run import Plan
+    from kvfence.cli.probe.run import ProbePlan
 
     chosen = frozenset(only or ())
     floods_responses = CheckName.EVICTION in chosen or evict
     floods_prefixes = CheckName.PREFIX_EVICTION in chosen or (evict and not chosen)
-    plan = Plan(trials, prompt_tokens, flood * floods_responses, chosen, flood * floods_prefixes)
+    plan = ProbePlan(trials, prompt_tokens, flood * floods_responses, chosen, flood * floods_prefixes)
     try:
         for path in filter(None, (json_file, html_file)):
             _require_writable(path)

@@ -30,7 +30,7 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ProbePlan:
     trials: int
     prompt_tokens: int
     flood: int = 0
@@ -80,7 +80,10 @@ class Plan:
 
 
 async def run_probe(
-    target: Target, plan: Plan, advance: Callable[[int], None] = lambda requests: None, clock: ProbeClock | None = None
+    target: Target,
+    plan: ProbePlan,
+    advance: Callable[[int], None] = lambda requests: None,
+    clock: ProbeClock | None = None,
 ) -> ProbeReport:
     """Raises `ProbeError` if the endpoint cannot be probed.
 
@@ -98,7 +101,7 @@ async def run_probe(
 
 
 class _Run:
-    def __init__(self, endpoint: Endpoint, plan: Plan) -> None:
+    def __init__(self, endpoint: Endpoint, plan: ProbePlan) -> None:
         self._endpoint = endpoint
         self._plan = plan
         self._draws = random.Random()

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from kvfence.cli.probe.endpoint import Target
 from kvfence.cli.probe.results import ProbeReport, ProbeVerdict
-from kvfence.cli.probe.run import Plan, run_probe
+from kvfence.cli.probe.run import ProbePlan, run_probe
 
 _STYLES = {
     ProbeVerdict.ISOLATED: "green",
@@ -20,11 +20,11 @@ _STYLES = {
 _PROGRESS_LINES = 4
 
 
-def cost_of(plan: Plan) -> str:
+def cost_of(plan: ProbePlan) -> str:
     return f"up to {plan.requests:,} requests and about {plan.tokens:,} tokens"
 
 
-async def run_with_progress(target: Target, plan: Plan, label: str, *, log_lines: bool = False) -> ProbeReport:
+async def run_with_progress(target: Target, plan: ProbePlan, label: str, *, log_lines: bool = False) -> ProbeReport:
     """Runs the probe with a progress bar on a terminal. Elsewhere, `log_lines` prints a few progress lines."""
     console = Console(stderr=True, highlight=False)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())

@@ -1,8 +1,9 @@
 """Script calls, and the queue that sends them round-robin by tenant."""
 
 import asyncio
+import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from kvfence.store.redis.scripts import Script
@@ -18,6 +19,7 @@ ARGUMENT_BYTES = 4 * 2**10
 """Each argument counts as at least this many bytes, which take Redis about as long to handle as one id."""
 IDS_PER_CALL = 128
 BYTES_PER_CALL = 2**20
+UPKEEP_SECONDS = 60
 
 Argument = bytes | str | int
 
@@ -83,3 +85,10 @@ def batch_length(sizes: Iterable[int]) -> int:
             break
         count += 1
     return count
+
+
+def until_deadline(seconds: float) -> Iterator[None]:
+    """Yields until a deadline, which every loop over stored data needs because other writers can keep adding work."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        yield

@@ -36,6 +36,10 @@ class ShardCapacities:
         cost = self._costs[key] = cost_of_quota(policy)
         self._quotas[self._address_of(key)].set(key, cost)
 
+    def forget(self, key: str) -> None:
+        self._quotas[self._address_of(key)].remove(key)
+        self._costs.pop(key, None)
+
     def maxmemory(self, key: str) -> int:
         return self._maxmemory.get(self._address_of(key), 0)
 

@@ -50,6 +50,9 @@ class GenerationTracker:
     def current(self, scope: Scope) -> bytes:
         return self._of(scope).generation
 
+    def forget(self, scope: Scope) -> None:
+        self._known.pop(scope.namespace, None)
+
     def advance(self, scope: Scope) -> None:
         known = self._of(scope)
         known.generation, known.is_proposal = self._successor(scope, known.generation), False

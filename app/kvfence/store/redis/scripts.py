@@ -9,10 +9,11 @@ from importlib.resources import files
 from typing import Self
 
 from kvfence.auth.scope import Scope
-from kvfence.store.limits import Admission, Decision, LimitRequest, Settlement
+from kvfence.store.contract import Origin
+from kvfence.store.limits import Admission, Decision, LimitRequest, Settlement, month_floor, month_of
 from kvfence.store.shares import Share
 
-SHARED = ("generations", "share", "partition", "limits")
+SHARED = ("generations", "share", "partition", "limits", "erasures")
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,21 +28,28 @@ class Script:
         return cls(source, hashlib.sha1(source, usedforsecurity=False).hexdigest().encode())
 
 
-def limit_request_text(scope: Scope, request: LimitRequest) -> str:
-    limits = scope.limits
+def limit_request_text(scope: Scope, request: LimitRequest, now: float) -> str:
+    limits, monthly = scope.limits, "- 0 0"
+    if limits.tokens_per_month:
+        monthly = f"{month_of(now)} {limits.tokens_per_month} {month_floor(scope, request, month_of(now))}"
     maxima = f"{limits.requests_per_minute or 0} {limits.tokens_per_minute or 0} {limits.max_concurrency or 0}"
     asked = f"{request.id} {request.counts:d} {request.reserve} {request.tokens} {request.lease} {request.waits_for}"
-    return f"{asked} {maxima}"
+    return f"{asked} {maxima} {monthly}"
 
 
 def admission_from(text: bytes) -> Admission:
-    decision, second, requests, tokens, retry, holder = text.decode().split(" ")
-    return Admission(Decision(decision), int(second), int(requests), int(tokens), int(retry), holder)
+    decision, second, requests, tokens, retry, holder, month = text.decode().split(" ")
+    return Admission(Decision(decision), int(second), int(requests), int(tokens), int(retry), holder, False, int(month))
 
 
-def settlement_text(scope: Scope, done: Settlement) -> str:
+def settlement_text(scope: Scope, done: Settlement, now: float) -> str:
     tokens = done.tokens if scope.limits.tokens_per_minute else 0
-    return f"{done.id} {done.lease} {tokens} {done.reserved_at} {done.refund_from}"
+    monthly = f"{month_of(now)} {done.used}" if scope.limits.tokens_per_month else "- 0"
+    return f"{done.id} {done.lease} {tokens} {done.reserved_at} {done.refund_from} {monthly}"
+
+
+def origin_text(scope: Scope, origin: Origin | None) -> str:
+    return f"{origin.erased_at} {','.join(map(scope.tag_of, origin.targets))}" if origin else ""
 
 
 def share_text(maxmemory: int, share: Share) -> str:

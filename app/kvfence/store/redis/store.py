@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -15,6 +15,7 @@ from kvfence.store.contract import (
     CacheSize,
     Clock,
     FeedPage,
+    Origin,
     ReadResult,
     StoreHealth,
     VectorRecord,
@@ -22,18 +23,34 @@ from kvfence.store.contract import (
     now_ms,
     ttl_ms,
 )
-from kvfence.store.limits import Admission, LimitRequest, Settlement
+from kvfence.store.limits import LimitRequest, Settlement
 from kvfence.store.local_limits import LocalLimits
-from kvfence.store.redis.calls import BULK_BYTES, BYTES_PER_CALL, IDS_PER_CALL, Argument, ScriptCall, batch_length
+from kvfence.store.redis.calls import (
+    BULK_BYTES,
+    BYTES_PER_CALL,
+    IDS_PER_CALL,
+    UPKEEP_SECONDS,
+    Argument,
+    ScriptCall,
+    batch_length,
+    until_deadline,
+)
 from kvfence.store.redis.capacity import ShardCapacities
+from kvfence.store.redis.erasing import RedisEraser
 from kvfence.store.redis.generations import GenerationTracker, listen
-from kvfence.store.redis.scripts import Script, admission_from, limit_request_text, settlement_text, share_text
+from kvfence.store.redis.scripts import (
+    Script,
+    admission_from,
+    limit_request_text,
+    origin_text,
+    settlement_text,
+    share_text,
+)
 from kvfence.store.redis.shard_router import ShardRouter
 from kvfence.store.redis.topology import client_for
 from kvfence.telemetry.logs import Log
 
 WRITE_SECONDS = 10
-UPKEEP_SECONDS = 60
 SYNC_SECONDS = 1.0
 TENANTS_PER_SYNC = 256
 SWEEP_SECONDS = 0.5
@@ -56,6 +73,7 @@ class RedisStore:
             Script.load, ("vectors", "renew", "add_counts", "sync")
         )
         self._local = LocalLimits()
+        self._eraser = RedisEraser(self._run, clock)
 
     @property
     def health(self) -> StoreHealth:
@@ -69,18 +87,22 @@ class RedisStore:
     ) -> ReadResult:
         limit = math.inf if max_bytes is None else max_bytes
         try:
-            generation, admission, found = await self._look_up(scope, ids, request, int(min(limit, BULK_BYTES)))
+            read = await self._look_up(scope, ids, request, int(min(limit, BULK_BYTES)))
         except StoreUnavailableError:
             admission = self._local.admit(scope, request, True, self._clock(), local=True) if request else None
             return ReadResult(self._generations.current(scope), [None] * len(ids), False, admission)
-        unsent = [(index, size) for index, size in enumerate(found) if isinstance(size, int)]
+        if read.admission and read.admission.month_used:
+            self._local.learn_month(scope, read.admission.month_used, self._clock())
+        found: Sequence[Any] = read.values
+        if not (unsent := [(index, size) for index, size in enumerate(found) if isinstance(size, int)]):
+            return read
         if (total := sum(size for _, size in unsent)) > limit:
-            return ReadResult(generation, [None] * len(ids), True, admission, total)
+            return read._replace(values=[None] * len(ids), withheld=total)
         try:
-            generation, values = await self._fetch(scope, generation, ids, unsent) if unsent else (generation, found)
+            generation, values = await self._fetch(scope, read.generation, ids, unsent)
         except StoreUnavailableError:
-            return ReadResult(generation, [None] * len(ids), False, admission)
-        return ReadResult(generation, values, True, admission)
+            return read._replace(values=[None] * len(ids), reachable=False)
+        return read._replace(generation=generation, values=values)
 
     async def renew(self, scope: Scope, request: LimitRequest) -> None:
         self._local.renew(scope, request, self._clock())
@@ -94,13 +116,15 @@ class RedisStore:
         entries: Mapping[str, bytes],
         vector: VectorRecord | None = None,
         settlement: Settlement | None = None,
+        origin: Origin | None = None,
     ) -> WriteResult:
-        head = (generation.hex(), vector.feed, vector.value) if vector else (generation.hex(), "", "")
+        entries = {} if origin and origin.is_erased(scope) else entries
+        head = (generation.hex(), origin_text(scope, origin), *((vector.feed, vector.value) if vector else ("", "")))
         if settlement and settlement.local:
             self._local.settle(scope, settlement, self._clock())
             # Redis may have granted the limit request too, with only its reply lost.
-            settlement = Settlement(settlement.id, settlement.lease)
-        settlement_arg = settlement_text(scope, settlement) if settlement else ""
+            settlement = Settlement(settlement.id, settlement.lease, used=settlement.used)
+        settlement_arg = settlement_text(scope, settlement, self._clock()) if settlement else ""
         if len(entries) <= IDS_PER_CALL and sum(map(len, entries.values())) <= BYTES_PER_CALL:
             return await self._write(scope, generation, (*head, settlement_arg), list(entries.items()))
         # A large write can fail or time out, so the settlement is sent in a separate call.
@@ -119,7 +143,7 @@ class RedisStore:
 
     async def tidy(self, scope: Scope) -> CacheSize:
         self._capacities.enrol(key_of(scope), scope.policy)
-        for _ in _until_deadline(UPKEEP_SECONDS):
+        for _ in until_deadline(UPKEEP_SECONDS):
             _, (done, entries, size, maxmemory) = await self._run(self._tidy, scope)
             self._capacities.observe(key_of(scope), maxmemory, is_full=False)
             if done:
@@ -135,6 +159,20 @@ class RedisStore:
             return await self._sweep_retired(scope, UPKEEP_SECONDS)
         finally:
             self._erasing[scope.namespace] -= 1
+
+    async def mark_erased(self, scope: Scope, target: str) -> None:
+        await self._eraser.mark(scope, target)
+
+    async def purge(self, scope: Scope, target: str) -> CacheSize:
+        return await self._eraser.purge(scope, target)
+
+    async def restore_erasures(self, scope: Scope) -> CacheSize:
+        return await self._eraser.restore(scope)
+
+    def forget(self, scope: Scope) -> None:
+        self._generations.forget(scope)
+        self._capacities.forget(key_of(scope))
+        self._local.forget(scope)
 
     async def replicate(self, scope: Scope) -> tuple[int, int]:
         return await self._router.wait_for_replicas(key_of(scope))
@@ -167,9 +205,9 @@ class RedisStore:
 
     async def _sweep_retired(self, scope: Scope, seconds: float) -> CacheSize:
         deleted = CacheSize()
-        for _ in _until_deadline(seconds):
+        for _ in until_deadline(seconds):
             _, (done, entries, size) = await self._run(self._sweep, scope, bypass_breaker=True)
-            deleted = CacheSize(deleted.entries + entries, deleted.bytes + size)
+            deleted += CacheSize(entries, size)
             if done:
                 self._unswept.discard(scope.namespace)
                 return deleted
@@ -177,22 +215,25 @@ class RedisStore:
 
     async def _look_up(
         self, scope: Scope, ids: Sequence[str], request: LimitRequest | None, max_bytes: int
-    ) -> tuple[bytes, Admission | None, list[Any]]:
+    ) -> ReadResult:
         """Finds the values, or only their sizes if they are over `max_bytes` or take more than one batch.
 
         The limit request goes with the last batch of ids, when it is known whether any earlier id missed.
         """
         max_bytes = max_bytes if len(ids) <= IDS_PER_CALL else -1
         found: list[Any] = []
+        tags = self._eraser.tags_to_read(scope)
         for start in range(0, len(ids) or 1, IDS_PER_CALL):
             if request and request.reserve == "on_miss" and None in found:
                 request = request._replace(reserve="always")
-            request_text = limit_request_text(scope, request) if request and start + IDS_PER_CALL >= len(ids) else ""
-            generation, (decision, *batch) = await self._run(
-                self._begin, scope, request_text, max_bytes, *ids[start : start + IDS_PER_CALL]
+            is_last = start + IDS_PER_CALL >= len(ids)
+            request_text = limit_request_text(scope, request, self._clock()) if request and is_last else ""
+            generation, (decision, times, *batch) = await self._run(
+                self._begin, scope, request_text, tags, max_bytes, *ids[start : start + IDS_PER_CALL]
             )
             found += batch
-        return generation, admission_from(decision) if request else None, found
+        admission = admission_from(decision) if request else None
+        return ReadResult(generation, found, True, admission, 0, self._eraser.learn(scope, times))
 
     async def _fetch(
         self, scope: Scope, generation: bytes, ids: Sequence[str], unsent: list[tuple[int, int]]
@@ -203,8 +244,8 @@ class RedisStore:
             length = batch_length(size for _, size in unsent)
             batch, unsent = dict(unsent[:length]), unsent[length:]
             total = sum(batch.values())
-            latest, (_, *found) = await self._run(
-                self._begin, scope, "", total, *(ids[index] for index in batch), receives=total
+            latest, (_, _, *found) = await self._run(
+                self._begin, scope, "", "+", total, *(ids[index] for index in batch), receives=total
             )
             if latest != generation:
                 return latest, [None] * len(ids)
@@ -218,7 +259,7 @@ class RedisStore:
         key, capacities, written = key_of(scope), self._capacities, WriteResult()
         capacities.enrol(key, scope.policy)
         with suppress(StoreUnavailableError):
-            for _ in _until_deadline(WRITE_SECONDS):
+            for _ in until_deadline(WRITE_SECONDS):
                 largest = capacities.largest_value(key)
                 pending = [entry for entry in pending if len(entry[1]) <= largest]
                 batch: Sequence[Sequence[Argument]] = pending[: batch_length(len(value) for _, value in pending)]
@@ -256,10 +297,3 @@ class RedisStore:
 
 def key_of(scope: Scope, name: str = "generation") -> str:
     return f"kvf:1:{{{scope.namespace}}}:{name}"
-
-
-def _until_deadline(seconds: float) -> Iterator[None]:
-    """Yields until a deadline, which every loop over stored data needs because other writers can keep adding work."""
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        yield

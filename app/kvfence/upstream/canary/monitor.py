@@ -29,6 +29,7 @@ MAX_UNLISTED = 16
 
 FIRST_API = APIS["/v1/chat/completions"]
 _UNCHECKED = Verdict(State.UNVERIFIED, "its canary has no verdict yet", is_transient=True)
+_DOWN = Verdict(State.UNVERIFIED, "it did not answer", is_transient=True)
 _REMEDY = "The operator can run `kvfence check`, or give this tenant an upstream of its own with dedicated_to."
 
 
@@ -200,7 +201,7 @@ class CanaryMonitor:
     async def _check(self, target: CanaryTarget) -> float:
         """Returns how soon to check again."""
         target.wanted.clear()
-        outage = None
+        outage, reported = None, target.reported
         try:
             async with self._one_check_at_a_time:
                 invalidations = self._invalidations
@@ -215,6 +216,7 @@ class CanaryMonitor:
                 self.invalidate()
             target.wanted.clear()
         target.is_down = outage is not None
+        self._audit(target, reported, target.verdict or (_DOWN if outage else _UNCHECKED))
         target.attempt.set_result(outage)
         target.attempt = asyncio.Future()
         if outage or verdict is _UNCHECKED:
@@ -231,11 +233,20 @@ class CanaryMonitor:
         if verdict.state is State.LEAKING:
             self.invalidate()
         if not target.is_gone:
-            where = {"url": self._url, "model": target.model, "route": target.api.route, "channel": target.channel}
             # An unverified grammar channel refuses nothing and changes no prompt, so it raises no alert.
             was_isolated = target.reported is State.ISOLATED and target.channel is not Channel.GRAMMAR
-            self._reporter.canary(self._upstream.name, verdict.state, verdict.reason, where, was_isolated)
+            self._reporter.canary(self._upstream.name, verdict.state, verdict.reason, self._where(target), was_isolated)
         target.reported = verdict.state
+
+    def _audit(self, target: CanaryTarget, reported: State | None, verdict: Verdict) -> None:
+        """Records a run, and the verdict that stands after it. A name that the engine lacks is only a client's text."""
+        if not target.is_gone:
+            found = {"verdict": verdict.state, "reason": verdict.reason, "changed": target.reported is not reported}
+            where = {"upstream": self._upstream.name, **self._where(target)}
+            self._reporter.audit.event("canary", **where, **found, interval_seconds=self._interval)
+
+    def _where(self, target: CanaryTarget) -> dict[str, str]:
+        return {"url": self._url, "model": target.model, "route": target.api.route, "channel": target.channel}
 
     @property
     def _interval(self) -> float:

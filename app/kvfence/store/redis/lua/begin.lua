@@ -1,5 +1,6 @@
--- Takes a limit request (or an empty string), the most bytes to send, then ids.
--- Replies with the admission, then for each id nil, or its value, or its value's size if the values are too large.
+-- Takes a limit request (or an empty string), tags with commas between, the most bytes to send, then ids.
+-- Replies with the admission, the times at which the tags were erased, then for each id nil, or its value, or its
+-- value's size if the values are too large.
 -- Only a value that is sent counts as used.
 
 local records = {}
@@ -26,13 +27,13 @@ local function use(id)
 end
 
 open()
-local reply, missed, total = { '' }, #ARGV == OWN + 1, 0
-for i = OWN + 2, #ARGV do
+local reply, missed, total = { '', times_of(ARGV[OWN + 1]) }, #ARGV == OWN + 2, 0
+for i = OWN + 3, #ARGV do
   local size = size_of_entry(ARGV[i])
   reply[i - OWN], missed, total = size or false, missed or not size, total + (size or 0)
 end
-if total <= ARGV[OWN + 1] + 0 then
-  for i = OWN + 2, #ARGV do reply[i - OWN] = use(ARGV[i]) end
+if total <= ARGV[OWN + 2] + 0 then
+  for i = OWN + 3, #ARGV do reply[i - OWN] = use(ARGV[i]) end
 end
 close()
 if ARGV[OWN] ~= '' then reply[1] = admit(ARGV[OWN], missed) end

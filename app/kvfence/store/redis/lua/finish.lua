@@ -1,10 +1,11 @@
--- Takes the generation that the request began in, a feed and a vector record (or two empty strings), a settlement (or
--- an empty string), the tenant's share, then the id and value of each entry.
+-- Takes the generation that the request began in, its origin, a feed and a vector record, a settlement, the tenant's
+-- share, then the id and value of each entry. The origin, feed, record and settlement may be empty strings.
 -- Replies {handled, stored, evicted, maxmemory, full}. It stops at an entry that needs over a batch of evictions,
 -- and handles none if the share is out of date.
 
 local stored = 0
-local feed, vector = ARGV[OWN + 1] ~= '' and ARGV[OWN + 1] or nil, ARGV[OWN + 2]
+local known_erase, tags = ARGV[OWN + 1]:match('^(%d+) (.+)$')
+local feed, vector = ARGV[OWN + 2] ~= '' and ARGV[OWN + 2] or nil, ARGV[OWN + 3]
 
 -- Positions follow the clock, so that they keep rising even after a feed has emptied.
 local function add_to_feed(id)
@@ -24,23 +25,27 @@ local function write(id, value, max_cost)
   if not make_room(1, size, max_cost) then return false end
   call('SET', keys.entry .. id, value, 'PX', ARGV[3])
   count, bytes, tick, stored, due_changed = count + 1, bytes + size, tick + 1, stored + 1, true
-  save_record(id, { size = size, written = now, due = now + ttl, born = tick, used = tick, hits = 0, feed = feed })
+  save_record(id, {
+    size = size, written = now, due = now + ttl, born = tick, used = tick, hits = 0, feed = feed, tags = tags,
+  })
   call('ZADD', keys.due, now + ttl, id)
   if feed then add_to_feed(id) end
   return true
 end
 
 open()
-local handled, given = 0, (#ARGV - OWN - 4) / 2
-local max_cost, maxmemory, full = nil, ARGV[OWN + 4]:match('^%d+') + 0, false
-if given > 0 and ARGV[OWN] == generation then
-  max_cost, maxmemory, full = allowance(ARGV[OWN + 4], cost_of(count, bytes))
-  for i = OWN + 5, #ARGV, 2 do
+local handled, given = 0, (#ARGV - OWN - 5) / 2
+local max_cost, maxmemory, full = nil, ARGV[OWN + 5]:match('^%d+') + 0, false
+if tags and last_erase_of(tags) > known_erase + 0 then
+  handled = given
+elseif given > 0 and ARGV[OWN] == generation then
+  max_cost, maxmemory, full = allowance(ARGV[OWN + 5], cost_of(count, bytes))
+  for i = OWN + 6, #ARGV, 2 do
     if not max_cost or not write(ARGV[i], ARGV[i + 1], max_cost) then break end
     handled = handled + 1
   end
 end
 close()
 -- Settle only with the last entry, so that a waiter that finds the lease gone also finds every entry.
-if ARGV[OWN + 3] ~= '' and (handled == given or ARGV[OWN] ~= generation) then settle(ARGV[OWN + 3]) end
+if ARGV[OWN + 4] ~= '' and (handled == given or ARGV[OWN] ~= generation) then settle(ARGV[OWN + 4]) end
 return { handled, stored, evicted, maxmemory, full and 1 or 0 }

@@ -39,14 +39,16 @@ local function size_of(command, key)
   return 0
 end
 
--- `written` and `due` are times; `born` and `used` are ticks of the tenant's own counter.
+-- `written` and `due` are times; `born` and `used` are ticks of the tenant's own counter. `tags` are those by which
+-- an erase can name the entry.
 -- Returns nil if the record is absent or malformed.
 local function parse_record(text)
-  if not text or #text > 150 then return nil end
-  local size, written, due, born, used, hits, feed = text:match('^(%d+) (%d+) (%d+) (%d+) (%d+) (%d+) ?(%w*)$')
+  if not text or #text > 250 then return nil end
+  local size, written, due, born, used, hits, feed, tags =
+    text:match('^(%d+) (%d+) (%d+) (%d+) (%d+) (%d+) ?(%w*);?([%x,]*)$')
   return size and {
     size = size + 0, written = written + 0, due = due + 0, born = born + 0, used = used + 0, hits = hits + 0,
-    feed = feed ~= '' and feed or nil,
+    feed = feed ~= '' and feed or nil, tags = tags ~= '' and tags or nil,
   }
 end
 

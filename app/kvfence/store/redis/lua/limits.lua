@@ -46,6 +46,16 @@ local function is_full(most)
   return call('ZCARD', slots) >= most
 end
 
+-- A month's count only rises. `floor` is what the gateway knows to have been used, even if Redis has lost it.
+local function month_used(month, floor, amount)
+  local key = root .. 'month:' .. month
+  local text = try('GET', key)
+  local held = type(text) == 'string' and #text < 16 and tonumber(text:match('^%d+$') or '') or 0
+  local used = math.max(held, floor) + amount
+  if used > held then call('SET', key, ('%.0f'):format(used), 'EX', 32 * 86400) end
+  return used
+end
+
 local function holder_of(lease)
   local holder = lease ~= '' and try('GET', root .. 'lease:' .. lease)
   return type(holder) == 'string' and holder or nil
@@ -58,6 +68,7 @@ local function decide(request, missed, requests, tokens)
   if request.reserve == 'never' or (request.reserve == 'on_miss' and not missed) then return 'counted', 0 end
   request.holder = holder_of(request.lease)
   if request.holder and (request.waits_for == '*' or request.waits_for == request.holder) then return 'wait', 0 end
+  if request.monthly > 0 and request.month_used >= request.monthly then return 'month', 1 end
   if tokens and tokens.used + request.tokens > request.tpm then
     return 'tokens', seconds_until(tokens, request.tpm - request.tokens)
   end
@@ -65,13 +76,15 @@ local function decide(request, missed, requests, tokens)
   return 'reserved', 0
 end
 
--- Takes a limit request as one string. Returns "decision second requests_used tokens_used retry_seconds holder".
+-- Takes a limit request as one string.
+-- Returns "decision second requests_used tokens_used retry_seconds holder month_used".
 local function admit(text, missed)
-  local id, counts, reserve, amount, lease, waits_for, rpm, tpm, most =
-    text:match('^(%S+) (%d) (%S+) (%d+) (%S*) (%S*) (%d+) (%d+) (%d+)$')
+  local id, counts, reserve, amount, lease, waits_for, rpm, tpm, most, month, monthly, floor =
+    text:match('^(%S+) (%d) (%S+) (%d+) (%S*) (%S*) (%d+) (%d+) (%d+) (%S+) (%d+) (%d+)$')
   local request = {
     counts = counts == '1', reserve = reserve, tokens = amount + 0, lease = lease, waits_for = waits_for,
-    rpm = rpm + 0, tpm = tpm + 0, slots = most + 0,
+    rpm = rpm + 0, tpm = tpm + 0, slots = most + 0, monthly = monthly + 0,
+    month_used = monthly ~= '0' and month_used(month, floor + 0, 0) or 0,
   }
   local requests, tokens = request.rpm > 0 and window('requests'), request.tpm > 0 and window('tokens')
   local decision, retry = decide(request, missed, requests, tokens)
@@ -85,12 +98,14 @@ local function admit(text, missed)
     if lease ~= '' and not request.holder then call('SET', root .. 'lease:' .. lease, id, 'PX', LEASE) end
   end
   local holder = decision == 'wait' and request.holder:match('^[%w_]+$') or ''
-  return ('%s %d %d %d %d %s'):format(
-    decision, second, requests and requests.used or 0, tokens and tokens.used or 0, retry, holder)
+  return ('%s %d %d %d %d %s %.0f'):format(
+    decision, second, requests and requests.used or 0, tokens and tokens.used or 0, retry, holder, request.month_used)
 end
 
 local function settle(text)
-  local id, lease, amount, reserved_at, refund_from = text:match('^(%S+) (%S*) (%-?%d+) (%d+) (%d+)$')
+  local id, lease, amount, reserved_at, refund_from, month, used =
+    text:match('^(%S+) (%S*) (%-?%d+) (%d+) (%d+) (%S+) (%d+)$')
+  if used ~= '0' then month_used(month, 0, used + 0) end
   try('ZREM', slots, id)
   if holder_of(lease) == id then call('DEL', root .. 'lease:' .. lease) end
   if refund_from ~= '0' then add(window('requests'), refund_from, -1) end

@@ -25,7 +25,8 @@ local function save_record(id, record)
     record.size, record.written, record.due, record.born, record.used, record.hits)
   local rank = eviction == 'fifo' and record.born or record.used
   if eviction == 'lfu' then rank = rank + record.hits * 2 ^ 40 end
-  call('HSET', keys.records, id, record.feed and text .. ' ' .. record.feed or text)
+  if record.feed then text = text .. ' ' .. record.feed end
+  call('HSET', keys.records, id, record.tags and text .. ';' .. record.tags or text)
   call('ZADD', keys.rank, rank, id)
   state_changed = true
 end

@@ -1,0 +1,122 @@
+"""The figures that the admin API reports."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from kvfence.admin.plugins import PluginReports
+from kvfence.auth.roster import split_subject
+from kvfence.auth.scope import Scope
+from kvfence.auth.tenant import Tenant
+from kvfence.errors import StoreUnavailableError
+from kvfence.limits.queue import UpstreamQueues
+from kvfence.pipeline.snapshot import PolicySnapshot
+from kvfence.store.contract import Store
+from kvfence.telemetry.counts import COUNTS, TenantCounts
+from kvfence.upstream.pool import UpstreamPool
+from kvfence.upstream.replicas import Replica
+
+PUBLISH_SECONDS = 1
+MOST_PUBLISHED = 128
+"""Tenants per round. With thousands active, publishing all could cost a store call per request."""
+_BATCH_SIZE = 64
+
+
+class AdminReports:
+    def __init__(
+        self,
+        current: Callable[[], PolicySnapshot],
+        store: Store,
+        counts: TenantCounts,
+        queues: UpstreamQueues,
+        pool: UpstreamPool,
+        plugins: PluginReports,
+    ) -> None:
+        self._current = current
+        self._store = store
+        self._local_counts = counts
+        self._queues = queues
+        self._pool = pool
+        self._plugins = plugins
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(PUBLISH_SECONDS)
+            await self.publish(MOST_PUBLISHED)
+
+    async def publish(self, most: int | None = None) -> None:
+        """Adds this process's counts to those in the store."""
+        directory, pending, tenants = self._current().directory, self._local_counts.pending, []
+        for subject in list(pending)[:most]:
+            if (tenant := directory.find(split_subject(subject)[0])) and tenant.subject == subject:
+                tenants.append(tenant)
+            else:
+                del pending[subject]
+        for batch in _batches(tenants):
+            await asyncio.gather(*map(self._counts, batch), return_exceptions=True)
+
+    async def tenants(self, tenants: list[Tenant]) -> list[dict[str, Any]]:
+        batches = [await asyncio.gather(*map(self.tenant, batch)) for batch in _batches(tenants)]
+        return [figures for batch in batches for figures in batch]
+
+    async def tenant(self, tenant: Tenant) -> dict[str, Any]:
+        figures, totals = await cache_figures_of(self._store, tenant), await self._counts(tenant)
+        # Being listed does not earn one of 100,000 idle tenants a share of the store.
+        if tenant.registration and tenant.id not in self._current().directory.registered:
+            self._store.forget(Scope(tenant))
+        counts = {name: totals.get(name, 0) for name in COUNTS}
+        looked_up = counts["hits"] + counts["misses"]
+        return {
+            **figures,
+            "disabled": tenant.disabled,
+            **counts,
+            "hit_rate": counts["hits"] / looked_up if looked_up else None,
+        }
+
+    def upstreams(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "upstream": name,
+                "engine": engine,
+                "running": self._queues.by_upstream[name].running,
+                "queued": self._queues.by_upstream[name].waiting,
+                "max_concurrency": replicas.upstream.policy.max_concurrency,
+                "replicas": [_described(replica, self._plugins) for replica in replicas.by_url.values()],
+            }
+            for (name, engine), replicas in self._pool.by_upstream.items()
+        ]
+
+    async def _counts(self, tenant: Tenant) -> dict[str, int]:
+        pending = dict(self._local_counts.pending.pop(tenant.subject, {}))
+        try:
+            return await self._store.add_counts(Scope(tenant), pending)
+        except StoreUnavailableError:
+            for name, amount in pending.items():
+                self._local_counts.pending[tenant.subject][name] += amount
+            raise
+
+
+async def cache_figures_of(store: Store, tenant: Tenant) -> dict[str, Any]:
+    held = await store.tidy(Scope(tenant))
+    quota = tenant.cache_policy.model_dump(include={"max_entries", "max_bytes", "ttl_seconds", "eviction"})
+    return {"tenant": tenant.id, "entries": held.entries, "bytes": held.bytes, **quota}
+
+
+def _described(replica: Replica, plugins: PluginReports) -> dict[str, Any]:
+    verdicts = [
+        {
+            "model": target.model,
+            "route": target.api.route,
+            "channel": target.channel,
+            "verdict": target.verdict.state,
+            "reason": target.verdict.reason,
+        }
+        for target in (replica.monitor.targets.values() if replica.monitor else ())
+        if target.verdict
+    ]
+    figures = {"url": replica.url, "state": replica.state, "running": replica.in_flight}
+    return {**figures, "canary": verdicts, "plugin": plugins.described(replica)}
+
+
+def _batches(tenants: list[Tenant]) -> list[list[Tenant]]:
+    return [tenants[start : start + _BATCH_SIZE] for start in range(0, len(tenants), _BATCH_SIZE)]

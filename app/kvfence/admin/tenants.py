@@ -1,0 +1,226 @@
+"""Creates, changes and removes the database's tenants and their keys. Each change is audited once it has committed."""
+
+import asyncio
+import re
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, TypeVar
+
+import orjson
+from pydantic import TypeAdapter
+
+from kvfence.admin.inputs import AdminInput, checked_value, invalid, validated
+from kvfence.apis.content import Json
+from kvfence.auth.keys import Keyring, api_key_from, digest_of, mac, new_api_key
+from kvfence.auth.roster import IssuedKey
+from kvfence.auth.tenant import Tenant
+from kvfence.cache.erasing import Eraser
+from kvfence.errors import RequestError, needs_database, tenant_not_found
+from kvfence.pipeline.snapshot import PolicySnapshot
+from kvfence.policy.live import LivePolicy
+from kvfence.policy.loader import faulty_disabled_rules, why_no_plan
+from kvfence.policy.models import CachePolicy, LimitPolicy, SanitizePolicy, SemanticPolicy, TenantSettings
+from kvfence.policy.values import Expiry, Name, TenantName
+from kvfence.telemetry.audit import AuditLog
+
+if TYPE_CHECKING:
+    from kvfence.registry.registry import Registry
+    from kvfence.registry.tenants import TenantTable
+
+_READS_AS_A_ROUTE = re.compile(r".+/(cache|keys|keys/[^/]*)|(.*/)?\.\.?(/.*)?")
+_TENANT_NAME = TypeAdapter[str](TenantName)
+_YEAR_9999 = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
+_SETTING_NAMES = frozenset(
+    name
+    for model in (TenantSettings, CachePolicy, SemanticPolicy, SanitizePolicy, LimitPolicy)
+    for name in model.model_fields
+)
+
+Result = TypeVar("Result")
+
+
+class NewKey(AdminInput):
+    name: Name | None = None
+    expires: Expiry | None = None
+
+
+class TenantAdmin:
+    def __init__(
+        self,
+        policy: LivePolicy[PolicySnapshot],
+        registry: "Registry | None",
+        keyring: Keyring,
+        erase: Eraser,
+        audit: AuditLog,
+    ) -> None:
+        self._policy, self._registry, self._keyring, self._erase, self._audit = policy, registry, keyring, erase, audit
+
+    def existing(self, name: str) -> Tenant:
+        directory = self._policy.current.directory
+        if (tenant := directory.find(name)) is None:
+            directory.require_complete()
+            raise tenant_not_found()
+        return tenant
+
+    async def several(self, names: list[str]) -> list[Tenant]:
+        """Builds those that are not in use without keeping them, and lets requests run in between."""
+        found = []
+        for name in names:
+            found.append(self._policy.current.directory.find(name, keep=False))
+            await asyncio.sleep(0)
+        return [tenant for tenant in found if tenant]
+
+    def described(self, tenant: Tenant) -> Json:
+        registration = tenant.registration
+        return {
+            "tenant": tenant.id,
+            "source": "database" if registration else "file",
+            "file": None if registration else self._policy.tenant_files.get(tenant.id),
+            "plan": tenant.plan,
+            "disabled": tenant.disabled,
+            "settings": orjson.loads(registration.settings) if registration else None,
+        }
+
+    async def put(self, name: str, settings: Json, only_if_new: bool = False) -> tuple[Json, bool]:
+        """Returns the tenant, and whether it is new."""
+        self._require_writable(name)
+        if _READS_AS_A_ROUTE.fullmatch(name):
+            raise invalid("id", "cannot end in /cache, /keys or /keys/…, or have . or .. between slashes")
+        self._check(settings, settings)
+
+        def replace(old: Json | None) -> Json:
+            if only_if_new and old not in (None, settings):
+                raise RequestError(412, "tenant_exists", "This tenant exists, with other settings. Change it instead.")
+            return settings
+
+        return await self._save(name, replace, settings)
+
+    async def patch(self, name: str, changes: Json) -> Json:
+        self._require_writable(name)
+
+        def merge(old: Json | None) -> Json:
+            if old is None:
+                raise tenant_not_found()
+            self._check(settings := _merged(old, changes), changes)
+            return settings
+
+        return (await self._save(name, merge, changes))[0]
+
+    async def remove(self, name: str) -> Json:
+        def remove(table: "TenantTable") -> Tenant:
+            removed = table.remove(name)
+            for key in removed.keys:
+                self._audit.event("key_revoked", tenant=name, key_id=key.id, by="admin")
+            self._audit.event("tenant_removed", tenant=name, by="admin")
+            return self._policy.current.directory.tenant_from(removed)
+
+        return await self._erase(await self._write(name, remove), "admin")
+
+    def keys(self, name: str) -> list[Json]:
+        if registration := self.existing(name).registration:
+            return [_described_key(key) for key in registration.keys]
+        listed = self._policy.current.policy.tenants[name].keys
+        keys = (IssuedKey(key.digest, key.name, key.expires.timestamp() if key.expires else None) for key in listed)
+        return [_described_key(key) for key in sorted(keys)]
+
+    async def issue_key(self, name: str, body: Json, idempotency_key: str | None = None) -> Json:
+        self._require_writable(name)
+        from kvfence.registry.tenants import KeyOrder
+
+        wanted = validated(NewKey, body)
+        expires = wanted.expires.timestamp() if wanted.expires else None
+        if expires is not None and not time.time() < expires < _YEAR_9999:
+            raise invalid("expires", "must be in the future, and before the year 9999")
+
+        def make(nonce: str) -> str:
+            if not idempotency_key:
+                return new_api_key()
+            return api_key_from(
+                mac(self._keyring.oldest.derive("issued key"), nonce.encode(), idempotency_key.encode())
+            )
+
+        def issue(table: "TenantTable") -> Json:
+            request = digest_of(idempotency_key) if idempotency_key else None
+            api_key, key = table.issue_key(name, KeyOrder(wanted.name, expires, request, make))
+            described = _described_key(key)
+            self._audit.event("key_issued", tenant=name, key_id=key.id, expires=described["expires"], by="admin")
+            return {**described, "key": api_key}
+
+        return await self._write(name, issue)
+
+    async def revoke_key(self, name: str, key_id: str) -> Json:
+        self._require_writable(name)
+        if not re.fullmatch(r"[0-9a-f]{12}", key_id):
+            raise invalid("key_id", "must be a key's id, of 12 hex digits")
+
+        def revoke(table: "TenantTable") -> Json:
+            table.revoke_key(name, key_id)
+            self._audit.event("key_revoked", tenant=name, key_id=key_id, by="admin")
+            return {"id": key_id, "revoked": True}
+
+        return await self._write(name, revoke)
+
+    async def _save(self, name: str, change: Callable[[Json | None], Json], sent: Json) -> tuple[Json, bool]:
+        def save(table: "TenantTable") -> tuple[Json, bool]:
+            registration, is_new = table.save(name, change)
+            tenant = self._policy.current.directory.tenant_from(registration)
+            # Only the names of the fields are logged, since one of the values may be a system prompt.
+            state = {"plan": tenant.plan, "disabled": tenant.disabled, "fields": _field_names(sent)}
+            self._audit.event("tenant_created" if is_new else "tenant_changed", tenant=name, **state, by="admin")
+            return self.described(tenant), is_new
+
+        return await self._write(name, save)
+
+    async def _write(self, name: str, work: Callable[["TenantTable"], Result]) -> Result:
+        return await self._require_writable(name).write(work)
+
+    def _require_writable(self, name: str) -> "Registry":
+        if self._registry is None:
+            raise needs_database()
+        if name in self._policy.current.directory.from_files:
+            message = f"This tenant is from the file {self._policy.tenant_files.get(name)}. Change it there."
+            raise RequestError(409, "tenant_read_only", message)
+        checked_name(name)
+        return self._registry
+
+    def _check(self, settings: Json, sent: Json) -> None:
+        """Only what was sent is held against the policy, so that a tenant whose plan is gone can still be suspended."""
+        checked, snapshot = validated(TenantSettings, settings), self._policy.current
+        if "plan" in sent and (advice := why_no_plan(snapshot.policy, checked.plan)):
+            raise invalid("plan", advice)
+        if "sanitize_policy" in sent:
+            for index, advice in faulty_disabled_rules(snapshot.policy, checked.sanitize_policy):
+                raise invalid(f"sanitize_policy.disabled_rules[{index}]", advice)
+        if "cache_policy" in sent and checked.cache_policy.semantic and not snapshot.semantic:
+            raise invalid("cache_policy.semantic", "needs its models loaded; turn it on in one of the policy's plans")
+
+
+def checked_name(name: str) -> str:
+    return checked_value("id", _TENANT_NAME, name)
+
+
+def _merged(old: object, changes: Json, depth: int = 0) -> Json:
+    """A JSON merge patch: null removes a setting. A misspelt name stays, to be refused."""
+    merged = dict(old) if isinstance(old, dict) else {}
+    for name, value in changes.items():
+        if value is None and name in _SETTING_NAMES:
+            merged.pop(name, None)
+        else:
+            merged[name] = (
+                _merged(merged.get(name), value, depth + 1) if isinstance(value, dict) and depth < 2 else value
+            )
+    return merged
+
+
+def _field_names(sent: Json) -> list[str]:
+    return [
+        f"{name}.{field}" if field else name
+        for name, value in sent.items()
+        for field in (value if isinstance(value, dict) and value else [""])
+    ]
+
+
+def _described_key(key: IssuedKey) -> Json:
+    expires = None if key.expires is None else datetime.fromtimestamp(min(key.expires, _YEAR_9999), UTC)
+    return {"id": key.id, "name": key.name, "expires": expires and expires.isoformat().replace("+00:00", "Z")}

@@ -1,0 +1,109 @@
+"""Erases a tenant, one of its end users, or what one request stored."""
+
+import re
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from kvfence.auth.erasures import EVERYTHING, request_target, user_target
+from kvfence.auth.scope import Scope
+from kvfence.auth.tenant import Tenant
+from kvfence.errors import DatabaseUnavailableError, RequestError
+from kvfence.store.contract import CacheSize, Store
+from kvfence.telemetry.audit import AuditLog
+from kvfence.upstream.erasing import EngineEraser
+
+RecordErasure = Callable[[str, str, int], Awaitable[None]]
+"""Writes a subject, a target and a time to the database."""
+
+
+def _request_id(text: str) -> str:
+    if not re.fullmatch(r"req_[0-9a-f]{24}", text):
+        raise ValueError("must be the X-Request-Id of a reply: req_ and 24 hex digits")
+    return text
+
+
+class EraseQuery(BaseModel):
+    """With neither field, the whole tenant is erased."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+    user: Annotated[str, Field(min_length=1)] | None = None
+    request_id: Annotated[str, AfterValidator(_request_id)] | None = None
+
+    @model_validator(mode="after")
+    def _names_one(self) -> Self:
+        if self.user and self.request_id:
+            raise ValueError("takes either user or request_id, and not both")
+        return self
+
+    def target_in(self, tenant: Tenant) -> str:
+        if self.user:
+            return user_target(tenant.subject, self.user)
+        return request_target(tenant.subject, self.request_id) if self.request_id else EVERYTHING
+
+
+class Eraser:
+    def __init__(self, store: Store, engines: EngineEraser, audit: AuditLog, record: RecordErasure | None) -> None:
+        self._store = store
+        self._engines = engines
+        self._audit = audit
+        self._record = record
+
+    async def __call__(self, tenant: Tenant, by: str, query: EraseQuery | None = None) -> dict[str, Any]:
+        """Returns the receipt, which is audited too. `by` is `admin`, or the id of the tenant's own request."""
+        query, scope = query or EraseQuery(), Scope(tenant)
+        target = query.target_in(tenant)
+        # The log names no user. The tag ties its event to the receipt.
+        what = {"tenant": tenant.id, "user_tag": query.user and scope.tag_of(target), "request_id": query.request_id}
+        try:
+            done = await self._erase_and_record(tenant, target)
+        except RequestError as error:
+            self._audit.event("erase_failed", **what, by=by, error=error.code)
+            raise
+        changes_salt = target == EVERYTHING or bool(query.user and tenant.cache_policy.scope == "user")
+        receipt = {
+            **what,
+            "erased": ["responses", "vectors", *["engine_salt"] * changes_salt],
+            **done,
+            "recorded": self._record is not None,
+            "erased_at": datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+        }
+        self._audit.event("erase", by=by, **receipt)
+        return receipt
+
+    async def _erase_and_record(self, tenant: Tenant, target: str) -> dict[str, Any]:
+        """Each of the two is done even if the other fails."""
+        try:
+            return await self._erase(tenant, target)
+        finally:
+            if self._record and (at := tenant.erasures.times.get(target)):
+                try:
+                    await self._record(tenant.subject, target, at)
+                except DatabaseUnavailableError:
+                    message = "The erase could not be recorded in the database, so it may not last. Erase again."
+                    raise DatabaseUnavailableError(message) from None
+
+    async def _erase(self, tenant: Tenant, target: str) -> dict[str, Any]:
+        scope = Scope(tenant)
+        erased = await self._delete(scope, target)
+        acknowledged, replicas = await self._store.replicate(scope)
+        # The salt has changed by now, so no new request can fill the engines with the old one.
+        engines = await self._engines(tenant) if target == EVERYTHING else []
+        return {
+            "entries": erased.entries,
+            "bytes": erased.bytes,
+            "redis_replicas": replicas,
+            "redis_replicas_confirmed": acknowledged,
+            "engine_replicas": len(engines),
+            "engine_replicas_confirmed": sum(engine["confirmed"] for engine in engines),
+            "engines": engines,
+        }
+
+    async def _delete(self, scope: Scope, target: str) -> CacheSize:
+        async with scope.erasures.under_way:
+            await self._store.mark_erased(scope, target)
+            erased = await (self._store.erase(scope) if target == EVERYTHING else self._store.purge(scope, target))
+            return erased + await self._store.restore_erasures(scope)

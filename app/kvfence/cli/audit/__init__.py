@@ -1,0 +1,1 @@
+"""`kvfence audit`: checks audit logs, and writes a report from them. It needs no gateway."""

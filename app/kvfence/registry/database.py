@@ -1,0 +1,133 @@
+"""Connections, transactions and migrations, the same on SQLite and PostgreSQL. Every call here blocks its thread."""
+
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from enum import IntEnum
+from typing import Any
+
+from alembic import command
+from alembic.config import Config
+from alembic.util import CommandError
+from sqlalchemy import Connection, QueuePool, Table, create_engine, func, select
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import DBAPIError
+
+from kvfence.errors import ConfigError, DatabaseUnavailableError
+
+CONNECTIONS = 8
+LOCK_SECONDS = 8
+_POSTGRESQL_DEFAULTS = {
+    "application_name": "kvfence",
+    "connect_timeout": 3,
+    "tcp_user_timeout": 5000,
+    "keepalives_idle": 2,
+    "keepalives_interval": 1,
+    "keepalives_count": 3,
+}
+
+
+class WriteLock(IntEnum):
+    """The writers of one kind take turns, so their revisions rise in the order in which they commit."""
+
+    SCHEMA = 0
+    TENANTS = 1
+    ERASURES = 2
+    USAGE = 3
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        self.is_sqlite = url.startswith("sqlite:")
+        self.cause = ""
+        """Why the last call failed, in the driver's words. It is for the operator, not for a reply."""
+        self._url = url
+        options: dict[str, Any] = {"pool_size": CONNECTIONS, "pool_pre_ping": True, "hide_parameters": True}
+        dialect, connect = ("sqlite", self._sqlite) if self.is_sqlite else ("postgresql+psycopg", self._postgresql)
+        self._engine = create_engine(f"{dialect}://", creator=connect, poolclass=QueuePool, **options)
+
+    @contextmanager
+    def reading(self) -> Iterator[Connection]:
+        try:
+            with self._engine.connect() as connection:
+                yield connection
+        except DBAPIError as error:
+            self.cause = str(error.orig).partition("\n")[0][:300]
+            raise DatabaseUnavailableError from None
+
+    @contextmanager
+    def writing(self, lock: WriteLock) -> Iterator[Connection]:
+        """One transaction, which commits if the block raises nothing."""
+        with self.reading() as connection:
+            connection.exec_driver_sql("BEGIN IMMEDIATE" if self.is_sqlite else _locking(lock))
+            yield connection
+            connection.commit()
+
+    def migrate(self) -> None:
+        config = Config()
+        config.set_main_option("script_location", "kvfence.registry:migrations")
+        with self.writing(WriteLock.SCHEMA) as connection:
+            config.attributes["connection"] = connection
+            try:
+                command.upgrade(config, "head")
+            except CommandError:
+                raise ConfigError("The database has the format of a later kvfence. Upgrade this gateway.") from None
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    def _sqlite(self) -> sqlite3.Connection:
+        path = self._url.removeprefix("sqlite:///")
+        connection = sqlite3.connect(path, LOCK_SECONDS, isolation_level=None, check_same_thread=False)
+        deadline = time.monotonic() + LOCK_SECONDS
+        while True:
+            try:
+                with closing(connection.execute("PRAGMA journal_mode=WAL")):
+                    return connection
+            except sqlite3.OperationalError as error:
+                # This one statement does not wait for a lock, and gateways that start together all run it.
+                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
+
+    def _postgresql(self) -> Any:
+        import psycopg
+
+        try:
+            given = psycopg.conninfo.conninfo_to_dict(self._url)
+        except psycopg.ProgrammingError:
+            # Its message can quote the password.
+            raise ConfigError("KVFENCE_DATABASE_URL is malformed; percent-encode its password.") from None
+        options: dict[str, Any] = {**_POSTGRESQL_DEFAULTS, **given}
+        # PgBouncer may run each transaction on another connection, which would lack a prepared statement.
+        return psycopg.connect(prepare_threshold=None, **options)
+
+
+def _locking(lock: WriteLock) -> str:
+    """A gateway that freezes in a transaction loses it, so that it cannot keep the lock from the others."""
+    return (
+        "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; "
+        f"SET LOCAL lock_timeout = '{LOCK_SECONDS}s'; SET LOCAL idle_in_transaction_session_timeout = '5s'; "
+        f"SELECT pg_advisory_xact_lock({int.from_bytes(b'kvf')}, {lock.value})"
+    )
+
+
+def upsert(connection: Connection, table: Table, rows: list[dict[str, Any]], adding: tuple[str, ...] = ()) -> None:
+    """Inserts each row, or overwrites the one with its key. The columns in `adding` are added to instead."""
+    insert = sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
+    changes = {
+        column.name: column + insert.excluded[column.name] if column.name in adding else insert.excluded[column.name]
+        for column in table.columns
+        if not column.primary_key
+    }
+    connection.execute(insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=changes), rows)
+
+
+def last_revision(connection: Connection, table: Table) -> int:
+    return connection.scalar(select(func.max(table.c.revision))) or 0
+
+
+def next_revision(connection: Connection, table: Table) -> int:
+    """Revisions follow the clock, so they keep rising after the database has been restored from a backup."""
+    return max(last_revision(connection, table) + 1, time.time_ns() // 1000)

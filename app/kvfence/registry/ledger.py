@@ -1,0 +1,153 @@
+"""The usage ledger. Requests are summed in memory, and a thread adds the sums to the database, each exactly once."""
+
+import secrets
+import threading
+import time
+from collections import Counter
+from itertools import islice
+from operator import add
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, select, tuple_
+
+from kvfence.auth.roster import split_subject, subject_of
+from kvfence.errors import DatabaseUnavailableError
+from kvfence.registry.database import Database, WriteLock, next_revision, upsert
+from kvfence.registry.schema import FLUSHES, MONTHS, USAGE
+from kvfence.telemetry.audit import AuditRecord
+from kvfence.telemetry.logs import Log, describe_crash
+
+FLUSH_SECONDS = 0.5
+CLOSE_SECONDS = 4
+ROWS_PER_FLUSH = 2000
+ROWS_PER_PAGE = 1000
+MAX_WAITING_ROWS = 200_000
+"""Past this many, a new row is counted under `OTHER_MODELS`, since some engines answer to any model name."""
+OTHER_MODELS = "(other)"
+AMOUNTS = ("requests", "hits", "prompt_tokens", "cached_tokens", "completion_tokens", "saved_tokens")
+_MOST_TOKENS = 2**40
+"""No request has this many, and an engine's mad count must not overflow a column and so block every flush."""
+
+
+class _RowKey(NamedTuple):
+    day: str
+    subject: str
+    model: str
+    key_id: str
+
+
+class Ledger:
+    def __init__(self, database: Database, log: Log) -> None:
+        self._database, self._log = database, log
+        self._writer = secrets.token_hex(12)
+        self._waiting: dict[_RowKey, tuple[int, ...]] = {}
+        self._batch: list[dict[str, Any]] = []
+        """The rows of the flush that is not confirmed yet. They are sent again, under the same number, until it is."""
+        self._number = 0
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+        self._deadline = float("inf")
+        self._thread = threading.Thread(target=self._run, name="kvfence-ledger", daemon=True)
+        self._thread.start()
+
+    @property
+    def waiting_rows(self) -> int:
+        return len(self._waiting) + len(self._batch)
+
+    def add(self, record: AuditRecord) -> None:
+        """Counts a request that was answered, or that cost the engine tokens."""
+        if record.cache is None or (record.prompt_tokens is None and record.status != 200):
+            return
+        tokens = (record.prompt_tokens, record.cached_tokens, record.completion_tokens)
+        prompt, cached, completion = (min(count or 0, _MOST_TOKENS) for count in tokens)
+        amounts = (
+            (1, 1, 0, 0, 0, prompt + completion) if record.cache == "hit" else (1, 0, prompt, cached, completion, 0)
+        )
+        day = record.measurements.ended.date().isoformat()
+        key = _RowKey(day, record.measurements.subject, record.model or "", record.key_id or "")
+        with self._lock:
+            if key not in self._waiting and len(self._waiting) >= MAX_WAITING_ROWS:
+                key = key._replace(model=OTHER_MODELS)
+            before = self._waiting.get(key)
+            self._waiting[key] = tuple(map(add, before, amounts)) if before else amounts
+
+    def close(self) -> list[dict[str, Any]]:
+        """Returns the rows that the database has not confirmed."""
+        self._deadline = time.monotonic() + CLOSE_SECONDS
+        self._closing.set()
+        self._thread.join(CLOSE_SECONDS)
+        with self._lock:
+            return [*self._batch, *(_row(key, amounts) for key, amounts in self._waiting.items())]
+
+    def _run(self) -> None:
+        while not self._closing.wait(FLUSH_SECONDS):
+            self._flush_all()
+        while not self._flush_all() and time.monotonic() < self._deadline:
+            time.sleep(FLUSH_SECONDS / 2)
+
+    def _flush_all(self) -> bool:
+        try:
+            while self.flush() == ROWS_PER_FLUSH:
+                pass
+        except DatabaseUnavailableError:
+            return False
+        except Exception as error:
+            self._log.error("task_crashed", task="Ledger", **describe_crash(error))
+            return False
+        return not self.waiting_rows
+
+    def flush(self) -> int:
+        """Returns how many rows it has written."""
+        with self._lock:
+            if not self._batch and self._waiting:
+                keys = list(islice(self._waiting, ROWS_PER_FLUSH))
+                self._batch, self._number = [_row(key, self._waiting.pop(key)) for key in keys], self._number + 1
+        if batch := self._batch:
+            with self._database.writing(WriteLock.USAGE) as connection:
+                self._write_once(connection, batch)
+            self._batch = []
+        return len(batch)
+
+    def _write_once(self, connection: Connection, rows: list[dict[str, Any]]) -> None:
+        if connection.scalar(select(FLUSHES.c.number).where(FLUSHES.c.writer == self._writer)) == self._number:
+            return  # It did commit, and only the confirmation was lost.
+        upsert(connection, FLUSHES, [{"writer": self._writer, "number": self._number}])
+        upsert(connection, USAGE, rows, adding=AMOUNTS)
+        months: Counter[tuple[str, str]] = Counter()
+        for row in rows:
+            key = subject_of(row["tenant"], row["incarnation"]), row["day"][:7]
+            months[key] += row["prompt_tokens"] + row["completion_tokens"]
+        totals = [
+            {"subject": subject, "month": month, "tokens": tokens, "revision": revision}
+            for revision, ((subject, month), tokens) in enumerate(months.items(), next_revision(connection, MONTHS))
+        ]
+        upsert(connection, MONTHS, totals, adding=("tokens",))
+
+
+def _row(key: _RowKey, amounts: tuple[int, ...]) -> dict[str, Any]:
+    tenant, incarnation = split_subject(key.subject)
+    labels = {"model": _storable(key.model[:256]), "key_id": _storable(key.key_id[:128])}
+    return {
+        "day": key.day,
+        "tenant": tenant,
+        "incarnation": incarnation,
+        **labels,
+        **dict(zip(AMOUNTS, amounts, strict=True)),
+    }
+
+
+def _storable(text: str) -> str:
+    """PostgreSQL's text cannot hold a NUL."""
+    return text.replace("\0", "\ufffd")
+
+
+def usage_page(
+    database: Database, first_day: str, last_day: str, only: dict[str, str], after: dict[str, Any] | None
+) -> list[dict[str, Any]]:
+    """Returns the rows that follow the row `after`, of those whose columns are as in `only`."""
+    key = list(USAGE.primary_key)
+    rows = select(USAGE).filter_by(**only).where(USAGE.c.day.between(first_day, last_day))
+    if after:
+        rows = rows.where(tuple_(*key) > tuple(after[column.name] for column in key))
+    with database.reading() as connection:
+        return [row._asdict() for row in connection.execute(rows.order_by(*key).limit(ROWS_PER_PAGE))]

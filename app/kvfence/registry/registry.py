@@ -1,0 +1,95 @@
+"""The database as the event loop uses it. Each call runs in a thread, and has a deadline."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+from kvfence.auth.roster import Roster
+from kvfence.errors import DatabaseUnavailableError
+from kvfence.registry.database import Database
+from kvfence.registry.erasures import record_erasure
+from kvfence.registry.follower import RosterFollower
+from kvfence.registry.ledger import ROWS_PER_PAGE, Ledger, usage_page
+from kvfence.registry.tenants import TenantTable
+from kvfence.telemetry.logs import Log
+
+CALL_SECONDS = 10
+THREADS = 3
+"""The operator's calls have this many, and all tenants' calls as many again."""
+
+Result = TypeVar("Result")
+
+
+class Registry:
+    def __init__(self, url: str, roster: Roster, log: Log, clock: Callable[[], float]) -> None:
+        self._database = Database(url)
+        self._tenants = TenantTable(self._database)
+        self._operator_threads, self._tenant_threads = asyncio.Semaphore(THREADS), asyncio.Semaphore(THREADS)
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self.follower = RosterFollower(self._database, roster, log, clock)
+        self.ledger = Ledger(self._database, log)
+
+    async def write(self, work: Callable[[TenantTable], Result]) -> Result:
+        """When this returns, the change is in force in this process."""
+
+        def write_and_read_back() -> Result:
+            result = work(self._tenants)
+            with suppress(DatabaseUnavailableError):
+                self.follower.catch_up()
+            return result
+
+        return await self._call(write_and_read_back)
+
+    async def record_erasure(self, subject: str, target: str, at: int) -> None:
+        await self._call(partial(record_erasure, self._database, subject, target, at), subject)
+
+    async def usage(
+        self, first_day: str, last_day: str, only: dict[str, str], caller: str | None = None
+    ) -> AsyncIterator[list[dict[str, Any]]]:
+        """Yields at least one page."""
+        after = None
+        while True:
+            yield (
+                rows := await self._call(partial(usage_page, self._database, first_day, last_day, only, after), caller)
+            )
+            if len(rows) < ROWS_PER_PAGE:
+                return
+            after = rows[-1]
+
+    def close(self) -> list[dict[str, Any]]:
+        """Returns the usage that could not be saved."""
+        unsaved = self.ledger.close()
+        self.follower.stop()
+        return unsaved
+
+    async def _call(self, work: Callable[[], Result], caller: str | None = None) -> Result:
+        """A tenant, as `caller`, has one call at a time, so none can take the threads from the others."""
+        threads = self._tenant_threads if caller else self._operator_threads
+        turn = self._turns.setdefault(caller, asyncio.Lock()) if caller else nullcontext()
+        try:
+            async with asyncio.timeout(CALL_SECONDS), turn:
+                await threads.acquire()
+                job = asyncio.wrap_future(_in_daemon_thread(work))
+                job.add_done_callback(lambda _: threads.release())
+                return await asyncio.shield(job)
+        except TimeoutError:
+            raise DatabaseUnavailableError from None
+
+
+def _in_daemon_thread(work: Callable[[], Result]) -> Future[Result]:
+    """A pool's threads are joined at exit, so a frozen database would keep the process from ending."""
+    done: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            done.set_result(work())
+        except Exception as error:
+            done.set_exception(error)
+
+    threading.Thread(target=run, name="kvfence-database", daemon=True).start()
+    return done

@@ -1,0 +1,67 @@
+"""The tables as they are now. `migrations/` brings a database to this shape."""
+
+from sqlalchemy import BigInteger, Boolean, Column, Double, Index, MetaData, Table, Text
+
+METADATA = MetaData()
+
+TENANTS = Table(
+    "kvfence_tenants",
+    METADATA,
+    Column("name", Text, primary_key=True),
+    Column("incarnation", Text, nullable=False),
+    Column("plan", Text),
+    Column("settings", Text, nullable=False),
+    # A removed tenant keeps its row until the name is taken again, so that a retried removal can finish the erase.
+    Column("removed", Boolean, nullable=False),
+)
+KEYS = Table(
+    "kvfence_keys",
+    METADATA,
+    Column("digest", Text, primary_key=True),
+    Column("tenant", Text, nullable=False, index=True),
+    Column("incarnation", Text, nullable=False),
+    Column("name", Text),
+    Column("expires", Double),
+    Column("revoked", Boolean, nullable=False),
+    # With an Idempotency-Key: its digest, and a random value from which, with it and the secret, the key was made.
+    Column("request", Text),
+    Column("nonce", Text),
+)
+CHANGES = Table(
+    "kvfence_changes",
+    METADATA,
+    Column("revision", BigInteger, primary_key=True, autoincrement=False),
+    Column("tenant", Text, nullable=False),
+)
+ERASURES = Table(
+    "kvfence_erasures",
+    METADATA,
+    Column("subject", Text, primary_key=True),
+    Column("target", Text, primary_key=True),
+    Column("erased_at", BigInteger, nullable=False),
+    Column("revision", BigInteger, nullable=False, index=True),
+)
+USAGE = Table(
+    "kvfence_usage",
+    METADATA,
+    *(Column(name, Text, primary_key=True) for name in ("day", "tenant", "incarnation", "model", "key_id")),
+    *(
+        Column(name, BigInteger, nullable=False)
+        for name in ("requests", "hits", "prompt_tokens", "cached_tokens", "completion_tokens", "saved_tokens")
+    ),
+    Index("ix_kvfence_usage_tenant", "tenant", "day"),
+)
+MONTHS = Table(
+    "kvfence_months",
+    METADATA,
+    Column("subject", Text, primary_key=True),
+    Column("month", Text, primary_key=True),
+    Column("tokens", BigInteger, nullable=False),
+    Column("revision", BigInteger, nullable=False, index=True),
+)
+FLUSHES = Table(
+    "kvfence_flushes",
+    METADATA,
+    Column("writer", Text, primary_key=True),
+    Column("number", BigInteger, nullable=False),
+)

@@ -1,0 +1,76 @@
+"""Keeps the times of erases in Redis and in this process alike, and deletes the entries that they cover."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+from kvfence.auth.erasures import EVERYTHING, MAX_SKEW_MS, MAX_TARGETS
+from kvfence.auth.scope import Scope
+from kvfence.errors import StoreUnavailableError
+from kvfence.store.contract import CacheSize, Clock, now_ms
+from kvfence.store.redis.calls import IDS_PER_CALL, UPKEEP_SECONDS, until_deadline
+from kvfence.store.redis.scripts import Script
+
+RunScript = Callable[..., Awaitable[tuple[bytes, list[Any]]]]
+
+
+class RedisEraser:
+    def __init__(self, run: RunScript, clock: Clock) -> None:
+        self._run = run
+        self._clock = clock
+        self._mark, self._purge = Script.load("mark"), Script.load("purge")
+        self._unfinished: set[str] = set()
+        """The namespaces whose erases this process has begun to put back."""
+
+    def tags_to_read(self, scope: Scope) -> str:
+        return ",".join(["+", EVERYTHING, *map(scope.tag_of, scope.users)])
+
+    def learn(self, scope: Scope, times: Sequence[int]) -> int:
+        """Takes Redis's times for `tags_to_read`, and returns the latest. Believing one can only cause misses."""
+        if not times[0]:
+            return 0
+        latest, *times = (at if self._is_plausible(at) else 0 for at in times)
+        for target, at in zip((EVERYTHING, *scope.users), times, strict=True):
+            scope.erasures.note(target, at)
+        scope.erasures.latest = max(scope.erasures.latest, latest)
+        return latest
+
+    async def mark(self, scope: Scope, target: str) -> None:
+        at = scope.erasures.note_new(target, now_ms(self._clock))
+        _, at = await self._send(scope, {target: at}, is_new=True)
+        if self._is_plausible(at):
+            scope.erasures.note(target, at)
+
+    async def purge(self, scope: Scope, target: str | None = None) -> CacheSize:
+        cursor, deleted, tag = b"0", CacheSize(), scope.tag_of(target) if target else ""
+        for _ in until_deadline(UPKEEP_SECONDS):
+            _, (cursor, entries, size) = await self._run(self._purge, scope, cursor, tag, bypass_breaker=True)
+            deleted += CacheSize(entries, size)
+            if cursor == b"0":
+                return deleted
+        raise StoreUnavailableError
+
+    async def restore(self, scope: Scope) -> CacheSize:
+        """A rollback loses the latest writes, so Redis has every erase if it has the newest."""
+        times = scope.erasures.times.copy()
+        if not times:
+            return CacheSize()
+        newest = max(times, key=times.__getitem__)
+        if (await self._send(scope, {newest: times[newest]}))[0]:
+            self._unfinished.add(scope.namespace)
+        if scope.namespace not in self._unfinished:
+            return CacheSize()
+        pairs = list(times.items())
+        for start in range(0, len(pairs), IDS_PER_CALL):
+            await self._send(scope, dict(pairs[start : start + IDS_PER_CALL]))
+        deleted = await self.purge(scope)
+        self._unfinished.discard(scope.namespace)
+        return deleted
+
+    async def _send(self, scope: Scope, times: Mapping[str, int], is_new: bool = False) -> list[int]:
+        pairs = chain.from_iterable((scope.tag_of(target), at) for target, at in times.items())
+        return (await self._run(self._mark, scope, int(is_new), MAX_TARGETS + 2, *pairs, bypass_breaker=True))[1]
+
+    def _is_plausible(self, at: int) -> bool:
+        """A forged time far ahead would void the tenant's entries for good."""
+        return at <= now_ms(self._clock) + MAX_SKEW_MS

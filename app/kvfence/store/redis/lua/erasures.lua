@@ -1,0 +1,22 @@
+-- The times of the tenant's erases, by tag. They are outside the generation. The tag `*` is the whole tenant, any
+-- other is a MAC of a user or a request, and `+` is the latest of them all.
+
+local erasures = root .. 'erased'
+
+local function split(tags)
+  local list = {}
+  for tag in tags:gmatch('[^,]+') do list[#list + 1] = tag end
+  return list
+end
+
+-- Takes tags with commas between. Returns the time of each, or 0.
+local function times_of(tags)
+  local list = split(tags)
+  local scores = try('ZMSCORE', erasures, unpack(list))
+  for i = 1, #list do list[i] = math.floor(math.max(math.min(tonumber(scores[i]) or 0, 2 ^ 48), 0)) end
+  return list
+end
+
+local function last_erase_of(tags)
+  return math.max(unpack(times_of('*,' .. tags)))
+end
