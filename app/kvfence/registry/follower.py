@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, Table, select
 
-from kvfence.auth.roster import Roster
+from kvfence.auth.roster import Registration, Roster
 from kvfence.errors import ConfigError, DatabaseUnavailableError
 from kvfence.registry.database import Database, last_revision
 from kvfence.registry.schema import CHANGES, ERASURES, MONTHS, TENANTS
@@ -108,7 +108,7 @@ class RosterFollower:
             if seen and not (rows and rows[0].revision == seen):
                 break  # The database has lost a change that this process has seen.
             if names := list({row.tenant for row in rows if row.revision > seen}):
-                self._adopt(connection, names)
+                self._adopt(names, load(connection, names))
                 self._revisions[CHANGES] = rows[-1].revision
             if len(rows) < PAGE:
                 return
@@ -118,12 +118,11 @@ class RosterFollower:
         revision, unseen, last = last_revision(connection, CHANGES), set(self._roster.registrations), ""
         in_order = select(TENANTS.c.name).order_by(TENANTS.c.name).limit(PAGE)
         while names := connection.scalars(in_order.where(TENANTS.c.name > last)).all():
-            self._adopt(connection, names)
+            self._adopt(names, load(connection, names, is_range=True))
             unseen.difference_update(names)
             last = names[-1]
         self.on_change([name for name in unseen if self._roster.put(name, None)])
         self._revisions[CHANGES] = revision
 
-    def _adopt(self, connection: Connection, names: Sequence[str]) -> None:
-        found = load(connection, names)
+    def _adopt(self, names: Sequence[str], found: dict[str, Registration]) -> None:
         self.on_change([name for name in names if self._roster.put(name, found.get(name))])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import orjson
-from sqlalchemy import Connection, Row, delete, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Row, delete, insert, select, update
 
 from kvfence.auth.keys import digest_of
 from kvfence.auth.roster import IssuedKey, Registration
@@ -28,14 +28,17 @@ class KeyOrder(NamedTuple):
     """Makes the key from a random value. With a `request`, the same value gives the same key."""
 
 
-def load(connection: Connection, names: Sequence[str]) -> dict[str, Registration]:
+def load(connection: Connection, names: Sequence[str], is_range: bool = False) -> dict[str, Registration]:
+    """`is_range` says that the names follow each other in the database's order, which makes for a cheaper query."""
+
+    def named(column: ColumnElement[str]) -> ColumnElement[bool]:
+        return column.between(names[0], names[-1]) if is_range else column.in_(names)
+
     keys: defaultdict[tuple[str, str], list[IssuedKey]] = defaultdict(list)
-    columns = KEYS.c.tenant, KEYS.c.incarnation, KEYS.c.digest, KEYS.c.name, KEYS.c.expires
-    for tenant, incarnation, *key in connection.execute(
-        select(*columns).where(KEYS.c.tenant.in_(names), ~KEYS.c.revoked)
-    ):
+    columns = select(KEYS.c.tenant, KEYS.c.incarnation, KEYS.c.digest, KEYS.c.name, KEYS.c.expires)
+    for tenant, incarnation, *key in connection.execute(columns.where(named(KEYS.c.tenant), ~KEYS.c.revoked)).all():
         keys[tenant, incarnation].append(IssuedKey(*key))
-    rows = connection.execute(select(TENANTS).where(TENANTS.c.name.in_(names), ~TENANTS.c.removed))
+    rows = connection.execute(select(TENANTS).where(named(TENANTS.c.name), ~TENANTS.c.removed)).all()
     return {
         name: Registration(name, incarnation, plan, settings, tuple(sorted(keys.get((name, incarnation), ()))))
         for name, incarnation, plan, settings, _ in rows
