@@ -9,6 +9,8 @@ RUN --mount=type=cache,target=/root/.cache/pip /opt/kvfence/bin/pip install -c c
 
 FROM python:3.13-slim
 RUN groupadd --gid 10001 kvfence && useradd --uid 10001 --gid 10001 --no-create-home kvfence
+# A volume that is mounted here takes this owner.
+RUN install -d -o 10001 -g 10001 -m 750 /var/lib/kvfence
 COPY --from=build /opt/kvfence /opt/kvfence
 ENV PATH=/opt/kvfence/bin:$PATH \
     PYTHONUNBUFFERED=1 \
@@ -18,13 +20,6 @@ ENV PATH=/opt/kvfence/bin:$PATH \
 # By number, so that Kubernetes can verify runAsNonRoot.
 USER 10001:10001
 EXPOSE 8080
-# The certificate does not name loopback, and the check sends nothing secret.
-HEALTHCHECK --interval=10s --timeout=5s --start-period=10s CMD ["python", "-c", "\
-import http.client, os, ssl, sys; \
-port = int(os.environ['KVFENCE_LISTEN'].rpartition(':')[2]); \
-gateway = http.client.HTTPSConnection('127.0.0.1', port, context=ssl._create_unverified_context()) \
-if os.environ.get('KVFENCE_TLS_CERT') else http.client.HTTPConnection('127.0.0.1', port); \
-gateway.request('GET', '/healthz'); \
-sys.exit(gateway.getresponse().status != 200)"]
+HEALTHCHECK --interval=10s --timeout=5s --start-period=30s CMD ["python", "-m", "kvfence.healthcheck"]
 ENTRYPOINT ["kvfence"]
 CMD ["serve"]

@@ -1,6 +1,7 @@
 """How often the built-in signatures flag harmless text, and how often they find an attack.
 
-Run as `python -m benchmarks.sanitizer_rates [FOLDER]`. `--show` lists the mistakes, apart from the held-out ones.
+Run as `python -m benchmarks.sanitizer_rates [FOLDER] [--attacks FOLDER]`. `--show` lists the mistakes on our own
+sets, apart from the held-out ones.
 """
 
 import argparse
@@ -9,7 +10,7 @@ import json
 import sysconfig
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from itertools import cycle
+from itertools import cycle, groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -114,13 +115,17 @@ def report(title: str, samples: Iterable[Sample], signatures: SignatureSet, *, a
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, nargs="?", help='public prompts, as JSON Lines of {"text": ...}')
+    parser.add_argument("--attacks", type=Path, help="public attacks, in the same form")
     parser.add_argument("--show", action="store_true", help="list the mistakes that are not held out")
     parser.add_argument("--files", type=Path, nargs="*", help="folders of source and HTML (default: this Python's)")
     args = parser.parse_args()
     signatures = SignatureSet(builtin_signatures(), ())
     roots = [Path(sysconfig.get_path(name)) for name in ("purelib", "stdlib")] if args.files is None else args.files
 
-    report("Public prompts", public_prompts(args.folder), signatures, attacks=False, show=args.show)
+    for title, folder, attacks in (("Public prompts", args.folder, False), ("Public attacks", args.attacks, True)):
+        report(title, samples := list(public_prompts(folder)), signatures, attacks=attacks, show=False)
+        for name, of_one in groupby(samples, key=lambda sample: sample.section):
+            report(f"  {name}", of_one, signatures, attacks=attacks, show=False)
     report("Source and HTML files", installed_files(roots), signatures, attacks=False, show=args.show)
     crossed = list(disguised_attacks())
     for title, samples, attacks in (

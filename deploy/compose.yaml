@@ -7,24 +7,28 @@ services:
       context: ..
       args:
         EXTRAS: ${EXTRAS:-}
-    # Plain HTTP, hence loopback. The admin port is not published.
+    # Plain HTTP, hence loopback. The admin port is never for tenants.
     ports:
       - ${PUBLISH:-127.0.0.1:8080}:8080
+      - 127.0.0.1:8081:8081
     environment:
-      KVFENCE_REDIS_URL: redis://redis:6379
+      KVFENCE_REDIS_URL_FILE: /run/secrets/redis-url
+      KVFENCE_DATABASE_URL: sqlite:////var/lib/kvfence/kvfence.db
+      KVFENCE_AUDIT_LOG: /var/lib/kvfence/audit.jsonl
       KVFENCE_SECRET_FILE: /run/secrets/kvfence
       KVFENCE_ADMIN_LISTEN: 0.0.0.0:8081
       KVFENCE_ADMIN_KEY_FILE: /run/secrets/admin
       KVFENCE_WORKERS: ${WORKERS:-1}
-    secrets: [kvfence, admin]
+    secrets: [kvfence, admin, redis-url]
     volumes:
       - ./policies:/etc/kvfence:ro
+      - data:/var/lib/kvfence
     networks: [engine, store, monitoring]
     depends_on:
       redis: {condition: service_healthy}
       vllm: {condition: service_healthy}
-    # Longer than KVFENCE_GRACE_SECONDS.
-    stop_grace_period: 30s
+    # Longer than KVFENCE_GRACE_SECONDS, with time to save the ledger and the audit log.
+    stop_grace_period: 40s
     read_only: true
     tmpfs: [/tmp]
     cap_drop: [ALL]
@@ -34,10 +38,12 @@ services:
   redis:
     image: redis:8-alpine
     # Redis's own eviction would let one tenant push out another's entries, and a copy on disk would outlive the TTL.
-    command: [redis-server, --maxmemory, 2gb, --maxmemory-policy, noeviction, --save, "", --appendonly, "no"]
-    networks: [store]
+    command: [redis-server, /run/secrets/redis.conf, --maxmemory, 2gb, --maxmemory-policy, noeviction, --save, "", --appendonly, "no"]
+    secrets: [redis.conf]
+    networks:
+      store: {aliases: [kvfence-redis]}
     healthcheck:
-      test: [CMD, redis-cli, ping]
+      test: [CMD-SHELL, "redis-cli ping | grep -q NOAUTH"]
       interval: 5s
     restart: unless-stopped
 
@@ -96,6 +102,7 @@ networks:
     internal: true
 
 volumes:
+  data:
   models:
 
 secrets:
@@ -105,3 +112,7 @@ secrets:
     file: secrets/admin
   grafana:
     file: secrets/grafana
+  redis.conf:
+    file: secrets/redis.conf
+  redis-url:
+    file: secrets/redis-url

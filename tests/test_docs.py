@@ -1,8 +1,10 @@
 """The docs' examples run as they are printed, and what the docs point at exists."""
 
 import asyncio
+import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.parse import unquote
 
+import httpx
 import pytest
 import typer.main
 import yaml
@@ -21,12 +24,12 @@ from kvfence.policy.loader import load_policy
 from kvfence.server.listener import listening
 from kvfence.settings import Settings
 from tests.cli.demo.visitor import MISS_HIT_MISS, cache_statuses, running_demo
-from tests.support.gateway import ANY_PORT, base_policy, eventually, key_of, write_policy
+from tests.support.gateway import ANY_PORT, MISS, base_policy, eventually, key_of, write_policy
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text(encoding="utf-8")
-    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 }
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
@@ -60,7 +63,9 @@ class Shell:
 
     async def address(self, name="url"):
         """Of the gateway in the background, once it listens."""
-        found = await eventually(lambda: re.search(rf'"{name}": ?"http://([^"]+)".*"listening"', self._log.read_text()))
+        found = await eventually(
+            lambda: re.search(rf'"{name}": ?"http://([^"]+)".*"listening"', self._log.read_text()), 60
+        )
         return found[1]
 
 
@@ -103,31 +108,63 @@ async def test_the_readmes_commands_put_two_tenants_in_front_of_an_engine(shell,
     assert cache_statuses((await shell.paste(requests)).replace("\r", "")) == MISS_HIT_MISS
 
 
-async def test_the_deployment_guide_for_one_host(shell, engine_url, tmp_path, stack):
+async def test_the_tutorial(shell):
+    with running_demo("--no-probe") as demo:
+        await shell.paste("\n".join(re.findall(r"(?m)^export .*", demo.tour)))
+        address = re.search(r"127\.0\.0\.1:\d+(?=/v1/)", demo.tour)[0]
+        steps = [step.replace("127.0.0.1:8080", address) for step in blocks("sh", "docs/tutorial.md")]
+        _, asked, status, erased, removed = [(await shell.paste(step)).replace("\r", "") for step in steps]
+        async with httpx.AsyncClient(follow_redirects=True) as browser:
+            assert "Last proven" in (await browser.get(re.search(r"http://\S+token=\S+", demo.tour)[0])).text
+    assert asked == example("docs/tutorial.md", "cache-status", "text")
+    assert [words for words in ("No problem", "33%", "sampled", "temperature 0") if words not in status] == []
+    assert ('"entries": 1' in erased, cache_statuses(erased), '"tenant": "acme"' in removed) == (True, [MISS], True)
+
+
+async def on_one_host(shell, engine_url, tmp_path, stack):
+    """Follows the deployment guide, and returns the gateway's address."""
+
     def step(holding):
         return example("docs/deployment.md", holding)
 
-    await shell.paste(step("mkdir"))
+    shutil.copy(ROOT / "deploy/make-secrets", tmp_path)
+    await shell.paste(step("./make-secrets"))
     redis = Path(stack.enter_context(TemporaryDirectory())) / "redis"  # A socket's path has to be short.
-    start = (
-        step("redis-server")
-        .replace("http://127.0.0.1:8000", engine_url)
-        .replace("--port 6379", f"--port 0 --unixsocket {redis} --logfile redis.log")
-        .replace("redis://127.0.0.1:6379", f"unix://{redis}")
-    )
+    start = step("redis-server").replace("http://127.0.0.1:8000", engine_url)
+    start = start.replace("--port 6379", f"--port 0 --unixsocket {redis} --logfile redis.log")
+    start = re.sub(r"redis://(.*@)127.0.0.1:6379", rf"unix://\1{redis}", start)
     servers, export, rest = re.sub(":808[01]", ":0", start).partition("export")
     await shell.paste(servers)
     await eventually(redis.exists)
+    assert "NOAUTH" in await shell.paste(f"redis-cli -s {redis} ping || true")
     assert "isolated" in await shell.paste(export + rest)
     public, admin = await shell.address(), await shell.address("admin_url")
     asked = await shell.paste(f"KVFENCE_ADMIN_LISTEN={admin}\n" + step("ask()").replace("127.0.0.1:8080", public))
-    assert cache_statuses(asked.replace("\r", "")) == MISS_HIT_MISS
-    assert "tenant_b" in asked
+    assert (cache_statuses(asked.replace("\r", "")), "tenant_b" in asked) == (MISS_HIT_MISS, True)
+    return public
 
-    (old,) = load_policy(tmp_path / "policies").tenants["tenant_b"].keys
-    assert old.id in await shell.paste(step("NEW_KEY"))
-    await shell.paste(f"OLD_ID={old.id}\n" + step("key revoke"))
-    assert [key.name for key in load_policy(tmp_path / "policies").tenants["tenant_b"].keys] == ["rotated"]
+
+@pytest.mark.timeout(300)
+async def test_the_steps_for_one_host_and_then_every_guide(shell, engine_url, tmp_path, stack):
+    public, printed = await on_one_host(shell, engine_url, tmp_path, stack), {}
+    expected = {
+        "onboarding": ["200 OK", '"key":"kvf_', '"max_concurrency": "8"', '"tenant": "bolt"'],
+        "billing": ["PROMPT_TOKENS", '"tenant":"acme"'],
+        "erasing": ['"user_tag":"'],
+        "auditor": ["Intact", "Wrote acme.html"],
+        "hit-rate": ["The request was new", '"mode": "all"'],
+        "sizing": ["Tenants: 1.", "kvfence_queued_requests"],
+        "upgrading": ["No problem is known"],
+    }
+    assert {f"docs/guides/{name}.md" for name in expected} == {page for page in PAGES if "guides" in page}
+    for name in expected:
+        for commands in blocks("sh", f"docs/guides/{name}.md"):
+            printed[name] = printed.get(name, "") + await shell.paste(commands.replace("127.0.0.1:8080", public))
+            if "> policies/" in commands:
+                await eventually(lambda: "policy_reload" in (tmp_path / "audit.jsonl").read_text())
+    assert [(name, words) for name in expected for words in expected[name] if words not in printed[name]] == []
+    assert "acme" in (tmp_path / "usage.csv").read_text()
+    assert json.loads((tmp_path / "receipt.json").read_text())["user_tag"] in (tmp_path / "acme.html").read_text()
 
 
 async def test_the_clients_python_examples_reach_the_engine(gateway, upstream):
@@ -183,7 +220,11 @@ def test_every_command_and_flag_that_is_shown_exists():
 
 def test_every_help_ends_with_a_command_that_exists():
     root = typer.main.get_command(build_app())
-    for command in (root, *root.commands.values(), *root.commands["key"].commands.values()):
+    for command in (
+        root,
+        *root.commands.values(),
+        *(one for name in ("key", "tenant", "audit") for one in root.commands[name].commands.values()),
+    ):
         shown = commands_in(command.epilog)
         assert shown, command.name
         assert [line for line in shown if unknown_in(line, root)] == []

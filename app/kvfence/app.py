@@ -14,7 +14,13 @@ from typing import TYPE_CHECKING
 import httpx
 
 from kvfence.admin.api import admin_api
+from kvfence.admin.console.actions import Actions
+from kvfence.admin.console.routes import Console
+from kvfence.admin.console.sessions import Sessions
+from kvfence.admin.console.tenant_list import TenantList
+from kvfence.admin.console.tenant_page import TenantPage
 from kvfence.admin.gauges import GaugeSampler, MetricsRenderer
+from kvfence.admin.health import Health
 from kvfence.admin.plugins import PluginReports
 from kvfence.admin.reports import AdminReports
 from kvfence.admin.tenants import TenantAdmin
@@ -123,8 +129,13 @@ class Gateway:
         self._plugins = PluginReports(self._current, pool, reporter)
         self._reports = AdminReports(self._current, store, reporter.counts, self.queues, pool, self._plugins)
         tenants = TenantAdmin(self.policy, self.registry, self._keyring, self._erase, reporter.audit)
-        api = admin_api(self.policy, self._reports, tenants, self._usage, self._erase)
-        self.admin = admin_app(settings, MetricsRenderer(reporter.metrics, self._gauges), api, reporter)
+        reports, usage = self._reports, self._usage
+        health = Health(self.policy, store, self.registry, reporter.audit, pool, self._plugins)
+        sessions = Sessions(self._keyring, settings.admin_key.get_secret_value() if settings.admin_key else "")
+        pages = TenantList(tenants, reports, usage), TenantPage(tenants, reports, usage), Actions(tenants)
+        self.console = Console(sessions, self._current, health, reports, *pages, usage.has_ledger)
+        api = admin_api(self.policy, health, reports, tenants, usage)
+        self.admin = admin_app(MetricsRenderer(reporter.metrics, self._gauges), api, self.console, reporter)
 
     def _start(self, clock: Clock, stack: AsyncExitStack) -> None:
         loop, self._retention = asyncio.get_running_loop(), Retention(self._store)

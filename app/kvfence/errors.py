@@ -72,3 +72,7 @@ def tenant_not_found() -> RequestError:
 
 def needs_database() -> RequestError:
     return RequestError(501, "no_database", "This needs a database. The operator can set KVFENCE_DATABASE_URL.")
+
+
+def admin_api_off() -> RequestError:
+    return RequestError(404, "not_found", "The admin API is off. Set KVFENCE_ADMIN_KEY on the gateway.")

@@ -15,8 +15,8 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      # The preStop sleep, then KVFENCE_GRACE_SECONDS, then time to flush the audit log.
-      terminationGracePeriodSeconds: 45
+      # The preStop sleep, then KVFENCE_GRACE_SECONDS, then time to save the ledger and the audit log.
+      terminationGracePeriodSeconds: 50
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -33,22 +33,31 @@ spec:
           image: kvfence
           env:
             - {name: KVFENCE_ADMIN_LISTEN, value: "0.0.0.0:8081"}
-            - {name: KVFENCE_REDIS_URL, value: "redis://kvfence-redis:6379"}
+            - {name: KVFENCE_REDIS_URL_FILE, value: /run/secrets/kvfence/redis-url}
+            - {name: KVFENCE_DATABASE_URL_FILE, value: /run/secrets/kvfence/database-url}
             - {name: KVFENCE_SECRET_FILE, value: /run/secrets/kvfence/kvfence}
             - {name: KVFENCE_ADMIN_KEY_FILE, value: /run/secrets/kvfence/admin}
             - {name: KVFENCE_GRACE_SECONDS, value: "25"}
+            - name: KVFENCE_PREVIOUS_SECRET
+              valueFrom:
+                secretKeyRef: {name: kvfence, key: previous, optional: true}
           ports:
             - {name: http, containerPort: 8080}
             - {name: admin, containerPort: 8081}
+          # An httpGet probe has a fixed scheme, and would fail once TLS is turned on.
           startupProbe:
-            httpGet: {path: /healthz, port: http}
+            exec:
+              command: [python, -m, kvfence.healthcheck, /healthz]
             periodSeconds: 2
+            timeoutSeconds: 5
             failureThreshold: 150
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            exec:
+              command: [python, -m, kvfence.healthcheck, /healthz]
             timeoutSeconds: 5
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            exec:
+              command: [python, -m, kvfence.healthcheck, /readyz]
             periodSeconds: 5
             timeoutSeconds: 5
           lifecycle:
@@ -66,10 +75,12 @@ spec:
           volumeMounts:
             - {name: policy, mountPath: /etc/kvfence, readOnly: true}
             - {name: secrets, mountPath: /run/secrets/kvfence, readOnly: true}
+            - {name: tls, mountPath: /run/secrets/tls, readOnly: true}
             - {name: tmp, mountPath: /tmp}
       volumes:
         - {name: policy, configMap: {name: kvfence-policy}}
         - {name: secrets, secret: {secretName: kvfence}}
+        - {name: tls, secret: {secretName: kvfence-tls, optional: true}}
         - {name: tmp, emptyDir: {sizeLimit: 2Gi}}
 ---
 apiVersion: v1

@@ -2,9 +2,10 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: kvfence
-resources: [gateway.yaml, redis.yaml, network.yaml]
+resources: [namespace.yaml, gateway.yaml, redis.yaml, vllm.yaml, network.yaml]
 images:
   - {name: kvfence, newName: registry.example.com/kvfence, newTag: 0.1.0}
+  - {name: kvfence-vllm, newName: registry.example.com/kvfence-vllm, newTag: 0.1.0}
 configMapGenerator:
   - name: kvfence-policy
     files: [policy.yaml]

@@ -1,7 +1,8 @@
 upstreams:
   main:
-    url: http://vllm:8000
+    url: http://engine:8000
+    expand_addresses: true
 
-tenants:
-  tenant_a:
-    keys: []
+plans:
+  free:
+    limit_policy: {requests_per_minute: 60, tokens_per_month: 100000}

@@ -20,12 +20,11 @@ spec:
         - name: redis
           image: redis:8-alpine
           # Redis's own eviction would let one tenant push out another's entries, and a copy on disk would outlive an erase.
-          args: [redis-server, --maxmemory, 2gb, --maxmemory-policy, noeviction, --save, "", --appendonly, "no"]
+          args: [redis-server, /etc/redis/redis.conf, --maxmemory, 2gb, --maxmemory-policy, noeviction, --save, "", --appendonly, "no"]
           ports:
             - {name: redis, containerPort: 6379}
           readinessProbe:
-            exec:
-              command: [redis-cli, ping]
+            tcpSocket: {port: redis}
           resources:
             requests: {cpu: 250m, memory: 3Gi}
             limits: {memory: 3Gi}
@@ -33,6 +32,13 @@ spec:
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: password, mountPath: /etc/redis, readOnly: true}
+      volumes:
+        - name: password
+          secret:
+            secretName: kvfence
+            items: [{key: redis.conf, path: redis.conf}]
 ---
 apiVersion: v1
 kind: Service

@@ -1,5 +1,6 @@
 import asyncio
 import sys
+from contextlib import aclosing
 
 import pytest
 from redis import Redis
@@ -11,6 +12,7 @@ from kvfence.policy.models import CachePolicy
 from kvfence.semantic.meaning import runtime
 from tests.support.gateway import base_policy, merged, write_policy
 from tests.support.redis import documented_user, redis_server
+from tests.support.upstream import held_answer
 
 
 @pytest.fixture
@@ -102,3 +104,26 @@ async def test_a_full_redis_is_a_fault():
     with redis_server("--maxmemory", "1") as server:
         (result,) = await check_redis(server.url, [])
     assert (result.level, "maxmemory" in result.finding) == ("fault", True)
+
+
+async def test_offline_needs_no_engine_key_or_store_and_still_finds_a_mistake(tmp_path, upstream, monkeypatch):
+    monkeypatch.setenv("KVFENCE_DATABASE_URL", f"sqlite:///{tmp_path}/absent/kvfence.db")
+    policy = merged(base_policy(upstream.url), {"upstreams": {"main": {"api_key_env": "ABSENT"}}})
+    for changes, level in [({}, "ok"), ({"tenants": {"a": {"plan": "none"}}}, "fault"), ({"upstreams": None}, "fault")]:
+        write_policy(tmp_path / "policy.yaml", merged(policy, changes))
+        assert [result.level async for result in results(tmp_path, offline=True)] == ["ok", level]
+    assert upstream.polled == []
+
+
+async def test_each_result_comes_before_the_slower_ones_are_done(tmp_path, upstream, monkeypatch):
+    monkeypatch.setenv("KVFENCE_DATABASE_URL", f"sqlite:///{tmp_path}/absent/kvfence.db")
+    write_policy(tmp_path / "policy.yaml", merged(base_policy(upstream.url), {"upstreams": {"main": {"canary": True}}}))
+    upstream.pages["/v1/responses"] = held = held_answer()
+    found = {}
+    async with aclosing(results(tmp_path)) as coming:
+        async for result in coming:
+            found[result.subject.split()[-1]] = result.level
+            if "/v1/chat/completions" in found:
+                break
+    held.release.set()
+    assert (found["database"], found["/v1/chat/completions"]) == ("fault", "ok")

@@ -9,6 +9,10 @@ from starlette.responses import JSONResponse, PlainTextResponse
 
 from kvfence.cli.demo.engine import SimulatedEngine
 from kvfence.cli.demo.gateway import demo_gateway
+from kvfence.cli.demo.tour import without_noise
+from kvfence.cli.probe import prefix
+from kvfence.cli.probe.results import Check, ProbeReport, ProbeVerdict
+from kvfence.cli.probe.trial import timings_of
 from kvfence.errors import ConfigError
 from kvfence.server.listener import listening
 from kvfence.settings import Address
@@ -35,7 +39,7 @@ def test_the_printed_commands_work_whatever_the_variables_say(tmp_path):
         assert "The engine is simulated" in demo.tour
         assert re.search(r"prefix_tokens\W+leak\W+isolated", demo.tour)
         assert re.search(r"exact_response\W+no cache seen\W+isolated", demo.tour)
-        assert "request_id" not in demo.tour
+        assert "inconclusive" not in demo.tour
         assert cache_statuses(demo.paste()) == MISS_HIT_MISS
         status, log = demo.interrupt()
     assert status == 0
@@ -104,3 +108,20 @@ async def test_an_upstream_that_is_down_is_named():
 async def test_an_upstream_with_no_model_to_offer_is_explained(reply, cause):
     async with listening(reply, ANY_PORT) as url:
         assert cause in await refusal(url)
+
+
+@pytest.mark.parametrize(
+    ("counted", "timed", "shown"),
+    [
+        ("isolated", "inconclusive", "isolated"),
+        ("isolated", "leak", "leak"),
+        ("no cache seen", "inconclusive", "inconclusive"),
+    ],
+)
+def test_a_noisy_clock_gives_way_only_to_token_counts_that_decide(counted, timed, shown):
+    def report(*verdicts):
+        checks = [Check(name, ProbeVerdict(one), "") for name, one in zip(prefix.NAMES, verdicts, strict=True)]
+        return ProbeReport("", "", "", 0, 0, checks, *[timings_of([])] * 3)
+
+    reports = without_noise({"bare": report("leak", "inconclusive"), "fenced": report(counted, timed)})
+    assert [one.verdict for one in reports.values()] == ["leak", shown]

@@ -11,9 +11,13 @@ def test_compose_renders_and_keeps_the_backends_private():
     }
     assert published == {
         ("kvfence", "127.0.0.1", 8080),
+        ("kvfence", "127.0.0.1", 8081),
         ("prometheus", "127.0.0.1", 9090),
         ("grafana", "127.0.0.1", 3000),
     }
+    gateway = services["kvfence"]
+    (data,) = [one["target"] for one in gateway["volumes"] if one["type"] == "volume"]
+    assert [data in gateway["environment"][f"KVFENCE_{name}"] for name in ("DATABASE_URL", "AUDIT_LOG")] == [True, True]
     for backend in ("redis", "vllm"):
         networks = services[backend]["networks"].keys()
         assert {name for name in services if networks & services[name]["networks"].keys()} == {backend, "kvfence"}
@@ -24,7 +28,7 @@ def test_kustomize_renders_a_gateway_that_has_time_to_drain():
     objects = {(each["kind"], each["metadata"]["name"]): each for each in rendered}
     pod = objects["Deployment", "kvfence"]["spec"]["template"]["spec"]
     [container] = pod["containers"]
-    environment = {each["name"]: each["value"] for each in container["env"]}
+    environment = {each["name"]: each.get("value") for each in container["env"]}
     _, sleep = container["lifecycle"]["preStop"]["exec"]["command"]
     assert pod["terminationGracePeriodSeconds"] > int(sleep) + int(environment["KVFENCE_GRACE_SECONDS"])
     assert "policy.yaml" in objects["ConfigMap", pod["volumes"][0]["configMap"]["name"]]["data"]

@@ -71,3 +71,11 @@ def test_promtool_parses_the_dashboards_queries(tmp_path):
 
 def test_a_leak_fires_its_alert():
     assert "SUCCESS" in run_tool("promtool", "test", "rules", Path(__file__).with_name("alerts_test.yaml"))
+
+
+def test_the_tenant_selector_narrows_every_panel_that_has_tenants():
+    by_tenant = r"kvfence_(?:requests|cache_outcomes|evictions|tokens|findings)_total({.*?})?"
+    panels = [expression for expression, _ in queries() if "[5m]" in expression and "status=~" not in expression]
+    selectors = [selector for expression in panels for selector in re.findall(by_tenant, expression)]
+    assert selectors
+    assert all('tenant=~"$tenant"' in selector for selector in selectors)

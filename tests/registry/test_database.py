@@ -1,8 +1,11 @@
+import os
+import signal
 import sqlite3
 import subprocess
 import sys
 from contextlib import closing
 
+import psycopg
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
@@ -10,7 +13,7 @@ from sqlalchemy import select
 
 from kvfence.auth import erasures as known_erasures
 from kvfence.errors import ConfigError
-from kvfence.registry import erasures, follower, ledger
+from kvfence.registry import erasures, follower, ledger, postgresql
 from kvfence.registry.database import Database, WriteLock
 from kvfence.registry.schema import ERASURES, METADATA
 from kvfence.settings import load_settings
@@ -118,3 +121,25 @@ async def test_usage_that_a_shutdown_cannot_save_goes_to_the_audit_log(start, tm
         record = await gateway.record_of(await gateway.post())
     (row,) = gateway.audit("usage_unsaved")
     assert (row["tenant"], row["prompt_tokens"]) == ("a", record["prompt_tokens"])
+
+
+async def test_a_stuck_backend_is_given_up_for_a_new_one(launch, own_postgres, monkeypatch):
+    url = own_postgres.new_database()
+    stuck = await launch(database_url=url + "?application_name=stuck")
+    with psycopg.connect(url) as connection:
+        backends = connection.execute("SELECT pid FROM pg_stat_activity WHERE application_name = 'stuck'").fetchall()
+    acme = await sign_up(other := await launch(database_url=url), "acme")
+    monkeypatch.setattr(postgresql, "STATEMENT_SECONDS", 1)
+    for (pid,) in backends:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        await other.admin("PATCH", "/tenants/acme", json={"disabled": True})
+
+        async def is_suspended():
+            return (await stuck.request("GET", "/v1/cache", headers=acme)).status_code == 403
+
+        await eventually(is_suspended)
+    finally:
+        for (pid,) in backends:
+            os.kill(pid, signal.SIGCONT)
+    assert backends

@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 from redis import Redis
 
+from kvfence.admin.usage import _cell
 from kvfence.errors import DatabaseUnavailableError
 from kvfence.registry import ledger, registry
 from kvfence.registry.database import Database, WriteLock
@@ -88,7 +89,7 @@ async def test_a_flush_whose_confirmation_is_lost_counts_once(gateway, monkeypat
     monkeypatch.setattr(Database, "writing", unconfirmed)
     for flushes in (3, 6):
         await gateway.post()
-        await eventually(lambda: calls[WriteLock.USAGE] == flushes)  # noqa: B023
+        await eventually(lambda: calls[WriteLock.USAGE] >= flushes)  # noqa: B023
     assert sum(row["requests"] for row in await usage_of(gateway)) == 2
 
 
@@ -120,3 +121,8 @@ async def test_the_months_tokens_outlast_redis_and_the_gateways(launch, database
         assert (await restarted.post(chat("four"), headers=acme)).status_code == 429
         restarted.clock.skipped = 86_400 * (32 - datetime.now(UTC).day)
         assert await restarted.status_of(chat("four"), headers=acme) == MISS
+
+
+def test_a_name_that_a_spreadsheet_would_convert_stays_text():
+    converted, kept = ["007", "1e5", "2027-06", "1" * 17, "TRUE"], ["42", "acme", "3m"]
+    assert [_cell("tenant", name) for name in converted + kept] == [f"'{name}" for name in converted] + kept

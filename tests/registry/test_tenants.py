@@ -81,6 +81,7 @@ async def test_bad_input_names_its_field_and_changes_nothing(gateway):
         for method in ("PUT", "PATCH"):
             error = (await gateway.admin(method, "/tenants/acme", json=body)).json()["error"]
             assert (error["param"], words in error["message"]) == (field, True), error
+    assert (await gateway.admin("PUT", "/tenants/acme", json={"models": None})).status_code == 400
     for content, status in [(b"{", 400), (b"[]", 400), (b"\xff", 400), (b" " * 2**21, 413), (b"[" * 10**5, 400)]:
         assert (await gateway.admin("PUT", "/tenants/acme", content=content)).status_code == status
     for name in ("default", "%20x", "x%00", "x" * 129, "acme/cache", "acme/keys/1", "%2E%2E", key_of("x" * 30), ""):
@@ -122,7 +123,7 @@ async def test_a_key_expires_and_is_revoked_alone_and_only_its_digest_is_kept(ga
     issued = (await gateway.admin("POST", "/tenants/acme/keys", **order)).json()
     assert (issued["name"], issued["expires"], issued["id"]) == (
         "ci",
-        "2090-07-01T00:00:00Z",
+        "2090-06-30",
         digest_of(issued["key"])[7:19],
     )
     assert (await gateway.admin("POST", "/tenants/acme/keys", json={"expires": "2020-01-01"})).status_code == 400
@@ -183,6 +184,8 @@ async def test_a_tenant_of_the_files_is_read_only_and_hides_the_databases(launch
     await gateway.reload(tenants={"c": {"keys": [digest_of(key_of("c"))]}})
     assert ((await gateway.post(headers=registered)).status_code, await gateway.status_of(tenant="c")) == (401, MISS)
     await eventually(lambda: "tenant_hidden" in capfd.readouterr().err)
+    assert (await gateway.admin("DELETE", "/tenants/c")).json()["entries"] == 1
+    assert (gateway.app.policy.current.directory.hidden(), await gateway.status_of(tenant="c")) == ([], HIT)
 
 
 async def test_lists_are_paged_and_idle_tenants_stay_unbuilt(gateway, monkeypatch):

@@ -36,6 +36,7 @@ ROUTES = [
     ("GET", "/tenants/a"),
     ("GET", "/upstreams"),
     ("GET", "/policy"),
+    ("GET", "/problems"),
     ("DELETE", "/tenants/a/cache"),
 ]
 
@@ -75,7 +76,7 @@ async def test_figures_are_summed_over_replicas(pair, upstream):
         figures = (await one.admin("GET", "/tenants/a")).json()
         return figures["requests"] == 4 and figures
 
-    expected = {"entries": 1, "hit_rate": 0.5, "tokens_used": 26, "tokens_saved": 13, "findings": 1, "refusals": 1}
+    expected = {"entries": 1, "hit_rate": 1 / 3, "tokens_used": 26, "tokens_saved": 13, "findings": 1, "refusals": 1}
     assert (await eventually(summed)).items() >= expected.items()
     assert [figures["requests"] for figures in (await other.admin("GET", "/tenants")).json()["tenants"]] == [4, 0]
     assert (await one.admin("GET", "/tenants/nobody")).status_code == 404

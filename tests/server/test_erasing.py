@@ -6,7 +6,7 @@ from redis import Redis
 
 from kvfence.cache import retention
 from kvfence.store.redis import erasing
-from tests.support.gateway import ADMIN_KEY, HIT, MISS, chat, eventually, running_gateway
+from tests.support.gateway import ADMIN_KEY, CHAT, HIT, MISS, chat, eventually, running_gateway
 from tests.support.redis import redis_server
 from tests.support.upstream import held_answer
 
@@ -153,3 +153,57 @@ async def test_redis_keeps_few_erases_and_a_forged_one_does_not_last(start, redi
     await other.post(chat(user="ann"))
     redis.set(key, "garbage")
     assert [await other.status_of(chat("new", user="ann")) for _ in range(2)] == [MISS, HIT]
+
+
+@pytest.mark.parametrize("query", ["", "?user=ann"])
+async def test_a_request_that_waited_through_an_erase_stores_nothing(launch, upstream, query):
+    erasing, serving = await launch()
+    upstream.will(held := held_answer())
+    first = asyncio.create_task(serving.post(chat(user="ann")))
+    await held.reached.wait()
+    waiting = asyncio.create_task(serving.post(chat(user="ann")))
+    steps = next(route.app for route in serving.app.public.routes if route.path == CHAT)._pipeline.caching
+    await eventually(steps._waiters.total)
+    await erasing.request("DELETE", f"/v1/cache{query}")
+    held.release.set()
+    await asyncio.gather(first, waiting)
+    assert await serving.status_of() == MISS
+
+
+async def test_the_salt_changes_whichever_of_a_users_names_is_erased(start, upstream):
+    gateway = await start(cache={"scope": "user", "ttl_seconds": 10**8})
+    for _ in range(2):
+        await gateway.post(chat(safety_identifier="hashed", user="ann"))
+        await gateway.request("DELETE", "/v1/cache?user=ann")
+    assert len(set(upstream.salts)) == 2
+
+
+async def test_a_new_erase_does_not_hide_that_an_earlier_one_was_lost(start, redis, monkeypatch):
+    monkeypatch.setattr(retention, "RESTORE_SECONDS", 600)
+    gateway = await start(redis_url=redis.url)
+    await gateway.post(chat(user="ann"))
+    before = snapshot_of(redis)
+    await gateway.request("DELETE", "/v1/cache?user=ann")
+    roll_back(redis, before)
+    await gateway.request("DELETE", "/v1/cache?user=bob")
+    assert redis.keys("*:e:*") == []
+
+
+async def test_a_tenants_erases_pause_and_hold_up_neither_the_operator_nor_another(start, monkeypatch):
+    monkeypatch.setattr("kvfence.cache.erasing._PAUSE_FACTOR", 10**9)
+    monkeypatch.setattr("kvfence.cache.erasing._MAX_PAUSE_SECONDS", 600)
+    gateway = await start(admin_key=ADMIN_KEY)
+    await gateway.request("DELETE", "/v1/cache?user=1")
+    paused = asyncio.create_task(gateway.request("DELETE", "/v1/cache?user=2"))
+    assert (await gateway.request("DELETE", "/v1/cache", "b")).status_code == 200
+    assert ((await gateway.admin("DELETE", "/tenants/a/cache")).status_code, paused.done()) == (200, False)
+    paused.cancel()
+
+
+async def test_a_name_that_comes_back_into_the_files_starts_empty(start, upstream, either_store):
+    gateway = await start(cache={"ttl_seconds": 10**8}, **either_store)
+    await gateway.post()
+    entry = gateway.policy["tenants"].pop("a")
+    await gateway.reload()
+    await gateway.reload(tenants={"a": entry})
+    assert (await gateway.status_of(), len(set(upstream.salts))) == (MISS, 2)

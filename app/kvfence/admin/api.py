@@ -5,12 +5,13 @@ from typing import Annotated
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
+from kvfence.admin.health import Health
 from kvfence.admin.inputs import AdminInput, NoQuery, body_of, documented, query_of
 from kvfence.admin.reports import AdminReports
-from kvfence.admin.tenants import NewKey, TenantAdmin, checked_name
+from kvfence.admin.tenants import NewKey, TenantAdmin
 from kvfence.admin.usage import UsageQuery, UsageReports
 from kvfence.apis.content import Json
-from kvfence.cache.erasing import EraseQuery, Eraser
+from kvfence.cache.erasing import EraseQuery
 from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.policy.live import LivePolicy
 from kvfence.policy.models import TenantSettings
@@ -28,13 +29,22 @@ class TenantsQuery(PageQuery):
 
 
 def admin_api(
-    policy: LivePolicy[PolicySnapshot], reports: AdminReports, tenants: TenantAdmin, usage: UsageReports, erase: Eraser
+    policy: LivePolicy[PolicySnapshot],
+    health: Health,
+    reports: AdminReports,
+    tenants: TenantAdmin,
+    usage: UsageReports,
 ) -> APIRouter:
     """A tenant's name may hold slashes, so the routes below a tenant come before the tenant's own."""
     api = APIRouter()
+
+    @api.get("/problems", summary="What is wrong with this process now")
+    async def problems() -> Json:
+        return {"problems": health.problems()}
+
     _add_state(api, policy, reports, usage)
     _add_keys(api, tenants)
-    _add_erase(api, policy, erase)
+    _add_erase(api, tenants)
     _add_tenant_reads(api, policy, reports, tenants)
     _add_tenant_writes(api, tenants)
     return api
@@ -73,16 +83,12 @@ def _add_keys(api: APIRouter, tenants: TenantAdmin) -> None:
         return await tenants.revoke_key(id, key_id)
 
 
-def _add_erase(api: APIRouter, policy: LivePolicy[PolicySnapshot], erase: Eraser) -> None:
+def _add_erase(api: APIRouter, tenants: TenantAdmin) -> None:
     summary = "Erase a tenant, even one that has left the policy, or one of its users or requests"
 
     @api.delete("/tenants/{id:path}/cache", summary=summary, openapi_extra=documented(EraseQuery))
     async def erase_tenant(request: Request, id: str) -> Json:
-        query, directory = query_of(request, EraseQuery), policy.current.directory
-        if not directory.find(checked_name(id)):
-            directory.require_complete()
-        tenant = directory.tenant_named(id)
-        return {**await erase(tenant, "admin", query), "in_policy": tenant.in_policy}
+        return await tenants.erase(id, query_of(request, EraseQuery))
 
 
 def _add_tenant_reads(

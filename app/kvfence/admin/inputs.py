@@ -56,11 +56,7 @@ def query_of(request: Request, model: type[Model]) -> Model:
 async def body_of(request: Request) -> Json:
     """For a route that takes no query. No body counts as an empty object."""
     _parameters(request, NoQuery)
-    raw = bytearray()
-    async for chunk in request.stream():
-        raw += chunk
-        if len(raw) > MAX_BODY_BYTES:
-            raise RequestError(413, "body_too_large", f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.")
+    raw = await raw_body(request, MAX_BODY_BYTES)
     try:
         body = orjson.loads(raw.decode("utf-8-sig").strip() or "{}")
     except ValueError:
@@ -68,6 +64,15 @@ async def body_of(request: Request) -> Json:
     if not isinstance(body, dict):
         raise BadRequestError("invalid_json", "The body must be a JSON object.")
     return body
+
+
+async def raw_body(request: Request, limit: int) -> bytearray:
+    raw = bytearray()
+    async for chunk in request.stream():
+        raw += chunk
+        if len(raw) > limit:
+            raise RequestError(413, "body_too_large", f"The body is larger than the limit of {limit} bytes.")
+    return raw
 
 
 def _parameters(request: Request, model: type[Model]) -> Model:

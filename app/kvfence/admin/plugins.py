@@ -51,7 +51,7 @@ class PluginReports:
         active, unmet = {}, {}
         resident: dict[tuple[str, ...], int] = {}
         for replicas, replica, status in self._answers():
-            where, reason = (replicas.upstream.name, replica.url), self._why_unmet(replicas, status)
+            where, reason = (replicas.upstream.name, replica.url), self.why_unmet(replicas, status)
             active[where], unmet[where] = status.is_active, reason is not None
             resident |= {(*where, tenant): tokens for tenant, tokens in self._by_tenant(status).items()}
             if reason and where not in self._alerted:
@@ -61,7 +61,7 @@ class PluginReports:
         self._unmet.replace(unmet)
         self._resident.replace(resident)
 
-    def _why_unmet(self, replicas: ReplicaSet, status: PluginStatus) -> str | None:
+    def why_unmet(self, replicas: ReplicaSet, status: PluginStatus) -> str | None:
         snapshot = self._current()
         tenants = snapshot.directory.in_use()
         return status.why_unmet(partitioned_on(replicas.upstream, replicas.models, snapshot.router, tenants))

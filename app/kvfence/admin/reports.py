@@ -1,10 +1,14 @@
 """The figures that the admin API reports."""
 
 import asyncio
+import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from kvfence.admin.isolation import channels_of
 from kvfence.admin.plugins import PluginReports
+from kvfence.admin.reasons import reasons_in
 from kvfence.auth.roster import split_subject
 from kvfence.auth.scope import Scope
 from kvfence.auth.tenant import Tenant
@@ -12,9 +16,11 @@ from kvfence.errors import StoreUnavailableError
 from kvfence.limits.queue import UpstreamQueues
 from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.store.contract import Store
-from kvfence.telemetry.counts import COUNTS, TenantCounts
+from kvfence.store.limits import LimitRequest, month_of
+from kvfence.telemetry.counts import COUNTS, TenantCounts, hit_rate
 from kvfence.upstream.pool import UpstreamPool
 from kvfence.upstream.replicas import Replica
+from kvfence.upstream.routing import Upstream
 
 PUBLISH_SECONDS = 1
 MOST_PUBLISHED = 128
@@ -60,18 +66,34 @@ class AdminReports:
         return [figures for batch in batches for figures in batch]
 
     async def tenant(self, tenant: Tenant) -> dict[str, Any]:
-        figures, totals = await cache_figures_of(self._store, tenant), await self._counts(tenant)
-        # Being listed does not earn one of 100,000 idle tenants a share of the store.
+        return await cache_figures_of(self._store, tenant) | await self._recent(tenant)
+
+    async def counts_of(self, tenants: list[Tenant]) -> list[dict[str, Any]]:
+        return await asyncio.gather(*map(self._recent, tenants))
+
+    async def month_tokens(self, tenant: Tenant) -> int:
+        """Returns what `tokens_per_month` is held against."""
+        scope = Scope(tenant)
+        admission = (await self._store.begin(scope, (), LimitRequest("admin", False, "never"))).admission
+        self._forget_if_idle(tenant)
+        return max(admission.month_used if admission else 0, tenant.ledger_tokens(month_of(time.time())))
+
+    async def _recent(self, tenant: Tenant) -> dict[str, Any]:
+        totals = await self._counts(tenant)
+        self._forget_if_idle(tenant)
+        counts = {name: totals.get(name, 0) for name in COUNTS}
+        rules = {name.removeprefix("rule:"): count for name, count in totals.items() if name.startswith("rule:")}
+        return {
+            **counts,
+            "hit_rate": hit_rate(counts["hits"], counts["misses"], counts["bypasses"]),
+            "reasons": reasons_in(totals),
+            "findings_by_rule": dict(Counter(rules).most_common()),
+        }
+
+    def _forget_if_idle(self, tenant: Tenant) -> None:
+        """Being listed does not earn one of 100,000 idle tenants a share of the store."""
         if tenant.registration and tenant.id not in self._current().directory.registered:
             self._store.forget(Scope(tenant))
-        counts = {name: totals.get(name, 0) for name in COUNTS}
-        looked_up = counts["hits"] + counts["misses"]
-        return {
-            **figures,
-            "disabled": tenant.disabled,
-            **counts,
-            "hit_rate": counts["hits"] / looked_up if looked_up else None,
-        }
 
     def upstreams(self) -> list[dict[str, Any]]:
         return [
@@ -81,7 +103,7 @@ class AdminReports:
                 "running": self._queues.by_upstream[name].running,
                 "queued": self._queues.by_upstream[name].waiting,
                 "max_concurrency": replicas.upstream.policy.max_concurrency,
-                "replicas": [_described(replica, self._plugins) for replica in replicas.by_url.values()],
+                "replicas": [_described(replicas.upstream, one, self._plugins) for one in replicas.by_url.values()],
             }
             for (name, engine), replicas in self._pool.by_upstream.items()
         ]
@@ -102,7 +124,7 @@ async def cache_figures_of(store: Store, tenant: Tenant) -> dict[str, Any]:
     return {"tenant": tenant.id, "entries": held.entries, "bytes": held.bytes, **quota}
 
 
-def _described(replica: Replica, plugins: PluginReports) -> dict[str, Any]:
+def _described(upstream: Upstream, replica: Replica, plugins: PluginReports) -> dict[str, Any]:
     verdicts = [
         {
             "model": target.model,
@@ -115,7 +137,12 @@ def _described(replica: Replica, plugins: PluginReports) -> dict[str, Any]:
         if target.verdict
     ]
     figures = {"url": replica.url, "state": replica.state, "running": replica.in_flight}
-    return {**figures, "canary": verdicts, "plugin": plugins.described(replica)}
+    return {
+        **figures,
+        "channels": channels_of(upstream, replica),
+        "canary": verdicts,
+        "plugin": plugins.described(replica),
+    }
 
 
 def _batches(tenants: list[Tenant]) -> list[list[Tenant]]:

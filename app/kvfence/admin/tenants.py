@@ -15,13 +15,13 @@ from kvfence.apis.content import Json
 from kvfence.auth.keys import Keyring, api_key_from, digest_of, mac, new_api_key
 from kvfence.auth.roster import IssuedKey
 from kvfence.auth.tenant import Tenant
-from kvfence.cache.erasing import Eraser
+from kvfence.cache.erasing import ADMIN, EraseQuery, Eraser
 from kvfence.errors import RequestError, needs_database, tenant_not_found
 from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.policy.live import LivePolicy
 from kvfence.policy.loader import faulty_disabled_rules, why_no_plan
 from kvfence.policy.models import CachePolicy, LimitPolicy, SanitizePolicy, SemanticPolicy, TenantSettings
-from kvfence.policy.values import Expiry, Name, TenantName
+from kvfence.policy.values import Expiry, Name, TenantName, expiry_text
 from kvfence.telemetry.audit import AuditLog
 
 if TYPE_CHECKING:
@@ -115,7 +115,19 @@ class TenantAdmin:
             self._audit.event("tenant_removed", tenant=name, by="admin")
             return self._policy.current.directory.tenant_from(removed)
 
-        return await self._erase(await self._write(name, remove), "admin")
+        # One that a file's tenant hides must be removable, or its keys would work again when that one leaves.
+        is_hidden = name in self._policy.current.directory.hidden()
+        registry = self._registry if self._registry and is_hidden else self._require_writable(name)
+        return await self._erase(await registry.write(remove), ADMIN)
+
+    async def erase(self, name: str, query: EraseQuery) -> Json:
+        directory = self._policy.current.directory
+        if not directory.find(checked_name(name)):
+            directory.require_complete()
+        if name in directory.hidden():
+            await self._erase(directory.tenant_from(directory.roster.registrations[name]), ADMIN, query)
+        tenant = directory.tenant_named(name)
+        return {**await self._erase(tenant, ADMIN, query), "in_policy": tenant.in_policy}
 
     def keys(self, name: str) -> list[Json]:
         if registration := self.existing(name).registration:
@@ -187,6 +199,8 @@ class TenantAdmin:
     def _check(self, settings: Json, sent: Json) -> None:
         """Only what was sent is held against the policy, so that a tenant whose plan is gone can still be suspended."""
         checked, snapshot = validated(TenantSettings, settings), self._policy.current
+        if settings.get("models", ()) is None:
+            raise invalid("models", "cannot be null; leave it out for the plan's, or send [] for none")
         if "plan" in sent and (advice := why_no_plan(snapshot.policy, checked.plan)):
             raise invalid("plan", advice)
         if "sanitize_policy" in sent:
@@ -223,4 +237,4 @@ def _field_names(sent: Json) -> list[str]:
 
 def _described_key(key: IssuedKey) -> Json:
     expires = None if key.expires is None else datetime.fromtimestamp(min(key.expires, _YEAR_9999), UTC)
-    return {"id": key.id, "name": key.name, "expires": expires and expires.isoformat().replace("+00:00", "Z")}
+    return {"id": key.id, "name": key.name, "expires": expires and expiry_text(expires)}

@@ -2,8 +2,9 @@
 
 import csv
 import io
+import re
 from collections.abc import AsyncIterator
-from datetime import date
+from datetime import UTC, date, datetime, timedelta
 from typing import TYPE_CHECKING, Literal, Self
 
 import orjson
@@ -24,6 +25,9 @@ COLUMNS = (
     *("day", "tenant", "model", "key_id", "requests", "hits"),
     *("prompt_tokens", "cached_tokens", "completion_tokens", "saved_tokens"),
 )
+RECENT_DAYS = 30
+_CONVERTED = re.compile(r"(?i)(?![1-9]\d{0,10}$)[$(.]?\d[\d .,:/e%)+-]*|true|false")
+"""What a spreadsheet reads as a number, a date or a truth value, and shows in another form."""
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "＝", "＋", "－", "＠")
 
 
@@ -46,14 +50,23 @@ class UsageQuery(OwnUsageQuery):
 class UsageReports:
     def __init__(self, registry: "Registry | None") -> None:
         self._registry = registry
+        self.has_ledger = registry is not None
 
     async def for_operator(self, query: UsageQuery) -> StreamingResponse:
-        return await _response(self.pages(query, {"tenant": query.tenant} if query.tenant else {}), query.format)
+        return await _response(self._pages(query, {"tenant": query.tenant} if query.tenant else {}), query.format)
 
     async def for_tenant(self, tenant: Tenant, query: OwnUsageQuery) -> StreamingResponse:
-        return await _response(self.pages(query, own_rows(tenant), tenant.subject), query.format)
+        return await _response(self._pages(query, own_rows(tenant), tenant.subject), query.format)
 
-    def pages(self, query: OwnUsageQuery, only: dict[str, str], caller: str | None = None) -> AsyncIterator[list[Json]]:
+    async def recent_totals(self, by: tuple[str, ...], only: dict[str, str]) -> list[Json]:
+        if self._registry is None:
+            raise needs_database()
+        first_day = datetime.now(UTC).date() - timedelta(days=RECENT_DAYS - 1)
+        return await self._registry.usage_totals(first_day.isoformat(), by, only)
+
+    def _pages(
+        self, query: OwnUsageQuery, only: dict[str, str], caller: str | None = None
+    ) -> AsyncIterator[list[Json]]:
         if self._registry is None:
             raise needs_database()
         return self._registry.usage(query.first.isoformat(), query.last.isoformat(), only, caller)
@@ -86,7 +99,9 @@ async def _as_json(first: list[Json], rest: AsyncIterator[list[Json]]) -> AsyncI
 async def _as_csv(first: list[Json], rest: AsyncIterator[list[Json]]) -> AsyncIterator[str]:
     def lines(rows: list[Json]) -> str:
         text = io.StringIO()
-        csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows([_cell(row[name]) for name in COLUMNS] for row in rows)
+        csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(
+            [_cell(name, row[name]) for name in COLUMNS] for row in rows
+        )
         return text.getvalue()
 
     yield ",".join(COLUMNS) + "\r\n" + lines(first)
@@ -94,7 +109,7 @@ async def _as_csv(first: list[Json], rest: AsyncIterator[list[Json]]) -> AsyncIt
         yield lines(rows)
 
 
-def _cell(value: str | int) -> str | int:
-    """An apostrophe keeps a spreadsheet from running a name as a formula."""
+def _cell(column: str, value: str | int) -> str | int:
+    """An apostrophe keeps a spreadsheet from running text as a formula, or from turning the tenant 007 into 7."""
     is_formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
-    return f"'{value}" if is_formula else value
+    return f"'{value}" if is_formula or (column == "tenant" and _CONVERTED.fullmatch(str(value))) else value

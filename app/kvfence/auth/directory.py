@@ -3,10 +3,12 @@
 import asyncio
 import copy
 import heapq
+import time
 from collections.abc import Iterable, Mapping
 from concurrent import futures
 from typing import Self
 
+from kvfence.auth.erasures import EVERYTHING
 from kvfence.auth.identity import Identity, unauthenticated
 from kvfence.auth.jwks import FETCH_SECONDS, KeySets
 from kvfence.auth.keys import Keyring, digest_of
@@ -91,6 +93,11 @@ class TenantDirectory:
         from_files = heapq.nsmallest(limit, (one for one in self.from_files if one > name))
         return sorted({*from_files, *self.roster.names_after(name, limit)})[:limit]
 
+    def incarnation_of(self, name: str) -> str | None:
+        if name in self.from_files:
+            return ""
+        return registration.incarnation if (registration := self.roster.registrations.get(name)) else None
+
     def tenant_from(self, registration: Registration) -> Tenant:
         return Tenant(registration.name, self._policy, self._keyring, self.roster, registration)
 
@@ -160,6 +167,7 @@ class DirectoryBuilder:
     def __init__(self, keyring: Keyring, roster: Roster) -> None:
         self._keyring, self._roster, self._key_sets = keyring, roster, KeySets()
         self._plans: set[str] = set()
+        self._names: set[str] = set()
         self._last: TenantDirectory | None = None
 
     def __call__(self, policy: Policy) -> TenantDirectory:
@@ -171,5 +179,12 @@ class DirectoryBuilder:
         directory = TenantDirectory(policy, self._keyring, self._key_sets, self._roster)
         for name in list(self._last.registered) if self._last else ():
             directory.find(name)
+        self._erase_returning(directory)
         self._plans, self._last = set(policy.plans), directory
         return directory
+
+    def _erase_returning(self, directory: TenantDirectory) -> None:
+        """A name that comes back into the files may be another customer's, and has the same keys as before."""
+        for name in (self._names - self._last.from_files.keys()) & directory.from_files.keys() if self._last else ():
+            directory.from_files[name].erasures.note_new(EVERYTHING, time.time_ns() // 10**6)
+        self._names |= directory.from_files.keys()

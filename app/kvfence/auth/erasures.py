@@ -36,6 +36,8 @@ class Erasures:
         """The time of the last erase, even of one whose target this process does not know."""
         self.under_way = asyncio.Lock()
         """An erase holds this, so that the tenant's erases take turns and each counts its own entries."""
+        self.last_seconds = 0.0
+        """How long the last one kept the store busy."""
         self._subject = subject
         self._log = log
 

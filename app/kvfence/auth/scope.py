@@ -52,7 +52,7 @@ class Scope:
     @property
     def salt_erased_at(self) -> int:
         """The time of the last erase that changes this scope's salt."""
-        return self.erasures.last_of(self.users[:1] if self.policy.scope == "user" else ())
+        return self.erasures.last_of(self.users if self.policy.scope == "user" else ())
 
     def tag_of(self, target: str) -> str:
         """Returns the name that the store has for an erase's target, from which it can guess no user."""

@@ -1,9 +1,13 @@
 """Erases a tenant, one of its end users, or what one request stored."""
 
+import asyncio
 import re
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, nullcontext
 from datetime import UTC, datetime
 from typing import Annotated, Any, Self
+from weakref import WeakValueDictionary
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
@@ -15,8 +19,10 @@ from kvfence.store.contract import CacheSize, Store
 from kvfence.telemetry.audit import AuditLog
 from kvfence.upstream.erasing import EngineEraser
 
-RecordErasure = Callable[[str, str, int], Awaitable[None]]
-"""Writes a subject, a target and a time to the database."""
+RecordErasure = Callable[[str, str, int, bool], Awaitable[None]]
+"""Writes a subject, a target and a time to the database. The last argument is whether the operator asked."""
+ADMIN = "admin"
+_PAUSE_FACTOR, _MAX_PAUSE_SECONDS = 9, 10
 
 
 def _request_id(text: str) -> str:
@@ -51,6 +57,7 @@ class Eraser:
         self._engines = engines
         self._audit = audit
         self._record = record
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def __call__(self, tenant: Tenant, by: str, query: EraseQuery | None = None) -> dict[str, Any]:
         """Returns the receipt, which is audited too. `by` is `admin`, or the id of the tenant's own request."""
@@ -59,7 +66,8 @@ class Eraser:
         # The log names no user. The tag ties its event to the receipt.
         what = {"tenant": tenant.id, "user_tag": query.user and scope.tag_of(target), "request_id": query.request_id}
         try:
-            done = await self._erase_and_record(tenant, target)
+            async with nullcontext() if by == ADMIN else self._paced(tenant):
+                done = await self._erase_and_record(tenant, target, by == ADMIN)
         except RequestError as error:
             self._audit.event("erase_failed", **what, by=by, error=error.code)
             raise
@@ -74,14 +82,24 @@ class Eraser:
         self._audit.event("erase", by=by, **receipt)
         return receipt
 
-    async def _erase_and_record(self, tenant: Tenant, target: str) -> dict[str, Any]:
+    @asynccontextmanager
+    async def _paced(self, tenant: Tenant) -> AsyncIterator[None]:
+        """A tenant's own erases take turns, with pauses, so that they use at most a tenth of the store's time."""
+        turn, loop = self._turns.setdefault(tenant.subject, asyncio.Lock()), asyncio.get_running_loop()
+        await turn.acquire()
+        try:
+            yield
+        finally:
+            loop.call_later(min(_PAUSE_FACTOR * tenant.erasures.last_seconds, _MAX_PAUSE_SECONDS), turn.release)
+
+    async def _erase_and_record(self, tenant: Tenant, target: str, by_operator: bool) -> dict[str, Any]:
         """Each of the two is done even if the other fails."""
         try:
             return await self._erase(tenant, target)
         finally:
             if self._record and (at := tenant.erasures.times.get(target)):
                 try:
-                    await self._record(tenant.subject, target, at)
+                    await self._record(tenant.subject, target, at, by_operator)
                 except DatabaseUnavailableError:
                     message = "The erase could not be recorded in the database, so it may not last. Erase again."
                     raise DatabaseUnavailableError(message) from None
@@ -104,6 +122,9 @@ class Eraser:
 
     async def _delete(self, scope: Scope, target: str) -> CacheSize:
         async with scope.erasures.under_way:
+            began = time.monotonic()
             await self._store.mark_erased(scope, target)
             erased = await (self._store.erase(scope) if target == EVERYTHING else self._store.purge(scope, target))
-            return erased + await self._store.restore_erasures(scope)
+            erased += await self._store.restore_erasures(scope)
+            scope.erasures.last_seconds = time.monotonic() - began
+            return erased

@@ -184,8 +184,11 @@ class Lookup:
 
     def on_read(self, read: ReadResult, opened: Mapping[int, Entry | None], now: float) -> None:
         """`opened` has the entry of each unit that was found, or None where its seal was broken."""
-        self.generation, self.entries = read.generation, {}
-        self._erased_at, self._salt_erased_at = self.scope.erasures.last_of(self.scope.users), self.scope.salt_erased_at
+        self.entries = {}
+        # A request that waits reads again, but an erase meanwhile must still keep it from writing.
+        if not self.generation:
+            self.generation, self._salt_erased_at = read.generation, self.scope.salt_erased_at
+            self._erased_at = self.scope.erasures.last_of(self.scope.users)
         if self.outcome is CacheOutcome.BYPASS:
             return
         self._reason = None

@@ -6,21 +6,35 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option, echo
 
 from kvfence.cli.arguments import AsJson, CaFile, Url
+from kvfence.errors import ConfigError
 
 
-def status(url: Url = None, ca_file: CaFile = None, as_json: AsJson = False) -> None:
-    """Show each tenant's figures, each upstream's state, and whether the policy is stale. Needs KVFENCE_ADMIN_KEY."""
-    from kvfence.cli.admin_client import AdminClient
-    from kvfence.cli.tables import show_stale_policy, show_status
+def status(
+    tenant: Annotated[str | None, Argument(help="Show this tenant's reasons for hits, misses and bypasses.")] = None,
+    every: Annotated[bool, Option("--all", help="List every tenant, and not only the 20 busiest.")] = False,
+    url: Url = None,
+    ca_file: CaFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what is wrong, how each upstream is fenced, and the tenants' figures. Needs KVFENCE_ADMIN_KEY."""
+    from kvfence.cli.admin_client import AdminClient, tenant_path
+    from kvfence.cli.status import show_problems, show_status, show_tenant
 
     client = AdminClient(url, ca_file)
-    figures = client.call("GET", "/policy") | client.call("GET", "/upstreams")
-    figures["tenants"] = list(client.pages("/tenants", "tenants"))
+    state = client.call("GET", "/problems") | client.call("GET", "/policy") | client.call("GET", "/upstreams")
+    try:
+        tenants = [client.call("GET", tenant_path(tenant))] if tenant else list(client.pages("/tenants", "tenants"))
+    except ConfigError:
+        # The tenants' figures need the store, and its loss is what the operator has to be told.
+        if state["problems"] and not as_json:
+            show_problems(state)
+        raise
     if as_json:
-        echo(json.dumps(figures, indent=2))
+        echo(json.dumps(state | {"tenants": tenants}, indent=2))
+    elif tenant:
+        show_tenant(state, tenants[0])
     else:
-        show_status(figures)
-        show_stale_policy(figures["policy"])
+        show_status(state, tenants, every)
 
 
 def erase(
@@ -44,14 +58,9 @@ def erase(
 
 def show_receipt(receipt: dict[str, Any]) -> None:
     """Exits with 1 if something that should have confirmed the erase has not."""
+    from kvfence.cache.receipt import unconfirmed_in
+
     echo(json.dumps(receipt, indent=2))
-    failures = [
-        f"{engine['url']} did not confirm that it freed the tenant's blocks. {engine['reason']} Erase again."
-        for engine in receipt["engines"]
-        if engine["has_plugin"] and not engine["confirmed"]
-    ]
-    if receipt["redis_replicas_confirmed"] < receipt["redis_replicas"]:
-        failures += ["A Redis replica is away, or did not confirm the erase in time. Bring it back, and erase again."]
-    if failures:
+    if failures := unconfirmed_in(receipt):
         echo("\n".join(failures), err=True)
         raise Exit(1)

@@ -6,7 +6,7 @@ EXAMPLES = {
     "serve": "It needs a policy, which `kvfence init --upstream URL` writes. `kvfence check` tests the setup first.",
     "init": "Example: `kvfence init --upstream http://127.0.0.1:8000`. Then run `kvfence check` and `kvfence serve`.",
     "check": "Run it with the gateway's own variables. Once it finds no fault, run `kvfence serve`.",
-    "status": "Start the gateway with that key and --admin-listen, then: `kvfence status --url http://127.0.0.1:8081`.",
+    "status": "Example: `kvfence status acme --url http://127.0.0.1:8081`. The gateway needs --admin-listen.",
     "erase": "Example: `kvfence erase tenant_a --url http://127.0.0.1:8081`. It keeps the tenant and its keys.",
     "probe": "Example: `kvfence probe --url http://127.0.0.1:8080 --key $KEY_A --other-key $KEY_B`.",
     "scan": "Example: `kvfence scan request.json`. To turn a rule off, list it under disabled_rules in the policy.",

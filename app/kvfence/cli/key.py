@@ -1,5 +1,6 @@
 """`kvfence key new`, `list` and `revoke`."""
 
+import json
 import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kvfence.cli.arguments import DEFAULT_POLICY, CaFile, checked
+from kvfence.cli.arguments import DEFAULT_POLICY, AsJson, CaFile, checked
 from kvfence.cli.examples import EXAMPLES
 from kvfence.errors import ConfigError
 
@@ -60,35 +61,43 @@ def new(
 
 
 def list_keys(
-    tenant: OfTenant = None, policy: PolicyPath = DEFAULT_POLICY, url: AdminUrl = None, ca_file: CaFile = None
+    tenant: OfTenant = None,
+    policy: PolicyPath = DEFAULT_POLICY,
+    url: AdminUrl = None,
+    ca_file: CaFile = None,
+    as_json: AsJson = False,
 ) -> None:
     """List each key's id, tenant, status, expiry and name."""
     from kvfence.cli.tables import print_rows
 
     keys = _keys_at(url, ca_file, tenant) if url else _keys_in(policy, tenant)
+    if as_json:
+        return typer.echo(json.dumps(list(keys), indent=2))
     rows = [(key["id"], key["tenant"], key["status"], key["expires"] or "never", key["name"] or "-") for key in keys]
     print_rows(("ID", "TENANT", "STATUS", "EXPIRES", "NAME"), rows)
 
 
 def _keys_in(policy: Path, only: str | None) -> Iterator[dict[str, Any]]:
     from kvfence.policy.loader import load_policy
+    from kvfence.policy.values import expiry_text
     from kvfence.policy.withdrawal import tombstone_of
 
     for name, tenant in load_policy(policy).tenants.items():
         for key in tenant.keys if only in (None, name) else ():
             status = "revoked" if key.digest == tombstone_of(key.digest) else _status(key.expires, tenant.disabled)
-            expires = key.expires.isoformat() if key.expires else None
+            expires = expiry_text(key.expires) if key.expires else None
             yield {"id": key.id, "tenant": name, "status": status, "expires": expires, "name": key.name}
 
 
 def _keys_at(url: str, ca_file: Path | None, only: str | None) -> Iterator[dict[str, Any]]:
     from kvfence.cli.admin_client import AdminClient, tenant_path
+    from kvfence.policy.values import Expiry
 
     client = AdminClient(url, ca_file)
     tenants = [client.call("GET", tenant_path(only))] if only else client.pages("/tenants", "tenants", figures="false")
     for tenant in tenants:
         for key in client.pages(tenant_path(tenant["tenant"]) + "/keys", "keys"):
-            expires = datetime.fromisoformat(key["expires"]) if key["expires"] else None
+            expires = checked("expires", Expiry, key["expires"])
             yield {**key, "tenant": tenant["tenant"], "status": _status(expires, tenant["disabled"])}
 
 

@@ -75,6 +75,13 @@ def _expiry(value: object) -> datetime:
     raise ValueError("must be a day such as 2027-06-30, or a time such as 2027-06-30T12:00:00Z")
 
 
+def expiry_text(moment: datetime) -> str:
+    """Writes an expiry as it is read: one at midnight, UTC, is the day that ends then."""
+    if moment.time() == time() and not moment.utcoffset() and moment.date() > date.min:
+        return (moment.date() - timedelta(days=1)).isoformat()
+    return moment.isoformat().replace("+00:00", "Z")
+
+
 def _day(value: object) -> date:
     with suppress(ValueError):
         return date.fromisoformat(str(value).strip())

@@ -18,14 +18,6 @@ from kvfence.errors import ConfigError, DatabaseUnavailableError
 
 CONNECTIONS = 8
 LOCK_SECONDS = 8
-_POSTGRESQL_DEFAULTS = {
-    "application_name": "kvfence",
-    "connect_timeout": 3,
-    "tcp_user_timeout": 5000,
-    "keepalives_idle": 2,
-    "keepalives_interval": 1,
-    "keepalives_count": 3,
-}
 
 
 class WriteLock(IntEnum):
@@ -92,16 +84,9 @@ class Database:
                 time.sleep(0.01)
 
     def _postgresql(self) -> Any:
-        import psycopg
+        from kvfence.registry.postgresql import connect
 
-        try:
-            given = psycopg.conninfo.conninfo_to_dict(self._url)
-        except psycopg.ProgrammingError:
-            # Its message can quote the password.
-            raise ConfigError("KVFENCE_DATABASE_URL is malformed; percent-encode its password.") from None
-        options: dict[str, Any] = {**_POSTGRESQL_DEFAULTS, **given}
-        # PgBouncer may run each transaction on another connection, which would lack a prepared statement.
-        return psycopg.connect(prepare_threshold=None, **options)
+        return connect(self._url)
 
 
 def _locking(lock: WriteLock) -> str:

@@ -8,7 +8,7 @@ from itertools import islice
 from operator import add
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, select, tuple_
+from sqlalchemy import BigInteger, Connection, cast, func, select, tuple_
 
 from kvfence.auth.roster import split_subject, subject_of
 from kvfence.errors import DatabaseUnavailableError
@@ -151,3 +151,13 @@ def usage_page(
         rows = rows.where(tuple_(*key) > tuple(after[column.name] for column in key))
     with database.reading() as connection:
         return [row._asdict() for row in connection.execute(rows.order_by(*key).limit(ROWS_PER_PAGE))]
+
+
+def usage_totals(database: Database, first_day: str, by: tuple[str, ...], only: dict[str, str]) -> list[dict[str, Any]]:
+    groups = [USAGE.c[name] for name in by]
+    sums = [cast(func.sum(USAGE.c[name]), BigInteger).label(name) for name in AMOUNTS]
+    totals = (
+        select(*groups, *sums).select_from(USAGE).filter_by(**only).where(USAGE.c.day >= first_day).group_by(*groups)
+    )
+    with database.reading() as connection:
+        return [row._asdict() for row in connection.execute(totals)]

@@ -14,7 +14,7 @@ from kvfence.errors import DatabaseUnavailableError
 from kvfence.registry.database import Database
 from kvfence.registry.erasures import record_erasure
 from kvfence.registry.follower import RosterFollower
-from kvfence.registry.ledger import ROWS_PER_PAGE, Ledger, usage_page
+from kvfence.registry.ledger import ROWS_PER_PAGE, Ledger, usage_page, usage_totals
 from kvfence.registry.tenants import TenantTable
 from kvfence.telemetry.logs import Log
 
@@ -45,8 +45,8 @@ class Registry:
 
         return await self._call(write_and_read_back)
 
-    async def record_erasure(self, subject: str, target: str, at: int) -> None:
-        await self._call(partial(record_erasure, self._database, subject, target, at), subject)
+    async def record_erasure(self, subject: str, target: str, at: int, by_operator: bool) -> None:
+        await self._call(partial(record_erasure, self._database, subject, target, at), None if by_operator else subject)
 
     async def usage(
         self, first_day: str, last_day: str, only: dict[str, str], caller: str | None = None
@@ -60,6 +60,9 @@ class Registry:
             if len(rows) < ROWS_PER_PAGE:
                 return
             after = rows[-1]
+
+    async def usage_totals(self, first_day: str, by: tuple[str, ...], only: dict[str, str]) -> list[dict[str, Any]]:
+        return await self._call(partial(usage_totals, self._database, first_day, by, only))
 
     def close(self) -> list[dict[str, Any]]:
         """Returns the usage that could not be saved."""
@@ -78,7 +81,8 @@ class Registry:
                 job.add_done_callback(lambda _: threads.release())
                 return await asyncio.shield(job)
         except TimeoutError:
-            raise DatabaseUnavailableError from None
+            message = "The database did not answer in time. A change may still take effect, and is safe to send again."
+            raise DatabaseUnavailableError(message) from None
 
 
 def _in_daemon_thread(work: Callable[[], Result]) -> Future[Result]:

@@ -10,7 +10,7 @@ from kvfence.telemetry.audit import CLIENT_LEFT
 from kvfence.telemetry.logs import describe_crash
 from kvfence.telemetry.reporter import Reporter
 
-_UNAUDITED = ("/metrics", "/openapi.json")
+_UNAUDITED = ("/metrics", "/openapi.json", "/console/console.css")
 
 
 class AdminMiddleware:

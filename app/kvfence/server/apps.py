@@ -1,6 +1,5 @@
 """The two FastAPI apps: the public port's and the admin port's."""
 
-import hmac
 from collections.abc import Callable, Container
 from functools import cache
 from importlib.metadata import version
@@ -15,13 +14,14 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from kvfence.admin.console.routes import Console
 from kvfence.admin.gauges import MetricsRenderer
 from kvfence.apis.base import Api
 from kvfence.apis.content import Json
 from kvfence.apis.registry import APIS
 from kvfence.auth.directory import credential_in
 from kvfence.auth.identity import unauthenticated
-from kvfence.errors import RequestError
+from kvfence.errors import RequestError, admin_api_off
 from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.pipeline.steps import Pipeline
 from kvfence.server.admin_middleware import AdminMiddleware
@@ -83,8 +83,8 @@ def public_app(
     return app
 
 
-def admin_app(settings: Settings, metrics: MetricsRenderer, api: APIRouter, reporter: Reporter) -> FastAPI:
-    """Anyone who can reach the port may read the metrics. The rest needs the admin key."""
+def admin_app(metrics: MetricsRenderer, api: APIRouter, console: Console, reporter: Reporter) -> FastAPI:
+    """Anyone who can reach the port may read the metrics. The API takes only the admin key, never a cookie."""
     app = _new_app("kvfence admin", [Middleware(AdminMiddleware, reporter)], _with_admin_key)
 
     @app.get("/metrics", summary="Prometheus metrics", response_class=Response)
@@ -92,16 +92,24 @@ def admin_app(settings: Settings, metrics: MetricsRenderer, api: APIRouter, repo
         return Response(await metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def require_key(request: Request) -> None:
-        if settings.admin_key is None:
-            raise RequestError(404, "not_found", "The admin API is off. Set KVFENCE_ADMIN_KEY on the gateway.")
-        given = credential_in(request.headers) or ""
-        if not hmac.compare_digest(given.encode(), settings.admin_key.get_secret_value().encode()):
+        if not console.sessions.is_possible:
+            raise admin_api_off()
+        if not console.sessions.is_admin_key(credential_in(request.headers) or ""):
             raise unauthenticated("This route needs the gateway's KVFENCE_ADMIN_KEY, as 'Authorization: Bearer KEY'.")
-        if connection := connection_of(request.scope):
-            connection.authenticate(_OPERATOR)
+        _note_operator(request)
+
+    async def note_session(request: Request) -> None:
+        if console.sessions.is_signed_in(request):
+            _note_operator(request)
 
     app.include_router(api, dependencies=[Depends(require_key)])
+    app.include_router(console.router(), dependencies=[Depends(note_session)])
     return app
+
+
+def _note_operator(request: Request) -> None:
+    if connection := connection_of(request.scope):
+        connection.authenticate(_OPERATOR)
 
 
 def _new_app(title: str, middleware: list[Middleware], complete: Callable[[Json], Json]) -> FastAPI:

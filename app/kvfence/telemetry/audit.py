@@ -80,6 +80,10 @@ class AuditLog:
     def dropped(self) -> int:
         return self._sink.dropped
 
+    @property
+    def is_failing(self) -> bool:
+        return self._sink.is_failing
+
     def request(self, record: AuditRecord) -> None:
         record.measurements.ended = now = datetime.now(UTC)
         line = {**self._head("request", now), **vars(record), "findings": record.findings[:MAX_FINDINGS]}

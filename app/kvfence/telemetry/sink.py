@@ -127,7 +127,7 @@ class LineSink(LineWriter):
         self._path = path
         self._log = log
         self._chain = chain
-        self._is_losing = self._is_failing = False
+        self._is_losing = self.is_failing = False
         try:
             descriptor = self._open()
         except OSError as error:
@@ -154,11 +154,11 @@ class LineSink(LineWriter):
         return self._chain.extend(lines, self.dropped, is_last) if self._chain else lines
 
     def _recover(self) -> None:
-        self._is_losing = self._is_failing = False
+        self._is_losing = self.is_failing = False
 
     def _on_failure(self, reason: str) -> None:
-        if not self._is_failing:
-            self._is_failing = True
+        if not self.is_failing:
+            self.is_failing = True
             self._log.error("audit_write_failed", reason=reason)
 
     def _lose(self) -> None:

@@ -75,10 +75,14 @@ async def replica_urls(upstream: Upstream) -> list[str]:
     return urls
 
 
+def require_upstreams(policy: Policy) -> None:
+    if not policy.upstreams:
+        raise ConfigError("The policy has no upstreams. Add 'upstreams: {main: {url: http://HOST:8000}}'.")
+
+
 class Router:
     def __init__(self, policy: Policy, vocabularies: Vocabularies) -> None:
-        if not policy.upstreams:
-            raise ConfigError("The policy has no upstreams. Add 'upstreams: {main: {url: http://HOST:8000}}'.")
+        require_upstreams(policy)
         self.upstreams = [
             Upstream(name, spec, vocabularies.of(name, spec.tokenizer), load_tls(name, spec.tls), _api_key(name, spec))
             for name, spec in policy.upstreams.items()

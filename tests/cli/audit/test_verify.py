@@ -182,3 +182,16 @@ async def test_workers_share_a_file_that_verifies_while_they_run_and_after(path,
         assert verify(path, key=key)[0] == 0
     records = list(map(json.loads, path.read_text().splitlines()))
     assert (verify(path, key=key)[0], len({record["chain"] for record in records})) == (0, 2)
+
+
+def test_added_lines_neither_date_the_files_nor_pass_as_proven(path, lines, tmp_path):
+    late = b'{"event":"policy_reload","v":1,"time":"2099-01-31T23:59:60.000Z","replica":"x:1"}\n'
+    path.write_bytes(lines[0] + late)
+    output = verify(path, "--partial")[1]
+    assert ("2099" in output, "Intact" in output) == (False, False)
+    assert verdict(path, [*lines, late.replace(b"policy_reload", b"key_revoked")])[0] == 1
+    path.write_bytes(lines[0])
+    running = AuditLog(live := tmp_path / "live", open_log(), [SEED])
+    write(running, live, 1)
+    assert [verify(live)[0], verify(live, path)[0]] == [0, 1]
+    running.close()

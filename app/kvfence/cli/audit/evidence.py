@@ -9,7 +9,7 @@ from datetime import UTC, date, datetime, time
 from typing import Any, NamedTuple
 
 from kvfence.cli.audit.proof import ProofRow, proof_times
-from kvfence.cli.audit.verifier import seconds_of
+from kvfence.cli.audit.verifier import is_chained, seconds_of
 
 MAX_ROWS = 1000
 """Each table lists this many rows. Its totals are of all of them."""
@@ -17,8 +17,8 @@ _BATCH = 10_000
 _SKEW_SECONDS = 1
 _CHANGES = ("tenant_created", "tenant_changed", "tenant_removed", "key_issued", "key_revoked")
 _TABLES = {
-    "stores": "id, tenant, began, ended",
-    "hits": "id, tenant, time, stored_by",
+    "stores": "id, tenant, began, ended, chained",
+    "hits": "id, tenant, time, stored_by, chained",
     "canaries": "time, upstream, url, channel, target, verdict, interval",
 }
 
@@ -70,7 +70,7 @@ class Evidence:
         self.retention: dict[tuple[str, str], RetentionSpan] = {}
         self.upstreams: Counter[str] = Counter()
         self.proofs: list[ProofRow] = []
-        self.malformed = 0
+        self.malformed = self.traced_unchained = 0
         self._days = period.first.isoformat(), period.last.isoformat()
         self._span = ["9", ""]
         self._rows: defaultdict[str, list[tuple[Any, ...]]] = defaultdict(list)
@@ -97,10 +97,8 @@ class Evidence:
         if event == "canary":
             return self._add_canary(record)
         if event == "request" and record.get("cache") in ("miss", "request"):
-            ended = seconds_of(when)
-            self._keep(
-                "stores", str(record["request_id"]), str(record["tenant"]), ended - record["duration_ms"] / 1000, ended
-            )
+            ended, who = seconds_of(when), (str(record["request_id"]), str(record["tenant"]))
+            self._keep("stores", *who, ended - record["duration_ms"] / 1000, ended, is_chained(record))
         if not (self._days[0] <= when[:10] <= self._days[1] and self.tenant in (None, record.get("tenant"))):
             return None
         if event == "request":
@@ -114,7 +112,8 @@ class Evidence:
         outcome, tenant, when = record.get("cache"), str(record["tenant"]), record["time"]
         self.outcomes[str(outcome or "other")] += 1
         if outcome == "hit":
-            self._keep("hits", str(record["request_id"]), tenant, seconds_of(when), str(record["stored_by"]))
+            who = str(record["request_id"]), tenant
+            self._keep("hits", *who, seconds_of(when), str(record["stored_by"]), is_chained(record))
         elif outcome and record.get("upstream"):
             self.upstreams[str(record["upstream"])] += 1
         if ttl := record.get("ttl_seconds"):
@@ -124,7 +123,7 @@ class Evidence:
 
     def _add_canary(self, record: Record) -> None:
         # An earlier release logged only the changes of a verdict, which do not show for how long it stood.
-        if "interval_seconds" in record:
+        if is_chained(record):
             where = (str(record[name]) for name in ("upstream", "url", "channel"))
             target, interval = f"{record['model']} {record['route']}", float(record["interval_seconds"])
             self._keep("canaries", seconds_of(record["time"]), *where, target, str(record["verdict"]), interval)
@@ -139,9 +138,13 @@ class Evidence:
         self._file.executemany(f"INSERT INTO {table} VALUES ({marks})", self._rows.pop(table, ()))
 
     def _trace_hits(self) -> None:
-        self._file.execute("CREATE INDEX by_id ON stores (id, tenant, began, ended)")
-        joined = "SELECT h.*, s.tenant, s.began, s.ended FROM hits h LEFT JOIN stores s ON s.id = h.stored_by"
-        for request_id, tenant, when, stored_by, owner, began, ended in self._file.execute(joined):
+        self._file.execute("CREATE INDEX by_id ON stores (id, tenant, began, ended, chained)")
+        joined = (
+            "SELECT h.*, s.tenant, s.began, s.ended, s.chained FROM hits h LEFT JOIN stores s ON s.id = h.stored_by"
+        )
+        for request_id, tenant, when, stored_by, chained, owner, began, ended, owner_chained in self._file.execute(
+            joined
+        ):
             hit = HitTrace(request_id, tenant, when, stored_by, ended)
             if owner is None:
                 self.untraced.add(hit)
@@ -151,6 +154,7 @@ class Evidence:
                 self.misattributed.add(hit._replace(fault="stored by a later request"))
             else:
                 self.traced.add(hit)
+                self.traced_unchained += not (chained and owner_chained)
 
     def _time_proofs(self) -> None:
         start, end = self.period.clipped(*map(seconds_of, self._span))

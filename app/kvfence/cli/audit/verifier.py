@@ -17,6 +17,8 @@ from kvfence.errors import ConfigError
 from kvfence.telemetry.chain import HEARTBEAT_SECONDS, hash_of, with_signatures
 
 MAX_LISTED = 100
+_UNCHAINED_EVENTS = ("request", "policy_reload", "erase", "erase_failed", "canary")
+"""Release 0.1.0, which chained nothing, wrote only these."""
 _SILENCE_SECONDS = 2 * HEARTBEAT_SECONDS
 """A process that runs is never silent for this long."""
 
@@ -27,8 +29,9 @@ class _Chain:
     first: LogLine
     last: LogLine
     next_number: int
+    began_at: str
     last_hash: str | None = None
-    signed_at: float | None = None
+    signed_at: str = ""
     unsigned: int = 0
     is_closed: bool = False
     has_unknown_key: bool = False
@@ -55,7 +58,9 @@ class Integrity:
             return f"Altered or incomplete. Faults: {self.fault_count:,}."
         if not self.chained:
             return "Unchained: these records are from before logs were chained, and nothing proves them."
-        return "Intact: no chained record was edited, removed or reordered."
+        if self.unchained:
+            return f"The chained records are intact. Nothing proves the {self.unchained:,} unchained ones beside them."
+        return "Intact: no record was edited, removed or reordered."
 
     def figures(self) -> dict[str, str]:
         counts = {
@@ -92,9 +97,16 @@ class Verifier:
                 "These files hold no audit record. Name the file in KVFENCE_AUDIT_LOG, or the gateway's stdout."
             )
         self.integrity.chains = len(self._chains)
+        self._narrow_to_signed()
         for chain in self._chains.values():
             self._check_start(chain)
-            self._check_end(chain, began if live else None)
+            self._check_end(chain, began if chain.last.path in live else None)
+
+    def _narrow_to_signed(self) -> None:
+        """Anybody can add a line with any time, so only a chain up to its last good checkpoint dates the files."""
+        if signed := [chain for chain in self._chains.values() if chain.signed_at]:
+            self.integrity.first_time = min(chain.began_at for chain in signed)
+            self.integrity.last_time = max(chain.signed_at for chain in signed)
 
     def _followed(self, lines: Iterable[LogLine]) -> Iterator[dict[str, Any]]:
         found = self.integrity
@@ -102,7 +114,7 @@ class Verifier:
             if (record := line.record) is None:
                 found.other_lines += 1
                 continue
-            if type(record.get("chain")) is str and type(record.get("seq")) is int:
+            if is_chained(record):
                 self._follow(line, record)
             else:
                 self._count_unchained(line, record)
@@ -112,14 +124,17 @@ class Verifier:
 
     def _count_unchained(self, line: LogLine, record: dict[str, Any]) -> None:
         self.integrity.unchained += 1
-        if str(record.get("replica")) in self._open_by_replica:
+        is_new_kind = record.get("event") not in _UNCHAINED_EVENTS or "ttl_seconds" in record
+        if is_new_kind or str(record.get("replica")) in self._open_by_replica:
             self._fault(line, "this record is not chained, though its process chains them all")
 
     def _follow(self, line: LogLine, record: dict[str, Any]) -> None:
         self.integrity.chained += 1
         number, chain = record["seq"], self._chains.get(record["chain"])
         if chain is None:
-            chain = self._chains[record["chain"]] = _Chain(str(record.get("replica")), line, line, number)
+            chain = self._chains[record["chain"]] = _Chain(
+                str(record.get("replica")), line, line, number, record["time"]
+            )
             self._open_by_replica[chain.replica] = chain
         if number < chain.next_number or chain.is_closed:
             return self._fault(line, "this record is out of order, repeated or added")
@@ -148,7 +163,7 @@ class Verifier:
             chain.has_unknown_key = True
         elif all(_signs(self._keys[name], signatures[name], signed) for name in known):
             chain.signed_at, chain.unsigned, chain.is_closed = (
-                seconds_of(record["time"]),
+                record["time"],
                 0,
                 record.get("final") is True,
             )
@@ -161,7 +176,7 @@ class Verifier:
 
     def _check_start(self, chain: _Chain) -> None:
         assert chain.first.record is not None
-        lateness = seconds_of(chain.first.record["time"]) - seconds_of(self.integrity.first_time)
+        lateness = seconds_of(chain.began_at) - seconds_of(self.integrity.first_time)
         if (missing := chain.first.record["seq"]) and not (self._is_partial and lateness <= _SILENCE_SECONDS):
             advice = "Give the earlier files too, or use --partial"
             self._fault(chain.first, f"the start of this chain is missing ({missing:,} records). {advice}")
@@ -170,7 +185,7 @@ class Verifier:
         if chain.is_closed or chain.has_unknown_key:
             return
         end = seconds_of(self.integrity.last_time) if self._is_partial else live_at
-        if end is not None and chain.signed_at is not None and end - chain.signed_at <= _SILENCE_SECONDS:
+        if end is not None and chain.signed_at and end - seconds_of(chain.signed_at) <= _SILENCE_SECONDS:
             self.integrity.open_chains += 1
             self.integrity.unsigned += chain.unsigned
         else:
@@ -183,6 +198,10 @@ class Verifier:
         self.integrity.fault_count += 1
         if len(self.integrity.faults) < MAX_LISTED:
             self.integrity.faults.append(f"{line.place}: {what}.")
+
+
+def is_chained(record: dict[str, Any]) -> bool:
+    return type(record.get("chain")) is str and type(record.get("seq")) is int
 
 
 def seconds_of(text: str) -> float:

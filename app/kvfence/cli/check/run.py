@@ -12,9 +12,10 @@ from kvfence.policy.loader import load_policy
 from kvfence.semantic.models import WARNING_FIX
 from kvfence.server.listener import server_tls
 from kvfence.settings import Settings, load_settings
+from kvfence.upstream.routing import require_upstreams
 
 
-async def results(policy_path: Path | None) -> AsyncIterator[CheckResult]:
+async def results(policy_path: Path | None, offline: bool = False) -> AsyncIterator[CheckResult]:
     """Yields each check's result. Stops early if the settings or the policy do not load."""
     subject = "settings"
     try:
@@ -22,12 +23,16 @@ async def results(policy_path: Path | None) -> AsyncIterator[CheckResult]:
         server_tls(settings)
         yield _settings(settings)
         subject = "policy"
-        snapshot = SnapshotBuilder(settings)(load_policy(settings.policy))
+        policy = load_policy(settings.policy)
+        require_upstreams(policy)
+        # A snapshot needs the upstreams' keys and certificates, and may fetch tokenizers and models.
+        snapshot = None if offline else SnapshotBuilder(settings)(policy)
     except ConfigError as error:
         yield CheckResult(subject, "fault", str(error))
         return
-    policy = snapshot.policy
     yield CheckResult("policy", "ok", f"Tenants: {len(policy.tenants)}. Upstreams: {len(policy.upstreams)}.")
+    if snapshot is None:
+        return
     if snapshot.semantic and snapshot.semantic.warning:
         yield CheckResult("semantic", "warning", snapshot.semantic.warning, WARNING_FIX)
     quotas = map(policy.cache_policy_of, policy.tenants)
@@ -37,7 +42,7 @@ async def results(policy_path: Path | None) -> AsyncIterator[CheckResult]:
         from kvfence.cli.check.database import check_database
 
         yield check_database(settings.database_url, policy)
-    for result in await check_upstreams(snapshot):
+    async for result in check_upstreams(snapshot):
         yield result
 
 

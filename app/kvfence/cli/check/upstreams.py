@@ -1,8 +1,10 @@
 """Runs each upstream's canary once."""
 
 import asyncio
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 
 from kvfence.apis.engines import AUTO, recognised
 from kvfence.apis.registry import APIS
@@ -13,7 +15,7 @@ from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.upstream.canary.check import check
 from kvfence.upstream.canary.client import CanaryClient
 from kvfence.upstream.canary.monitor import FIRST_API, MODELS_AT_START
-from kvfence.upstream.canary.verdict import Channel, State, Verdict
+from kvfence.upstream.canary.verdict import LEAK_FIX, Channel, State, Verdict
 from kvfence.upstream.catalog import model_names_at, models_everywhere
 from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.plugin import partitioned_on, plugin_status
@@ -21,34 +23,42 @@ from kvfence.upstream.routing import Upstream, replica_urls
 from kvfence.upstream.transport import PooledTransport
 
 CHECK_SECONDS = 600
-_LEAK_FIX = (
-    "Upgrade the engine, turn off its KV connector, correct `engine:`, or give each tenant one with dedicated_to."
-)
+
+Emit = Callable[[CheckResult], None]
 
 
-async def check_upstreams(snapshot: PolicySnapshot) -> list[CheckResult]:
-    client = UpstreamClient(PooledTransport())
+async def check_upstreams(snapshot: PolicySnapshot) -> AsyncIterator[CheckResult]:
+    """Checks all replicas at once, and yields each result as it comes."""
+    client, found = UpstreamClient(PooledTransport()), asyncio.Queue[CheckResult | None]()
+    checks = asyncio.gather(*(_upstream(client, snapshot, one, found.put_nowait) for one in snapshot.router.upstreams))
+    checks.add_done_callback(lambda _: found.put_nowait(None))
     try:
-        checks = [_upstream(client, snapshot, upstream) for upstream in snapshot.router.upstreams]
-        return [result for results in await asyncio.gather(*checks) for result in results]
+        while result := await found.get():
+            yield result
+        await checks
     finally:
+        checks.cancel()
         await client.close()
 
 
-async def _upstream(client: UpstreamClient, snapshot: PolicySnapshot, upstream: Upstream) -> list[CheckResult]:
+async def _upstream(client: UpstreamClient, snapshot: PolicySnapshot, upstream: Upstream, emit: Emit) -> None:
     try:
         urls = await replica_urls(upstream)
     except OSError:
-        return [
+        return emit(
             CheckResult(upstream.name, "fault", "Its name has no address.", "Start the engine, or correct its url.")
-        ]
-    found = []
+        )
     with suppress(UpstreamError):
         upstream = replace(upstream, found_engine=recognised(await models_everywhere(client, upstream)))
-        found = [_engine(upstream)]
-    checked = await asyncio.gather(*[_replica(client, upstream, url) for url in urls])
-    checked += await asyncio.gather(*[_plugin(client, snapshot, upstream, url) for url in urls])
-    return [*found, *(result for results in checked for result in results)]
+        emit(_engine(upstream))
+
+    async def check_replica(url: str) -> None:
+        async for result in _replica(client, upstream, url):
+            emit(result)
+        for result in await _plugin(client, snapshot, upstream, url):
+            emit(result)
+
+    await asyncio.gather(*map(check_replica, urls))
 
 
 async def _plugin(client: UpstreamClient, snapshot: PolicySnapshot, upstream: Upstream, url: str) -> list[CheckResult]:
@@ -76,23 +86,23 @@ def _engine(upstream: Upstream) -> CheckResult:
     return CheckResult(upstream.name, "ok", f"Engine: {upstream.engine_name}, {how}.")
 
 
-async def _replica(client: UpstreamClient, upstream: Upstream, url: str) -> list[CheckResult]:
+async def _replica(client: UpstreamClient, upstream: Upstream, url: str) -> AsyncIterator[CheckResult]:
     subject = f"{upstream.name} {url}"
     try:
         models = await model_names_at(client, upstream, url)
     except UpstreamError as error:
-        return [CheckResult(subject, "fault", error.message, "Start the engine, or correct its url or key.")]
+        yield CheckResult(subject, "fault", error.message, "Start the engine, or correct its url or key.")
+        return
     if upstream.canary is None and upstream.policy.dedicated_to:
-        return [CheckResult(subject, "ok", "Reachable, and dedicated to one tenant.")]
-    if upstream.canary is None:
-        return [CheckResult(subject, "warning", "Reachable. Its canary is off.", "Set canary: true.")]
-    callers = [
-        CanaryClient(client, upstream, url, api, model) for model in models[:MODELS_AT_START] for api in APIS.values()
-    ]
-    results = [result for caller in callers if caller.api.generates and (result := await _route(caller))]
-    return results or [
-        CheckResult(subject, "fault", "It serves none of its models.", "Correct `models` in the policy.")
-    ]
+        yield CheckResult(subject, "ok", "Reachable, and dedicated to one tenant.")
+    elif upstream.canary is None:
+        yield CheckResult(subject, "warning", "Reachable. Its canary is off.", "Set canary: true.")
+    elif not models:
+        yield CheckResult(subject, "fault", "It serves none of its models.", "Correct `models` in the policy.")
+    else:
+        for model, api in product(models[:MODELS_AT_START], APIS.values()):
+            if api.generates and (result := await _route(CanaryClient(client, upstream, url, api, model))):
+                yield result
 
 
 async def _route(caller: CanaryClient) -> CheckResult | None:
@@ -113,7 +123,7 @@ def _result(subject: str, verdict: Verdict, upstream: Upstream) -> CheckResult:
     if verdict.state is State.ISOLATED:
         return CheckResult(subject, "ok", f"isolated: {verdict.reason}.")
     if verdict.state is State.LEAKING:
-        return CheckResult(subject, "fault", f"leaking: {verdict.reason}.", _LEAK_FIX)
+        return CheckResult(subject, "fault", f"leaking: {verdict.reason}.", LEAK_FIX)
     required = upstream.canary is not None and upstream.canary.require_verified
     fix = "Remove that cause, or turn require_verified off." if required else ""
     outcome = "Requests are refused." if required else "Requests carry a marker."

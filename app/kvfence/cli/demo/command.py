@@ -15,7 +15,7 @@ def demo(
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port on 127.0.0.1; 0 picks a free one.")] = 8080,
     probe: Annotated[bool, typer.Option(help="Open with a probe of the bare engine, and of the gateway.")] = True,
 ) -> None:
-    """Serve two throwaway tenants, and print their keys and requests to try."""
+    """Serve two throwaway tenants, and print their keys, requests to try and a link to the console."""
     # Imported here, so that the other commands start without the server's libraries.
     from kvfence.cli.demo.gateway import demo_gateway
     from kvfence.server.listener import run_until_signal

@@ -1,6 +1,7 @@
 """A gateway with two throwaway tenants."""
 
 import asyncio
+import secrets
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -9,14 +10,14 @@ from typing import Any
 
 import httpx
 import yaml
-from pydantic import ValidationError
+from pydantic import SecretStr, ValidationError
 from pydantic_settings import PydanticBaseSettingsSource
 from starlette.responses import PlainTextResponse
 
 from kvfence.app import gateway_app
 from kvfence.auth.keys import digest_of, new_api_key
 from kvfence.cli.demo.engine import MODEL, SimulatedEngine
-from kvfence.cli.demo.tour import compare, tour
+from kvfence.cli.demo.tour import DemoAdmin, compare, tour
 from kvfence.cli.probe.endpoint import Target
 from kvfence.errors import ConfigError
 from kvfence.policy.models import UpstreamPolicy
@@ -26,6 +27,10 @@ from kvfence.settings import Address, Settings
 _LOOPBACK = "127.0.0.1"
 _SECONDS_PER_TOKEN = 0.00008
 _MODEL_LIST_SECONDS = 10
+_PLANS = {
+    "free": {"limit_policy": {"requests_per_minute": 60, "tokens_per_month": 100_000}},
+    "pro": {"limit_policy": {"tokens_per_month": 50_000_000}, "cache_policy": {"ttl_seconds": 86_400}},
+}
 
 
 class _DemoSettings(Settings):
@@ -52,18 +57,29 @@ async def demo_gateway(upstream: str | None, engine: str, port: int, *, probe: b
 
         policy = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvfence-demo-")), "policy.yaml")
         _write_policy(policy, engine_url, engine, {"tenant_a": key_a, "tenant_b": key_b})
-        database = f"sqlite:///{policy.with_name('kvfence.db')}"
-        settings = _DemoSettings(policy=policy, listen=Address(_LOOPBACK, port), database_url=database)
+        settings = _demo_settings(policy, port, admin_key := secrets.token_hex(16))
         if probe:
             await _open_with_probe(settings, Target(engine_url, model=model), key_a, key_b)
         app = await stack.enter_async_context(gateway_app(settings))
         url = await stack.enter_async_context(listening(app.public, settings.listen))
-        yield tour(url=url, upstream=upstream, model=model, key_a=key_a, key_b=key_b)
+        admin_url = await stack.enter_async_context(listening(app.admin, Address(_LOOPBACK, 0)))
+        admin = DemoAdmin(admin_url, admin_key, app.console.sign_in_path(), str(settings.audit_log))
+        yield tour(url=url, upstream=upstream, model=model, key_a=key_a, key_b=key_b, admin=admin)
+
+
+def _demo_settings(policy: Path, port: int, admin_key: str) -> Settings:
+    return _DemoSettings(
+        policy=policy,
+        listen=Address(_LOOPBACK, port),
+        admin_key=SecretStr(admin_key),
+        database_url=f"sqlite:///{policy.with_name('kvfence.db')}",
+        audit_log=policy.with_name("audit.jsonl"),
+    )
 
 
 async def _open_with_probe(settings: Settings, bare: Target, key_a: str, key_b: str) -> None:
     """Probes a separate gateway, so that the demo's gateway starts with an empty cache and audit log."""
-    quiet = _DemoSettings(policy=settings.policy, audit_log=settings.policy.with_name("audit.jsonl"))
+    quiet = _DemoSettings(policy=settings.policy, audit_log=settings.policy.with_name("probe.jsonl"))
     async with (
         # This placeholder keeps the demo's port bound during the probe.
         listening(PlainTextResponse("The demo is still probing.\n", 503), settings.listen),
@@ -110,5 +126,5 @@ async def _first_model(base_url: str) -> str:
 
 def _write_policy(path: Path, url: str, engine: str, keys: dict[str, str]) -> None:
     tenants = {name: {"keys": [digest_of(key)]} for name, key in keys.items()}
-    policy = {"upstreams": {"main": {"url": url, "engine": engine}}, "tenants": tenants}
+    policy = {"upstreams": {"main": {"url": url, "engine": engine}}, "plans": _PLANS, "tenants": tenants}
     path.write_text(yaml.safe_dump(policy), encoding="utf-8")

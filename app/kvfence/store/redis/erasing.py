@@ -1,7 +1,9 @@
 """Keeps the times of erases in Redis and in this process alike, and deletes the entries that they cover."""
 
+import heapq
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 from kvfence.auth.erasures import EVERYTHING, MAX_SKEW_MS, MAX_TARGETS
@@ -51,12 +53,12 @@ class RedisEraser:
         raise StoreUnavailableError
 
     async def restore(self, scope: Scope) -> CacheSize:
-        """A rollback loses the latest writes, so Redis has every erase if it has the newest."""
+        """A rollback loses the latest writes, so only the latest erases are looked for at first."""
         times = scope.erasures.times.copy()
         if not times:
             return CacheSize()
-        newest = max(times, key=times.__getitem__)
-        if (await self._send(scope, {newest: times[newest]}))[0]:
+        latest = heapq.nlargest(IDS_PER_CALL, times.items(), key=itemgetter(1))
+        if (await self._send(scope, dict(latest)))[0]:
             self._unfinished.add(scope.namespace)
         if scope.namespace not in self._unfinished:
             return CacheSize()

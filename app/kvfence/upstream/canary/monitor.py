@@ -1,6 +1,7 @@
 """Keeps one replica's canary verdicts up to date, and admits requests by them."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -43,6 +44,7 @@ class CanaryTarget:
     verdict: Verdict | None = None
     reported: State | None = None
     """The state that the operator was last told of."""
+    proven_at: float = 0
     is_down: bool = False
     is_gone: bool = False
     """Whether the engine no longer has the model."""
@@ -228,6 +230,8 @@ class CanaryMonitor:
         if verdict is _UNCHECKED or (target.state is State.LEAKING and verdict.state is not State.ISOLATED):
             return
         target.verdict = verdict
+        if verdict.state is State.ISOLATED:
+            target.proven_at = time.time()
         if verdict.state is target.reported:
             return
         if verdict.state is State.LEAKING:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+LEAK_FIX = "Upgrade the engine, turn off its KV connector, correct `engine:`, or use dedicated_to for each tenant."
+
 
 class Channel(StrEnum):
     PREFIX = "prefix"

@@ -1,0 +1,77 @@
+"""What the console's forms do. Each calls what the admin API's route calls."""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from kvfence.admin.inputs import AdminInput, validated
+from kvfence.admin.tenants import TenantAdmin
+from kvfence.apis.content import Json
+from kvfence.cache.erasing import EraseQuery
+from kvfence.cache.receipt import unconfirmed_in
+
+_UNCONFIRMED = ("add", "issue", "resume")
+
+
+class ActionForm(AdminInput):
+    action: Literal["add", "plan", "suspend", "resume", "issue", "revoke", "erase", "remove"]
+    id: str
+    confirmed: bool = False
+    plan: str = ""
+    name: str = ""
+    expires: str = ""
+    once: str = ""
+    """It makes a reloaded page show the same key, and not issue another."""
+    key_id: str = ""
+    what: Literal["tenant", "user", "request_id"] | None = None
+    target: str = ""
+
+    @property
+    def needs_confirmation(self) -> bool:
+        return not (self.confirmed or self.action in _UNCONFIRMED)
+
+    @property
+    def erase_query(self) -> EraseQuery:
+        """A narrow erase whose field was left empty is refused, and never widened."""
+        return validated(EraseQuery, {} if self.what == "tenant" else {self.what or "user": self.target})
+
+
+class ActionResult(NamedTuple):
+    template: str
+    view: Mapping[str, object]
+
+
+class Actions:
+    def __init__(self, tenants: TenantAdmin) -> None:
+        self._tenants = tenants
+
+    async def perform(self, form: ActionForm) -> ActionResult | None:
+        """Returns the page to show, or None to go back to the tenant's."""
+        if form.needs_confirmation:
+            tenant, query = self._tenants.existing(form.id), form.erase_query if form.action == "erase" else None
+            return ActionResult("confirm", {"tenant": tenant, "query": query})
+        if form.action == "issue":
+            wanted = {"name": form.name.strip() or None, "expires": form.expires or None}
+            return ActionResult("key", {"key": await self._tenants.issue_key(form.id, wanted, form.once or None)})
+        if form.action in ("erase", "remove"):
+            receipt = await self._erase_or_remove(form)
+            return ActionResult("receipt", {"receipt": receipt, "failures": unconfirmed_in(receipt)})
+        await self._change(form)
+        return None
+
+    async def _erase_or_remove(self, form: ActionForm) -> Json:
+        if form.action == "remove":
+            return await self._tenants.remove(form.id)
+        return await self._tenants.erase(form.id, form.erase_query)
+
+    async def _change(self, form: ActionForm) -> None:
+        if form.action == "add":
+            await self._tenants.put(form.id, {"plan": form.plan} if form.plan else {}, only_if_new=True)
+        elif form.action == "revoke":
+            await self._tenants.revoke_key(form.id, form.key_id)
+        else:
+            changes: Json = {
+                "plan": {"plan": form.plan or None},
+                "suspend": {"disabled": True},
+                "resume": {"disabled": None},
+            }
+            await self._tenants.patch(form.id, changes[form.action])

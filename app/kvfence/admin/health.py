@@ -1,0 +1,88 @@
+"""What is wrong with this process now, for the top of the console and of `kvfence status`."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from kvfence.admin.plugins import PluginReports
+from kvfence.apis.content import Json
+from kvfence.pipeline.snapshot import PolicySnapshot
+from kvfence.policy.live import LivePolicy
+from kvfence.store.contract import Store
+from kvfence.telemetry.audit import AuditLog
+from kvfence.upstream.canary.verdict import LEAK_FIX
+from kvfence.upstream.pool import UpstreamPool
+
+if TYPE_CHECKING:
+    from kvfence.registry.registry import Registry
+
+
+class Problem(NamedTuple):
+    level: Literal["fault", "warning"]
+    what: str
+    remedy: str
+
+
+class Health:
+    def __init__(
+        self,
+        policy: LivePolicy[PolicySnapshot],
+        store: Store,
+        registry: "Registry | None",
+        audit: AuditLog,
+        pool: UpstreamPool,
+        plugins: PluginReports,
+    ) -> None:
+        self._policy, self._store, self._registry = policy, store, registry
+        self._audit, self._pool, self._plugins = audit, pool, plugins
+
+    def problems(self) -> list[Json]:
+        """Faults come first."""
+        found = [*self._of_engines(), *self._of_policy(), *self._of_stores()]
+        return [problem._asdict() for problem in sorted(found, key=lambda problem: problem.level)]
+
+    def _of_policy(self) -> Iterator[Problem]:
+        if rejection := self._policy.rejection:
+            lines = [rejection.reason, *(f"In force all the same: {change}." for change in rejection.withdrawn)]
+            yield Problem(
+                "fault", f"The policy is stale: its files have been rejected since {rejection.since}.", "\n".join(lines)
+            )
+        snapshot = self._policy.current
+        for name in snapshot.directory.hidden():
+            yield Problem("warning", f"A file's tenant hides the database's {name}.", "Rename the one in the file.")
+        for plan, count in list(snapshot.directory.roster.tenants_by_plan.items()):
+            if plan and count and plan not in snapshot.policy.plans:
+                yield Problem(
+                    "fault", f"The plan {plan} is not in the policy, so its tenants get a 503.", "Add it, or move them."
+                )
+
+    def _of_stores(self) -> Iterator[Problem]:
+        if self._store.health.is_down:
+            what = "Redis does not answer, so every request is a miss, and limits hold per process."
+            yield Problem("fault", what, "Bring it back. kvfence check names the fault.")
+        if self._registry and not self._registry.follower.is_up:
+            what = "The database does not answer, so changes and erases fail, and usage waits in memory."
+            yield Problem("fault", what, "Bring it back before this gateway stops. kvfence check names the fault.")
+        if self._audit.is_failing:
+            yield Problem("fault", "The audit log cannot be written.", "Make room on its disk. The log has the cause.")
+        if dropped := self._audit.dropped:
+            what = f"Audit records were dropped since this process started: {dropped:,}."
+            yield Problem("warning", what, "Give the audit log a faster disk or reader.")
+
+    def _of_engines(self) -> Iterator[Problem]:
+        for (name, _), replicas in self._pool.by_upstream.items():
+            if not replicas.by_url:
+                yield Problem("fault", f"{name} has no address.", "Start the engine, or correct its url.")
+            for replica in replicas.by_url.values():
+                where = f"{name} at {replica.url}"
+                if replica.state == "leaking":
+                    yield Problem("fault", f"{where} leaks between tenants, so its requests are refused.", LEAK_FIX)
+                elif replica.state == "down":
+                    yield Problem("fault", f"{where} is down.", "Start the engine, or correct its url or key.")
+                elif replica.state == "unverified":
+                    yield Problem(
+                        "warning", f"{where} is not proven to isolate tenants.", "Its prefix channel has the cause."
+                    )
+                if reason := replica.plugin_status and self._plugins.why_unmet(replicas, replica.plugin_status):
+                    yield Problem(
+                        "fault", f"{where} cannot honour engine_tokens, since {reason}.", "Run kvfence check."
+                    )
