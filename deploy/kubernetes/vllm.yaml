@@ -6,6 +6,8 @@ metadata:
 spec:
   # A second pod would wait for the first one's GPU.
   strategy: {type: Recreate}
+  # The first start pulls a large image, and downloads the model.
+  progressDeadlineSeconds: 3600
   selector:
     matchLabels: {app: vllm}
   template:
@@ -27,5 +29,8 @@ spec:
             limits: {nvidia.com/gpu: 1}
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
+            - {name: models, mountPath: /root/.cache/huggingface}
       volumes:
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: 2Gi}}
+        # Make this a PersistentVolumeClaim, and a new pod need not download the model again.
+        - {name: models, emptyDir: {}}

@@ -47,7 +47,10 @@ async def test_only_the_admin_key_signs_in_and_a_session_opens_only_the_console(
             assert (stranger.welcome.status_code, reply.headers["location"]) == (401, "/console/sign-in")
     browser = await visit(gateway, url="https://admin")
     assert all(flag in browser.welcome.headers["set-cookie"] for flag in ("HttpOnly", "SameSite=strict", "Secure"))
-    page, cookie = await browser.get("/console"), {"cookie": f"{sessions.COOKIE}={browser.cookies[sessions.COOKIE]}"}
+    page, cookie = (
+        await browser.get("/console"),
+        {"cookie": f"{gateway.app.console.sessions.cookie}={browser.cookies[gateway.app.console.sessions.cookie]}"},
+    )
     assert (
         page.headers["content-security-policy"].startswith("default-src 'none'"),
         page.headers["cache-control"],
@@ -55,7 +58,7 @@ async def test_only_the_admin_key_signs_in_and_a_session_opens_only_the_console(
     assert (await gateway.admin("GET", "/tenants", key="", headers=cookie)).status_code == 401
     assert (await other.admin("GET", "/console", headers=cookie)).status_code == 303
     assert (
-        await stranger.get("/console/sign-in", params={"token": browser.cookies[sessions.COOKIE]})
+        await stranger.get("/console/sign-in", params={"token": browser.cookies[gateway.app.console.sessions.cookie]})
     ).status_code == 401
     assert (await act(browser, action="erase", id="a", what="tenant", confirmed=1, form_token="0")).status_code == 403
     monkeypatch.setattr(sessions, "SESSION_SECONDS", -1)
@@ -68,8 +71,9 @@ async def test_only_the_admin_key_signs_in_and_a_session_opens_only_the_console(
     [
         ({"canary": True}, True, "proven fenced fenced shared"),
         ({"canary": True}, False, "leaking fenced fenced shared"),
-        ({"canary": False}, True, "unchecked fenced unchecked shared"),
+        ({"canary": False}, True, "unchecked unchecked unchecked shared"),
         ({"canary": False, "dedicated_to": "a"}, True, "dedicated dedicated dedicated dedicated"),
+        ({"canary": True, "dedicated_to": "a"}, False, "leaking dedicated dedicated dedicated"),
     ],
 )
 async def test_each_channel_has_its_state_and_a_remedy_where_it_is_not_proven(
@@ -152,3 +156,16 @@ async def test_the_list_is_searched_sorted_and_paged_and_agrees_with_the_api(sta
 
 def test_every_reason_has_advice():
     assert set(CacheReason) <= ADVICE.keys()
+
+
+async def test_a_leak_on_any_route_shows_and_a_shared_url_is_not_dedicated(start, upstream):
+    own = {"own": {"url": upstream.url, "dedicated_to": "b"}}
+    gateway = await start({"upstreams": own}, main={"canary": True}, admin_key=ADMIN_KEY)
+    await eventually(gateway.new_verdicts)
+    upstream.engine.honours_salt = False
+    assert (await gateway.post({"model": "m", "input": "Hi"}, path="/v1/embeddings")).status_code == 503
+    upstreams = (await gateway.admin("GET", "/upstreams")).json()["upstreams"]
+    prefixes = {one["upstream"]: one["replicas"][0]["channels"][0] for one in upstreams}
+    assert (prefixes["main"]["state"], prefixes["own"]["state"]) == ("leaking", "unchecked")
+    assert "/v1/embeddings" in prefixes["main"]["remedy"]
+    assert "leaks between tenants" in (await gateway.admin("GET", "/problems")).text

@@ -45,7 +45,7 @@ def shell(tmp_path):
     """Runs commands in a copy of deploy/, with kubectl pointed at a new cluster."""
     folder = shutil.copytree(DEPLOY, tmp_path / "deploy", ignore=shutil.ignore_patterns("secrets", "policies"))
     authority, (client, peer, port) = trustme.CA(), (free_port() for _ in range(3))
-    issued = authority.issue_cert("127.0.0.1")
+    issued = authority.issue_cert("llm.example.com")
     issued.cert_chain_pems[0].write_to_path(crt := folder / "tls.crt")
     issued.private_key_pem.write_to_path(key := folder / "tls.key")
     (tmp_path / "tokens").write_text("token,admin,1,system:masters\n")
@@ -104,6 +104,7 @@ def container_of(objects, name, root):
     return json.loads(re.sub(r'"(/etc/|/run/)', rf'"{root}\1', json.dumps(container)))
 
 
+@pytest.mark.timeout(300)
 def test_the_guide_works_on_a_new_cluster_and_again_and_the_probes_pass_with_tls(shell, postgres, tmp_path):
     shell(step("./make-secrets"))
     for commands in (step("apply -k"), step("secret tls"), "touch secrets/previous", step("apply -k")):
@@ -126,5 +127,7 @@ def test_the_guide_works_on_a_new_cluster_and_again_and_the_probes_pass_with_tls
         for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
             wait_for(gateway[probe]["exec"]["command"], env=variables)
         wait_for(["kvfence", "tenant", "add", "acme"], env=variables)
+        wait_for(["kvfence", "key", "new", "acme"], env=variables)
         wait_for(["kvfence", "erase", "acme"], env=variables)
+        assert "acme" not in (Path(variables["KVFENCE_POLICY"]) / "policy.yaml").read_text()
         assert httpx.get(f"https://127.0.0.1:{port}/v1/models", verify=False).status_code == 401

@@ -24,8 +24,12 @@ class PageQuery(AdminInput):
     limit: Annotated[int, Field(ge=1, le=MAX_PAGE)] = MAX_PAGE
 
 
-class TenantsQuery(PageQuery):
+class TenantQuery(AdminInput):
     figures: bool = True
+
+
+class TenantsQuery(PageQuery, TenantQuery):
+    pass
 
 
 def admin_api(
@@ -104,10 +108,10 @@ def _add_tenant_reads(
         listed = [tenants.described(tenant) | more for tenant, more in zip(found, figures, strict=True)]
         return {"tenants": listed, "next": names[page.limit - 1] if len(names) > page.limit else None}
 
-    @api.get("/tenants/{id:path}", summary="One tenant, with its figures")
-    async def one_tenant(id: str) -> Json:
-        tenant = tenants.existing(id)
-        return tenants.described(tenant) | await reports.tenant(tenant)
+    @api.get("/tenants/{id:path}", summary="One tenant, with its figures", openapi_extra=documented(TenantQuery))
+    async def one_tenant(request: Request, id: str) -> Json:
+        query, tenant = query_of(request, TenantQuery), tenants.existing(id)
+        return tenants.described(tenant) | (await reports.tenant(tenant) if query.figures else {})
 
 
 def _add_tenant_writes(api: APIRouter, tenants: TenantAdmin) -> None:

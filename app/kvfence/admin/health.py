@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from kvfence.admin.isolation import targets_of
 from kvfence.admin.plugins import PluginReports
 from kvfence.apis.content import Json
 from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.policy.live import LivePolicy
 from kvfence.store.contract import Store
 from kvfence.telemetry.audit import AuditLog
-from kvfence.upstream.canary.verdict import LEAK_FIX
+from kvfence.upstream.canary.verdict import LEAK_FIX, Channel, State
 from kvfence.upstream.pool import UpstreamPool
 
 if TYPE_CHECKING:
@@ -74,8 +75,8 @@ class Health:
                 yield Problem("fault", f"{name} has no address.", "Start the engine, or correct its url.")
             for replica in replicas.by_url.values():
                 where = f"{name} at {replica.url}"
-                if replica.state == "leaking":
-                    yield Problem("fault", f"{where} leaks between tenants, so its requests are refused.", LEAK_FIX)
+                if any(target.state is State.LEAKING for target in targets_of(replica, Channel.PREFIX)):
+                    yield Problem("fault", f"{where} leaks between tenants, so requests are refused.", LEAK_FIX)
                 elif replica.state == "down":
                     yield Problem("fault", f"{where} is down.", "Start the engine, or correct its url or key.")
                 elif replica.state == "unverified":

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from kvfence.apis.content import Json
 from kvfence.apis.engines import Fence
+from kvfence.apis.registry import APIS
 from kvfence.upstream.canary.monitor import CanaryTarget
 from kvfence.upstream.canary.verdict import LEAK_FIX, Channel, State
 from kvfence.upstream.replicas import Replica
@@ -15,6 +16,8 @@ from kvfence.upstream.routing import Upstream
 
 CHANNELS = ("prefix", "media", "grammar", "eviction")
 _CANARY_OFF = "The canary is off, so you vouch for this engine. To have it checked, set canary: true."
+_UNMARKED = "Prompts that can take no marker are refused."
+_DEDICATE = "To serve them, give the tenant an upstream with dedicated_to."
 _WORST_FIRST = (State.LEAKING, State.UNVERIFIED, State.ISOLATED)
 
 
@@ -25,15 +28,14 @@ class Fencing(NamedTuple):
     remedy: str | None = None
 
 
-def channels_of(upstream: Upstream, replica: Replica) -> list[Json]:
+def channels_of(upstream: Upstream, replica: Replica, is_alone: bool) -> list[Json]:
+    """`is_alone` says that no other upstream has this replica's URL."""
     described = []
     for channel, describe in zip(CHANNELS, (_prefix, _media, _grammar, _eviction), strict=True):
-        targets = _targets(replica, channel)
-        worst = min(targets, key=lambda target: _rank(target.state), default=None)
-        if owner := upstream.policy.dedicated_to:
+        targets = targets_of(replica, channel)
+        fencing = describe(upstream, replica, min(targets, key=lambda target: _rank(target.state), default=None))
+        if (owner := upstream.policy.dedicated_to) and is_alone and fencing.state not in ("leaking", "refused"):
             fencing = Fencing("dedicated", f"Only {owner} is routed here.")
-        else:
-            fencing = describe(upstream, replica, worst)
         # The oldest proof is the one that counts, since the channel is proven only if every model and route is.
         proven_at = min((target.proven_at for target in targets), default=0)
         when = f"{datetime.fromtimestamp(proven_at, UTC):%Y-%m-%dT%H:%M:%SZ}" if proven_at else None
@@ -41,10 +43,8 @@ def channels_of(upstream: Upstream, replica: Replica) -> list[Json]:
     return described
 
 
-def _targets(replica: Replica, channel: str) -> list[CanaryTarget]:
+def targets_of(replica: Replica, channel: str) -> list[CanaryTarget]:
     targets = replica.monitor.targets.values() if replica.monitor else ()
-    if channel == Channel.PREFIX:
-        return [target for target in targets if target.sets_replica_state]
     return [target for target in targets if target.channel == channel and not target.is_gone]
 
 
@@ -53,46 +53,59 @@ def _rank(state: State | None) -> float:
 
 
 def _why(target: CanaryTarget) -> str:
-    return f"On {target.model}, {target.verdict.reason}." if target.verdict else ""
+    return f"For {target.model} on {target.api.route}, {target.verdict.reason}." if target.verdict else ""
+
+
+def _own_fence(upstream: Upstream) -> str:
+    words = {Fence.SALT: "a secret salt", Fence.MARKER: "a secret marker", Fence.NO_CACHE: "prompt caching turned off"}
+    engine = upstream.engine
+    routes = [route for route in engine.exceptions if APIS[route].generates]
+    others = "".join(f"; on {route}, {words[engine.fence_for(route)]}" for route in routes)
+    return f"Each tenant's requests have {words[engine.fence]}{others}."
 
 
 def _prefix(upstream: Upstream, replica: Replica, worst: CanaryTarget | None) -> Fencing:
-    own = {
-        Fence.SALT: "Each tenant's requests carry a secret salt",
-        Fence.MARKER: "Each tenant's prompts open with a secret marker",
-        Fence.NO_CACHE: "Prompt caching is turned off",
-    }[upstream.engine.fence]
+    own = _own_fence(upstream)
     if upstream.canary is None:
-        return Fencing("unchecked", f"{own}.", _CANARY_OFF)
+        return Fencing("unchecked", own, _CANARY_OFF)
     if worst and worst.state is State.LEAKING:
-        return Fencing(
-            "leaking", "Requests are refused, since the engine ignores its fence.", f"{_why(worst)} {LEAK_FIX}"
-        )
+        return Fencing("leaking", "The engine ignores its fence, so requests are refused.", f"{_why(worst)} {LEAK_FIX}")
     if worst and worst.state is State.ISOLATED:
-        return Fencing("proven", f"{own}.")
+        unmarked = [one for one in targets_of(replica, Channel.UNMARKED) if one.state not in (None, State.ISOLATED)]
+        return (
+            Fencing("proven", f"{own} {_UNMARKED}", f"{_why(unmarked[0])} {_DEDICATE}")
+            if unmarked
+            else Fencing("proven", own)
+        )
     remedy = (worst and _why(worst)) or "The canary has no verdict yet. If that lasts, see whether the engine is up."
     if upstream.canary.require_verified:
+        remedy += " Remove that cause, or turn require_verified off."
         return Fencing("refused", "Requests are refused until the fence is proven.", remedy)
-    return Fencing(
-        "fenced", own + ("." if upstream.engine.fence is Fence.MARKER else ", and a secret marker is added."), remedy
-    )
+    second = "Where that is not proven, prompts get a marker, and those that can take none may be refused."
+    return Fencing("fenced", f"{own} {second}", remedy)
+
+
+def _plugin_covers(replica: Replica) -> bool:
+    """Behind one URL there may be pods that the plugin's answer does not speak for."""
+    return replica.plugin_status is not None and replica.pods <= replica.plugin_status.ranks > 0
 
 
 def _media(upstream: Upstream, replica: Replica, worst: CanaryTarget | None) -> Fencing:
+    if upstream.canary is None:
+        return Fencing(
+            "unchecked", "Inline images get a secret tag. Other media are sent even if unfenced.", _CANARY_OFF
+        )
     prove = "No canary checks this. To test it, run kvfence probe --only media_timing."
-    status = replica.plugin_status
-    if status and replica.state == State.ISOLATED and 0 < replica.pods <= status.ranks:
+    if replica.state == State.ISOLATED and replica.pods and _plugin_covers(replica):
         return Fencing("fenced", "The plugin mixes the salt into each media hash.", prove)
     if upstream.engine.hashes_image_files:
         return Fencing("fenced", "Each image gets a secret tag. Other media get a secret id, or are refused.", prove)
-    tagged = "Each image gets a secret tag, which this engine may ignore"
-    if upstream.canary is None:
-        return Fencing("unchecked", f"{tagged}.", _CANARY_OFF)
+    tagged = "Each image gets a secret tag, and other media are refused."
     if worst is None or worst.state is None:
-        return Fencing("fenced", f"{tagged}, so the first image waits for a timing check.")
+        return Fencing("fenced", tagged, "This engine may ignore the tag, so the first image waits for a timing check.")
     if worst.state is State.ISOLATED:
-        return Fencing("proven", "Each image gets a secret tag, and the clock shows no reuse.")
-    return Fencing("refused", "Images are refused.", f"{_why(worst)} Give the tenant an upstream with dedicated_to.")
+        return Fencing("proven", tagged)
+    return Fencing("refused", "Images and other media are refused.", f"{_why(worst)} {_DEDICATE}")
 
 
 def _grammar(upstream: Upstream, replica: Replica, worst: CanaryTarget | None) -> Fencing:
@@ -111,6 +124,8 @@ def _eviction(upstream: Upstream, replica: Replica, worst: CanaryTarget | None) 
         replica.plugin_status,
         "One tenant's flood can evict another's prompts. It reveals load, not content.",
     )
+    if status and status.is_active and not _plugin_covers(replica):
+        return Fencing("shared", shared, "The plugin answers for only some pods behind this URL. List each pod's URL.")
     if status and status.is_active:
         prove = "No canary checks this. To test it, run kvfence probe --evict."
         return Fencing("fenced", "The plugin keeps each tenant's share of the KV cache.", prove)

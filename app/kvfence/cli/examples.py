@@ -14,7 +14,7 @@ EXAMPLES = {
     "usage": "Example: `kvfence usage --from 2027-06-01 --to 2027-06-30 --csv`. The gateway needs a database.",
     "tenant": "Example: `kvfence tenant add acme --plan pro`. The gateway needs KVFENCE_DATABASE_URL.",
     "tenant list": "For their figures, run `kvfence status`.",
-    "tenant add": "Then give it a key: `kvfence key new TENANT --url http://127.0.0.1:8081`.",
+    "tenant add": "Then give it a key: `kvfence key new TENANT`.",
     "tenant set": "Example: `kvfence tenant set acme --plan pro limit_policy.tokens_per_month=1000000`.",
     "tenant suspend": "To undo it, run `kvfence tenant resume TENANT`.",
     "tenant resume": "`kvfence tenant list` shows who is suspended.",

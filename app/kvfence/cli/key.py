@@ -3,15 +3,19 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from kvfence.cli.arguments import DEFAULT_POLICY, AsJson, CaFile, checked
 from kvfence.cli.examples import EXAMPLES
 from kvfence.errors import ConfigError
+
+if TYPE_CHECKING:
+    from kvfence.cli.admin_client import AdminClient
 
 PolicyPath = Annotated[Path, typer.Option(envvar="KVFENCE_POLICY", help="A YAML file, or a folder of them.")]
 AdminUrl = Annotated[str | None, typer.Option(help="Use this admin port, and not the policy's files.")]
@@ -40,7 +44,7 @@ def new(
 ) -> None:
     """Make a key, keep its digest, and print the key once."""
     from kvfence.auth.keys import digest_of, new_api_key
-    from kvfence.cli.admin_client import AdminClient, tenant_path
+    from kvfence.cli.admin_client import tenant_path
     from kvfence.policy.edit import add_key
     from kvfence.policy.models import ApiKey
     from kvfence.policy.values import Expiry, Name, TenantName
@@ -50,9 +54,9 @@ def new(
     if _has_passed(checked("--expires", Expiry, expires)):
         raise ConfigError("--expires is in the past, so the key would never work; give a later day.")
     is_new = False
-    if url:
+    if client := _client_for(url, ca_file, tenant):
         body = {"name": name, "expires": expires}
-        api_key = AdminClient(url, ca_file).call("POST", tenant_path(tenant) + "/keys", None, body)["key"]
+        api_key = client.call("POST", tenant_path(tenant) + "/keys", None, body)["key"]
     else:
         is_new = add_key(policy, tenant, digest_of(api_key := new_api_key()), name, expires)
     typer.echo(api_key)
@@ -70,7 +74,8 @@ def list_keys(
     """List each key's id, tenant, status, expiry and name."""
     from kvfence.cli.tables import print_rows
 
-    keys = _keys_at(url, ca_file, tenant) if url else _keys_in(policy, tenant)
+    client = _client_for(url, ca_file, tenant)
+    keys = _keys_at(client, tenant) if client else _keys_in(policy, tenant)
     if as_json:
         return typer.echo(json.dumps(list(keys), indent=2))
     rows = [(key["id"], key["tenant"], key["status"], key["expires"] or "never", key["name"] or "-") for key in keys]
@@ -89,12 +94,15 @@ def _keys_in(policy: Path, only: str | None) -> Iterator[dict[str, Any]]:
             yield {"id": key.id, "tenant": name, "status": status, "expires": expires, "name": key.name}
 
 
-def _keys_at(url: str, ca_file: Path | None, only: str | None) -> Iterator[dict[str, Any]]:
-    from kvfence.cli.admin_client import AdminClient, tenant_path
+def _keys_at(client: "AdminClient", only: str | None) -> Iterator[dict[str, Any]]:
+    from kvfence.cli.admin_client import tenant_path
     from kvfence.policy.values import Expiry
 
-    client = AdminClient(url, ca_file)
-    tenants = [client.call("GET", tenant_path(only))] if only else client.pages("/tenants", "tenants", figures="false")
+    tenants = (
+        [client.call("GET", tenant_path(only), {"figures": "false"})]
+        if only
+        else client.pages("/tenants", "tenants", figures="false")
+    )
     for tenant in tenants:
         for key in client.pages(tenant_path(tenant["tenant"]) + "/keys", "keys"):
             expires = checked("expires", Expiry, key["expires"])
@@ -113,13 +121,13 @@ def revoke(
     ca_file: CaFile = None,
 ) -> None:
     """Revoke a key, even in a policy that has a mistake elsewhere."""
-    if url:
-        return _revoke_at(url, ca_file, tenant, key_id)
+    if client := _client_for(url, ca_file, tenant):
+        return _revoke_at(client, tenant, key_id)
     from kvfence.policy.edit import revoke_key
     from kvfence.policy.loader import load_policy
 
     if tenant:
-        raise ConfigError("--tenant goes with --url. In the policy's files, the id is enough.")
+        raise ConfigError("No running gateway has that tenant in its database. For a file's key, leave out --tenant.")
     tenant = revoke_key(policy, key_id)
     typer.echo(f"Revoked key {key_id} of {tenant}." if tenant else f"Revoked key {key_id}.", err=True)
     try:
@@ -128,16 +136,29 @@ def revoke(
         typer.echo(f"Running gateways apply that, but still reject the rest of the policy:\n{error}", err=True)
 
 
-def _revoke_at(url: str, ca_file: Path | None, tenant: str | None, key_id: str) -> None:
-    from kvfence.cli.admin_client import AdminClient, tenant_path
+def _revoke_at(client: "AdminClient", tenant: str | None, key_id: str) -> None:
+    from kvfence.cli.admin_client import tenant_path
 
     if not re.fullmatch(r"[0-9a-f]{12}", key_id):
         raise ConfigError("ID must be a key's id, of 12 hex digits. `kvfence key list` shows them.")
-    tenant = tenant or next((key["tenant"] for key in _keys_at(url, ca_file, None) if key["id"] == key_id), None)
+    tenant = tenant or next((key["tenant"] for key in _keys_at(client, None) if key["id"] == key_id), None)
     if tenant is None:
         raise ConfigError(f"No tenant has the key {key_id}.")
-    AdminClient(url, ca_file).call("DELETE", f"{tenant_path(tenant)}/keys/{key_id}")
+    client.call("DELETE", f"{tenant_path(tenant)}/keys/{key_id}")
     typer.echo(f"Revoked key {key_id} of {tenant}.", err=True)
+
+
+def _client_for(url: str | None, ca_file: Path | None, tenant: str | None) -> "AdminClient | None":
+    """Without --url the files are meant, unless the gateway's database has the tenant, which a file's would hide."""
+    from kvfence.cli.admin_client import AdminClient, tenant_path
+
+    if url:
+        return AdminClient(url, ca_file)
+    with suppress(ConfigError):
+        if tenant and (client := AdminClient(None, ca_file)):
+            found = client.call("GET", tenant_path(tenant), {"figures": "false"})
+            return client if found.get("source") == "database" else None
+    return None
 
 
 def _has_passed(moment: datetime | None) -> bool:

@@ -3,7 +3,8 @@
 from collections import Counter
 from typing import Any
 
-from rich import box, filesize
+from jinja2.filters import do_filesizeformat
+from rich import box
 from rich.table import Table
 from rich.text import Text
 
@@ -68,7 +69,7 @@ def _tenants(tenants: list[Json]) -> Table:
         table.add_row(
             Text(one["tenant"] + " (suspended)" * one["disabled"]),
             f"{one['entries']:,} / {one['max_entries']:,}",
-            f"{filesize.decimal(one['bytes'])} / {filesize.decimal(one['max_bytes'])}",
+            f"{do_filesizeformat(one['bytes'], True)} / {do_filesizeformat(one['max_bytes'], True)}",
             "-" if one["hit_rate"] is None else f"{one['hit_rate']:.0%}",
             *[f"{one[name]:,}" for name in _COUNTS.values()],
             next((why["reason"] or why["outcome"] for why in one["reasons"] if why["outcome"] != "hit"), "-"),

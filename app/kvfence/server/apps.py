@@ -7,6 +7,7 @@ from importlib.metadata import version
 import orjson
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.middleware.asyncexitstack import AsyncExitStackMiddleware
+from fastapi.responses import RedirectResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -90,6 +91,10 @@ def admin_app(metrics: MetricsRenderer, api: APIRouter, console: Console, report
     @app.get("/metrics", summary="Prometheus metrics", response_class=Response)
     async def scrape() -> Response:
         return Response(await metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @app.get("/", include_in_schema=False)
+    async def home() -> Response:
+        return RedirectResponse("/console", 303)
 
     async def require_key(request: Request) -> None:
         if not console.sessions.is_possible:

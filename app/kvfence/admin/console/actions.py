@@ -8,6 +8,7 @@ from kvfence.admin.tenants import TenantAdmin
 from kvfence.apis.content import Json
 from kvfence.cache.erasing import EraseQuery
 from kvfence.cache.receipt import unconfirmed_in
+from kvfence.errors import RequestError
 
 _UNCONFIRMED = ("add", "issue", "resume")
 
@@ -65,7 +66,9 @@ class Actions:
 
     async def _change(self, form: ActionForm) -> None:
         if form.action == "add":
-            await self._tenants.put(form.id, {"plan": form.plan} if form.plan else {}, only_if_new=True)
+            _, is_new = await self._tenants.put(form.id, {"plan": form.plan} if form.plan else {}, only_if_new=True)
+            if not is_new:
+                raise RequestError(409, "tenant_exists", "A tenant with this name exists already.")
         elif form.action == "revoke":
             await self._tenants.revoke_key(form.id, form.key_id)
         else:

@@ -9,7 +9,6 @@ from fastapi import Request, Response
 from kvfence.auth.keys import Keyring, mac
 from kvfence.errors import RequestError
 
-COOKIE = "kvfence_session"
 SESSION_SECONDS = 8 * 3600
 
 
@@ -19,6 +18,8 @@ class Sessions:
         self.is_possible = bool(admin_key)
         self._admin_key = admin_key
         self._key = mac(keyring.derive("console"), admin_key.encode())
+        # Cookies ignore the port, so two consoles on one host need two names.
+        self.cookie = "kvfence_" + self._signature("name", "")[:8]
 
     def is_admin_key(self, given: str) -> bool:
         return self.is_possible and hmac.compare_digest(given.strip().encode(), self._admin_key.encode())
@@ -33,21 +34,21 @@ class Sessions:
         return self.is_possible and is_ours and time.time() < int(claim.partition(".")[0])
 
     def is_signed_in(self, request: Request) -> bool:
-        return self.is_valid("session", request.cookies.get(COOKIE, ""))
+        return self.is_valid("session", request.cookies.get(self.cookie, ""))
 
     def sign_in(self, request: Request, response: Response) -> None:
         # Behind a proxy that ends TLS, only the browser's Origin shows it.
         is_secure = request.url.scheme == "https" or request.headers.get("origin", "").startswith("https:")
         token = self.new_token("session")
         response.set_cookie(
-            COOKIE, token, SESSION_SECONDS, path="/console", secure=is_secure, httponly=True, samesite="strict"
+            self.cookie, token, SESSION_SECONDS, path="/console", secure=is_secure, httponly=True, samesite="strict"
         )
 
     def sign_out(self, response: Response) -> None:
-        response.delete_cookie(COOKIE, path="/console")
+        response.delete_cookie(self.cookie, path="/console")
 
     def form_token(self, request: Request) -> str:
-        return self._signature("form", request.cookies.get(COOKIE, ""))
+        return self._signature("form", request.cookies.get(self.cookie, ""))
 
     def require_own_form(self, request: Request, token: str) -> None:
         """SameSite does not stop a page on another port or subdomain, so each form also carries a token."""
