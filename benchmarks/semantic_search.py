@@ -18,8 +18,9 @@ from kvfence.semantic.index import IndexRow
 from kvfence.semantic.index_cache import IndexCache
 from kvfence.semantic.meaning import DEFAULT_THRESHOLD
 from kvfence.semantic.meaning.entailment import EntailmentModel
-from kvfence.semantic.meaning.judge import same_question
+from kvfence.semantic.meaning.judge import Judge
 from kvfence.semantic.meaning.local import LocalEmbedder
+from kvfence.semantic.meaning.weights import BUILT_IN, Weights
 from kvfence.store.memory import MemoryStore
 
 QUESTION = "How do I change the billing address on my account before the next invoice is sent?"
@@ -55,6 +56,7 @@ async def medians(cases):
 async def main():
     embedder = LocalEmbedder(EmbedderPolicy().model)
     entailment = EntailmentModel(EmbedderPolicy().entailment_model)
+    judge = Judge(Weights.load(BUILT_IN, "The built-in weights"), entailment, embedder.identity)
     dimensions = len(embedder.embed(QUESTION))
     alone, crowded = IndexCache(MemoryStore(), time.time), IndexCache(MemoryStore(), time.time)
 
@@ -62,14 +64,17 @@ async def main():
         embedder.embed(QUESTION)
 
     def judging(word, replacement):
-        async def judge():
-            same_question(QUESTION, QUESTION.replace(word, replacement), entailment)
+        other = QUESTION.replace(word, replacement)
+        similarity = float(embedder.embed(QUESTION) @ embedder.embed(other))
 
-        return judge
+        async def compare():
+            judge.same_question(QUESTION, other, similarity)
+
+        return compare
 
     cases = {
         "one embedding": embed,
-        "a candidate, by rules": judging("do I", "can I"),
+        "a candidate, by its wording": judging("do I", "can I"),
         "a candidate, by the model": judging("change", "update"),
         "lookup in 10,000": await tenant_with(IndexCache(MemoryStore(), time.time), "a", 10_000, dimensions),
         "lookup in 50,000": await tenant_with(IndexCache(MemoryStore(), time.time), "a", 50_000, dimensions),

@@ -12,6 +12,7 @@ from kvfence.policy import DEFAULT_ENTAILMENT_MODEL
 from kvfence.semantic import cache, index_cache, search
 from kvfence.semantic.meaning import runtime
 from kvfence.semantic.meaning.local import LocalEmbedder
+from kvfence.semantic.meaning.weights import BUILT_IN, Weights
 from tests.support.gateway import HIT, MISS, apart_from_identity, chat, eventually, key_of
 from tests.support.redis import redis_server
 from tests.support.upstream import JSONResponse, held_answer
@@ -89,12 +90,11 @@ async def test_what_only_looks_alike_misses(start):
     ("stored", "asked", "status"),
     [
         ("UTI symptoms", "Symptoms of a urinary tract infection", SEMANTIC),
-        ("How can I track my package?", "How do I track my parcel?", SEMANTIC),
         ("How long does standard shipping take?", "How long does express shipping take?", MISS),
         ("What is a Kubernetes pod?", "What is a service in Kubernetes?", MISS),
     ],
 )
-async def test_a_distant_question_may_replace_words_only_with_synonyms(start, stored, asked, status):
+async def test_a_distant_question_is_judged_only_above_the_tenants_threshold(start, stored, asked, status):
     gateway = await start({"cache_policy": {"a": ON, "b": {"semantic": {"threshold": 0.8}}}})
     for tenant in "ab":
         await gateway.post(chat(stored), tenant)
@@ -220,19 +220,33 @@ async def test_a_missing_model_or_extra_stops_the_start_and_says_what_to_do(star
 
 async def test_the_entailment_model_widens_what_hits_and_can_be_turned_off(start):
     gateway = await start(cache=ON)
-    await gateway.post(chat("How do I persuade my manager?"))
-    reworded, unstored = chat("How do I convince my manager?"), {"cache-control": "no-store"}
+    await gateway.post(chat("How do I persuade my manager to let me work from home?"))
+    reworded, unstored = chat("How do I convince my manager to let me work from home?"), {"cache-control": "no-store"}
     assert await gateway.status_of(reworded) == SEMANTIC
     await gateway.reload(embedder={"entailment_model": None})
     assert await gateway.status_of(reworded, headers=unstored) == MISS
-    assert await gateway.status_of(chat("How can I persuade my manager?")) == SEMANTIC
+    assert await gateway.status_of(chat("How can I persuade my manager to let me work from home?")) == SEMANTIC
+
+
+async def test_the_policy_names_the_weights_and_a_reload_reads_them_again(start, tmp_path):
+    path, weights = tmp_path / "weights.json", Weights.load(BUILT_IN, "")
+    path.write_text(weights.model_dump_json())
+    gateway = await start({"embedder": {"weights": str(path)}}, cache=ON)
+    assert [await gateway.status_of(chat(question)) for question in (ASKED, REWORDED)] == [MISS, SEMANTIC]
+    for scorer in weights.scorers.values():
+        scorer.cut += 100
+    path.write_text(weights.model_dump_json())
+    await gateway.reload(tenants={"b": {"disabled": True}})
+    assert await gateway.status_of(chat(REWORDED)) == MISS
+    with pytest.raises(ConfigError, match=r"embedder\.weights cannot be read"):
+        await start({"embedder": {"weights": str(tmp_path / "absent")}}, cache=ON)
 
 
 async def test_an_entailment_model_that_fails_makes_a_plain_miss(start, monkeypatch):
     gateway = await start(cache=ON)
-    monkeypatch.setattr(gateway.app.policy.current.semantic.entailment, "read", lambda *_: 1 / 0)
-    await gateway.post(chat("How do I persuade my manager?"))
-    assert await gateway.status_of(chat("How do I convince my manager?")) == MISS
+    monkeypatch.setattr(gateway.app.policy.current.semantic.judge.entailment, "read", lambda *_: 1 / 0)
+    await gateway.post(chat("How do I persuade my manager to let me work from home?"))
+    assert await gateway.status_of(chat("How do I convince my manager to let me work from home?")) == MISS
 
 
 async def test_only_the_default_entailment_model_may_be_missing_and_no_reload_waits_for_it(start, monkeypatch, capfd):

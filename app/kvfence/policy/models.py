@@ -131,6 +131,7 @@ class EmbedderPolicy(Frozen):
     model: str = DEFAULT_MODEL
     upstream: Name | None = None
     entailment_model: str | None = DEFAULT_ENTAILMENT_MODEL
+    weights: str | None = None
 
 
 class CachePolicy(Frozen):

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvfence.errors import ConfigError
 from kvfence.policy.models import EmbedderPolicy, Policy
+from kvfence.semantic.meaning.weights import BUILT_IN, Weights
 from kvfence.semantic.models import SemanticModels
 from kvfence.upstream.routing import Router
 
@@ -55,7 +57,11 @@ class ModelLoader:
         if not policy.uses_semantic_cache:
             return None
         with semantic_extra():
-            return SemanticModels(self._embedder(policy.embedder, router), *self._entailment(policy.embedder))
+            from kvfence.semantic.meaning.judge import Judge
+
+            weights = Weights.load(Path(policy.embedder.weights or BUILT_IN), "embedder.weights")
+            embedder, (entailment, warning) = self._embedder(policy.embedder, router), self._entailment(policy.embedder)
+            return SemanticModels(embedder, Judge(weights, entailment, embedder.identity), warning)
 
     def _entailment(self, section: EmbedderPolicy) -> "tuple[EntailmentModel | None, str | None]":
         """Returns the model or a warning. The default may fail to load, so that a policy can work without the hub."""

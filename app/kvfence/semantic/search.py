@@ -16,7 +16,7 @@ from kvfence.semantic.embedders import Embedder, RemoteEmbedder
 from kvfence.semantic.index import IndexRow, Vector
 from kvfence.semantic.index_cache import IndexCache, seal_record
 from kvfence.semantic.meaning import DEFAULT_THRESHOLD
-from kvfence.semantic.meaning.judge import is_comparable, same_question
+from kvfence.semantic.meaning.language import is_comparable
 from kvfence.semantic.models import SemanticModels
 from kvfence.store.contract import Clock, Store
 from kvfence.telemetry.logs import Log
@@ -92,7 +92,7 @@ class SemanticSearch:
         threshold = (scope.policy.semantic and scope.policy.semantic.threshold) or DEFAULT_THRESHOLD
         search = partial(index.view().nearest, vector, question.context, threshold)
         for row, similarity in await self._in_thread(lookup, search) if index else ():
-            judge = partial(same_question, question.text, row.question, models.entailment, similarity)
+            judge = partial(models.judge.same_question, question.text, row.question, similarity)
             if not await self._in_thread(lookup, judge):
                 continue
             await self._cache.open_similar(lookup, row.entry_id)

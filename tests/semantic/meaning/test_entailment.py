@@ -32,37 +32,26 @@ def configure(folder, **changes):
 
 def test_the_graph_computes_what_transformers_does_on_any_thread(model):
     with ThreadPoolExecutor(4) as pool:
-        found = list(pool.map(lambda row: model.read(*row[:2]), REFERENCE))
+        found = list(pool.map(lambda row: model.read([row[:2]])[0], REFERENCE))
     for odds, (*_, entailment, contradiction) in zip(found, REFERENCE, strict=True):
         assert (odds.entailment, odds.contradiction) == pytest.approx((entailment, contradiction), abs=0.003)
 
 
-def test_equivalence_takes_both_directions(model):
-    narrow, wide = "A poodle is sleeping.", "A dog is sleeping."
-    assert model.read(narrow, wide).entailment > 0.9
-    assert not model.are_equivalent(narrow, wide)
-    assert not model.are_equivalent(wide, narrow)
-    assert model.are_equivalent(wide, "A dog is asleep.")
+def test_pairs_that_share_a_run_do_not_affect_each_other(model):
+    together = model.read([row[:2] for row in REFERENCE])
+    assert [reading.entailment for reading in together] == pytest.approx([row[2] for row in REFERENCE], abs=0.003)
 
 
-def test_a_hopeless_first_reading_spares_the_second(model, monkeypatch):
-    texts, read = [], model.read
-    monkeypatch.setattr(model, "read", lambda *pair: texts.append(pair) or read(*pair))
-    assert not model.are_equivalent("A dog is sleeping.", "A poodle is sleeping.")
-    assert len(texts) == 1
-
-
-def test_texts_are_read_to_their_end_or_count_as_different(model):
+def test_texts_are_read_to_their_end_or_not_at_all(model):
     text = "The shop is open. " * 13
-    assert model.read(text, text) is None
-    assert not model.are_equivalent(text, text)
-    assert model.conflict(text, text)
+    assert model.read([("a", "b"), (text, text)]) is None
 
 
 def test_a_folder_loads_and_its_labels_are_found_by_name(folder):
     configure(folder, id2label={"0": "ENTAILMENT", "1": "NEUTRAL", "2": "CONTRADICTION"})
     premise, hypothesis, _, first_output = REFERENCE[1]
-    assert EntailmentModel(str(folder)).read(premise, hypothesis).entailment == pytest.approx(first_output, abs=0.003)
+    [reading] = EntailmentModel(str(folder)).read([(premise, hypothesis)])
+    assert reading.entailment == pytest.approx(first_output, abs=0.003)
 
 
 @pytest.mark.parametrize(

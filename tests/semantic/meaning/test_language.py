@@ -1,6 +1,6 @@
 import pytest
 
-from kvfence.semantic.meaning.judge import is_comparable
+from kvfence.semantic.meaning.language import is_comparable
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """A DeBERTa-v3 classifier, run by ONNX Runtime from the checkpoint as it is published, with no export and no torch."""
 
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from string import Template
@@ -20,16 +21,17 @@ _POSITIONS = "deberta.encoder.rel_embeddings.weight"
 _ROWS_PER_READ = 4096
 
 # A quoted name with dots is a tensor of the checkpoint. `distance` holds, for each two tokens, a row of `positions`.
+# Several texts lie end to end, and `apart` keeps the tokens of one from attending to another's.
 _MODEL = Template("""
 <ir_version: 10, opset_import: ["": 20, "block": 1]>
-classifier (float[N, W] words, int64[H, N, N] distance) => (float[1, L] probabilities) {
+classifier (float[N, W] words, int64[H, N, N] distance, float[N, N] apart, int64[B] firsts)
+    => (float[B, L] probabilities, float[B, W] active) {
     heads = Constant <value_ints = [0, $heads, -1]> ()
     scale = Constant <value_float = $scale> ()
     x0 = block.Norm(words, "deberta.embeddings.LayerNorm.weight", "deberta.embeddings.LayerNorm.bias")
     positions = block.Norm("$positions", "deberta.encoder.LayerNorm.weight", "deberta.encoder.LayerNorm.bias")
     $layers
-    first = Constant <value_ints = [0]> ()
-    opening = Gather(x$depth, first)
+    opening = Gather(x$depth, firsts)
     pooled = block.Linear(opening, "pooler.dense.weight", "pooler.dense.bias")
     active = Gelu(pooled)
     logits = block.Linear(active, "classifier.weight", "classifier.bias")
@@ -56,7 +58,7 @@ Dots (rows, columns) => (y) {
 }
 
 <domain: "block", opset_import: ["": 20, "block": 1]>
-Attend (x, positions, distance, heads, scale, wq, bq, wk, bk, wv, bv) => (y) {
+Attend (x, positions, distance, apart, heads, scale, wq, bq, wk, bk, wv, bv) => (y) {
     query = block.Heads(x, wq, bq, heads)
     key = block.Heads(x, wk, bk, heads)
     value = block.Heads(x, wv, bv, heads)
@@ -67,7 +69,7 @@ Attend (x, positions, distance, heads, scale, wq, bq, wk, bk, wv, bv) => (y) {
     from_every_position = block.Dots(position_query, key)
     to_position = GatherElements <axis = 2> (to_every_position, distance)
     from_position = GatherElements <axis = 1> (from_every_position, distance)
-    scores = Sum(content, to_position, from_position)
+    scores = Sum(content, to_position, from_position, apart)
     scaled = Mul(scores, scale)
     attention = Softmax(scaled)
     mixed = MatMul(attention, value)
@@ -91,7 +93,7 @@ def _layer(number: int) -> str:
 
     projections = tensors(*(f"attention.self.{role}_proj" for role in ("query", "key", "value")))
     return f"""
-    a{number} = block.Attend(x{number}, positions, distance, heads, scale, {projections})
+    a{number} = block.Attend(x{number}, positions, distance, apart, heads, scale, {projections})
     b{number} = block.AddNorm(x{number}, a{number}, {tensors("attention.output.dense", "attention.output.LayerNorm")})
     c{number} = block.Linear(b{number}, {tensors("intermediate.dense")})
     d{number} = Gelu(c{number})
@@ -127,17 +129,28 @@ class Deberta:
         with safe_open(checkpoint, "numpy") as tensors:
             self._words = _load_float16(tensors.get_slice("deberta.embeddings.word_embeddings.weight"))
             weights = {name: np.asarray(tensors.get_tensor(name), np.float32) for name in wanted}
+        self.identity = hashlib.sha256(weights["classifier.weight"].tobytes()).digest()
         middle = len(weights[_POSITIONS]) // 2
         weights[_POSITIONS] = weights[_POSITIONS][middle - MAX_TOKENS : middle + MAX_TOKENS]
         model.graph.initializer.extend(_external(name, array.shape) for name, array in weights.items())
         self._session = new_session(model.SerializeToString(), weights)
 
-    def probabilities(self, ids: Sequence[int]) -> NDArray[np.float32]:
-        """Returns the probability of each label. `ids` may hold at most MAX_TOKENS tokens."""
-        places = np.arange(len(ids), dtype=np.int64)
-        distance = np.tile(places[:, None] - places + MAX_TOKENS, (self._heads, 1, 1))
-        inputs = {"words": self._words[list(ids)].astype(np.float32), "distance": distance}
-        return np.asarray(self._session.run(None, inputs)[0][0], np.float32)
+    def classify(self, texts: Sequence[Sequence[int]]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """Returns each text's probability of each label, and the vector that those are read from.
+
+        A text may have MAX_TOKENS tokens. They share one run, since reading the weights is most of a short text's time.
+        """
+        owners = np.repeat(np.arange(len(texts)), [len(ids) for ids in texts])
+        places = np.arange(len(owners), dtype=np.int64)
+        distance = np.clip(places[:, None] - places + MAX_TOKENS, 0, 2 * MAX_TOKENS - 1)
+        inputs = {
+            "words": self._words[np.concatenate(texts)].astype(np.float32),
+            "distance": np.tile(distance, (self._heads, 1, 1)),
+            "apart": np.where(owners[:, None] == owners, 0, -1e9).astype(np.float32),
+            "firsts": np.searchsorted(owners, np.arange(len(texts))).astype(np.int64),
+        }
+        probabilities, pooled = self._session.run(None, inputs)
+        return probabilities, pooled
 
 
 def _load_float16(table: Any) -> NDArray[np.float16]:

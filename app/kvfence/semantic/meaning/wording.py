@@ -1,0 +1,73 @@
+"""Splits a question into words and literals. The only lists here are English's closed classes."""
+
+import re
+import unicodedata
+from typing import NamedTuple
+
+
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+FUNCTION_WORDS = words("""
+    a an the some any this that these those there here and or so if than then whether
+    is are am was were be been being do does did has have had can could would will shall should may might must
+    of in on at for about to into from with as by 's
+    i me my myself we us our you your yourself it its they them their he him his she her one someone anyone
+    what which how why when where who whom please really actually exactly just
+""")
+NEGATIONS = words("not no never without none nor neither except non")
+_NUMBERS = ("zero", "", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")  # "one" is a pronoun
+_CONTRACTIONS = ((r"\bcan't|\bcannot", "can not"), (r"\bwon't", "will not"), (r"n't\b", " not"), (r"'(m|re)\b", " are"))
+_TOKEN = re.compile(
+    r"""(?P<quoted>`[^`]+`|(?<!\S)"[^"]+"|(?<!\S)'[^']+'(?!\w)|(?<=[a-z]:\s)(?s:.+))
+      | (?P<word>[^\W\d_]+(?:['-][^\W\d_]+)*)(?=[?!.,;:)']*(?:\s|$))
+      | (?P<stop>(?<=\S)[?!.]+(?=\s|$)|\n|[?!]+$)
+      | (?P<pause>(?<=\S)[,;:)']+(?=[?!.]*(?:\s|$))|(?<!\S)\()
+      | (?P<literal>\S+?(?=[?.,;)]*(?:\s|$))(?:(?<=\.)\.+)?)""",
+    re.VERBOSE,
+)
+_ENDING = re.compile(r"(?<=...)(?:ies|ied|ing|ed|es|(?<!s)s|y|e)$")
+
+
+class Token(NamedTuple):
+    text: str
+    key: str
+    """A word's stem, or a literal as it was written."""
+    is_literal: bool
+    """It is a number, a symbol, code, or quoted text, all of which must be the same in both questions."""
+    sentence: int
+
+    @property
+    def is_content(self) -> bool:
+        return self.is_literal or self.key not in FUNCTION_WORDS
+
+
+def tokens_of(question: str) -> list[Token]:
+    text = unicodedata.normalize("NFC", question).translate(str.maketrans("‘’“”", "''\"\"")).strip()
+    tokens: list[Token] = []
+    sentence = 0
+    for match in _TOKEN.finditer(text):
+        if match.lastgroup == "word":
+            tokens += [_word(word, sentence) for word in _parts(match[0])]
+        elif match.lastgroup in ("quoted", "literal"):
+            tokens.append(Token(match[0], match[0], True, sentence))
+        sentence += match.lastgroup == "stop"
+    return tokens
+
+
+def _parts(word: str) -> list[str]:
+    for short, long in _CONTRACTIONS:
+        word = re.sub(short, long, word, flags=re.IGNORECASE)
+    return re.findall(r"'?[^\W\d_]+", word)
+
+
+def _word(text: str, sentence: int) -> Token:
+    lower = text.lower()
+    if lower in _NUMBERS:
+        return Token(text, str(_NUMBERS.index(lower)), True, sentence)
+    # Only inflections are removed: a fuller stemmer would join "universe" and "university".
+    stem = (
+        lower if lower in FUNCTION_WORDS | NEGATIONS else re.sub(r"(?<=..([bgmnprt]))\1$", "", _ENDING.sub("", lower))
+    )
+    return Token(text, lower if stem in FUNCTION_WORDS else stem, False, sentence)
