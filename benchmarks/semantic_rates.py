@@ -49,7 +49,7 @@ def report(name, scores, judge):
     rows = {
         "default": rates(scores, DEFAULT_THRESHOLD),
         "threshold 0.8": rates(scores, 0.8),
-        "another embedder's weights": rates(judged_by(Basis.WORDING, Basis.ENTAILMENT), DEFAULT_THRESHOLD),
+        "scored as for other models": rates(judged_by(Basis.WORDING, Basis.ENTAILMENT), DEFAULT_THRESHOLD),
         "no entailment model": rates(judged_by(Basis.WORDING), DEFAULT_THRESHOLD),
         **{f"threshold {threshold} alone": rates(scores, threshold, -inf) for threshold in (0.9, 0.95)},
     }

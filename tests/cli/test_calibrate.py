@@ -118,11 +118,19 @@ def test_fitted_weights_follow_the_operators_labels_on_other_pairs(tmp_path, cap
         assert f"(default) {shown}" in " ".join(capsys.readouterr().out.split())
 
 
+def test_weights_of_other_models_are_pointed_out(tmp_path, capsys):
+    (tmp_path / "pairs.csv").write_text("x,y,1")
+    for model in (DEFAULT_ENTAILMENT_MODEL, "null"):
+        calibrate(tmp_path / "pairs.csv", entailment_model=model, weights=BUILT_IN)
+        assert ("fitted with other models" in capsys.readouterr().out) == (model == "null")
+
+
 def test_a_fit_that_cannot_work_stops_at_once_and_overwrites_nothing(tmp_path):
     pairs = house_style(tmp_path / "pairs.csv")
     for target in (pairs, tmp_path, tmp_path / "absent" / "weights.json"):
         with pytest.raises(ConfigError, match="--fit must name a file"):
             calibrate(pairs, fit=target)
+    assert pairs.read_text().startswith("a,b,same")
     pairs.write_text("x,y,1\nx,z,0")
     with pytest.raises(ConfigError, match="--fit needs at least 50"):
         calibrate(pairs, fit=tmp_path / "weights.json")

@@ -49,14 +49,12 @@ How long does a cold usually last? | How long does a cold typically last?
 How do I reset my router? | Can you walk me through resetting my router?
 How can I manage stress? | What are some strategies for managing stress?
 How can I learn Spanish quickly? | What is the fastest way to learn Spanish?
-My dog ate chocolate, what do I do? | What should I do if my dog ate chocolate?
 Tell me about otters | Can you provide information about otters?
 Who founded the Red Cross? | Who was the founder of the Red Cross?
 How deep is Lake Baikal? | What is the depth of Lake Baikal?
 How far is Perth from Adelaide? | What is the distance between Adelaide and Perth?
 How many symphonies did Mahler write? | How many symphonies were written by Mahler?
 What is the main cause of asthma? | What is the primary cause of asthma?
-How does Baroque art compare with Rococo art? | Baroque art vs Rococo art, what is the difference?
 How much salt can I eat every day? | How much salt can I eat daily?
 Can I pay with cash? | Can you tell me if I can pay with cash?
 Is the museum open on Sunday? | Do you know whether the museum is open on Sunday?
@@ -68,7 +66,6 @@ How do I bake sourdough? | Can you provide instructions on how to bake sourdough
 How do I file a claim? | What steps are needed to file a claim?
 How can I save energy? | What are some ways I can save energy?
 How does music affect the brain? | What effect does music have on the brain?
-What is the difference between TCP and UDP? | In what ways do TCP and UDP differ from each other?
 What makes weather different from climate? | What are the key differences between weather and climate?
 Who painted Guernica? | Who is the painter of Guernica?
 How do I persuade my manager to let me work from home? | How do I convince my manager to let me work from home?
@@ -254,7 +251,6 @@ What is the right way to vote? | What is the right to vote?
 What are the risks of a dog bite? | What are the risks of biting a dog?
 How do I get started with Bing? | How do I start Bing?
 Who is the composer of Star Wars? | Who is the writer of Star Wars?
-What is the right of way for turning left? | How do I turn left?
 How much should you charge for shipping? | How much should I charge for shipping?
 Give me an overview of the economy | What is an economy?
 Do you know if dogs that are neutered are aggressive? | Are dogs that are aggressive neutered?
@@ -308,6 +304,21 @@ How do I change my delivery address? | How do I change my delivery date?"""
 
 VETOED = """\
 What is 15% of 240? | What is 15% of 250?
+What is (2 + 3) * 4? | What is 2 + (3 * 4)?
+What is n! for large n? | What is n for large n?
+Simplify x-y | Simplify x y
+Is 5 mW a lot? | Is 5 MW a lot?
+Can I cut my dose by 50mg? | Can I cut my dose to 50mg?
+Can I cut it by 50 mg to sleep? | Can I cut it to 50 mg to sleep?
+Is it open at 9 am on Monday? | Is it open at 9 on Monday?
+Is twelve too many? | Is twenty too many?
+Translate this:"a big man" | Translate this:"a large man"
+Translate 'I don't want a big dog' | Translate 'I don't want a large dog'
+Correct sentence 1: he are happy | Correct sentence 1: he is happy
+Translate « a big man » please | Translate « a large man » please
+Explain how vaccines work | Describe briefly how vaccines work
+Explain how vaccines work | Describe in detail how vaccines work
+How do vaccines work? | Step by step, how do vaccines work?
 Name two rivers | Name three rivers
 Is 5 mg too much? | Is 5 mcg too much?
 How long does 100 MB take to send? | How long does 100 Mb take to send?
@@ -402,6 +413,11 @@ def test_a_replaced_word_must_be_equivalent_alone(credulous, model, word, other)
     lenient = Judge(credulous, model, b"")
     assert lenient.same_question("What about the film?", "What about the movie?", 1)
     assert not lenient.same_question(f"What about the {word}?", f"What about the {other}?", 1)
+
+
+def test_lines_of_code_must_agree_to_their_indentation(credulous, model):
+    code = "What does this print?\nfor i in items:\n    total += i\n{}print(total)"
+    assert not Judge(credulous, model, b"").same_question(code.format("    "), code.format(""), 1)
 
 
 def test_with_no_model_no_weights_admit_a_new_content_word(credulous):

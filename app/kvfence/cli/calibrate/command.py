@@ -6,6 +6,7 @@ from typer import Argument, Option
 
 from kvfence.errors import ConfigError
 from kvfence.policy import DEFAULT_ENTAILMENT_MODEL, DEFAULT_MODEL
+from kvfence.semantic.meaning.weights import BUILT_IN, Weights
 
 if TYPE_CHECKING:
     from kvfence.cli.calibrate.rates import ScoredPair
@@ -30,11 +31,10 @@ def calibrate(
 
     from kvfence.cli.calibrate.pairs import read_pairs
     from kvfence.semantic.loading import load_embedder, load_entailment, semantic_extra
-    from kvfence.semantic.meaning.weights import BUILT_IN, Weights
 
     labelled, console, stderr = read_pairs(pairs), Console(markup=False, highlight=False), Console(stderr=True)
     if fit:
-        _require_fittable([pair.same for pair in labelled], fit, pairs)
+        _require_fittable([pair.same for pair in labelled], fit)
     with semantic_extra():
         from kvfence.cli.calibrate.rates import score, show
         from kvfence.semantic.meaning.judge import Judge
@@ -42,6 +42,8 @@ def calibrate(
         start, embedder = Weights.load(weights or BUILT_IN, "--weights"), load_embedder(model, "--model")
         entailment = None if entailment_model == "null" else load_entailment(entailment_model, "--entailment-model")
     judge = Judge(start, entailment, embedder.identity)
+    if weights and start.models != judge.models:
+        console.print("These weights were fitted with other models, so only a part of them is used.")
     progress = track(labelled, "Comparing", console=stderr, transient=True, disable=not stderr.is_terminal)
     scored = (score(pair, embedder, judge, in_full=bool(fit)) for pair in progress)
     show(console, scores := [one if fit else replace(one, evidence={}) for one in scored])
@@ -52,12 +54,14 @@ def calibrate(
         console.print(f"Wrote {fit}. To use it, set embedder.weights in the policy to its path.", soft_wrap=True)
 
 
-def _require_fittable(labels: list[bool], target: Path, pairs: Path) -> None:
+def _require_fittable(labels: list[bool], target: Path) -> None:
     if min(labels.count(True), labels.count(False)) < MIN_PAIRS_TO_FIT or len(labels) > MAX_PAIRS_TO_FIT:
         kinds = f"{MIN_PAIRS_TO_FIT} pairs that mean the same and {MIN_PAIRS_TO_FIT} that do not"
         raise ConfigError(f"--fit needs at least {kinds}, and takes at most {MAX_PAIRS_TO_FIT:,} in all.")
-    if not target.parent.is_dir() or target.is_dir() or target.resolve() == pairs.resolve():
-        raise ConfigError("--fit must name a file in a folder that exists, and not the file of pairs.")
+    if not target.parent.is_dir() or target.is_dir():
+        raise ConfigError("--fit must name a file in a folder that exists.")
+    if target.exists():
+        Weights.load(target, "--fit must name a file that is new or holds weights. This one")
 
 
 def _fit_and_save(scores: "list[ScoredPair]", judge: "Judge", max_wrong: float, target: Path) -> "list[ScoredPair]":

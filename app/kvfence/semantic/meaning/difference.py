@@ -3,7 +3,7 @@
 from collections import Counter
 from difflib import SequenceMatcher
 from functools import cached_property
-from itertools import combinations
+from itertools import combinations, pairwise
 
 from kvfence.semantic.meaning.wording import NEGATIONS, Token, tokens_of, words
 
@@ -27,7 +27,7 @@ class Difference:
             [token.key if token.is_literal else token.text[0].lower() + token.text[1:] for token in side]
             for side in self.tokens
         )
-        return first == second != []
+        return first == second != [] and not self._changes_unit()
 
     @property
     def premise_and_hypothesis(self) -> tuple[str, str]:
@@ -43,7 +43,7 @@ class Difference:
     @property
     def is_vetoed(self) -> bool:
         changes = self._changes_literal, self._changes_unit, self._changes_negation, self._swaps_roles
-        return not all(self.tokens) or any(veto() for veto in (*changes, self._adds_sentence, self._adds_instruction))
+        return not all(self.tokens) or any(veto() for veto in (*changes, self._adds_clause, self._adds_instruction))
 
     @cached_property
     def replacements(self) -> list[tuple[list[Token], list[Token]]]:
@@ -73,10 +73,10 @@ class Difference:
     def _changes_unit(self) -> bool:
         """Compares the words beside each number: MB is not Mb, mg is not mcg, and "in 4 hours" is not "for 4 hours"."""
         new = {token for side in self.unmatched for token in side}
-        for (before, after), (other_before, other_after) in zip(*map(_beside_numbers, self.tokens), strict=False):
-            is_recased = after.text[1:] != other_after.text[1:] and after.text.lower() == other_after.text.lower()
+        for (before, after), (other_before, other_after) in zip(*map(_beside_literals, self.tokens), strict=False):
+            is_recased = after.text != other_after.text and after.text.lower() == other_after.text.lower()
             is_replaced = {after, other_after} <= new and after.is_content and other_after.is_content
-            is_led_otherwise = {before, other_before} <= new and not (before.is_content or other_before.is_content)
+            is_led_otherwise = before.key != other_before.key and not (before.is_content or other_before.is_content)
             if is_recased or is_replaced or is_led_otherwise:
                 return True
         return False
@@ -85,21 +85,22 @@ class Difference:
         first, second = (sum(token.key in NEGATIONS for token in side) for side in self.tokens)
         return first != second
 
-    def _adds_sentence(self) -> bool:
-        """A sentence of its own, most of which the other question lacks, may be an instruction."""
+    def _adds_clause(self) -> bool:
+        """A sentence or clause of its own, most of which the other question lacks, may be an instruction."""
         for side, unmatched, other in zip(self.tokens, self.unmatched, reversed(self.tokens), strict=True):
-            lengths, new = Counter(token.sentence for token in side), Counter(token.sentence for token in unmatched)
-            if len(lengths) > len({token.sentence for token in other}) and any(new[n] > 0.7 * lengths[n] for n in new):
+            lengths, new = Counter(token.clause for token in side), Counter(token.clause for token in unmatched)
+            if len(lengths) > len({token.clause for token in other}) and any(new[n] > 0.7 * lengths[n] for n in new):
                 return True
         return False
 
     def _adds_instruction(self) -> bool:
-        """One question has all of the other's content, and then goes on, or adds an adverb or three words."""
-        for side, new, lost in zip(self.tokens, self.unmatched_content, reversed(self.unmatched_content), strict=True):
-            if new and not lost:
-                goes_on = new[-1] == [token for token in side if token.is_content][-1]
-                return goes_on or len(new) > 2 or any(token.text.endswith("ly") for token in new)
-        return False
+        """One question adds a manner ("briefly", "in French"), or has all of the other's content and then goes on."""
+        fewer, more = sorted((0, 1), key=lambda side: len(self.unmatched_content[side]))
+        lost, new = self.unmatched_content[fewer], self.unmatched_content[more]
+        if len(new) > len(lost) and _manners(self.tokens[more], new) > _manners(self.tokens[fewer], lost):
+            return True
+        content = [token for token in self.tokens[more] if token.is_content]
+        return bool(new) and not lost and (new[-1] == content[-1] or len(new) > 2)
 
     def _swaps_roles(self) -> bool:
         """Two words have each taken the other's place, as in "Paris to Rome" or "race horse", and are no mere list."""
@@ -116,12 +117,17 @@ def _beyond(tokens: list[Token], others: list[Token]) -> list[Token]:
     return [token for token in tokens if token.key not in keys]
 
 
+def _manners(tokens: list[Token], new: list[Token]) -> int:
+    neighbours = pairwise([tokens[0], *(token for token in tokens if token.is_content or token.key == "in")])
+    return sum(token in new and (before.key == "in" or token.text.endswith("ly")) for before, token in neighbours)
+
+
 def _single_places(tokens: list[Token]) -> dict[str, int]:
     counts = Counter(token.key for token in tokens)
     return {token.key: place for place, token in enumerate(tokens) if token.is_content and counts[token.key] == 1}
 
 
-def _beside_numbers(tokens: list[Token]) -> list[tuple[Token, Token]]:
-    """At either end of the question, the number stands in for its missing neighbour."""
+def _beside_literals(tokens: list[Token]) -> list[tuple[Token, Token]]:
+    """At either end of the question, the literal stands in for its missing neighbour."""
     padded = [tokens[0], *tokens, tokens[-1]]
-    return [(padded[place], padded[place + 2]) for place, token in enumerate(tokens) if token.key[-1].isdigit()]
+    return [(padded[place], padded[place + 2]) for place, token in enumerate(tokens) if token.is_literal]
