@@ -6,7 +6,6 @@ from typer import Argument, Option
 
 from kvfence.errors import ConfigError
 from kvfence.policy import DEFAULT_ENTAILMENT_MODEL, DEFAULT_MODEL
-from kvfence.semantic.meaning.weights import BUILT_IN, Weights
 
 if TYPE_CHECKING:
     from kvfence.cli.calibrate.rates import ScoredPair
@@ -31,6 +30,7 @@ def calibrate(
 
     from kvfence.cli.calibrate.pairs import read_pairs
     from kvfence.semantic.loading import load_embedder, load_entailment, semantic_extra
+    from kvfence.semantic.meaning.weights import BUILT_IN, Weights
 
     labelled, console, stderr = read_pairs(pairs), Console(markup=False, highlight=False), Console(stderr=True)
     if fit:
@@ -55,6 +55,8 @@ def calibrate(
 
 
 def _require_fittable(labels: list[bool], target: Path) -> None:
+    from kvfence.semantic.meaning.weights import Weights
+
     if min(labels.count(True), labels.count(False)) < MIN_PAIRS_TO_FIT or len(labels) > MAX_PAIRS_TO_FIT:
         kinds = f"{MIN_PAIRS_TO_FIT} pairs that mean the same and {MIN_PAIRS_TO_FIT} that do not"
         raise ConfigError(f"--fit needs at least {kinds}, and takes at most {MAX_PAIRS_TO_FIT:,} in all.")

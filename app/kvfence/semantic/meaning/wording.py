@@ -19,6 +19,8 @@ FUNCTION_WORDS = words("""
 NEGATIONS = words("not no never without none nor neither except non")
 _NUMBERS = ("zero", "", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")  # "one" is a pronoun
 _CONTRACTIONS = ((r"\bcan't|\bcannot", "can not"), (r"\bwon't", "will not"), (r"n't\b", " not"), (r"'(m|re)\b", " are"))
+_EXPANSIONS = tuple((re.compile(short, re.IGNORECASE), long) for short, long in _CONTRACTIONS)
+_PART, _DOUBLED = re.compile(r"'?[^\W\d_]+"), re.compile(r"(?<=..([bgmnprt]))\1$")
 _LARGE_NUMBER = re.compile(
     r"eleven|twelve|\w{3,}teen|(twen|thir|for|fif|six|seven|eigh|nine)ty|hundred|thousand|\w+illion"
 )
@@ -62,9 +64,9 @@ def tokens_of(question: str) -> list[Token]:
 
 
 def _parts(word: str) -> list[str]:
-    for short, long in _CONTRACTIONS:
-        word = re.sub(short, long, word, flags=re.IGNORECASE)
-    return re.findall(r"'?[^\W\d_]+", word)
+    for short, long in _EXPANSIONS:
+        word = short.sub(long, word)
+    return _PART.findall(word)
 
 
 def _word(text: str, clause: int) -> Token:
@@ -72,7 +74,5 @@ def _word(text: str, clause: int) -> Token:
     if lower in _NUMBERS or _LARGE_NUMBER.fullmatch(lower):
         return Token(text, str(_NUMBERS.index(lower)) if lower in _NUMBERS else lower, True, clause)
     # Only inflections are removed: a fuller stemmer would join "universe" and "university".
-    stem = (
-        lower if lower in FUNCTION_WORDS | NEGATIONS else re.sub(r"(?<=..([bgmnprt]))\1$", "", _ENDING.sub("", lower))
-    )
+    stem = lower if lower in FUNCTION_WORDS | NEGATIONS else _DOUBLED.sub("", _ENDING.sub("", lower))
     return Token(text, lower if stem in FUNCTION_WORDS else stem, False, clause)
