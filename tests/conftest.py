@@ -1,10 +1,12 @@
 import gc
 import os
 from contextlib import AsyncExitStack
+from functools import lru_cache
 
 import pytest
 from fastapi.dependencies import models as fastapi_models
 
+from kvfence.sanitize import vocabulary
 from kvfence.server.listener import listening
 from tests.support.gateway import ANY_PORT, base_policy, merged, running_gateway
 from tests.support.postgresql import postgres_server
@@ -29,6 +31,20 @@ def _stopped_gateways_freed():
         if hasattr(cache, "cache_clear"):
             cache.cache_clear()
     gc.collect()
+
+
+@pytest.fixture(scope="session")
+def compiled_finders():
+    return lru_cache(16)(lambda kind, tokens, *rest: kind(tokens, *rest))
+
+
+@pytest.fixture
+def _finders_shared(compiled_finders, monkeypatch):
+    """Compiling the control tokens is most of a gateway's start, and a finder never changes."""
+    for kind in (vocabulary.TokenFinder, vocabulary.BrokenTokenFinder):
+        monkeypatch.setattr(
+            vocabulary, kind.__name__, lambda tokens, *rest, kind=kind: compiled_finders(kind, frozenset(tokens), *rest)
+        )
 
 
 @pytest.fixture(scope="session")
@@ -78,7 +94,7 @@ async def upstream(new_upstream):
 
 
 @pytest.fixture
-def start(stack, upstream, tmp_path):
+def start(stack, upstream, tmp_path, _finders_shared):
     """Starts a gateway. `cache`, `sanitize` and `main` change the default sections and the upstream."""
 
     async def start(policy=None, *, cache=None, sanitize=None, main=None, **settings):

@@ -1,6 +1,7 @@
 import asyncio
 import sys
 import threading
+from functools import lru_cache
 
 import pytest
 from redis import Redis
@@ -9,7 +10,8 @@ from kvfence.cli.probe.endpoint import Target
 from kvfence.cli.probe.run import ProbePlan, run_probe
 from kvfence.errors import ConfigError
 from kvfence.policy import DEFAULT_ENTAILMENT_MODEL
-from kvfence.semantic import cache, index_cache, search
+from kvfence.semantic import cache, index_cache, loading, search
+from kvfence.semantic.loading import load_entailment
 from kvfence.semantic.meaning import runtime
 from kvfence.semantic.meaning.local import LocalEmbedder
 from kvfence.semantic.meaning.weights import BUILT_IN, Weights
@@ -39,6 +41,14 @@ def _patient(monkeypatch):
     monkeypatch.setattr(search, "LOOKUP_SECONDS", 30)
     monkeypatch.setattr(index_cache, "CATCH_UP_SECONDS", 30)
     monkeypatch.setattr(cache, "SWEEP_SECONDS", 0.05)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _one_entailment_model():
+    """Loading it takes longer than most of these tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loading, "load_entailment", lru_cache(1)(load_entailment))
+        yield
 
 
 @pytest.fixture
@@ -259,6 +269,7 @@ async def test_only_the_default_entailment_model_may_be_missing_and_no_reload_wa
         raise ConfigError("cannot be fetched")
 
     monkeypatch.setattr(runtime, "model_file", without_it)
+    monkeypatch.setattr(loading, "load_entailment", load_entailment)
     gateway = await start(cache=ON)
     assert [await gateway.status_of(chat(question)) for question in (ASKED, REWORDED)] == [MISS, SEMANTIC]
     assert "entailment_off" in "".join(capfd.readouterr())
