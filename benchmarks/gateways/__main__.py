@@ -9,7 +9,7 @@ from benchmarks.gateways.machine import split_cores
 from benchmarks.gateways.report import judge, show
 from benchmarks.gateways.trials import Trials
 
-TRIALS = ("throughput", "latency", "streams", "tenants", "fullness", "prompt_size", "steps")
+TRIALS = ("throughput", "latency", "agents", "streams", "tenants", "fullness", "prompt_size", "steps")
 
 
 def main():
@@ -35,8 +35,8 @@ def _options():
         parser.error(f"the trials are {', '.join(TRIALS)}")
     if options.rounds < 1 or options.seconds < 3:
         parser.error("it takes at least 1 round of 3 seconds")
-    if options.chart and not {"throughput", "latency"} <= set(options.trials or TRIALS):
-        parser.error("--chart needs the throughput and latency trials")
+    if options.chart and not {"throughput", "latency", "agents"} <= set(options.trials or TRIALS):
+        parser.error("--chart needs the throughput, latency and agents trials")
     return options
 
 

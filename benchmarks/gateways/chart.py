@@ -4,8 +4,8 @@ from statistics import median
 
 from benchmarks.gateways.report import UNITS, rounded
 
-PANELS = ("misses", "hits", "miss_p50", "loaded_mb")
-_WIDTH, _HEIGHT, _ROW, _LABELS, _LONGEST_BAR = 400, 140, 24, 90, 240
+PANELS = ("later 200 KB chat", "first 200 KB chat", "misses", "hits", "miss_p50", "loaded_mb")
+_WIDTH, _HEIGHT, _ROW, _LABELS, _LONGEST_BAR = 400, 188, 24, 110, 230
 
 
 def chart(figures):
@@ -13,7 +13,8 @@ def chart(figures):
         f'<g transform="translate({place % 2 * _WIDTH},{place // 2 * _HEIGHT})">\n{_panel(name, figures[name])}\n</g>'
         for place, name in enumerate(PANELS)
     ]
-    size = f'viewBox="0 0 {2 * _WIDTH} {2 * _HEIGHT}" width="{2 * _WIDTH}" font-family="sans-serif" font-size="13"'
+    height = len(PANELS) // 2 * _HEIGHT
+    size = f'viewBox="0 0 {2 * _WIDTH} {height}" width="{2 * _WIDTH}" font-family="sans-serif" font-size="13"'
     lines = [f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', '<rect width="100%" height="100%" fill="#fff"/>']
     return "\n".join([*lines, *panels, "</svg>\n"])
 

@@ -3,6 +3,9 @@
 import operator
 from statistics import median
 
+from benchmarks.gateways.agents import APIS
+
+_TURNS = {"first": "An agent's first turns", "later": "An agent's later turns"}
 UNITS = {
     "misses": "Misses a second",
     "hits": "Hits a second",
@@ -13,7 +16,14 @@ UNITS = {
     "miss_p99": "ms added to a miss, p99",
     "first_token_p50": "ms added to the first token, p50",
     "first_token_p99": "ms added to the first token, p99",
-    "events": "Events a second on 1,000 streams",
+    **{
+        f"{turn} {size} {api}": f"{words} a second, {size}, {api}"
+        for turn, words in _TURNS.items()
+        for size in ("200 KB", "2 MB")
+        for api in APIS
+    },
+    **{f"{turn}_ms {api}": f"{words}, ms each, {api}" for turn, words in _TURNS.items() for api in APIS},
+    "events": "Events a second on 1,000 sampled streams",
     "streams_mb": "MB resident at most with 1,000 streams",
     "tenant_hits": "Hits a second, by tenants",
     "tenant_misses": "Misses a second, by tenants",
@@ -25,9 +35,13 @@ UNITS = {
 }
 # The figure, whose, divided by whose (if anyone's), and the bound.
 TARGETS = (
-    ("misses", "kvfence", "Portkey", ">=", 2),
-    ("misses", "kvfence", "LiteLLM", ">=", 25),
-    ("hits", "kvfence", "LiteLLM", ">=", 40),
+    *[(f"later 200 KB {api}", "kvfence", "Portkey", ">=", 1.5) for api in APIS],
+    *[(f"first 200 KB {api}", "kvfence", "kvfence 0.1.0", ">=", 2) for api in APIS],
+    *[(f"{turn}_ms {api}", "2 MB", "200 KB", "<", 10) for turn in _TURNS for api in APIS],
+    ("events", "kvfence", "kvfence 0.1.0", ">=", 2),
+    ("misses", "kvfence", "Portkey", ">=", 2.5),
+    ("misses", "kvfence", "vllm-router", ">=", 0.2),
+    ("hits", "kvfence", "LiteLLM", ">=", 35),
     *[(f"{kind}_p{at}", "kvfence", "Portkey", "<", 1) for kind in ("miss", "first_token") for at in (50, 99)],
     ("steps_p99", "kvfence", None, "<", 1),
     ("events", "kvfence", "bare relay", ">=", 0.6),

@@ -1,4 +1,4 @@
-"""Plays both ends of many streams. Each gets its next event when its last has come through, as from a fast engine.
+"""Plays both ends of many sampled streams. Each gets its next event when its last has come through.
 
 So every event is a read and a write of its own, and the rate is the most that a contender carries with no backlog.
 """
@@ -8,7 +8,7 @@ import re
 import secrets
 import time
 
-from benchmarks.gateways.canned import LAST_EVENTS, SERIAL, TOKEN_EVENT, request_body
+from benchmarks.gateways.canned import LAST_EVENTS, SERIAL, TOKEN, TOKEN_EVENT, request_body
 from tests.support.gateway import CHAT
 
 STREAMS = 1000
@@ -49,7 +49,9 @@ class _ClientEnd(asyncio.Protocol):
         self._current, self._number, self._contender, self._head = current, number, contender, b""
 
     def connection_made(self, transport):
-        body = request_body(stream=True).replace(SERIAL, f"stream {self._number} {secrets.token_hex(4)}")
+        body = request_body(stream=True, temperature=0.7).replace(
+            SERIAL, f"stream {self._number} {secrets.token_hex(4)}"
+        )
         key = self._contender.keys[self._number % len(self._contender.keys)]
         head = f"POST {CHAT} HTTP/1.1\r\nhost: h\r\nauthorization: Bearer {key}\r\ncontent-length: {len(body)}"
         transport.write(f"{head}\r\n\r\n{body}".encode())
@@ -58,8 +60,8 @@ class _ClientEnd(asyncio.Protocol):
         current = self._current
         if not self._head:
             self._head = data
-            current.opened += data.startswith(b"HTTP/1.1 200") and self._contender.on_miss.encode() in data
-        if b" ship" in data:
+            current.opened += data.startswith(b"HTTP/1.1 200")
+        if TOKEN.encode() in data:
             current.events += 1
             current.engines[self._number].write(_ENDING if current.is_over else _TOKEN)
         current.ended += b"[DONE]" in data

@@ -10,7 +10,8 @@ from itertools import chain
 
 import uvloop
 
-from benchmarks.gateways import contenders, load
+from benchmarks.gateways import agents, contenders, load
+from benchmarks.gateways.agent_load import requests_per_second
 from benchmarks.gateways.canned import nginx
 from benchmarks.gateways.contenders import Contender
 from benchmarks.gateways.machine import forget_peak, peak_mb, resident_mb
@@ -20,10 +21,15 @@ from tests.support.redis import free_port
 
 STARTERS = {
     "kvfence": contenders.kvfence,
+    "kvfence 0.1.0": contenders.release,
     "Portkey": contenders.portkey,
+    "vllm-router": contenders.vllm_router,
     "LiteLLM": contenders.litellm,
     "bare relay": contenders.bare_relay,
 }
+AGENT_CONTENDERS = ("kvfence", "kvfence 0.1.0", "Portkey", "vllm-router")
+# The size that a conversation grows to, and how many run at once.
+CONVERSATIONS = {"200 KB": (200_000, 16), "2 MB": (2_000_000, 4)}
 MANY = 10_000
 REST_SECONDS = 5
 _TIMED_REQUESTS = 400
@@ -60,8 +66,38 @@ class Trials:
                 figures[f"{kind}_p{percentile}"] = {name: [found[name] - found["direct"]] for name in running}
         return figures
 
+    def agents(self):
+        figures, starters = defaultdict(dict), {name: STARTERS[name] for name in AGENT_CONTENDERS}
+        with nginx(streams=True, reads_body=True) as upstream, self._started(starters, upstream) as running:
+            for api_name, api in agents.APIS.items():
+                for size, rounds in self._conversations(api, running).items():
+                    for who, rates in rounds.items():
+                        figures[f"first {size} {api_name}"][who] = [rate.first for rate in rates]
+                        figures[f"later {size} {api_name}"][who] = [rate.later for rate in rates]
+        for api_name in agents.APIS:
+            for turn in ("first", "later"):
+                rates = {size: figures[f"{turn} {size} {api_name}"]["kvfence"] for size in CONVERSATIONS}
+                figures[f"{turn}_ms {api_name}"] = {size: [1000 / one for one in rates[size]] for size in rates}
+        return figures
+
+    def _conversations(self, api, running):
+        """Returns each contender's rounds by size. The sizes take turns too, since their times are compared."""
+        bodies = {name: agents.requests_of(api, size) for name, (size, _) in CONVERSATIONS.items()}
+        subjects = {("2 MB", who): ("2 MB", running[who]) for who in ("Portkey", "kvfence")}
+        subjects |= {("200 KB", who): ("200 KB", one) for who, one in running.items()}
+
+        def measure(subject):
+            size, one = subject
+            at_once = CONVERSATIONS[size][1]
+            return uvloop.run(requests_per_second(one, api.route, bodies[size], self.seconds / 3, at_once))
+
+        rounds = self._alternate(subjects, measure)
+        return {size: {who: rounds[size, who] for who in running if (size, who) in rounds} for size in bodies}
+
     def streams(self):
-        port, starters = free_port(), {name: STARTERS[name] for name in ("kvfence", "bare relay")}
+        """This trial's engine can only stream, so it could not answer a canary."""
+        port, starters = free_port(), {"kvfence": partial(contenders.kvfence, canary=False)}
+        starters |= {name: STARTERS[name] for name in ("kvfence 0.1.0", "bare relay")}
         with self._started(starters, f"http://127.0.0.1:{port}") as running:
             events = self._alternate(running, lambda one: uvloop.run(events_per_second(one, port, self.seconds)))
             return {"events": events, "streams_mb": _peaks(running)}

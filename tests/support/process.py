@@ -34,7 +34,7 @@ class Served:
 
 
 @contextmanager
-def gateway_process(policy, prefix=(), **settings):
+def gateway_process(policy, prefix=(), python=sys.executable, **settings):
     """Each setting is a `KVFENCE_*` variable. `prefix` is a command to run it under, such as taskset."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -47,7 +47,7 @@ def gateway_process(policy, prefix=(), **settings):
         }
         variables = {f"KVFENCE_{name.upper()}": str(value) for name, value in settings.items()}
         with (folder / "log").open("wb") as log:
-            command = [*prefix, sys.executable, "-m", "kvfence", "serve"]
+            command = [*prefix, python, "-m", "kvfence", "serve"]
             process = subprocess.Popen(command, env=os.environ | variables, stderr=log)
         try:
             yield _started(Served(process, folder))
