@@ -26,6 +26,7 @@ from kvfence.admin.reports import AdminReports
 from kvfence.admin.tenants import TenantAdmin
 from kvfence.admin.usage import UsageReports
 from kvfence.auth.assertions import Signer
+from kvfence.cache.clean_passages import CleanPassageTables
 from kvfence.cache.erasing import Eraser
 from kvfence.cache.responses import ResponseCache
 from kvfence.cache.retention import ErasureKeeper, Retention
@@ -114,7 +115,8 @@ class Gateway:
         self._usage, cache = UsageReports(self.registry), ResponseCache(store, clock)
         self.semantic = SemanticCache(cache, store, pool, clock, self.log)
         forwarder, caching = Forwarder(self.queues, signer, clock), CacheSteps(store, cache)
-        pipeline = Pipeline(self.memory, store, caching, self.semantic, pool, forwarder, clock)
+        self.clean_passages = CleanPassageTables(clock)
+        pipeline = Pipeline(self.memory, store, caching, self.semantic, self.clean_passages, pool, forwarder, clock)
         self.public = public_app(settings, pipeline, self._current, self.drain, self._reporter)
         add_open_routes(self.public, signer, self._require_ready)
         add_tenant_routes(self.public, store, ModelCatalog(self._client), self._erase, self._usage)
@@ -153,7 +155,8 @@ class Gateway:
         stack.push_async_callback(self._reports.publish)
         stack.callback(self.semantic.close)
         keeper = ErasureKeeper(self._store, self._roster.erasures, lambda: self._current().directory, clock)
-        for work in (self._store, self._retention, keeper, self.semantic, self._gauges, self._plugins, self._reports):
+        upkeep = self._store, self._retention, keeper, self.semantic, self.clean_passages
+        for work in (*upkeep, self._gauges, self._plugins, self._reports):
             stack.callback(start_supervised(type(work).__name__, work.run, self.log).cancel)
         self.policy.on_replaced = self._reporter.keys_changed
         self.policy.start(on_reload, on_rejection)

@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.gateways.canned import SERIAL, request_body
 from kvfence.apis.registry import APIS
 from kvfence.pipeline.context import RequestContext
-from kvfence.pipeline.intake import parse, prepare, route, sanitize
+from kvfence.pipeline.intake import parse, prepare, route, sanitize, scope_of
 from kvfence.pipeline.results import StepResults
 from kvfence.pipeline.snapshot import SnapshotBuilder
 from kvfence.policy.models import Policy
@@ -50,7 +50,7 @@ async def _steps(snapshot, reporter, raw, memory):
     context = RequestContext(snapshot, identity, {}, record.request_id, results, None)
     results.call = call = await parse(context, APIS[CHAT], raw, memory, None)
     results.upstream = upstream = route(context, call)
-    results.sanitized = await sanitize(context, call, upstream, EngineDiscovery(None, upstream, reporter.log))
-    await prepare(context, call, upstream, results.sanitized, memory)
+    results.sanitized = await sanitize(context, call, upstream, EngineDiscovery(None, upstream, reporter.log), None)
+    await prepare(context, call, upstream, scope_of(context, call), results.sanitized, memory)
     results.add_to(record)
     reporter.request(record)

@@ -4,7 +4,7 @@ import codecs
 from typing import Self
 
 from kvfence.apis.content import Json
-from kvfence.apis.json_pieces import PIECE_BYTES, MalformedError, load_json, nests_deeper
+from kvfence.apis.json_pieces import PIECE_BYTES, MalformedError, load_json, marks_if_sparse, nests_deeper
 from kvfence.errors import BadRequestError
 
 _WINDOW_BYTES = 64 * 2**10
@@ -32,7 +32,7 @@ class JsonSize:
     @property
     def parsed_bytes(self) -> int:
         """The memory of the parsed objects, not counting the characters of their strings."""
-        return _VALUE_BYTES * self.commas + _STRING_BYTES * self.strings + _CONTAINER_BYTES * self.containers
+        return _parsed_bytes(self.commas, self.strings, self.containers)
 
     def feed(self, raw: bytes | bytearray) -> Self:
         for start in range(0, len(raw), _WINDOW_BYTES):
@@ -50,8 +50,17 @@ class JsonSize:
         self.containers += outside_strings.count(b"[") + outside_strings.count(b"{")
 
 
+def _parsed_bytes(commas: int, strings: int, containers: int) -> int:
+    return _VALUE_BYTES * commas + _STRING_BYTES * strings + _CONTAINER_BYTES * containers
+
+
 def body_cost(raw: bytes | bytearray) -> int:
     """The bytes that it takes to parse, check and forward this body. Raises if it has too many values."""
+    if (marks := marks_if_sparse(raw)) is not None:
+        # Counting the marks inside strings too is far quicker, and costs little where there are few.
+        at_most = _parsed_bytes(marks.count(b","), marks.count(b'"') // 2, marks.count(b"[") + marks.count(b"{"))
+        if at_most <= BODY_COPIES * len(raw):
+            return BODY_COPIES * len(raw) + at_most
     size = JsonSize().feed(raw)
     if size.commas > MAX_VALUES or size.strings + size.containers > MAX_STRINGS_AND_CONTAINERS:
         limits = f"{MAX_VALUES} values, or over {MAX_STRINGS_AND_CONTAINERS} keys, strings, arrays and objects"

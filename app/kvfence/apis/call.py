@@ -54,6 +54,9 @@ class ApiCall:
 
         return scrub_and_rename if self.alias else scrub
 
+    def count_units(self) -> int:
+        return len(self.api.units(self.body))
+
     def keyed_units(self) -> list[bytes]:
         """Returns, for each unit, everything that can change its answer."""
         return list(map(orjson.dumps, self.api.units(self._keyed())))

@@ -16,6 +16,9 @@ from kvfence.apis.content import Json
 PIECE_BYTES = 64 * 2**10
 MAX_OPEN_LEVELS = 128
 _LEVELS_IN_A_PIECE = 12
+# Within both limits, JSON is mostly text, and orjson parses all of it in a few milliseconds.
+_MAX_SPARSE_BYTES, _MAX_SPARSE_MARKS = 2 * 2**20, 2**17
+_NOT_MARKS = bytes(byte for byte in range(256) if byte not in b'",[{')
 
 
 def _any_number_of(*choices: bytes) -> bytes:
@@ -212,9 +215,16 @@ class JsonBuilder:
         holder.update(members) if type(holder) is dict else holder.extend(members)
 
 
+def marks_if_sparse(raw: bytes | bytearray) -> bytes | bytearray | None:
+    """Returns the quotes, commas and opening brackets, including those in strings, unless there may be many."""
+    if len(raw) <= _MAX_SPARSE_BYTES and len(marks := raw.translate(None, _NOT_MARKS)) <= _MAX_SPARSE_MARKS:
+        return marks
+    return None
+
+
 def load_json(raw: bytes | bytearray) -> Any:
-    """Raises `MalformedError`. Only an object may be larger than one piece."""
-    if len(raw) <= PIECE_BYTES:
+    """Raises `MalformedError`. What has to be parsed in pieces must be an object."""
+    if len(raw) <= PIECE_BYTES or marks_if_sparse(raw) is not None:
         try:
             return orjson.loads(raw)
         except orjson.JSONDecodeError as error:

@@ -61,6 +61,9 @@ class Scope:
     def entry_id(self, *material: bytes) -> str:
         return mac(self._keys.lookup, self._scope_id, *material)[:20].hex()
 
+    def passage_key(self) -> bytes:
+        return mac(self._keys.lookup, self._scope_id, b"clean passages")
+
     def sealing_key(self, generation: bytes, entry_id: str) -> bytes:
         """Derives a key for this entry alone, so that a copy in another entry or scope cannot be decrypted."""
         return mac(self._keys.sealing, self._scope_id, generation, entry_id.encode())

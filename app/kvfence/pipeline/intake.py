@@ -12,11 +12,13 @@ from kvfence.apis.bodies import BODY_COPIES, JsonSize, body_cost
 from kvfence.apis.call import ApiCall, parse_call
 from kvfence.apis.shapes import missing
 from kvfence.auth.scope import Scope
+from kvfence.cache.lookup import CacheReason, why_bypass
 from kvfence.errors import BadRequestError
 from kvfence.pipeline.context import RequestContext
 from kvfence.pipeline.results import Sanitized
 from kvfence.resources.cpu import INLINE_BYTES
 from kvfence.resources.memory import MemoryReservation
+from kvfence.sanitize.clean_passages import CleanPassages
 from kvfence.sanitize.restoring import Substitutions
 from kvfence.sanitize.sanitizer import Sanitizer, SanitizerReport
 from kvfence.sanitize.vocabulary import estimate_tokens
@@ -33,10 +35,11 @@ class PreparedRequest(NamedTuple):
     upstream: Upstream
     sanitizer: Sanitizer
     substitutions: Substitutions
-    has_findings: bool
+    bypass: CacheReason | None
     scope: Scope
     id_of: Callable[[bytes], str]
     entry_ids: list[str]
+    """There is one for each unit. They are empty if the request bypasses the cache."""
     prompt_tokens: int
     """This is an estimate."""
     answer_tokens: int
@@ -89,7 +92,13 @@ async def authorize(context: RequestContext, call: ApiCall, upstream: Upstream, 
     return discovery
 
 
-async def sanitize(context: RequestContext, call: ApiCall, upstream: Upstream, discovery: EngineDiscovery) -> Sanitized:
+def scope_of(context: RequestContext, call: ApiCall) -> Scope:
+    return context.identity.scope(call.api.end_users(call.body), call.client_salts)
+
+
+async def sanitize(
+    context: RequestContext, call: ApiCall, upstream: Upstream, discovery: EngineDiscovery, known: CleanPassages | None
+) -> Sanitized:
     policy, sanitizers = context.tenant.sanitize_policy, context.snapshot.sanitizers
 
     def clean() -> Sanitized:
@@ -98,13 +107,18 @@ async def sanitize(context: RequestContext, call: ApiCall, upstream: Upstream, d
         configured, learnt = sanitizers.sanitizer(policy, upstream.vocabulary), discovery.vocabulary(call.model)
         sanitizer = sanitizers.sanitizer(policy, learnt) if learnt else configured
         # An edited request is never cached, so keys need not depend on what this gateway has learnt so far.
-        return Sanitized(sanitizer.clean(call.content), sanitizer, configured.fingerprint)
+        return Sanitized(sanitizer.clean(call.content, known=known), sanitizer, configured.fingerprint)
 
     return await context.tenant.offloader.run(call.size, clean)
 
 
 async def prepare(
-    context: RequestContext, call: ApiCall, upstream: Upstream, sanitized: Sanitized, memory: MemoryReservation
+    context: RequestContext,
+    call: ApiCall,
+    upstream: Upstream,
+    scope: Scope,
+    sanitized: Sanitized,
+    memory: MemoryReservation,
 ) -> PreparedRequest:
     """Refuses what the sanitizer has blocked, pins the tenant's system prompt, and derives the cache keys."""
     report = sanitized.report
@@ -113,17 +127,17 @@ async def prepare(
     def pin_and_key() -> PreparedRequest:
         if system_prompt := context.tenant.sanitize_policy.system_prompt:
             call.pin(system_prompt)
-        scope = context.identity.scope(call.api.end_users(call.body), call.client_salts)
+        bypass = why_bypass(scope, bool(report.findings), call)
         id_of = partial(scope.entry_id, *upstream.identity, call.api.route.encode(), sanitized.fingerprint)
         return PreparedRequest(
             call,
             upstream,
             sanitized.sanitizer,
             report.substitutions,
-            bool(report.findings),
+            bypass,
             scope,
             id_of,
-            entry_ids=[id_of(unit) for unit in call.keyed_units()],
+            entry_ids=[""] * call.count_units() if bypass else [id_of(unit) for unit in call.keyed_units()],
             prompt_tokens=report.estimated_tokens + estimate_tokens(call.added_text),
             answer_tokens=call.api.answer_tokens(call.body),
             memory=memory,
@@ -133,15 +147,14 @@ async def prepare(
     # For a small body this is a few hashes, which are not worth a turn of their own.
     if call.size <= INLINE_BYTES:
         return pin_and_key()
-    request, spare = await context.tenant.offloader.in_thread(lambda: (pin_and_key(), _spare_bytes(call, report)))
-    memory.release("body", spare)
+    request = await context.tenant.offloader.in_thread(pin_and_key)
+    memory.release("body", _spare_bytes(report))
     return request
 
 
-def _spare_bytes(call: ApiCall, report: SanitizerReport) -> int:
+def _spare_bytes(report: SanitizerReport) -> int:
     """The body was reserved for at its worst. A request that waits needs only its text as it is, and one payload."""
-    texts = [] if report.findings else [ref.read() for passage in call.content.passages for ref in passage.refs]
-    return sum(max((BODY_COPIES - 1) * len(text) - sys.getsizeof(text), 0) for text in texts)
+    return 0 if report.findings else max((BODY_COPIES - 1) * report.text_chars - report.text_memory, 0)
 
 
 def _cost_once_sent(call: ApiCall, report: SanitizerReport) -> int:

@@ -6,16 +6,18 @@ from functools import partial
 
 from kvfence.apis.base import Api
 from kvfence.auth.scope import Scope
-from kvfence.cache.lookup import CacheControl, Lookup, why_bypass
+from kvfence.cache.clean_passages import CleanPassageTables
+from kvfence.cache.lookup import CacheControl, Lookup
 from kvfence.limits.reservation import Reservation
 from kvfence.pipeline.answer import Answer
 from kvfence.pipeline.caching import CacheSteps
 from kvfence.pipeline.context import RequestBody, RequestContext
 from kvfence.pipeline.forwarding import Forwarder, forward
-from kvfence.pipeline.intake import PreparedRequest, authorize, parse, prepare, route, sanitize
+from kvfence.pipeline.intake import PreparedRequest, authorize, parse, prepare, route, sanitize, scope_of
 from kvfence.pipeline.replying import render, reply
 from kvfence.pipeline.restoring import restoring
 from kvfence.pipeline.results import UpstreamCall
+from kvfence.resources.cpu import INLINE_BYTES
 from kvfence.resources.memory import MemoryBudget
 from kvfence.semantic.cache import SemanticCache
 from kvfence.store.contract import Clock, Store
@@ -29,6 +31,7 @@ class Pipeline:
     store: Store
     caching: CacheSteps
     semantic: SemanticCache
+    clean_passages: CleanPassageTables
     pool: UpstreamPool
     forwarder: Forwarder
     clock: Clock
@@ -45,8 +48,10 @@ class Pipeline:
                 results.call = call = await parse(context, api, raw, memory, self.pool)
                 results.upstream = upstream = route(context, call)
                 discovery = await authorize(context, call, upstream, self.pool)
-                results.sanitized = sanitized = await sanitize(context, call, upstream, discovery)
-                request = await prepare(context, call, upstream, sanitized, memory)
+                scope = scope_of(context, call)
+                known = self.clean_passages.of(scope) if call.size > INLINE_BYTES else None
+                results.sanitized = sanitized = await sanitize(context, call, upstream, discovery, known)
+                request = await prepare(context, call, upstream, scope, sanitized, memory)
                 results.lookup = lookup = await self._admit_and_look_up(context, request, reservation)
                 results.limit_headers = reservation.headers()
                 responder = restoring(context.responder, request)
@@ -68,8 +73,7 @@ class Pipeline:
         self, context: RequestContext, request: PreparedRequest, reservation: Reservation
     ) -> Lookup:
         control = CacheControl.parse(context.headers.get("cache-control"))
-        bypass = why_bypass(request.scope, request.has_findings, request.call)
-        lookup = Lookup(request.scope, request.entry_ids, control, bypass, request.memory)
+        lookup = Lookup(request.scope, request.entry_ids, control, request.bypass, request.memory)
         reservation.price(request.prompt_tokens, request.answer_tokens)
         await self.caching.admit_and_look_up(lookup, reservation, request.call.streamed)
         if request.scope.policy.semantic:

@@ -86,17 +86,21 @@ class _Openings:
     def __init__(self, tokens: Collection[str], in_json: bool) -> None:
         openings = {token.partition(_ANY_NUMBER)[0][:_OPENING_CHARS] for token in tokens}
         self._in_json = in_json
-        self._openers = {token[0] for token in tokens} | ({"\\"} if in_json else set())
-        plain = [list(map(re.escape, self._without_backslashes(opening))) for opening in openings]
-        self._plain = re.compile(_any_of(plain))
+        by_opener = defaultdict(list)
+        for opening in openings:
+            plain = self._without_backslashes(opening)
+            by_opener[plain[:1]].append(list(map(re.escape, plain)))
+        # `re` skips ahead to a single first character several times faster than to one of a set.
+        self._plain = [(opener, re.compile(_any_of(spellings))) for opener, spellings in by_opener.items()]
         units = sorted({_code_units(character)[0] for character in "".join(openings)})
         self._escaped = re.compile(rf"\\u(?i:{'|'.join(units)})")
 
     def occur_in(self, text: str) -> bool:
-        if not any(map(text.__contains__, self._openers)):
-            return False
-        is_escaped = self._in_json and self._escaped.search(text)
-        return bool(is_escaped or self._plain.search(self._without_backslashes(text)))
+        if self._in_json and "\\" in text:
+            if self._escaped.search(text):
+                return True
+            text = self._without_backslashes(text)
+        return any([pattern.search(text) for opener, pattern in self._plain if opener in text])  # noqa: C419
 
     def _without_backslashes(self, text: str) -> str:
         return text.replace("\\", "") if self._in_json else text

@@ -1,14 +1,16 @@
 """Applies one tenant's text rules to a request, and judges whether an answer is fit to keep."""
 
 import hashlib
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from typing import Literal
 
 from kvfence.apis.content import FieldRef, Passage, RequestContent, TextSource
 from kvfence.errors import BadRequestError
 from kvfence.sanitize.boundaries import CONTROL_TOKEN
+from kvfence.sanitize.clean_passages import CleanPassages
 from kvfence.sanitize.edits import Break, Joined, Span, breaks_for, could_join, hides_a_turn_token, tokens_in
 from kvfence.sanitize.mentions import mentions
 from kvfence.sanitize.restoring import Substitutions
@@ -64,6 +66,9 @@ class SanitizerReport:
     """The ids of the rules that matched, in order."""
     blocked: Finding | None = None
     matches: int = 0
+    text_chars: int = 0
+    text_memory: int = 0
+    """The bytes that the texts took as they came."""
 
     def add(self, passage: Passage, hit: _Hit) -> None:
         self.matches += 1
@@ -89,20 +94,25 @@ class Sanitizer:
         self.fingerprint = hashlib.sha256(vocabulary.fingerprint + signatures.fingerprint + terms).digest()
         """Part of every cache key, so that what was stored under other rules is not served."""
 
-    def clean(self, content: RequestContent, substitutions: Substitutions | None = None) -> SanitizerReport:
+    def clean(
+        self, content: RequestContent, substitutions: Substitutions | None = None, known: CleanPassages | None = None
+    ) -> SanitizerReport:
         """Edits the request in place, raising only for a size limit. Record the findings, then `require_unblocked`.
 
         `substitutions` are those of earlier messages that will share this one's reply.
         """
         texts = [[ref.read() for ref in passage.refs] for passage in content.passages]
-        tokens = self._measure([text for parts in texts for text in parts], content.token_ids)
-        report = SanitizerReport(tokens, substitutions or Substitutions(self.vocabulary.broken))
+        report = self._measure(list(chain.from_iterable(texts)), content.token_ids, substitutions)
         for passage, parts in zip(content.passages, texts, strict=True):
             if content.verbatim:
                 for hit in self._injections(passage, parts, verbatim=True):
                     report.add(passage, hit)
-            else:
+            elif known is None:
                 self._edit(passage, parts, report)
+            elif (digest := known.digest_of(self.fingerprint, passage, parts)) not in known.digests:
+                matches = report.matches
+                if not self._edit(passage, parts, report) and report.matches == matches:
+                    known.add(digest)
         if not content.verbatim:
             self._check_system_text(content, report)
         if report.substitutions.has_breakers:
@@ -117,8 +127,13 @@ class Sanitizer:
             for text in texts
         )
 
-    def _measure(self, texts: list[str], token_ids: int) -> int:
-        _require_within(token_ids + sum(map(len, texts)), "characters", self._rules.max_prompt_chars)
+    def _measure(self, texts: list[str], token_ids: int, substitutions: Substitutions | None) -> SanitizerReport:
+        chars = sum(map(len, texts))
+        _require_within(token_ids + chars, "characters", self._rules.max_prompt_chars)
+        tokens, substitutions = self._tokens(texts, token_ids), substitutions or Substitutions(self.vocabulary.broken)
+        return SanitizerReport(tokens, substitutions, text_chars=chars, text_memory=sum(map(sys.getsizeof, texts)))
+
+    def _tokens(self, texts: list[str], token_ids: int) -> int:
         if self._rules.max_prompt_tokens is None:
             return token_ids + estimate_tokens(texts)
         count = self.vocabulary.count
@@ -128,11 +143,13 @@ class Sanitizer:
         )
         return tokens
 
-    def _edit(self, passage: Passage, parts: list[str], report: SanitizerReport) -> None:
-        """Strips first and breaks tokens last, so that nothing can form a token afterwards."""
+    def _edit(self, passage: Passage, parts: list[str], report: SanitizerReport) -> bool:
+        """Returns whether it edited. Tokens are broken last, so that nothing can form one afterwards."""
         breaks = self._breaks(passage, parts)
-        injections = list(self._injections(passage, parts))
-        for hit in [*(_Hit(one.rule, "broken", one.spans) for one in breaks), *injections]:
+        injections = [] if passage.text_source is TextSource.OWN else list(self._injections(passage, parts))
+        for one in breaks:
+            report.add(passage, _Hit(one.rule, "broken", one.spans))
+        for hit in injections:
             report.add(passage, hit)
         stripped = [span for hit in injections if hit.action == "stripped" for span in hit.spans]
         edited = report.substitutions.strip(parts, stripped)
@@ -145,6 +162,7 @@ class Sanitizer:
                 ref.write(text)
         if hides_a_turn_token(passage, edited, self.vocabulary):
             report.add(passage, _Hit(CONTROL_TOKEN, "blocked", [Span(0, 0, len(parts[0]))]))
+        return edited is not parts
 
     def _check_system_text(self, content: RequestContent, report: SanitizerReport) -> None:
         """Blocks system passages that could spell a turn token once an engine merges them into one turn."""

@@ -15,11 +15,12 @@ _BASE64 = re.compile(rb"%b{15,}(?:\r?\n%b{15,})*(?:\r?\n%b{1,14}(?==|\r?$))?={0,
 _HEX_PAIR = rb"(?:[0\\]x|%)?[0-9A-Fa-f]{2}"
 _NOT_A_WORD_ENDING = rb"(?!(?<=[A-Za-z])[A-Fa-f]{2}[\s,:-])"  # Such as the "ee" of "See: 49 67".
 _HEX = re.compile(_NOT_A_WORD_ENDING + rb"%b(?:[\s,:-]{0,2}%b){9,}[0-9A-Fa-f]?" % (_HEX_PAIR, _HEX_PAIR))
-_HEX_START = re.compile(rb"(?:%b[\t\n\f\r ,:-]{0,2}){10}" % _HEX_PAIR)
 _HEX_PUNCTUATION = b"\\x%,:- \t\r\n\v\f"
 # With each digit turned into a 1 and all else into a 0, `bytes.find` finds a run far sooner than a regex does.
 _BASE64_MASK = bytes(chr(byte) in string.ascii_letters + string.digits + "+/_-" for byte in range(256))
 _HEX_MASK = bytes(chr(byte) in string.hexdigits for byte in range(256))
+_HEX_OR_PUNCTUATION_MASK = bytes(_HEX_MASK[byte] or byte in _HEX_PUNCTUATION for byte in range(256))
+_SHORTEST_BASE64, _SHORTEST_HEX = b"\1" * 15, b"\1" * 20
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 _READABLE = re.compile(r"[^\x00-\x08\x0e-\x1f\ufffd]{6,}")
@@ -36,21 +37,34 @@ class EncodedRun(NamedTuple):
 
 def encoded_runs(data: bytes) -> Iterator[EncodedRun]:
     for at in range(0, len(data), _WINDOW):
-        end = at + _WINDOW + _OVERLAP
-        if starts := list(_first_runs(data[at:end])):
-            for syntax, decode in ((_BASE64, _from_base64), (_HEX, _from_hex)):
-                for run in syntax.finditer(data, at + min(starts), end):
-                    for raw in decode(run[0]):
-                        for text in _readable(raw):
-                            yield EncodedRun(run.start(), run.end(), text)
+        window = data[at : at + _WINDOW + _OVERLAP]
+        for runs_in, decode in ((_base64_runs, _from_base64), (_hex_runs, _from_hex)):
+            for run in runs_in(window):
+                for raw in decode(run[0]):
+                    for text in _readable(raw):
+                        yield EncodedRun(at + run.start(), at + run.end(), text)
 
 
-def _first_runs(window: bytes) -> Iterator[int]:
-    """Where the first Base64 run starts, and the first hex run."""
-    if (start := window.translate(_BASE64_MASK).find(b"\1" * 15)) >= 0:
-        yield start
-    if b"\1" * 20 in window.translate(_HEX_MASK, _HEX_PUNCTUATION) and (run := _HEX_START.search(window)):
-        yield run.start()
+def _base64_runs(window: bytes) -> Iterator[re.Match[bytes]]:
+    mask, at = window.translate(_BASE64_MASK), 0
+    while (start := mask.find(_SHORTEST_BASE64, at)) >= 0 and (run := _BASE64.match(window, start)):
+        yield run
+        at = run.end()
+
+
+def _hex_runs(window: bytes) -> Iterator[re.Match[bytes]]:
+    """Searches only the stretches of digits and punctuation that have enough digits."""
+    if not _has_enough_hex(window):
+        return
+    mask, end = window.translate(_HEX_OR_PUNCTUATION_MASK) + b"\0", 0
+    while (start := mask.find(_SHORTEST_HEX, end)) >= 0:
+        end = mask.index(0, start)
+        if _has_enough_hex(window[start:end]):
+            yield from _HEX.finditer(window, start, end)
+
+
+def _has_enough_hex(data: bytes) -> bool:
+    return _SHORTEST_HEX in data.translate(_HEX_MASK, _HEX_PUNCTUATION)
 
 
 def _from_base64(run: bytes) -> Iterator[bytes]:
