@@ -24,6 +24,8 @@ class ApiCall:
     headers: Mapping[str, str]
     size: int
     """The length of the body as the client sent it."""
+    memory_cost: int = 0
+    """What the body is reckoned to take once parsed. The time to walk or serialise it grows with this."""
     added_text: tuple[str, ...] = ()
     alias: str | None = None
     """The model name that the client used, if the engine knows the model by another name."""

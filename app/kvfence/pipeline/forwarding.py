@@ -18,6 +18,7 @@ from kvfence.pipeline.intake import PreparedRequest
 from kvfence.pipeline.plain_reply import PlainReply
 from kvfence.pipeline.results import UpstreamCall
 from kvfence.pipeline.streamed_reply import StreamedReply
+from kvfence.resources.cpu import copying
 from kvfence.store.contract import Clock
 from kvfence.upstream.attempt import Attempt
 from kvfence.upstream.fence import IsolatedRequest
@@ -60,7 +61,7 @@ class Forwarder:
     def outbound(self, context: RequestContext, request: PreparedRequest, lookup: Lookup) -> OutboundRequest:
         """Pairs the call with its scope's salt. The isolate step puts that where each engine reads it."""
         call, salt = request.call, lookup.engine_salt(self._clock())
-        offload = partial(context.tenant.offloader.run, call.size)
+        offload = partial(context.tenant.offloader.run, copying(call.memory_cost))
 
         def signed(isolated: IsolatedRequest, upstream: Upstream) -> IsolatedRequest:
             if not upstream.policy.assert_tenant:

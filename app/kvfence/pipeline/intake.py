@@ -16,11 +16,11 @@ from kvfence.cache.lookup import CacheReason, why_bypass
 from kvfence.errors import BadRequestError
 from kvfence.pipeline.context import RequestContext
 from kvfence.pipeline.results import Sanitized
-from kvfence.resources.cpu import INLINE_BYTES
+from kvfence.resources.cpu import INLINE_BYTES, copying
 from kvfence.resources.memory import MemoryReservation
 from kvfence.sanitize.clean_passages import CleanPassages
 from kvfence.sanitize.restoring import Substitutions
-from kvfence.sanitize.sanitizer import Sanitizer, SanitizerReport
+from kvfence.sanitize.sanitizer import Sanitizer, SanitizerReport, Unscanned
 from kvfence.sanitize.vocabulary import estimate_tokens
 from kvfence.upstream.discovery import EngineDiscovery
 from kvfence.upstream.media import require_allowed_hosts
@@ -54,9 +54,11 @@ async def parse(
 ) -> ApiCall:
     """Empties `raw` once it is parsed."""
     offloader, extra_fields = context.tenant.offloader, context.tenant.sanitize_policy.extra_fields
-    cost = body_cost(raw) if len(raw) <= INLINE_BYTES else await offloader.in_thread(lambda: body_cost(raw))
+    least = BODY_COPIES * len(raw)
+    cost = body_cost(raw) if len(raw) <= INLINE_BYTES else await offloader.run(copying(least), lambda: body_cost(raw))
     await memory.hold("body", cost)
-    call = await offloader.run(len(raw), lambda: parse_call(api, raw, extra_fields, context.headers))
+    call = await offloader.run(copying(cost), lambda: parse_call(api, raw, extra_fields, context.headers))
+    call.memory_cost = cost
     raw.clear()
     if "model" not in call.body:
         call.body["model"] = await _only_model(context, pool)
@@ -100,16 +102,21 @@ async def sanitize(
     context: RequestContext, call: ApiCall, upstream: Upstream, discovery: EngineDiscovery, known: CleanPassages | None
 ) -> Sanitized:
     policy, sanitizers = context.tenant.sanitize_policy, context.snapshot.sanitizers
+    configured, learnt = sanitizers.sanitizer(policy, upstream.vocabulary), discovery.vocabulary(call.model)
+    sanitizer = sanitizers.sanitizer(policy, learnt) if learnt else configured
 
-    def clean() -> Sanitized:
+    def check_and_read() -> Unscanned:
         require_allowed_hosts(call.content.media, policy.media_hosts)
         _require_droppable(call, discovery, policy.unknown_fields == "reject")
-        configured, learnt = sanitizers.sanitizer(policy, upstream.vocabulary), discovery.vocabulary(call.model)
-        sanitizer = sanitizers.sanitizer(policy, learnt) if learnt else configured
-        # An edited request is never cached, so keys need not depend on what this gateway has learnt so far.
-        return Sanitized(sanitizer.clean(call.content, known=known), sanitizer, configured.fingerprint)
+        return sanitizer.unscanned(call.content, known)
 
-    return await context.tenant.offloader.run(call.size, clean)
+    def scan() -> Sanitized:
+        report = sanitizer.scan(unscanned)
+        # An edited request is never cached, so keys need not depend on what this gateway has learnt so far.
+        return Sanitized(report, sanitizer, configured.fingerprint, _spare_bytes(unscanned.texts, report))
+
+    unscanned = await context.tenant.offloader.run(copying(call.memory_cost), check_and_read)
+    return await context.tenant.offloader.run(unscanned.size, scan)
 
 
 async def prepare(
@@ -147,14 +154,14 @@ async def prepare(
     # For a small body this is a few hashes, which are not worth a turn of their own.
     if call.size <= INLINE_BYTES:
         return pin_and_key()
-    request = await context.tenant.offloader.in_thread(pin_and_key)
-    memory.release("body", _spare_bytes(report))
+    request = await context.tenant.offloader.run(copying(call.memory_cost), pin_and_key)
+    memory.release("body", sanitized.spare_bytes)
     return request
 
 
-def _spare_bytes(report: SanitizerReport) -> int:
+def _spare_bytes(texts: list[str], report: SanitizerReport) -> int:
     """The body was reserved for at its worst. A request that waits needs only its text as it is, and one payload."""
-    return 0 if report.findings else max((BODY_COPIES - 1) * report.text_chars - report.text_memory, 0)
+    return 0 if report.findings else max((BODY_COPIES - 1) * sum(map(len, texts)) - sum(map(sys.getsizeof, texts)), 0)
 
 
 def _cost_once_sent(call: ApiCall, report: SanitizerReport) -> int:

@@ -22,6 +22,8 @@ class Sanitized(NamedTuple):
     sanitizer: Sanitizer
     fingerprint: bytes
     """It stands for the sanitizer's rules in cache keys."""
+    spare_bytes: int
+    """So much of the body's memory is no longer needed."""
 
 
 @dataclass(slots=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import TypeVar
@@ -11,8 +12,16 @@ INLINE_JOBS_PER_PASS = 16
 SLOW_JOB_SECONDS = 0.002
 OFFLOAD_SECONDS = 1
 """After a small job has turned out slow, all of the tenant's jobs run in a thread for this long."""
+# A larger job counts as several, both in its tenant's turn and in how long it may take.
+_BYTES_PER_JOB = 2**10
+_MEMORY_PER_SCANNED_BYTE = 512
 
 Result = TypeVar("Result")
+
+
+def copying(memory_bytes: int) -> int:
+    """Returns the size of a job that only parses, hashes or serialises a body that is reckoned at this much memory."""
+    return memory_bytes // _MEMORY_PER_SCANNED_BYTE
 
 
 class Offloader:
@@ -21,22 +30,22 @@ class Offloader:
     def __init__(self, threads: Executor | None = None) -> None:
         self._threads = threads
         self._thread_lock = asyncio.Lock()
-        self._inline_slots = asyncio.Semaphore(INLINE_JOBS_PER_PASS)
-        self._slots_taken = 0
+        self._waiting: deque[tuple[asyncio.Future[None], int]] = deque()
+        self._jobs_left = INLINE_JOBS_PER_PASS
         self._offload_until = 0.0
 
     async def run(self, size: int, work: Callable[[], Result]) -> Result:
-        """Runs the job on the event loop or in a thread. `size` is the size of its input, in bytes."""
+        """Runs the job on the event loop or in a thread. `size` is the bytes that it has to scan."""
         if size > INLINE_BYTES:
             return await self.in_thread(work)
-        # The slot is freed in the loop's next pass, so other tenants get to run however many jobs this one has.
-        await self._inline_slots.acquire()
-        if not self._slots_taken:
-            asyncio.get_running_loop().call_soon(self._free_slots)
-        self._slots_taken += 1
+        jobs = size // _BYTES_PER_JOB or 1
+        if self._waiting or jobs > self._jobs_left:
+            await self._later_pass(jobs)
+        else:
+            self._jobs_left -= jobs
         if time.monotonic() < self._offload_until:
-            return await self.in_thread(lambda: self._timed(work))
-        return self._timed(work)
+            return await self.in_thread(lambda: self._timed(work, jobs))
+        return self._timed(work, jobs)
 
     async def in_thread(self, work: Callable[[], Result]) -> Result:
         await self._thread_lock.acquire()
@@ -48,15 +57,28 @@ class Offloader:
         finally:
             del job  # The job's exception refers to this frame, and the cycle would keep a large body in memory.
 
-    def _free_slots(self) -> None:
-        for _ in range(self._slots_taken):
-            self._inline_slots.release()
-        self._slots_taken = 0
+    def _later_pass(self, jobs: int) -> asyncio.Future[None]:
+        """Lets other tenants run first, however many jobs this one has."""
+        loop = asyncio.get_running_loop()
+        if not self._waiting:
+            loop.call_soon(self._begin_turn)
+        self._waiting.append((turn := loop.create_future(), jobs))
+        return turn
 
-    def _timed(self, work: Callable[[], Result]) -> Result:
+    def _begin_turn(self) -> None:
+        self._jobs_left = INLINE_JOBS_PER_PASS
+        while self._waiting and self._waiting[0][1] <= self._jobs_left:
+            turn, jobs = self._waiting.popleft()
+            if not turn.done():
+                self._jobs_left -= jobs
+                turn.set_result(None)
+        if self._waiting:
+            asyncio.get_running_loop().call_soon(self._begin_turn)
+
+    def _timed(self, work: Callable[[], Result], jobs: int) -> Result:
         began = time.thread_time()
         try:
             return work()
         finally:
-            if time.thread_time() - began > SLOW_JOB_SECONDS:
+            if time.thread_time() - began > jobs * SLOW_JOB_SECONDS:
                 self._offload_until = time.monotonic() + OFFLOAD_SECONDS

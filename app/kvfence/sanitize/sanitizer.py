@@ -1,11 +1,10 @@
 """Applies one tenant's text rules to a request, and judges whether an answer is fit to keep."""
 
 import hashlib
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice
-from typing import Literal
+from itertools import islice
+from typing import Literal, NamedTuple
 
 from kvfence.apis.content import FieldRef, Passage, RequestContent, TextSource
 from kvfence.errors import BadRequestError
@@ -29,6 +28,7 @@ MAX_FINDINGS = 1000
 MAX_MATCHES = 100_000
 MAX_STOPS = 4
 """Engines refuse more stop strings than this."""
+_PART_OVERHEAD_BYTES = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,9 +66,6 @@ class SanitizerReport:
     """The ids of the rules that matched, in order."""
     blocked: Finding | None = None
     matches: int = 0
-    text_chars: int = 0
-    text_memory: int = 0
-    """The bytes that the texts took as they came."""
 
     def add(self, passage: Passage, hit: _Hit) -> None:
         self.matches += 1
@@ -85,6 +82,18 @@ class SanitizerReport:
             raise BadRequestError("injection_blocked", message, found.path)
 
 
+class Unscanned(NamedTuple):
+    """A request's texts, and those of its passages that are not known to be clean."""
+
+    content: RequestContent
+    texts: list[str]
+    passages: list[tuple[Passage, list[str], bytes]]
+    """Each comes with its parts and its digest."""
+    known: CleanPassages | None
+    size: int
+    """About how many bytes of work are left."""
+
+
 class Sanitizer:
     def __init__(self, rules: Rules, signatures: SignatureSet, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
@@ -94,25 +103,38 @@ class Sanitizer:
         self.fingerprint = hashlib.sha256(vocabulary.fingerprint + signatures.fingerprint + terms).digest()
         """Part of every cache key, so that what was stored under other rules is not served."""
 
-    def clean(
-        self, content: RequestContent, substitutions: Substitutions | None = None, known: CleanPassages | None = None
-    ) -> SanitizerReport:
+    def clean(self, content: RequestContent, substitutions: Substitutions | None = None) -> SanitizerReport:
+        return self.scan(self.unscanned(content), substitutions)
+
+    def unscanned(self, content: RequestContent, known: CleanPassages | None = None) -> Unscanned:
+        """Only reads and hashes, so its time does not depend on what the text says."""
+        known = None if content.verbatim else known
+        texts, passages, size = [], [], _PART_OVERHEAD_BYTES * sum(len(one.refs) for one in content.system)
+        for passage in content.passages:
+            texts += (parts := [ref.read() for ref in passage.refs])
+            digest = known.digest_of(self.fingerprint, passage, parts) if known else b""
+            if not (known and digest in known.digests):
+                passages.append((passage, parts, digest))
+                size += sum(map(len, parts)) + _PART_OVERHEAD_BYTES * len(parts)
+        if self._rules.max_prompt_tokens is not None and self.vocabulary.count is not estimate_tokens:
+            size += sum(map(len, texts))
+        return Unscanned(content, texts, passages, known, size + sum(len(str(ref.read())) for ref in content.stops))
+
+    def scan(self, unscanned: Unscanned, substitutions: Substitutions | None = None) -> SanitizerReport:
         """Edits the request in place, raising only for a size limit. Record the findings, then `require_unblocked`.
 
         `substitutions` are those of earlier messages that will share this one's reply.
         """
-        texts = [[ref.read() for ref in passage.refs] for passage in content.passages]
-        report = self._measure(list(chain.from_iterable(texts)), content.token_ids, substitutions)
-        for passage, parts in zip(content.passages, texts, strict=True):
+        content, texts, passages, known, _ = unscanned
+        tokens = self._measure(texts, content.token_ids)
+        report = SanitizerReport(tokens, substitutions or Substitutions(self.vocabulary.broken))
+        for passage, parts, digest in passages:
+            matches = report.matches
             if content.verbatim:
                 for hit in self._injections(passage, parts, verbatim=True):
                     report.add(passage, hit)
-            elif known is None:
-                self._edit(passage, parts, report)
-            elif (digest := known.digest_of(self.fingerprint, passage, parts)) not in known.digests:
-                matches = report.matches
-                if not self._edit(passage, parts, report) and report.matches == matches:
-                    known.add(digest)
+            elif not self._edit(passage, parts, report) and report.matches == matches and known:
+                known.add(digest)
         if not content.verbatim:
             self._check_system_text(content, report)
         if report.substitutions.has_breakers:
@@ -127,13 +149,8 @@ class Sanitizer:
             for text in texts
         )
 
-    def _measure(self, texts: list[str], token_ids: int, substitutions: Substitutions | None) -> SanitizerReport:
-        chars = sum(map(len, texts))
-        _require_within(token_ids + chars, "characters", self._rules.max_prompt_chars)
-        tokens, substitutions = self._tokens(texts, token_ids), substitutions or Substitutions(self.vocabulary.broken)
-        return SanitizerReport(tokens, substitutions, text_chars=chars, text_memory=sum(map(sys.getsizeof, texts)))
-
-    def _tokens(self, texts: list[str], token_ids: int) -> int:
+    def _measure(self, texts: list[str], token_ids: int) -> int:
+        _require_within(token_ids + sum(map(len, texts)), "characters", self._rules.max_prompt_chars)
         if self._rules.max_prompt_tokens is None:
             return token_ids + estimate_tokens(texts)
         count = self.vocabulary.count
