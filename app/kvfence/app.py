@@ -11,8 +11,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-import httpx
-
 from kvfence.admin.api import admin_api
 from kvfence.admin.console.actions import Actions
 from kvfence.admin.console.routes import Console
@@ -57,7 +55,7 @@ from kvfence.upstream.catalog import ModelCatalog
 from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.erasing import EngineEraser
 from kvfence.upstream.pool import UpstreamPool
-from kvfence.upstream.transport import PooledTransport
+from kvfence.upstream.transport import PooledTransport, Transport
 
 if TYPE_CHECKING:
     from kvfence.registry.registry import Registry
@@ -66,9 +64,7 @@ if TYPE_CHECKING:
 class Gateway:
     """The FastAPI apps `public` and `admin`, and all that stands behind them. `stack` takes it down again."""
 
-    def __init__(
-        self, settings: Settings, transport: httpx.AsyncBaseTransport | None, clock: Clock, stack: AsyncExitStack
-    ) -> None:
+    def __init__(self, settings: Settings, transport: Transport | None, clock: Clock, stack: AsyncExitStack) -> None:
         self.log, self.drain, self.queues = open_log(), Drain(), UpstreamQueues()
         self.memory = MemoryBudget(settings.request_memory)
         builder = SnapshotBuilder(settings)
@@ -83,9 +79,7 @@ class Gateway:
     def _current(self) -> PolicySnapshot:
         return self.policy.current
 
-    def _connect(
-        self, settings: Settings, transport: httpx.AsyncBaseTransport | None, clock: Clock, stack: AsyncExitStack
-    ) -> None:
+    def _connect(self, settings: Settings, transport: Transport | None, clock: Clock, stack: AsyncExitStack) -> None:
         seeds = self._keyring.derive_each(KEY_LABEL)
         self.audit_keys = list(map(public_key_of, seeds))
         self._reporter = Reporter(
@@ -192,7 +186,7 @@ def _with_tenants_of(snapshot: PolicySnapshot, policy: Policy) -> PolicySnapshot
 
 @asynccontextmanager
 async def gateway_app(
-    settings: Settings, transport: httpx.AsyncBaseTransport | None = None, clock: Clock = time.time
+    settings: Settings, transport: Transport | None = None, clock: Clock = time.time
 ) -> AsyncIterator[Gateway]:
     async with AsyncExitStack() as stack:
         yield Gateway(settings, transport, clock, stack)

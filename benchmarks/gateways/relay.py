@@ -3,7 +3,6 @@
 import asyncio
 import sys
 
-import httpx
 import orjson
 import uvloop
 
@@ -11,21 +10,20 @@ from kvfence.apis.sse import EventDecoder
 from kvfence.server.connection import connection_of
 from kvfence.server.listener import listening
 from kvfence.settings import Address
-from kvfence.upstream.transport import PooledTransport
+from kvfence.upstream.transport import PooledTransport, Request
 
 
 class Relay:
     def __init__(self, upstream):
-        self._url = httpx.URL(f"{upstream}/v1/chat/completions")
+        self._url = f"{upstream}/v1/chat/completions"
         self._transport = PooledTransport()
 
     async def __call__(self, scope, receive, send):
-        request = httpx.Request("POST", self._url, stream=httpx.ByteStream(await _body(receive)))
-        response = await self._transport.handle_async_request(request)
+        response = await self._transport.send(Request(self._url, await _body(receive), {}))
         kind = response.headers["content-type"]
         start = {
             "type": "http.response.start",
-            "status": response.status_code,
+            "status": response.status,
             "headers": [(b"content-type", kind.encode())],
         }
         try:
@@ -34,9 +32,9 @@ class Relay:
             if kind == "text/event-stream":
                 await _relay_events(response, send)
             else:
-                await send({"type": "http.response.body", "body": b"".join([part async for part in response.stream])})
+                await send({"type": "http.response.body", "body": b"".join([part async for part in _chunks(response)])})
         finally:
-            await response.aclose()
+            response.close()
 
 
 async def _body(receive):
@@ -46,9 +44,14 @@ async def _body(receive):
     return b"".join(message.get("body", b"") for message in messages)
 
 
+async def _chunks(response):
+    while chunk := await response.read():
+        yield chunk
+
+
 async def _relay_events(response, send):
     decoder = EventDecoder()
-    async for chunk in response.stream:
+    while chunk := await response.read():
         for event in decoder.feed(chunk):
             if event.data != b"[DONE]":
                 orjson.loads(event.data)

@@ -110,13 +110,17 @@ async def sanitize(
         _require_droppable(call, discovery, policy.unknown_fields == "reject")
         return sanitizer.unscanned(call.content, known)
 
-    def scan() -> Sanitized:
+    def scan(unscanned: Unscanned) -> Sanitized:
         report = sanitizer.scan(unscanned)
         # An edited request is never cached, so keys need not depend on what this gateway has learnt so far.
         return Sanitized(report, sanitizer, configured.fingerprint, _spare_bytes(unscanned.texts, report))
 
-    unscanned = await context.tenant.offloader.run(copying(call.memory_cost), check_and_read)
-    return await context.tenant.offloader.run(unscanned.size, scan)
+    offloader, least = context.tenant.offloader, copying(call.memory_cost)
+    if known is None:
+        return await offloader.run(call.size, lambda: scan(check_and_read()))
+    # Only what is new has to be scanned, so an agent's later turn is a small job.
+    unscanned = await offloader.run(least, check_and_read)
+    return await offloader.run(max(unscanned.size, least), lambda: scan(unscanned))
 
 
 async def prepare(

@@ -39,8 +39,12 @@ class Offloader:
         if size > INLINE_BYTES:
             return await self.in_thread(work)
         jobs = size // _BYTES_PER_JOB or 1
+        # The turn ends with the loop's pass, so other tenants get to run however many jobs this one has.
+        if self._jobs_left == INLINE_JOBS_PER_PASS:
+            asyncio.get_running_loop().call_soon(self._begin_turn)
         if self._waiting or jobs > self._jobs_left:
-            await self._later_pass(jobs)
+            self._waiting.append((turn := asyncio.get_running_loop().create_future(), jobs))
+            await turn
         else:
             self._jobs_left -= jobs
         if time.monotonic() < self._offload_until:
@@ -57,14 +61,6 @@ class Offloader:
         finally:
             del job  # The job's exception refers to this frame, and the cycle would keep a large body in memory.
 
-    def _later_pass(self, jobs: int) -> asyncio.Future[None]:
-        """Lets other tenants run first, however many jobs this one has."""
-        loop = asyncio.get_running_loop()
-        if not self._waiting:
-            loop.call_soon(self._begin_turn)
-        self._waiting.append((turn := loop.create_future(), jobs))
-        return turn
-
     def _begin_turn(self) -> None:
         self._jobs_left = INLINE_JOBS_PER_PASS
         while self._waiting and self._waiting[0][1] <= self._jobs_left:
@@ -72,7 +68,7 @@ class Offloader:
             if not turn.done():
                 self._jobs_left -= jobs
                 turn.set_result(None)
-        if self._waiting:
+        if self._jobs_left < INLINE_JOBS_PER_PASS:
             asyncio.get_running_loop().call_soon(self._begin_turn)
 
     def _timed(self, work: Callable[[], Result], jobs: int) -> Result:

@@ -1,6 +1,6 @@
 """The two FastAPI apps: the public port's and the admin port's."""
 
-from collections.abc import Callable, Container
+from collections.abc import Awaitable, Callable, Container
 from functools import cache
 from importlib.metadata import version
 
@@ -27,8 +27,8 @@ from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.pipeline.steps import Pipeline
 from kvfence.server.admin_middleware import AdminMiddleware
 from kvfence.server.connection import connection_of
-from kvfence.server.inference import InferenceEndpoint
-from kvfence.server.middleware import OPEN_ROUTES, Drain, RefusalMiddleware, TenantMiddleware
+from kvfence.server.inference import InferenceEndpoint, InferenceShortcut
+from kvfence.server.middleware import OPEN_ROUTES, Drain, TenantMiddleware
 from kvfence.settings import Settings
 from kvfence.telemetry.reporter import Reporter
 
@@ -45,6 +45,12 @@ _EXPOSED = (
 
 class _App(FastAPI):
     """Runs only the middleware that it is given. FastAPI's default layers would add 3% to the time of a hit."""
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:  # type: ignore[override]
+        """This is not a coroutine, since each event of a stream is resumed through every coroutine above it."""
+        scope["app"] = self
+        self.middleware_stack = self.middleware_stack or self.build_middleware_stack()
+        return self.middleware_stack(scope, receive, send)
 
     def build_middleware_stack(self) -> ASGIApp:
         app: ASGIApp = self._route
@@ -71,16 +77,14 @@ def public_app(
 ) -> FastAPI:
     # A key travels in a header, so cookies are not allowed.
     cors = Middleware(CORSMiddleware, settings.cors_origins, _METHODS, ["*"], expose_headers=_EXPOSED)
+    endpoints = {route: InferenceEndpoint(api, pipeline, settings.max_body_bytes) for route, api in APIS.items()}
     middleware = [
         *([cors] if settings.cors_origins else []),
-        Middleware(RefusalMiddleware),
         Middleware(TenantMiddleware, current, drain, reporter, settings.trusted_proxies),
+        Middleware(InferenceShortcut, endpoints),
     ]
     app = _new_app("kvfence", middleware, _with_inference)
-    for route, api in APIS.items():
-        app.router.routes.append(
-            Route(route, InferenceEndpoint(api, pipeline, settings.max_body_bytes), methods=["POST"])
-        )
+    app.router.routes += [Route(route, endpoint, methods=["POST"]) for route, endpoint in endpoints.items()]
     return app
 
 

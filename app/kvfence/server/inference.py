@@ -1,10 +1,10 @@
 """The inference routes, which hand a request to the pipeline, and read its body within limits."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from contextlib import closing, nullcontext
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvfence.apis.base import Api
 from kvfence.apis.bodies import BODY_COPIES
@@ -80,3 +80,15 @@ class InferenceEndpoint:
         body = AsgiBody(receive, context.headers, self._max_body_bytes)
         with connection_of(scope) or nullcontext():
             await self._pipeline.serve(context, self._api, body)
+
+
+class InferenceShortcut:
+    """Takes a POST straight to its endpoint. The router would find the same one, after trying each route in turn."""
+
+    def __init__(self, app: ASGIApp, endpoints: Mapping[str, InferenceEndpoint]) -> None:
+        self._app = app
+        self._endpoints = endpoints
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        endpoint = self._endpoints.get(scope["path"]) if scope.get("method") == "POST" else None
+        return (endpoint or self._app)(scope, receive, send)

@@ -63,19 +63,6 @@ class Drain:
                 await asyncio.wait_for(self._drained.wait(), seconds)
 
 
-class RefusalMiddleware:
-    """Answers the errors of the routes that have no tenant, and so no audit record."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await self._app(scope, receive, send)
-        except RequestError as error:
-            await JSONResponse(openai_error(error), error.status, error.headers)(scope, receive, send)
-
-
 class TenantMiddleware:
     """Only this gives a request its `RequestContext`, so no route that needs one can run without a tenant."""
 
@@ -90,7 +77,7 @@ class TenantMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in OPEN_ROUTES:
-            return await self._app(scope, receive, send)
+            return await self._serve_open(scope, receive, send)
         headers, connection, api = _headers_of(scope), connection_of(scope), APIS.get(scope["path"])
         snapshot, results = self._current(), StepResults()
         record = self._new_record(scope, headers, snapshot)
@@ -119,6 +106,13 @@ class TenantMiddleware:
             record.status, record.error = responder.status, responder.error_code
             results.add_to(record)
             self._reporter.request(record)
+
+    async def _serve_open(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """These routes have no tenant, and so no audit record."""
+        try:
+            await self._app(scope, receive, send)
+        except RequestError as error:
+            await JSONResponse(openai_error(error), error.status, error.headers)(scope, receive, send)
 
     def _new_record(self, scope: Scope, headers: Mapping[str, str], snapshot: PolicySnapshot) -> AuditRecord:
         peer = (scope.get("client") or [None])[0]

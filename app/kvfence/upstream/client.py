@@ -2,10 +2,9 @@
 
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, closing, contextmanager, suppress
-from functools import lru_cache
+from contextlib import asynccontextmanager, contextmanager, suppress
 
-import httpx
+import aiohttp
 
 from kvfence.apis.content import Json
 from kvfence.apis.json_pieces import load_reply
@@ -13,15 +12,13 @@ from kvfence.errors import UpstreamError
 from kvfence.resources.timeout import ReusableTimeout
 from kvfence.upstream.refusals import fault_in_reply, refusal
 from kvfence.upstream.routing import Upstream
-from kvfence.upstream.transport import TlsError
+from kvfence.upstream.transport import FAILURES, Request, Response, Transport
 
 MAX_REPLY_BYTES = 64 * 2**20
 """The limit for replies to the gateway's own calls. A tenant's reply is bounded by the memory budget."""
 # A validation error may quote the whole request, more than once, and only its start is passed on.
 _MAX_ERROR_BYTES = 256 * 2**10
 _DRAIN_SECONDS = 0.05
-_KNOWN_URLS = 1024
-_FAILURES = (TimeoutError, httpx.HTTPError)
 
 
 def invalid_reply() -> UpstreamError:
@@ -50,23 +47,23 @@ def suppress_lasting_errors() -> Iterator[None]:
 
 
 def _translated(error: Exception) -> UpstreamError:
-    if isinstance(error, httpx.ConnectTimeout):
+    if isinstance(error, aiohttp.ConnectionTimeoutError):
         message = "Connecting to the upstream timed out. Try again."
         return UpstreamError(504, "upstream_timeout", message, is_outage=True, never_sent=True)
-    if isinstance(error, TimeoutError | httpx.TimeoutException):
+    if isinstance(error, TimeoutError):
         return UpstreamError(504, "upstream_timeout", "The upstream did not answer in time. Try again.")
     message = "The upstream cannot be reached, or broke the connection. Try again shortly."
-    if isinstance(error, TlsError):
+    if isinstance(error, aiohttp.ClientSSLError):
         message = "TLS with the upstream failed. The operator should check its certificate, and its `tls` policy."
     return UpstreamError(
-        502, "upstream_unreachable", message, is_outage=True, never_sent=isinstance(error, httpx.ConnectError)
+        502, "upstream_unreachable", message, is_outage=True, never_sent=isinstance(error, aiohttp.ClientConnectorError)
     )
 
 
 class UpstreamReply:
     def __init__(
         self,
-        response: httpx.Response,
+        response: Response,
         timeout: ReusableTimeout,
         first_seconds: float,
         idle_seconds: float,
@@ -75,9 +72,7 @@ class UpstreamReply:
         self.is_stream = response.headers.get("content-type", "").lower().startswith("text/event-stream")
         self.declared_bytes = int(response.headers.get("content-length", 0))
         self.secrets = secrets
-        # Compression is not requested, so httpx's decoders, which cost two generators a chunk, are usually skipped.
-        assert isinstance(response.stream, httpx.AsyncByteStream)
-        self._chunks = response.aiter_bytes() if "content-encoding" in response.headers else aiter(response.stream)
+        self._read = response.read
         self._timeout = timeout
         self._next_seconds, self._idle_seconds = first_seconds, idle_seconds
 
@@ -86,8 +81,8 @@ class UpstreamReply:
         seconds, self._next_seconds = self._next_seconds, self._idle_seconds
         try:
             with self._timeout.within(seconds):
-                return await anext(self._chunks, b"")
-        except _FAILURES as error:
+                return await self._read()
+        except FAILURES as error:
             raise _translated(error) from None
 
     async def drain(self) -> None:
@@ -119,9 +114,8 @@ class UpstreamReply:
 
 
 class UpstreamClient:
-    def __init__(self, transport: httpx.AsyncBaseTransport) -> None:
+    def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self._parsed = lru_cache(_KNOWN_URLS)(httpx.URL)
 
     @asynccontextmanager
     async def open(
@@ -137,33 +131,29 @@ class UpstreamClient:
 
         `only_once` is for a request that may have been sent before.
         """
-        timeouts = upstream.policy.timeouts
-        secrets = [*secrets, upstream.api_key] if upstream.api_key else secrets
-        deadline = time.monotonic() + timeouts.first_byte_seconds
-        request = _request(upstream, self._parsed(url), payload, headers or {})
-        request.extensions["only_once"] = only_once
-        with closing(ReusableTimeout()) as timeout:
-            try:
-                with timeout.within(timeouts.first_byte_seconds):
-                    response = await self._transport.handle_async_request(request)
-            except _FAILURES as error:
-                raise _translated(error) from None
+        timeouts, headers = upstream.policy.timeouts, headers or {}
+        if upstream.api_key:
+            secrets, headers = [*secrets, upstream.api_key], {**headers, "authorization": f"Bearer {upstream.api_key}"}
+        deadline, timeout, response = time.monotonic() + timeouts.first_byte_seconds, ReusableTimeout(), None
+        request = Request(url, payload, headers, upstream.tls, timeouts.connect_seconds, only_once)
+        try:
+            response = await self._send(request, timeout.within(timeouts.first_byte_seconds))
             del payload, request  # A stream may last for minutes, and nothing needs these again.
-            try:
-                reply = UpstreamReply(response, timeout, deadline - time.monotonic(), timeouts.idle_seconds, secrets)
-                if response.status_code != 200:
-                    raise refusal(response.status_code, response.headers, await reply.read(_MAX_ERROR_BYTES), secrets)
-                yield reply
-            finally:
-                await response.aclose()
+            reply = UpstreamReply(response, timeout, deadline - time.monotonic(), timeouts.idle_seconds, secrets)
+            if response.status != 200:
+                raise refusal(response.status, response.headers, await reply.read(_MAX_ERROR_BYTES), secrets)
+            yield reply
+        finally:
+            timeout.close()
+            if response:
+                response.close()
+
+    async def _send(self, request: Request, timer: ReusableTimeout) -> Response:
+        try:
+            with timer:
+                return await self._transport.send(request)
+        except FAILURES as error:
+            raise _translated(error) from None
 
     async def close(self) -> None:
-        await self._transport.aclose()
-
-
-def _request(upstream: Upstream, url: httpx.URL, payload: bytes | None, extra: Mapping[str, str]) -> httpx.Request:
-    headers = {**extra, "authorization": f"Bearer {upstream.api_key}"} if upstream.api_key else extra
-    extensions = {"timeout": {"connect": upstream.policy.timeouts.connect_seconds}, "tls": upstream.tls}
-    # Given a stream, httpx leaves the host and length to the transport, which would work them out again anyway.
-    stream = httpx.ByteStream(payload or b"")
-    return httpx.Request("POST" if payload else "GET", url, headers=headers, stream=stream, extensions=extensions)
+        await self._transport.close()

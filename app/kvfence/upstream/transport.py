@@ -1,12 +1,20 @@
-"""An httpx transport over aiohttp's pool of connections, which is many times faster than httpx's own."""
+"""HTTP/1.1 calls over aiohttp's pool of connections and its parser.
+
+They skip aiohttp's session, whose cookies, redirects, proxies and middleware are not wanted and are slow to leave out.
+`tests/upstream/test_transport.py` holds aiohttp to what is relied on here.
+"""
 
 import asyncio
 import time
-from typing import Any, Self
+from collections.abc import Awaitable, Callable, Mapping
+from functools import lru_cache
+from typing import NamedTuple, Protocol
 from weakref import WeakSet
 
 import aiohttp
-import httpx
+from aiohttp.connector import Connection
+from aiohttp.http import HttpProcessingError, StreamWriter
+from multidict import CIMultiDict
 from yarl import URL
 
 from kvfence.upstream.tls import Tls
@@ -14,132 +22,122 @@ from kvfence.upstream.tls import Tls
 # Below the 5 s after which vLLM closes an idle connection.
 KEEP_ALIVE_SECONDS = 4
 CLOSING_RACE_SECONDS = 1
+FAILURES = (aiohttp.ClientError, HttpProcessingError, OSError)
+"""What a call or a read raises. `TimeoutError` is among them."""
 _READ_BUFFER_BYTES = 16 * 2**10
+_KNOWN_TARGETS = 1024
 _SENT_HEADERS = (("content-type", "application/json"), ("accept-encoding", "identity"), ("user-agent", "kvfence"))
-_READ_HEADERS = ("content-type", "content-length", "content-encoding", "retry-after")
-_FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError)
 
 
-class TlsError(httpx.ConnectError):
-    """The TLS handshake failed."""
+class Request(NamedTuple):
+    url: str
+    payload: bytes | None
+    """It is JSON. Without one, the request is a GET."""
+    headers: Mapping[str, str]
+    tls: Tls | None = None
+    connect_seconds: float | None = None
+    only_once: bool = False
+    """The request may have been sent before, so it takes a new connection and is not sent again."""
 
 
-class PooledTransport(httpx.AsyncBaseTransport):
-    """Sends JSON, with no cap on connections and no cookie jar, and keeps only the reply headers that are read.
+class Response(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    read: Callable[[], Awaitable[bytes]]
+    """Returns what has come of the body, and b"" at its end."""
+    close: Callable[[], None]
 
-    A request's `tls` extension picks its pool. If an idle connection breaks as it is reused, the request is sent once
-    more, on a new one; with the `only_once` extension it takes a new one from the start. `httpx.ConnectError` and
-    `ConnectTimeout` mean that the engine took nothing.
+
+class Transport(Protocol):
+    async def send(self, request: Request) -> Response: ...
+
+    async def close(self) -> None: ...
+
+
+class _Target(NamedTuple):
+    origin: aiohttp.ClientRequest
+    """Tells the pool where to connect. It is never sent."""
+    timeout: aiohttp.ClientTimeout
+    path: str
+    headers: CIMultiDict[str]
+
+
+class PooledTransport:
+    """Has no cap on connections. If an idle one breaks as it is reused, the request is sent once more, on a new one.
+
+    `ClientConnectorError` and `ConnectionTimeoutError` mean that the engine took nothing.
     """
 
     def __init__(self) -> None:
-        self._pools: dict[Tls | None, _Pool] = {}
-
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        tls = request.extensions.get("tls")
-        if tls not in self._pools:
-            self._pools[tls] = _Pool(tls)
-        try:
-            response = await self._pools[tls].send(request)
-        except _FAILURES as error:
-            raise _as_httpx(error) from error
-        headers = [
-            (name, value) for name in _READ_HEADERS if (value := response.headers.get(name, "")).isascii() and value
-        ]
-        return httpx.Response(response.status, headers=headers, stream=_ResponseStream(response))
-
-    async def aclose(self) -> None:
-        for pool in self._pools.values():
-            await pool.close()
-
-
-class _Connector(aiohttp.TCPConnector):
-    def __init__(self, tls: Tls | None) -> None:
-        super().__init__(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS, ssl=tls.context if tls else True)
-        self.reusing: set[object] = set()
-        """The tasks whose connection had been used before."""
-        self._used: WeakSet[Any] = WeakSet()
-
-    async def connect(self, *args: Any, **options: Any) -> aiohttp.connector.Connection:
-        connection = await super().connect(*args, **options)
-        if connection.protocol in self._used:
-            self.reusing.add(asyncio.current_task())
-        else:
-            self._used.add(connection.protocol)
-        return connection
-
-
-class _Pool:
-    def __init__(self, tls: Tls | None) -> None:
-        self._connector = _Connector(tls)
-        self._reusing = _session(self._connector)
+        self._reusing = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS)
         # Retries use new connections: when one idle connection has been closed, the others probably have been too.
-        self._fresh = _session(aiohttp.TCPConnector(limit=0, force_close=True, ssl=tls.context if tls else True))
+        self._fresh = aiohttp.TCPConnector(limit=0, force_close=True)
+        self._used: WeakSet[object] = WeakSet()
+        self._target_of = lru_cache(_KNOWN_TARGETS)(_target_of)
 
-    async def send(self, request: httpx.Request) -> aiohttp.ClientResponse:
-        if not request.extensions.get("only_once"):
-            sent, task = time.monotonic(), asyncio.current_task()
+    async def send(self, request: Request) -> Response:
+        target = self._target_of(request.url, request.tls, request.connect_seconds)
+        if not request.only_once:
+            connection, sent = await _connect(self._reusing, target), time.monotonic()
+            if not (was_idle := connection.protocol in self._used):
+                self._used.add(connection.protocol)
             try:
-                return await _send(self._reusing, request)
+                return await _exchange(connection, target, request)
             except aiohttp.ClientConnectionError:
                 # An idle connection that breaks at once was closed by the engine as the request set out.
-                if task not in self._connector.reusing or time.monotonic() - sent > CLOSING_RACE_SECONDS:
+                if not was_idle or time.monotonic() - sent > CLOSING_RACE_SECONDS:
                     raise
-            finally:
-                self._connector.reusing.discard(task)
-        return await _send(self._fresh, request)
+        return await _exchange(await _connect(self._fresh, target), target, request)
 
     async def close(self) -> None:
         await self._reusing.close()
         await self._fresh.close()
 
 
-def _session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        connector=connector,
-        headers=_SENT_HEADERS,
-        cookie_jar=aiohttp.DummyCookieJar(),
-        auto_decompress=False,
-        read_bufsize=_READ_BUFFER_BYTES,
-    )
+def _target_of(url: str, tls: Tls | None, connect_seconds: float | None) -> _Target:
+    origin = aiohttp.ClientRequest("GET", URL(url), loop=asyncio.get_running_loop(), ssl=tls.context if tls else True)
+    headers = CIMultiDict((("host", origin.headers["host"]), *_SENT_HEADERS))
+    return _Target(origin, aiohttp.ClientTimeout(connect=connect_seconds), origin.url.raw_path_qs, headers)
 
 
-async def _send(session: aiohttp.ClientSession, request: httpx.Request) -> aiohttp.ClientResponse:
-    return await session.request(
-        request.method,
-        URL(str(request.url), encoded=True),
-        headers=[(name.decode(), value.decode()) for name, value in request.headers.raw],
-        data=request.read() or None,
-        allow_redirects=False,
-        timeout=aiohttp.ClientTimeout(connect=request.extensions.get("timeout", {}).get("connect")),
-    )
+async def _connect(connector: aiohttp.TCPConnector, target: _Target) -> Connection:
+    try:
+        return await connector.connect(target.origin, [], target.timeout)
+    except TimeoutError:
+        raise aiohttp.ConnectionTimeoutError from None
 
 
-class _ResponseStream(httpx.AsyncByteStream):
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
-        self._response = response
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> bytes:
-        try:
-            chunk = await self._response.content.readany()
-        except _FAILURES as error:
-            raise _as_httpx(error) from error
-        if not chunk:
-            raise StopAsyncIteration
-        return chunk
-
-    async def aclose(self) -> None:
-        """Closes the connection if the body has not all come, and otherwise keeps it."""
-        self._response.release()
+async def _exchange(connection: Connection, target: _Target, request: Request) -> Response:
+    protocol = connection.protocol
+    assert protocol is not None
+    try:
+        if protocol.should_close:
+            # It has received something while it was idle, which must not pass for the reply to this request.
+            raise aiohttp.ServerDisconnectedError
+        protocol.set_response_params(read_until_eof=True, read_bufsize=_READ_BUFFER_BYTES)
+        await _write(StreamWriter(protocol, connection.loop), target, request)
+        message, body = await protocol.read()
+        while 100 <= message.code < 200:
+            message, body = await protocol.read()
+    except BaseException:
+        _leave(connection, may_reuse=False)
+        raise
+    return Response(message.code, message.headers, body.readany, lambda: _leave(connection, body.is_eof()))
 
 
-def _as_httpx(error: Exception) -> httpx.TransportError:
-    kinds = (
-        (aiohttp.ConnectionTimeoutError, httpx.ConnectTimeout),
-        (aiohttp.ClientSSLError, TlsError),
-        (aiohttp.ClientConnectorError, httpx.ConnectError),
-    )
-    return next((ours for theirs, ours in kinds if isinstance(error, theirs)), httpx.ReadError)(type(error).__name__)
+async def _write(writer: StreamWriter, target: _Target, request: Request) -> None:
+    """Does not wait for the engine to take the body, since it may refuse the request before that."""
+    headers = target.headers.copy()
+    headers.update(request.headers)
+    if request.payload:
+        headers["content-length"] = str(len(request.payload))
+    await writer.write_headers(f"{'POST' if request.payload else 'GET'} {target.path} HTTP/1.1", headers)
+    await writer.write(request.payload or b"", drain=False)
+
+
+def _leave(connection: Connection, may_reuse: bool) -> None:
+    """A connection goes back to the pool only if all of the request has left, and all of the reply has come."""
+    if (transport := connection.transport) and transport.get_write_buffer_size():
+        transport.abort()
+        may_reuse = False
+    connection.release() if may_reuse else connection.close()

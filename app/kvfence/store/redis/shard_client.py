@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 import hiredis
-from redis.asyncio import Connection, ConnectionPool, Redis
+from redis.asyncio import Connection, Redis
 from redis.exceptions import AskError, NoScriptError, ReadOnlyError, RedisError, ResponseError, TryAgainError
 
 from kvfence.errors import StoreUnavailableError
@@ -29,19 +29,16 @@ REFUSAL_SECONDS = 5
 Command = tuple[Argument, ...]
 
 
-async def run_pipeline(pool: ConnectionPool, commands: Sequence[Command]) -> list[Any]:
+async def run_pipeline(connection: Connection, commands: Sequence[Command]) -> list[Any]:
     """Returns one reply per command. The reply to a refused command is its exception."""
-    connection = await pool.get_connection()  # type: ignore[no-untyped-call]
     try:
         await connection.send_packed_command(b"".join(map(hiredis.pack_command, commands)))  # type: ignore[arg-type]
         with closing(ReusableTimeout()) as timer:
             return [await _reply(connection, timer) for _ in commands]
     except BaseException:
-        # The replies that were not read must not reach the connection's next user.
+        # The replies that were not read must not be taken for those of the next pipeline.
         await connection.disconnect(nowait=True)
         raise
-    finally:
-        await pool.release(connection)
 
 
 async def _reply(connection: Connection, timer: ReusableTimeout) -> Any:
@@ -65,6 +62,7 @@ class ShardClient:
         self.fault: Exception | None = None
         self._on_change = on_change
         self._waiting = CallQueue()
+        self._connection: Connection | None = None
         self._sender: asyncio.Task[None] | None = None
         self._prober: asyncio.Task[None] | None = None
         self._open = False
@@ -120,7 +118,8 @@ class ShardClient:
     async def _exchange(self, calls: list[PendingCall], *, with_source: bool) -> list[PendingCall]:
         """Delivers the replies, and returns the calls whose script Redis does not have."""
         commands = [self._command(call, with_source) for call, _ in calls]
-        replies = await run_pipeline(self.client.connection_pool, commands)
+        connection = await self._connected()
+        replies = await run_pipeline(connection, commands)
         unknown, demoted = [], None
         for call, reply in zip(calls, replies, strict=True):
             if isinstance(reply, NoScriptError):
@@ -134,9 +133,19 @@ class ShardClient:
                 call.reply.set_result(reply)
         if demoted:
             # A new connection resolves the name again, which may by now lead to the new primary.
+            await connection.disconnect(nowait=True)
             await self.client.connection_pool.disconnect(inuse_connections=False)
             raise demoted
         return unknown
+
+    async def _connected(self) -> Connection:
+        """Keeps one connection, since taking it from the pool and giving it back cost more than a round trip."""
+        pool = self.client.connection_pool
+        if self._connection is None:
+            self._connection = await pool.get_connection()  # type: ignore[no-untyped-call]
+        else:
+            await pool.ensure_connection(self._connection)
+        return self._connection
 
     def _command(self, call: ScriptCall, with_source: bool) -> Command:
         head = (b"EVAL", call.script.source) if with_source else (b"EVALSHA", call.script.sha)
