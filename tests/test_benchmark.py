@@ -1,11 +1,14 @@
 """The gateway benchmark counts only what it has checked. Nothing here is timed."""
 
 import asyncio
+import json
 from dataclasses import replace
+from functools import partial
 
 import pytest
+from starlette.responses import Response
 
-from benchmarks.gateways import contenders, load, report, streams
+from benchmarks.gateways import agent_load, agents, canned, contenders, load, report, streams
 from benchmarks.gateways.contenders import Contender
 from benchmarks.gateways.steps import step_times
 from tests.support.gateway import MISS, key_of
@@ -23,7 +26,7 @@ async def test_a_reply_of_the_wrong_kind_stops_it(gateway):
         await asyncio.to_thread(fails, wrong)
 
 
-@pytest.mark.parametrize("start", [contenders.kvfence, contenders.bare_relay])
+@pytest.mark.parametrize("start", [partial(contenders.kvfence, canary=False), contenders.bare_relay])
 async def test_streams_run_to_their_end_through_each_contender(start, monkeypatch):
     monkeypatch.setattr(streams, "STREAMS", 5)
     port = free_port()
@@ -31,11 +34,25 @@ async def test_streams_run_to_their_end_through_each_contender(start, monkeypatc
         assert await streams.events_per_second(contender, port, seconds=1) > 0
 
 
+@pytest.mark.parametrize("api", agents.APIS.values(), ids=agents.APIS)
+async def test_an_agents_conversation_grows_and_goes_through_whole(api, gateway, upstream):
+    bodies = agents.requests_of(api, 60_000)
+    assert len(bodies[0]) < len(bodies[-2]) < 60_500 < len(bodies[-1]) + 1000
+    contender = Contender(gateway.url, keys=(key_of("a"),))
+    upstream.pages[api.route] = Response(canned.streams_by_route()[api.route], media_type="text/event-stream")
+    assert min(await agent_load.requests_per_second(contender, api.route, bodies, seconds=1e-9, agents=1)) > 0
+    sent = [request.body for request in upstream.received]
+    assert [len(body[api.turns]) for body in sent] == [len(json.loads(body)[api.turns]) for body in bodies]
+    assert len(sent[0]["tools"]) == agents.TOOLS
+    with pytest.raises(RuntimeError, match="did not answer an agent"):
+        await agent_load.requests_per_second(replace(contender, keys=("unknown",)), api.route, bodies, 1, 1)
+
+
 def test_the_gateways_own_steps_run_outside_a_server():
     assert len(step_times(3, prompt_bytes=4000)) == 3
 
 
 def test_a_missed_target_fails_the_run(capsys):
-    assert report.judge({"hits": {"kvfence": [4000, 10, 8000], "LiteLLM": [100, 100, 200]}})
-    assert not report.judge({"hits": {"kvfence": [3900], "LiteLLM": [100]}})
+    assert report.judge({"hits": {"kvfence": [3500, 10, 7000], "LiteLLM": [100, 100, 200]}})
+    assert not report.judge({"hits": {"kvfence": [3400], "LiteLLM": [100]}})
     assert "MISSED" in capsys.readouterr().out

@@ -41,4 +41,4 @@ class _Agent:
             data = body.replace(SERIAL.encode(), self._serial)
             async with self._session.post(self._url, data=aiohttp.BytesPayload(data), headers=self._headers) as reply:
                 if TOKEN.encode() not in (answer := await reply.read()) or reply.status != 200:
-                    raise SystemExit(f"{self._url} did not answer an agent: {reply.status} {answer[:500]}")
+                    raise RuntimeError(f"{self._url} did not answer an agent: {reply.status} {answer[:500]}")

@@ -40,7 +40,7 @@ def _named_events(*events):
     return "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
 
 
-def _streams():
+def streams_by_route():
     usage, item = {"input_tokens": 230, "output_tokens": 1}, {"type": "message", "role": "assistant", "content": []}
     response = {"id": "resp_1", "object": "response", "status": "completed", "output": [item], "usage": usage}
     return {
@@ -77,9 +77,8 @@ def nginx(streams=False, reads_body=False):
     port, inner = free_port(), free_port()
     about = {"/health": "{}", "/v1/models": json.dumps({"object": "list", "data": [{"id": MODEL}]})}
     answers = _locations(about, "application/json") + "location / { return 404; }"
-    answers += (
-        _locations(_streams(), "text/event-stream") if streams else _locations({CHAT: _answer()}, "application/json")
-    )
+    replies = streams_by_route() if streams else {CHAT: _answer()}
+    answers += _locations(replies, "text/event-stream" if streams else "application/json")
     passing = """location / {
         client_body_buffer_size 4m; proxy_pass http://inner; proxy_http_version 1.1; proxy_pass_request_body off;
         proxy_set_header content-length ""; proxy_set_header connection "";

@@ -110,3 +110,11 @@ def test_values_are_counted_exactly_whatever_the_strings_hold():
     for _ in range(500):
         size = JsonSize().feed(raw := any_document(chance))
         assert (size.strings, size.containers) == strings_and_containers(orjson.loads(raw))
+
+
+def test_the_quick_estimate_of_a_bodys_memory_is_never_below_the_exact_one():
+    chance = random.Random(5)
+    for _ in range(500):
+        raw = orjson.dumps({"text": "a" * chance.randrange(5000), "rest": any_object(chance)})
+        exact = bodies.BODY_COPIES * len(raw) + JsonSize().feed(raw).parsed_bytes
+        assert exact <= bodies.body_cost(raw) <= exact + bodies.BODY_COPIES * len(raw)

@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from functools import partial
 
 from kvfence.resources import cpu
 from kvfence.resources.cpu import INLINE_BYTES, INLINE_JOBS_PER_PASS, Offloader
@@ -19,3 +20,14 @@ async def test_large_jobs_leave_the_loop_and_so_do_small_ones_after_a_slow_one(m
     offloader = Offloader()
     threads = [await offloader.run(size, threading.get_ident) for size in (INLINE_BYTES + 1, 1, 1)]
     assert [thread == threading.get_ident() for thread in threads] == [False, True, False]
+
+
+async def test_a_larger_job_takes_more_of_the_turn_and_a_cancelled_one_holds_up_none(monkeypatch):
+    monkeypatch.setattr(cpu, "SLOW_JOB_SECONDS", 60)
+    busy, order = Offloader(), []
+    jobs = [asyncio.create_task(busy.run(INLINE_BYTES, partial(order.append, number))) for number in range(9)]
+    await asyncio.sleep(0)
+    assert order == [0, 1]
+    jobs[2].cancel()
+    await asyncio.wait(jobs)
+    assert order == [0, 1, 3, 4, 5, 6, 7, 8]

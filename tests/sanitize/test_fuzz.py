@@ -13,7 +13,9 @@ from kvfence.apis.registry import APIS
 from kvfence.errors import BadRequestError
 from kvfence.policy.models import Policy, SanitizePolicy
 from kvfence.policy.sanitizers import SanitizerFactory
+from kvfence.sanitize.clean_passages import CleanPassages
 from kvfence.sanitize.families import TURN_TOKENS
+from kvfence.sanitize.restoring import REMOVED
 from kvfence.sanitize.vocabulary import Vocabulary
 
 SANITIZERS, EVERY_FAMILY = SanitizerFactory(Policy()), Vocabulary()
@@ -102,3 +104,19 @@ def test_any_text_is_refused_or_forwarded_without_a_turn_token(route, body_of, o
             report.require_unblocked()
     else:
         assert not [token for text in strings_in(call.body) for token in TOKENS if token in text]
+
+
+@pytest.mark.parametrize(("route", "body_of"), PLACES)
+@settings(derandomize=True, deadline=None, database=None, max_examples=40)
+@given(one=TEXT, two=TEXT | st.just(f"{REMOVED} {PHRASES[0]}") | st.just(REMOVED), mode=MODE)
+def test_remembering_clean_passages_changes_no_result(route, body_of, one, two, mode):
+    sanitizer = SANITIZERS.sanitizer(SanitizePolicy(on_injection=mode, on_tool_injection=mode), EVERY_FAMILY)
+
+    def result(known, *texts):
+        call = parse_call(APIS[route], orjson.dumps({"model": "m", **body_of(*texts)}), ["extra"])
+        report = sanitizer.scan(sanitizer.unscanned(call.content, known))
+        return call.body, report.findings, report.blocked, report.estimated_tokens, report.substitutions.originals
+
+    known = CleanPassages(b"key", set())
+    for texts in ((one, two), (one, two), (two, one), (one + two, "")):
+        assert result(known, *texts) == result(None, *texts)

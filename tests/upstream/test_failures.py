@@ -5,8 +5,22 @@ import pytest
 import respx
 
 from kvfence.upstream.refusals import redact
+from kvfence.upstream.transport import Response
 from tests.support.gateway import CHAT, chat
 from tests.support.upstream import JSONResponse, PausedReply, chunk, event, held_answer, stream
+
+
+class RespxTransport:
+    def __init__(self, router):
+        self._router = router
+
+    async def send(self, request):
+        reply = await self._router.async_handler(httpx.Request("POST" if request.payload else "GET", request.url))
+        chunks = reply.aiter_bytes()
+        return Response(reply.status_code, reply.headers, lambda: anext(chunks, b""), lambda: None)
+
+    async def close(self):
+        pass
 
 
 @pytest.fixture
@@ -15,7 +29,7 @@ def answering(start, upstream):
         router = respx.Router()
         router.post(upstream.url + CHAT).mock(response)
         router.get().respond(404)
-        return await start(transport=httpx.MockTransport(router.async_handler))
+        return await start(transport=RespxTransport(router))
 
     return answering
 
@@ -52,11 +66,15 @@ async def test_a_stream_that_falls_silent_ends_with_an_error(start, upstream):
         httpx.Response(200, text='{"choices": [], "x": ' + "[" * 300 + "]" * 300 + "}"),
         httpx.Response(200, json={"choices": "none"}),
         httpx.Response(200, json={"choices": [{"finish_reason": "stop"}]}),
-        httpx.Response(200, headers={"content-encoding": "gzip"}, stream=httpx.ByteStream(b"not gzip")),
     ],
 )
 async def test_a_reply_that_the_client_cannot_act_on_gives_502(answering, response):
     assert (await (await answering(response)).post()).status_code == 502
+
+
+async def test_a_reply_that_is_not_compressed_as_it_says_gives_502(gateway, upstream):
+    upstream.will(JSONResponse({}, 200, {"content-encoding": "gzip"}))
+    assert (await gateway.post()).status_code == 502
 
 
 @pytest.mark.parametrize(

@@ -105,12 +105,11 @@ class StreamAssembler(ABC):
             if self.size > MAX_ANSWER_BYTES:
                 self.stop_assembling()
 
-    def _count(self, fragments: Iterable[Fragment]) -> None:
-        """Counts a short fragment as one token and a long one by size, since a client can ask for batched tokens."""
-        for fragment in fragments:
-            if text := fragment.holder[fragment.field]:
-                size = len(text.encode())
-                self.tokens_seen += 1 if size <= _LONGEST_COMMON_TOKEN else size // _BYTES_PER_TOKEN
+    def _count(self, text: object) -> None:
+        """Counts a short text as one token and a long one by size, since a client can ask for batched tokens."""
+        if text and type(text) is str:
+            size = len(text.encode())
+            self.tokens_seen += 1 if size <= _LONGEST_COMMON_TOKEN else size // _BYTES_PER_TOKEN
 
     @abstractmethod
     def take(self, event: Event) -> bytes:

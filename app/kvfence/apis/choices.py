@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from kvfence.apis.base import Api, Fragment, Scrubber, StreamAssembler
 from kvfence.apis.content import Json, TextSource
@@ -109,24 +109,17 @@ def _choices_asked(body: Json) -> int:
     return choices * (len(body["prompt"]) if is_batch(body.get("prompt")) else 1)
 
 
-def _finished_in(chunk: Json) -> list[Hashable]:
-    return [choice.get("index", 0) for choice in chunk.get("choices") or () if choice.get("finish_reason")]
-
-
 def asks_for_json_grammar(body: Json) -> bool:
     """Whether the request asks for JSON through one of vLLM's own fields."""
     grammar = body.get("structured_outputs")
     return "guided_json" in body or (type(grammar) is dict and bool(grammar.get("json") or grammar.get("json_object")))
 
 
-class DeltaField(NamedTuple):
-    """A field of a streamed choice that may hold the next fragment of a text."""
+DeltaField = tuple[Hashable, Json, str, Callable[[Json], Json]]
+"""A field of a streamed choice that may hold the next fragment of a text.
 
-    key: Hashable
-    holder: Json | None
-    field: str
-    choice_with: Callable[[Json], Json]
-    """Builds a choice that contains the given holder."""
+It is the text's key, the field's holder and name, and a function that builds a choice around such a holder.
+"""
 
 
 class ChoicesApi(Api):
@@ -135,7 +128,7 @@ class ChoicesApi(Api):
     choice_outline: ClassVar[Mapping[str, Outline]]
 
     @abstractmethod
-    def delta_fields(self, choice: Json) -> Iterator[DeltaField]: ...
+    def delta_fields(self, choice: Json) -> list[DeltaField]: ...
 
     @abstractmethod
     def whole_choice(self, summed: Json) -> Json:
@@ -173,12 +166,12 @@ class ChoicesApi(Api):
     def fragments(self, event: Json) -> Iterator[Fragment]:
         for choice in event.get("choices") or ():
             index = choice.get("index", 0)
-            for text in self.delta_fields(choice):
-                if text.holder and type(text.holder.get(text.field)) is str:
-                    yield Fragment(index, text.key, text.holder, text.field, partial(_chunk_with, event, index, text))
+            for key, holder, field, choice_with in self.delta_fields(choice):
+                if type(holder.get(field)) is str:
+                    yield Fragment(index, key, holder, field, partial(_chunk_with, event, index, field, choice_with))
 
     def groups_ended(self, event: Json) -> list[Hashable]:
-        return _finished_in(event)
+        return [choice.get("index", 0) for choice in event.get("choices") or () if choice.get("finish_reason")]
 
     def replay(self, answer: Json, body: Json) -> bytes:
         head = {name: value for name, value in answer.items() if name not in ("choices", "usage")}
@@ -192,11 +185,11 @@ class ChoicesApi(Api):
         return b"".join(map(encode_event, chunks)) + DONE
 
 
-def _chunk_with(model_chunk: Json, index: int, delta_field: DeltaField, text: str) -> Json:
+def _chunk_with(model_chunk: Json, index: int, field: str, choice_with: Callable[[Json], Json], text: str) -> Json:
     head: Json = {name: model_chunk[name] for name in ("id", "object", "created", "model") if name in model_chunk}
     return {
         **head,
-        "choices": [{"index": index, **delta_field.choice_with({delta_field.field: text}), "finish_reason": None}],
+        "choices": [{"index": index, **choice_with({field: text}), "finish_reason": None}],
     }
 
 
@@ -220,8 +213,11 @@ class ChoicesAssembler(StreamAssembler):
             return b""
         changed = self._scrub(chunk)
         usage = chunk.pop("usage", None)
-        self._unfinished.difference_update(_finished_in(chunk))
-        self._count(self._api.fragments(chunk))
+        for choice in chunk.get("choices") or ():
+            if choice.get("finish_reason"):
+                self._unfinished.discard(choice.get("index", 0))
+            for _, holder, field, _ in self._api.delta_fields(choice):
+                self._count(holder.get(field))
         self._assemble(chunk)
         if usage:
             self.usage, self.usage_is_final = usage, not self._unfinished or not chunk.get("choices")

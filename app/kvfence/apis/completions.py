@@ -55,8 +55,8 @@ class Completions(ChoicesApi):
     def generated_texts(self, answer: Json) -> list[str]:
         return [choice["text"] for choice in answer["choices"]]
 
-    def delta_fields(self, choice: Json) -> Iterator[DeltaField]:
-        yield DeltaField("text", choice, "text", dict)
+    def delta_fields(self, choice: Json) -> list[DeltaField]:
+        return [("text", choice, "text", dict)]
 
     def whole_choice(self, summed: Json) -> Json:
         return {"index": 0, "text": "", "logprobs": None, **summed}

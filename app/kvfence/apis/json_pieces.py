@@ -257,6 +257,8 @@ def nests_deeper(value: Any, levels: int) -> bool:
 def load_reply(raw: bytes) -> Any:
     """Parses an upstream's reply or event. Raises `MalformedError` if it is invalid, or too deep to walk safely."""
     reply = load_json(raw)
+    if len(raw) <= 2 * MAX_OPEN_LEVELS:  # Each level takes two brackets.
+        return reply
     may_be_deep = len(raw) > PIECE_BYTES or raw.count(b"{") + raw.count(b"[") > MAX_OPEN_LEVELS
     if may_be_deep and nests_deeper(reply, MAX_OPEN_LEVELS):
         raise MalformedError("depth limit exceeded", 0)

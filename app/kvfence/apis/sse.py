@@ -36,6 +36,8 @@ class EventDecoder:
         return len(self._pending)
 
     def feed(self, chunk: bytes) -> list[Event]:
+        if not (self._pending or self._after_cr) and _is_one_data_line(chunk):
+            return [Event(chunk, chunk[6:-2])]
         searched = max(len(self._pending) - 1, 0)
         self._pending += self._with_lf_line_ends(chunk)
         end = self._pending.rfind(b"\n\n", searched)
@@ -53,6 +55,12 @@ class EventDecoder:
         rest = chunk.removeprefix(b"\n") if self._after_cr else chunk
         self._after_cr = chunk.endswith(b"\r")
         return rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in rest else rest
+
+
+def _is_one_data_line(chunk: bytes) -> bool:
+    """This is how an engine sends nearly every token."""
+    is_one_line = chunk.find(b"\n") == len(chunk) - 2 and b"\r" not in chunk
+    return is_one_line and chunk.startswith(b"data: ") and chunk.endswith(b"\n")
 
 
 def _event(block: bytes) -> Event:

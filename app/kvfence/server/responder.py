@@ -29,14 +29,13 @@ class KeepAlive:
         self._sending: asyncio.Task[None] | None = None
         self._timer = self._loop.call_at(self._last_write + SILENCE_SECONDS, self._ring)
 
-    async def before_write(self, last: bool) -> None:
-        """Lets a comment that is on its way go first, since it may carry the reply's head."""
+    def before_write(self, last: bool) -> asyncio.Task[None] | None:
+        """Returns any comment that is on its way. It has to go first, since it may carry the reply's head."""
         self._last_write = self._loop.time()
         if last:
             self.stop()
-        if self._sending:
-            sending, self._sending = self._sending, None
-            await sending
+        sending, self._sending = self._sending, None
+        return sending
 
     def stop(self) -> None:
         self._timer.cancel()
@@ -87,14 +86,17 @@ class AsgiResponder:
         await self._write(part, last)
 
     async def send_events(self, events: bytes, last: bool = False) -> None:
-        if self._keep_alive:
-            await self._keep_alive.before_write(last)
-        await self._write_events(events, last)
+        if self._keep_alive and (comment := self._keep_alive.before_write(last)):
+            await comment
+        if self._started and len(events) <= _SLICE_BYTES:
+            await self._send({"type": "http.response.body", "body": events, "more_body": not last})
+        else:
+            await self._write_events(events, last)
 
     async def send_error(self, error: RequestError, api: Api | None) -> None:
         self.error_code = error.code
-        if self._keep_alive:
-            await self._keep_alive.before_write(last=True)
+        if self._keep_alive and (comment := self._keep_alive.before_write(last=True)):
+            await comment
         if not self._started:
             self._headers.update(error.headers)
             await self.send_json(orjson.dumps(api.error_body(error) if api else openai_error(error)), error.status)

@@ -115,7 +115,7 @@ async def _exchange(connection: Connection, target: _Target, request: Request) -
             # It has received something while it was idle, which must not pass for the reply to this request.
             raise aiohttp.ServerDisconnectedError
         protocol.set_response_params(read_until_eof=True, read_bufsize=_READ_BUFFER_BYTES)
-        await _write(StreamWriter(protocol, connection.loop), target, request)
+        await _write(StreamWriter(protocol, asyncio.get_running_loop()), target, request)
         message, body = await protocol.read()
         while 100 <= message.code < 200:
             message, body = await protocol.read()

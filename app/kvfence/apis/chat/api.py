@@ -78,15 +78,14 @@ class Chat(ChoicesApi):
             texts += [call.get(name) for call in (message.get("function_call"), *calls) if call for name in _CALL]
         return [text for text in texts if text]
 
-    def delta_fields(self, choice: Json) -> Iterator[DeltaField]:
+    def delta_fields(self, choice: Json) -> list[DeltaField]:
         delta = choice.get("delta") or {}
-        for name in _TEXTS:
-            yield DeltaField(name, delta, name, lambda text: {"delta": text})
-        yield DeltaField(
-            "call", delta.get("function_call"), "arguments", lambda text: {"delta": {"function_call": text}}
-        )
+        fields: list[DeltaField] = [(name, delta, name, _with_delta) for name in _TEXTS if name in delta]
+        if called := delta.get("function_call"):
+            fields.append(("call", called, "arguments", lambda text: _with_delta({"function_call": text})))
         for call in delta.get("tool_calls") or ():
-            yield from (_growing_call(call, kind, field) for kind, field in _CALL_TEXTS)
+            fields += [_growing_call(call, kind, field) for kind, field in _CALL_TEXTS if call.get(kind)]
+        return fields
 
     def whole_choice(self, summed: Json) -> Json:
         message = {"role": "assistant", "content": None, **(summed.pop("delta", None) or {})}
@@ -107,11 +106,15 @@ class Chat(ChoicesApi):
         yield {**blank, "delta": {}, **{name: choice[name] for name in ENDINGS if name in choice}}
 
 
+def _with_delta(delta: Json) -> Json:
+    return {"delta": delta}
+
+
 def _growing_call(call: Json, kind: str, field: str) -> DeltaField:
     index = call.get("index")
-    return DeltaField(
+    return (
         (index, kind, field),
-        call.get(kind),
+        call[kind],
         field,
-        lambda text: {"delta": {"tool_calls": [{"index": index, kind: text}]}},
+        lambda text: _with_delta({"tool_calls": [{"index": index, kind: text}]}),
     )

@@ -52,7 +52,8 @@ class MessageAssembler(StreamAssembler):
         elif kind == "content_block_start":
             self._add(payload["index"], payload["content_block"])
         elif kind == "content_block_delta":
-            self._count(fragments(payload))
+            for field in _DELTA_TYPES:
+                self._count(payload["delta"].get(field))
             delta = {name: value for name, value in payload["delta"].items() if name != "type"}
             self._add(payload["index"], {"citations": [delta["citation"]]} if "citation" in delta else delta)
         self.ended = kind == "message_stop"

@@ -32,7 +32,7 @@ class ResponseAssembler(StreamAssembler):
         if kind in ("error", "response.failed") or payload.get("error"):
             self.error = response or payload
             return b""
-        self._count(fragments(payload))
+        self._count(payload.get("delta"))
         if kind in _ENDINGS:
             self.ended = self.usage_is_final = True
             self._response, self.usage, self.size = response, response.get("usage"), len(event.data)
