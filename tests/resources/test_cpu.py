@@ -14,12 +14,12 @@ async def test_another_tenants_job_goes_between_a_tenants_many(monkeypatch):
     assert order.index("quiet") == INLINE_JOBS_PER_PASS
 
 
-async def test_large_jobs_leave_the_loop_and_so_do_small_ones_after_a_slow_one(monkeypatch):
+async def test_large_jobs_leave_the_loop_and_so_do_small_ones_after_two_slow_ones(monkeypatch):
     monkeypatch.setattr(cpu, "SLOW_JOB_SECONDS", -1)
     monkeypatch.setattr(cpu, "OFFLOAD_SECONDS", 60)
     offloader = Offloader()
-    threads = [await offloader.run(size, threading.get_ident) for size in (INLINE_BYTES + 1, 1, 1)]
-    assert [thread == threading.get_ident() for thread in threads] == [False, True, False]
+    threads = [await offloader.run(size, threading.get_ident) for size in (INLINE_BYTES + 1, 1, 1, 1)]
+    assert [thread == threading.get_ident() for thread in threads] == [False, True, True, False]
 
 
 async def test_a_larger_job_takes_more_of_the_turn_and_a_cancelled_one_holds_up_none(monkeypatch):

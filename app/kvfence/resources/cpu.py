@@ -11,7 +11,7 @@ INLINE_BYTES = 8 * 2**10
 INLINE_JOBS_PER_PASS = 16
 SLOW_JOB_SECONDS = 0.002
 OFFLOAD_SECONDS = 1
-"""After a small job has turned out slow, all of the tenant's jobs run in a thread for this long."""
+"""After two small jobs within this time have turned out slow, the tenant's jobs run in a thread for as long."""
 # A larger job counts as several, both in its tenant's turn and in how long it may take.
 _BYTES_PER_JOB = 2**10
 _MEMORY_PER_SCANNED_BYTE = 512
@@ -32,7 +32,7 @@ class Offloader:
         self._thread_lock = asyncio.Lock()
         self._waiting: deque[tuple[asyncio.Future[None], int]] = deque()
         self._jobs_left = INLINE_JOBS_PER_PASS
-        self._offload_until = 0.0
+        self._suspect_until = self._offload_until = 0.0
 
     async def run(self, size: int, work: Callable[[], Result]) -> Result:
         """Runs the job on the event loop or in a thread. `size` is the bytes that it has to scan."""
@@ -72,9 +72,14 @@ class Offloader:
             asyncio.get_running_loop().call_soon(self._begin_turn)
 
     def _timed(self, work: Callable[[], Result], jobs: int) -> Result:
-        began = time.thread_time()
+        """Reading CPU time is a costly system call, so it is done only once a job has looked slow by the clock."""
+        is_suspect = time.monotonic() < self._suspect_until
+        clock = time.thread_time if is_suspect else time.monotonic
+        began = clock()
         try:
             return work()
         finally:
-            if time.thread_time() - began > jobs * SLOW_JOB_SECONDS:
-                self._offload_until = time.monotonic() + OFFLOAD_SECONDS
+            if clock() - began > jobs * SLOW_JOB_SECONDS:
+                self._suspect_until = time.monotonic() + OFFLOAD_SECONDS
+                if is_suspect:
+                    self._offload_until = self._suspect_until
