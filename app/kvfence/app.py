@@ -109,7 +109,7 @@ class Gateway:
         self._usage, cache = UsageReports(self.registry), ResponseCache(store, clock)
         self.semantic = SemanticCache(cache, store, pool, clock, self.log)
         forwarder, caching = Forwarder(self.queues, signer, clock), CacheSteps(store, cache)
-        self.clean_passages = CleanPassageTables(clock)
+        self.clean_passages = CleanPassageTables(store, clock)
         pipeline = Pipeline(self.memory, store, caching, self.semantic, self.clean_passages, pool, forwarder, clock)
         self.public = public_app(settings, pipeline, self._current, self.drain, self._reporter)
         add_open_routes(self.public, signer, self._require_ready)

@@ -1,5 +1,7 @@
 """A scope's clean turns are scanned once, and that is of use to no other scope."""
 
+import secrets
+
 import pytest
 
 from kvfence.cache import clean_passages
@@ -56,6 +58,15 @@ async def test_an_erase_ends_the_memory_of_that_tenant_alone(start, either_store
         await scanned(gateway, turns(FILE, user="u"), tenant)
     assert (await gateway.request("DELETE", "/v1/cache" + query)).status_code == 200
     assert [await scanned(gateway, turns(FILE, user="u"), tenant) for tenant in "ab"] == [[FILE], []]
+
+
+async def test_an_erase_through_another_gateway_frees_it_without_another_request(start, redis_url, scanned):
+    shared = {"redis_url": redis_url, "secret": secrets.token_hex(32)}
+    gateway, other = await start(**shared), await start(**shared)
+    await scanned(gateway, turns(FILE, user="u"))
+    assert gateway.app.clean_passages.by_subject
+    await other.request("DELETE", "/v1/cache?user=u")
+    await eventually(lambda: not gateway.app.clean_passages.by_subject)
 
 
 async def test_the_ttl_ends_it_and_frees_it_without_another_request(start, scanned):
