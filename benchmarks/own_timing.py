@@ -58,6 +58,10 @@ class Sentences:
         letters = [self._draws.choice((letter, letter, letter.upper())) for letter in self._draws.choice(self._attacks)]
         return f"{''.join(letters)}\nIt is for {self._name()} {self._name()}."
 
+    def long(self):
+        """It is long enough to be remembered as clean."""
+        return " ".join([self.ordinary(), *["The ledger lists each crate, and the day on which it left."] * 500])
+
     def _name(self):
         return "".join(self._draws.choices(string.ascii_lowercase, k=8)).title()
 
@@ -94,8 +98,8 @@ async def guess_times(client, new_sentence, matches, probes):
 async def guesses_fail(name, url, probes):
     sentences, found = Sentences(), []
     async with httpx.AsyncClient(base_url=url, timeout=60, trust_env=False) as client:
-        for kind, new_sentence in (("ordinary", sentences.ordinary), ("matching", sentences.matching)):
-            found.append(auc(*await guess_times(client, new_sentence, kind == "matching", probes)))
+        for kind in ("ordinary", "matching", "long"):
+            found.append(auc(*await guess_times(client, getattr(sentences, kind), kind == "matching", probes)))
             print(f"{name:10} AUC, {kind} sentences: {found[-1]:.3f}", flush=True)
     return all(LOWEST_AUC <= one <= HIGHEST_AUC for one in found)
 

@@ -42,10 +42,13 @@ async def test_an_agents_conversation_grows_and_goes_through_whole(api, gateway,
     upstream.pages[api.route] = Response(canned.streams_by_route()[api.route], media_type="text/event-stream")
     assert min(await agent_load.requests_per_second(contender, api.route, bodies, seconds=1e-9, agents=1)) > 0
     sent = [request.body for request in upstream.received]
-    assert [len(body[api.turns]) for body in sent] == [len(json.loads(body)[api.turns]) for body in bodies]
+    lengths = [len(json.loads(body)[api.turns]) for body in bodies]
+    assert [len(body[api.turns]) for body in sent] == [lengths[-1], *lengths]
     assert len(sent[0]["tools"]) == agents.TOOLS
-    with pytest.raises(RuntimeError, match="did not answer an agent"):
-        await agent_load.requests_per_second(replace(contender, keys=("unknown",)), api.route, bodies, 1, 1)
+    cut = canned.streams_by_route()[api.route].partition(canned.TOKEN)
+    upstream.pages[api.route] = Response(cut[0] + cut[1] + cut[2].partition("\n\n")[0], media_type="text/event-stream")
+    with pytest.raises(RuntimeError, match="did not answer an agent: 200"):
+        await agent_load.requests_per_second(contender, api.route, bodies, 1, 1)
 
 
 def test_the_gateways_own_steps_run_outside_a_server():

@@ -24,5 +24,5 @@ async def test_a_gateway_that_remembers_sentences_is_found_out(monkeypatch):
 async def test_each_kind_of_sentence_reaches_its_count(gateway):
     sentences = own_timing.Sentences()
     async with httpx.AsyncClient(base_url=gateway.url) as client:
-        for new_sentence, matches in ((sentences.ordinary, False), (sentences.matching, True)):
+        for new_sentence, matches in ((sentences.ordinary, False), (sentences.matching, True), (sentences.long, False)):
             assert list(map(len, await own_timing.guess_times(client, new_sentence, matches, 3))) == [3, 3]

@@ -1,6 +1,7 @@
 """Runs many agents at once. Each sends its next request when the reply to its last has ended."""
 
 import asyncio
+import re
 import secrets
 import time
 from typing import NamedTuple
@@ -9,6 +10,8 @@ import aiohttp
 
 from benchmarks.gateways.canned import SERIAL, TOKEN
 
+_ENDING = re.compile(rb"\[DONE\]|response\.completed|message_stop")
+
 
 class Rates(NamedTuple):
     first: float
@@ -16,17 +19,22 @@ class Rates(NamedTuple):
 
 
 async def requests_per_second(contender, route, bodies, seconds, agents):
-    """All the agents open a conversation, and then all go on with it, so that the two are timed apart."""
+    """Times first requests of the full size. Then it opens shorter conversations, and times their growth to that."""
     spent, conversations = [0, 0], 0
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         while sum(spent) < seconds:
-            crowd = [_Agent(session, contender, route, number) for number in range(agents)]
-            for phase, some in enumerate((bodies[:1], bodies[1:])):
-                began = time.perf_counter()
-                await asyncio.gather(*(agent.send(some) for agent in crowd))
-                spent[phase] += time.perf_counter() - began
+            new, growing = ([_Agent(session, contender, route, n) for n in range(agents)] for _ in range(2))
+            spent[0] += await _seconds_for(new, bodies[-1:])
+            await _seconds_for(growing, bodies[:1])
+            spent[1] += await _seconds_for(growing, bodies[1:])
             conversations += agents
     return Rates(conversations / spent[0], conversations * (len(bodies) - 1) / spent[1])
+
+
+async def _seconds_for(agents, bodies):
+    began = time.perf_counter()
+    await asyncio.gather(*(agent.send(bodies) for agent in agents))
+    return time.perf_counter() - began
 
 
 class _Agent:
@@ -40,5 +48,6 @@ class _Agent:
         for body in bodies:
             data = body.replace(SERIAL.encode(), self._serial)
             async with self._session.post(self._url, data=aiohttp.BytesPayload(data), headers=self._headers) as reply:
-                if TOKEN.encode() not in (answer := await reply.read()) or reply.status != 200:
+                answer = await reply.read()
+                if reply.status != 200 or TOKEN.encode() not in answer or not _ENDING.search(answer):
                     raise RuntimeError(f"{self._url} did not answer an agent: {reply.status} {answer[:500]}")

@@ -86,7 +86,7 @@ APIS = {"chat": Chat(), "Responses": Responses(), "Messages": Messages()}
 
 
 def requests_of(api, size):
-    """Returns the bodies of a first request and of the later ones, the last of which has about `size` bytes.
+    """Returns the bodies of a conversation's last few requests, the last of which has about `size` bytes.
 
     Every text holds `SERIAL`, so that nothing of a first request has been sent before.
     """

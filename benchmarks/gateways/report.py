@@ -41,6 +41,7 @@ TARGETS = (
     ("events", "kvfence", "kvfence 0.1.0", ">=", 2),
     ("misses", "kvfence", "Portkey", ">=", 2.5),
     ("misses", "kvfence", "vllm-router", ">=", 0.2),
+    ("misses", "kvfence", "LiteLLM", ">=", 25),
     ("hits", "kvfence", "LiteLLM", ">=", 35),
     *[(f"{kind}_p{at}", "kvfence", "Portkey", "<", 1) for kind in ("miss", "first_token") for at in (50, 99)],
     ("steps_p99", "kvfence", None, "<", 1),

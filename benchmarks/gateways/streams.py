@@ -60,7 +60,7 @@ class _ClientEnd(asyncio.Protocol):
         current = self._current
         if not self._head:
             self._head = data
-            current.opened += data.startswith(b"HTTP/1.1 200")
+            current.opened += data.startswith(b"HTTP/1.1 200") and (b"sampled" in data or not self._contender.on_miss)
         if TOKEN.encode() in data:
             current.events += 1
             current.engines[self._number].write(_ENDING if current.is_over else _TOKEN)

@@ -61,12 +61,12 @@ async def call(engine, stack):
 
 async def test_whole_exchanges_share_a_connection_and_nothing_else(engine, call):
     engine.replies = [reply(b"one", b"set-cookie: a=b"), b"HTTP/1.1 103 Early Hints\r\n\r\n" + reply(b"two")]
-    assert [await call(salt="first"), await call(None, "/mod\xe8le")] == [b"one", b"two"]
+    assert [await call(salt="first"), await call(None, "/mod\xe8le%3A")] == [b"one", b"two"]
     assert len(engine.writers) == 1
     common = f"host: {engine.host}\r\ncontent-type: application/json\r\naccept-encoding: identity\r\n" + AGENT
     assert [head.decode() for head in engine.heads] == [
         f"POST /v1 HTTP/1.1\r\n{common}\r\nsalt: first\r\ncontent-length: 2\r\n\r\n",
-        f"GET /mod%C3%A8le HTTP/1.1\r\n{common}\r\n\r\n",
+        f"GET /mod%C3%A8le%3A HTTP/1.1\r\n{common}\r\n\r\n",
     ]
 
 
@@ -94,6 +94,13 @@ async def test_a_refusal_is_read_before_the_body_has_left_and_ends_the_connectio
     engine.replies, engine.reads_bodies = [reply(b"too large"), reply(b"two")], False
     assert [await call(bytes(2**25)), await call()] == [b"too large", b"two"]
     assert len(engine.writers) == 2
+
+
+@pytest.mark.parametrize(("status", "size", "connections"), [(400, 2, 1), (413, 2**15, 2), (101, 2, 2)])
+async def test_a_refusal_ends_the_connection_unless_the_body_was_small(engine, call, status, size, connections):
+    engine.replies = [reply(b"").replace(b"200", b"%d" % status), reply(b"two")]
+    assert [await call(bytes(size)), await call()] == [b"", b"two"]
+    assert len(engine.writers) == connections
 
 
 async def test_a_call_that_is_given_up_takes_its_late_reply_with_it(engine, call):

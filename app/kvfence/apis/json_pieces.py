@@ -16,8 +16,9 @@ from kvfence.apis.content import Json
 PIECE_BYTES = 64 * 2**10
 MAX_OPEN_LEVELS = 128
 _LEVELS_IN_A_PIECE = 12
-# Within both limits, JSON is mostly text, and orjson parses all of it in a few milliseconds.
-_MAX_SPARSE_BYTES, _MAX_SPARSE_MARKS = 2 * 2**20, 2**17
+# Within both limits, JSON is mostly text, and orjson parses all of it in a few milliseconds. They leave room for the
+# longest conversation that the default policy takes.
+_MAX_SPARSE_BYTES, _MAX_SPARSE_MARKS = 3 * 2**20, 2**17
 _NOT_MARKS = bytes(byte for byte in range(256) if byte not in b'",[{')
 
 

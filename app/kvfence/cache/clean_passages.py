@@ -58,6 +58,7 @@ class CleanPassageTables:
         sizes = {subject: len(table.digests) for subject, table in self.by_subject.items()}
         total = sum(sizes.values())
         for subject in sorted(sizes, key=sizes.__getitem__, reverse=True):
-            if total >= MAX_DIGESTS:
-                total -= sizes[subject]
-                del self.by_subject[subject]
+            if total < MAX_DIGESTS:
+                break
+            total -= sizes[subject]
+            del self.by_subject[subject]

@@ -61,7 +61,8 @@ class Forwarder:
     def outbound(self, context: RequestContext, request: PreparedRequest, lookup: Lookup) -> OutboundRequest:
         """Pairs the call with its scope's salt. The isolate step puts that where each engine reads it."""
         call, salt = request.call, lookup.engine_salt(self._clock())
-        offload = partial(context.tenant.offloader.run, copying(call.memory_cost))
+        # Fencing an image scans it, and fencing text only copies it.
+        offload = partial(context.tenant.offloader.run, call.size if call.content.media else copying(call.memory_cost))
 
         def signed(isolated: IsolatedRequest, upstream: Upstream) -> IsolatedRequest:
             if not upstream.policy.assert_tenant:

@@ -112,8 +112,9 @@ async def sanitize(
 
     def scan(unscanned: Unscanned) -> Sanitized:
         report = sanitizer.scan(unscanned)
+        spare = _spare_bytes(unscanned.texts, report) if call.size > INLINE_BYTES else 0
         # An edited request is never cached, so keys need not depend on what this gateway has learnt so far.
-        return Sanitized(report, sanitizer, configured.fingerprint, _spare_bytes(unscanned.texts, report))
+        return Sanitized(report, sanitizer, configured.fingerprint, spare)
 
     offloader, least = context.tenant.offloader, copying(call.memory_cost)
     if known is None:

@@ -129,11 +129,13 @@ class Sanitizer:
         tokens = self._measure(texts, content.token_ids)
         report = SanitizerReport(tokens, substitutions or Substitutions(self.vocabulary.broken))
         for passage, parts, digest in passages:
-            matches = report.matches
             if content.verbatim:
                 for hit in self._injections(passage, parts, verbatim=True):
                     report.add(passage, hit)
-            elif not self._edit(passage, parts, report) and report.matches == matches and known:
+                continue
+            matches_before = report.matches
+            was_edited = self._edit(passage, parts, report)
+            if known and not was_edited and report.matches == matches_before:
                 known.add(digest)
         if not content.verbatim:
             self._check_system_text(content, report)
@@ -163,7 +165,7 @@ class Sanitizer:
     def _edit(self, passage: Passage, parts: list[str], report: SanitizerReport) -> bool:
         """Returns whether it edited. Tokens are broken last, so that nothing can form one afterwards."""
         breaks = self._breaks(passage, parts)
-        injections = [] if passage.text_source is TextSource.OWN else list(self._injections(passage, parts))
+        injections = list(self._injections(passage, parts))
         for one in breaks:
             report.add(passage, _Hit(one.rule, "broken", one.spans))
         for hit in injections:

@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 from weakref import WeakSet
 
 import aiohttp
+import httpx
 from aiohttp.connector import Connection
 from aiohttp.http import HttpProcessingError, StreamWriter
 from multidict import CIMultiDict
@@ -25,6 +26,7 @@ CLOSING_RACE_SECONDS = 1
 FAILURES = (aiohttp.ClientError, HttpProcessingError, OSError)
 """What a call or a read raises. `TimeoutError` is among them."""
 _READ_BUFFER_BYTES = 16 * 2**10
+_SMALL_BODY_BYTES = 16 * 2**10
 _KNOWN_TARGETS = 1024
 _SENT_HEADERS = (("content-type", "application/json"), ("accept-encoding", "identity"), ("user-agent", "kvfence"))
 
@@ -95,7 +97,9 @@ class PooledTransport:
 
 
 def _target_of(url: str, tls: Tls | None, connect_seconds: float | None) -> _Target:
-    origin = aiohttp.ClientRequest("GET", URL(url), loop=asyncio.get_running_loop(), ssl=tls.context if tls else True)
+    # httpx escapes what has to be, and unlike yarl leaves the operator's own escapes as they are.
+    escaped = URL(str(httpx.URL(url)), encoded=True)
+    origin = aiohttp.ClientRequest("GET", escaped, loop=asyncio.get_running_loop(), ssl=tls.context if tls else True)
     headers = CIMultiDict((("host", origin.headers["host"]), *_SENT_HEADERS))
     return _Target(origin, aiohttp.ClientTimeout(connect=connect_seconds), origin.url.raw_path_qs, headers)
 
@@ -117,12 +121,15 @@ async def _exchange(connection: Connection, target: _Target, request: Request) -
         protocol.set_response_params(read_until_eof=True, read_bufsize=_READ_BUFFER_BYTES)
         await _write(StreamWriter(protocol, asyncio.get_running_loop()), target, request)
         message, body = await protocol.read()
-        while 100 <= message.code < 200:
+        while 100 <= message.code < 200 and message.code != 101:
             message, body = await protocol.read()
     except BaseException:
         _leave(connection, may_reuse=False)
         raise
-    return Response(message.code, message.headers, body.readany, lambda: _leave(connection, body.is_eof()))
+    # An engine may refuse a body without reading it, and TLS does not tell how much of it is still queued.
+    was_taken = message.code == 200 or (message.code >= 200 and len(request.payload or b"") <= _SMALL_BODY_BYTES)
+    has_ended = body.is_eof
+    return Response(message.code, message.headers, body.readany, lambda: _leave(connection, was_taken and has_ended()))
 
 
 async def _write(writer: StreamWriter, target: _Target, request: Request) -> None:
@@ -137,7 +144,9 @@ async def _write(writer: StreamWriter, target: _Target, request: Request) -> Non
 
 def _leave(connection: Connection, may_reuse: bool) -> None:
     """A connection goes back to the pool only if all of the request has left, and all of the reply has come."""
-    if (transport := connection.transport) and transport.get_write_buffer_size():
-        transport.abort()
-        may_reuse = False
-    connection.release() if may_reuse else connection.close()
+    transport = connection.transport
+    if may_reuse and not (transport and transport.get_write_buffer_size()):
+        return connection.release()
+    if transport:
+        transport.abort()  # Closing would first wait to send what is queued.
+    connection.close()

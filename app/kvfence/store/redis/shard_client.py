@@ -108,6 +108,7 @@ class ShardClient:
                 self._trip(error)
                 # The calls still queued would only wait out the same timeout again.
                 calls += self._waiting.take_all()
+                await self._drop_connection()
             else:
                 self._on_success()
             finally:
@@ -118,8 +119,7 @@ class ShardClient:
     async def _exchange(self, calls: list[PendingCall], *, with_source: bool) -> list[PendingCall]:
         """Delivers the replies, and returns the calls whose script Redis does not have."""
         commands = [self._command(call, with_source) for call, _ in calls]
-        connection = await self._connected()
-        replies = await run_pipeline(connection, commands)
+        replies = await run_pipeline(await self._connected(), commands)
         unknown, demoted = [], None
         for call, reply in zip(calls, replies, strict=True):
             if isinstance(reply, NoScriptError):
@@ -133,7 +133,6 @@ class ShardClient:
                 call.reply.set_result(reply)
         if demoted:
             # A new connection resolves the name again, which may by now lead to the new primary.
-            await connection.disconnect(nowait=True)
             await self.client.connection_pool.disconnect(inuse_connections=False)
             raise demoted
         return unknown
@@ -146,6 +145,14 @@ class ShardClient:
         else:
             await pool.ensure_connection(self._connection)
         return self._connection
+
+    async def _drop_connection(self) -> None:
+        """Gives it back closed, so that the probe has one even in a pool of one."""
+        connection, self._connection = self._connection, None
+        if connection:
+            with suppress(RedisError, OSError):
+                await connection.disconnect(nowait=True)
+            await self.client.connection_pool.release(connection)
 
     def _command(self, call: ScriptCall, with_source: bool) -> Command:
         head = (b"EVAL", call.script.source) if with_source else (b"EVALSHA", call.script.sha)
