@@ -110,6 +110,16 @@ async def test_a_gateway_starts_without_redis_and_outlives_a_pause_and_a_kill(se
     await hits_return(gateway, "restarted")
 
 
+async def test_a_pool_of_one_connection_is_enough_to_recover(serve, start):
+    server, _ = serve()
+    gateway = await start(redis_url=server.url + "?max_connections=1")
+    await hits_return(gateway, "started")
+    server.process.send_signal(signal.SIGSTOP)
+    assert await gateway.status_of(chat("started")) != HIT
+    server.process.send_signal(signal.SIGCONT)
+    await hits_return(gateway, "started")
+
+
 async def test_an_open_breaker_stops_all_but_an_erase(serve, open_store, tenants, monkeypatch):
     monkeypatch.setattr(shard_client, "PROBE_SECONDS", 600)
     (server, _), scope = serve(), tenants.scope()

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 import hiredis
-from redis.asyncio import Connection, Redis
+from redis.asyncio import Connection, ConnectionPool, Redis
 from redis.exceptions import AskError, NoScriptError, ReadOnlyError, RedisError, ResponseError, TryAgainError
 
 from kvfence.errors import StoreUnavailableError
@@ -29,9 +29,10 @@ REFUSAL_SECONDS = 5
 Command = tuple[Argument, ...]
 
 
-async def run_pipeline(connection: Connection, commands: Sequence[Command]) -> list[Any]:
+async def run_pipeline(pool: ConnectionPool, connection: Connection, commands: Sequence[Command]) -> list[Any]:
     """Returns one reply per command. The reply to a refused command is its exception."""
     try:
+        await pool.ensure_connection(connection)
         await connection.send_packed_command(b"".join(map(hiredis.pack_command, commands)))  # type: ignore[arg-type]
         with closing(ReusableTimeout()) as timer:
             return [await _reply(connection, timer) for _ in commands]
@@ -62,7 +63,8 @@ class ShardClient:
         self.fault: Exception | None = None
         self._on_change = on_change
         self._waiting = CallQueue()
-        self._connection: Connection | None = None
+        # Pipelines keep a connection of their own, since borrowing one from the pool costs more than a round trip.
+        self._connection: Connection = client.connection_pool.make_connection()  # type: ignore[no-untyped-call]
         self._sender: asyncio.Task[None] | None = None
         self._prober: asyncio.Task[None] | None = None
         self._open = False
@@ -95,6 +97,7 @@ class ShardClient:
                 self._prober.cancel()
                 await asyncio.wait([self._prober])
             with suppress(RedisError, OSError):
+                await self._connection.disconnect(nowait=True)
                 await self.client.aclose()
 
     async def _send_waiting(self) -> None:
@@ -108,7 +111,6 @@ class ShardClient:
                 self._trip(error)
                 # The calls still queued would only wait out the same timeout again.
                 calls += self._waiting.take_all()
-                await self._drop_connection()
             else:
                 self._on_success()
             finally:
@@ -119,7 +121,7 @@ class ShardClient:
     async def _exchange(self, calls: list[PendingCall], *, with_source: bool) -> list[PendingCall]:
         """Delivers the replies, and returns the calls whose script Redis does not have."""
         commands = [self._command(call, with_source) for call, _ in calls]
-        replies = await run_pipeline(await self._connected(), commands)
+        replies = await run_pipeline(self.client.connection_pool, self._connection, commands)
         unknown, demoted = [], None
         for call, reply in zip(calls, replies, strict=True):
             if isinstance(reply, NoScriptError):
@@ -133,26 +135,10 @@ class ShardClient:
                 call.reply.set_result(reply)
         if demoted:
             # A new connection resolves the name again, which may by now lead to the new primary.
+            await self._connection.disconnect(nowait=True)
             await self.client.connection_pool.disconnect(inuse_connections=False)
             raise demoted
         return unknown
-
-    async def _connected(self) -> Connection:
-        """Keeps one connection, since taking it from the pool and giving it back cost more than a round trip."""
-        pool = self.client.connection_pool
-        if self._connection is None:
-            self._connection = await pool.get_connection()  # type: ignore[no-untyped-call]
-        else:
-            await pool.ensure_connection(self._connection)
-        return self._connection
-
-    async def _drop_connection(self) -> None:
-        """Gives it back closed, so that the probe has one even in a pool of one."""
-        connection, self._connection = self._connection, None
-        if connection:
-            with suppress(RedisError, OSError):
-                await connection.disconnect(nowait=True)
-            await self.client.connection_pool.release(connection)
 
     def _command(self, call: ScriptCall, with_source: bool) -> Command:
         head = (b"EVAL", call.script.source) if with_source else (b"EVALSHA", call.script.sha)
