@@ -27,8 +27,8 @@ def main():
 def _options():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gateways")
     parser.add_argument("trials", nargs="*", metavar="TRIAL", help=f"any of {', '.join(TRIALS)}; by default all")
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--seconds", type=int, default=5, help="of load in each round, for each contender")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=int, default=4, help="of load in each round, for each contender")
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     options = parser.parse_args()
     if not set(options.trials) <= set(TRIALS):

@@ -124,17 +124,17 @@ async def test_a_named_tokenizer_gives_exact_tokens_and_counts(start, upstream):
 
 
 async def test_a_large_prompt_does_not_hold_up_another_tenant(gateway, monkeypatch):
-    entered, finish, clean = threading.Event(), threading.Event(), Sanitizer.clean
+    entered, finish, scan = threading.Event(), threading.Event(), Sanitizer.scan
 
-    def slowly(self, request_content):
-        if len(request_content.passages[0].refs[0].read()) > 100_000:
+    def slowly(self, unscanned):
+        if len(unscanned.texts[0]) > 100_000:
             entered.set()
             assert finish.wait(30)
-        return clean(self, request_content)
+        return scan(self, unscanned)
 
-    monkeypatch.setattr(Sanitizer, "clean", slowly)
+    monkeypatch.setattr(Sanitizer, "scan", slowly)
     large = asyncio.create_task(gateway.post(chat("x" * 200_000)))
-    await asyncio.to_thread(entered.wait)
+    assert await asyncio.to_thread(entered.wait, 30)
     assert await gateway.status_of(chat(stream=True), "b") == MISS
     finish.set()
     assert (await large).status_code == 200

@@ -27,7 +27,7 @@ FAILURES = (aiohttp.ClientError, HttpProcessingError, OSError)
 """What a call or a read raises. `TimeoutError` is among them."""
 _READ_BUFFER_BYTES = 16 * 2**10
 _SMALL_BODY_BYTES = 16 * 2**10
-_KNOWN_TARGETS = 1024
+_KNOWN_URLS = 1024
 _SENT_HEADERS = (("content-type", "application/json"), ("accept-encoding", "identity"), ("user-agent", "kvfence"))
 
 
@@ -56,7 +56,7 @@ class Transport(Protocol):
     async def close(self) -> None: ...
 
 
-class _Target(NamedTuple):
+class _Destination(NamedTuple):
     origin: aiohttp.ClientRequest
     """Tells the pool where to connect. It is never sent."""
     timeout: aiohttp.ClientTimeout
@@ -75,43 +75,43 @@ class PooledTransport:
         # Retries use new connections: when one idle connection has been closed, the others probably have been too.
         self._fresh = aiohttp.TCPConnector(limit=0, force_close=True)
         self._used: WeakSet[object] = WeakSet()
-        self._target_of = lru_cache(_KNOWN_TARGETS)(_target_of)
+        self._destination_of = lru_cache(_KNOWN_URLS)(_destination_of)
 
     async def send(self, request: Request) -> Response:
-        target = self._target_of(request.url, request.tls, request.connect_seconds)
+        destination = self._destination_of(request.url, request.tls, request.connect_seconds)
         if not request.only_once:
-            connection, sent = await _connect(self._reusing, target), time.monotonic()
+            connection, sent = await _connect(self._reusing, destination), time.monotonic()
             if not (was_idle := connection.protocol in self._used):
                 self._used.add(connection.protocol)
             try:
-                return await _exchange(connection, target, request)
+                return await _exchange(connection, destination, request)
             except aiohttp.ClientConnectionError:
                 # An idle connection that breaks at once was closed by the engine as the request set out.
                 if not was_idle or time.monotonic() - sent > CLOSING_RACE_SECONDS:
                     raise
-        return await _exchange(await _connect(self._fresh, target), target, request)
+        return await _exchange(await _connect(self._fresh, destination), destination, request)
 
     async def close(self) -> None:
         await self._reusing.close()
         await self._fresh.close()
 
 
-def _target_of(url: str, tls: Tls | None, connect_seconds: float | None) -> _Target:
+def _destination_of(url: str, tls: Tls | None, connect_seconds: float | None) -> _Destination:
     # httpx escapes what has to be, and unlike yarl leaves the operator's own escapes as they are.
     escaped = URL(str(httpx.URL(url)), encoded=True)
     origin = aiohttp.ClientRequest("GET", escaped, loop=asyncio.get_running_loop(), ssl=tls.context if tls else True)
     headers = CIMultiDict((("host", origin.headers["host"]), *_SENT_HEADERS))
-    return _Target(origin, aiohttp.ClientTimeout(connect=connect_seconds), origin.url.raw_path_qs, headers)
+    return _Destination(origin, aiohttp.ClientTimeout(connect=connect_seconds), origin.url.raw_path_qs, headers)
 
 
-async def _connect(connector: aiohttp.TCPConnector, target: _Target) -> Connection:
+async def _connect(connector: aiohttp.TCPConnector, destination: _Destination) -> Connection:
     try:
-        return await connector.connect(target.origin, [], target.timeout)
+        return await connector.connect(destination.origin, [], destination.timeout)
     except TimeoutError:
         raise aiohttp.ConnectionTimeoutError from None
 
 
-async def _exchange(connection: Connection, target: _Target, request: Request) -> Response:
+async def _exchange(connection: Connection, destination: _Destination, request: Request) -> Response:
     protocol = connection.protocol
     assert protocol is not None
     try:
@@ -119,7 +119,7 @@ async def _exchange(connection: Connection, target: _Target, request: Request) -
             # It has received something while it was idle, which must not pass for the reply to this request.
             raise aiohttp.ServerDisconnectedError
         protocol.set_response_params(read_until_eof=True, read_bufsize=_READ_BUFFER_BYTES)
-        await _write(StreamWriter(protocol, asyncio.get_running_loop()), target, request)
+        await _write(StreamWriter(protocol, asyncio.get_running_loop()), destination, request)
         message, body = await protocol.read()
         while 100 <= message.code < 200 and message.code != 101:
             message, body = await protocol.read()
@@ -132,13 +132,13 @@ async def _exchange(connection: Connection, target: _Target, request: Request) -
     return Response(message.code, message.headers, body.readany, lambda: _leave(connection, was_taken and has_ended()))
 
 
-async def _write(writer: StreamWriter, target: _Target, request: Request) -> None:
+async def _write(writer: StreamWriter, destination: _Destination, request: Request) -> None:
     """Does not wait for the engine to take the body, since it may refuse the request before that."""
-    headers = target.headers.copy()
+    headers = destination.headers.copy()
     headers.update(request.headers)
     if request.payload:
         headers["content-length"] = str(len(request.payload))
-    await writer.write_headers(f"{'POST' if request.payload else 'GET'} {target.path} HTTP/1.1", headers)
+    await writer.write_headers(f"{'POST' if request.payload else 'GET'} {destination.path} HTTP/1.1", headers)
     await writer.write(request.payload or b"", drain=False)
 
 
