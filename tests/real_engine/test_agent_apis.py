@@ -11,18 +11,19 @@ async def by_responses(gateway, model, tenant, system, question, streamed):
             reply = await events.get_final_response()
     else:
         reply = await gateway.sdk(tenant).responses.create(**request)
-    return reply.id, reply.output_text, reply.usage.input_tokens_details.cached_tokens
+    return reply.output_text, reply.usage.input_tokens_details.cached_tokens
 
 
 async def by_messages(gateway, model, tenant, system, question, streamed):
     request = {"model": model, "system": system, "messages": [{"role": "user", "content": question}], "max_tokens": 4}
+    request["extra_body"] = {"temperature": 0}  # Only an answer that is not sampled is cached.
     async with anthropic.AsyncAnthropic(base_url=gateway.url, api_key=key_of(tenant)) as client:
         if streamed:
             async with client.messages.stream(**request) as events:
                 reply = await events.get_final_message()
         else:
             reply = await client.messages.create(**request)
-    return reply.id, reply.content[0].text, reply.usage.cache_read_input_tokens
+    return reply.content[0].text, reply.usage.cache_read_input_tokens
 
 
 @pytest.mark.parametrize("ask", [by_responses, by_messages])
@@ -34,8 +35,10 @@ async def test_a_repeat_hits_an_own_prefix_is_reused_and_another_tenant_reuses_n
     first = await ask(gateway, model, "a", system, "First?", streamed)
     assert [await ask(gateway, model, "a", system, "First?", again) for again in (True, False)] == [first, first]
     own, other = [await ask(gateway, model, tenant, system, "Second?", streamed) for tenant in "ab"]
-    print(ask.__name__, "cached tokens:", first[2], own[2], other[2])
-    assert (first[2], own[2] > 0, other[2]) == (0, True, 0)
+    print(ask.__name__, "cached tokens:", first[1], own[1], other[1])
+    assert (first[1], own[1] > 0, other[1]) == (0, True, 0)
+    await eventually(lambda: len(gateway.audit()) == 5)
+    assert [record["cache"] for record in gateway.audit()] == ["miss", "hit", "hit", "miss", "miss"]
 
 
 @pytest.mark.parametrize("route", ["/v1/responses", "/v1/messages/count_tokens"])
