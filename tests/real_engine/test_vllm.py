@@ -8,7 +8,14 @@ from tests.support.gateway import HIT, MISS, chat, eventually
 
 async def test_two_tenants_share_the_engine_and_no_cache(gateway, vllm_url, model, long_text, monkeypatch):
     sent, fence = [], isolation.fence
-    monkeypatch.setattr(isolation, "fence", lambda *args: sent.append(fence(*args)) or sent[-1])
+
+    def recording(*args):
+        """Keeps a copy of the body, since the gateway frees the conversation once it is sent."""
+        isolated = fence(*args)
+        sent.append(dict(isolated.body))
+        return isolated
+
+    monkeypatch.setattr(isolation, "fence", recording)
 
     async def ask(tenant, question, **extra):
         messages = [{"role": "system", "content": long_text}, {"role": "user", "content": question}]
@@ -23,10 +30,10 @@ async def test_two_tenants_share_the_engine_and_no_cache(gateway, vllm_url, mode
     assert await ask("a", "First?") == (HIT, 0)
     status, reused = await ask("a", "Second?")
     assert (status, reused > 0) == (MISS, True)
-    assert await ask("b", "First?", cache_salt=sent[0].body["cache_salt"]) == (MISS, 0)
+    assert await ask("b", "First?", cache_salt=sent[0]["cache_salt"]) == (MISS, 0)
     # The control: that salt does open A's blocks to someone who can reach the engine.
     async with httpx.AsyncClient(timeout=60) as direct:
-        usage = (await direct.post(vllm_url + "/v1/chat/completions", json=sent[0].body)).json()["usage"]
+        usage = (await direct.post(vllm_url + "/v1/chat/completions", json=sent[0])).json()["usage"]
     assert usage["prompt_tokens_details"]["cached_tokens"] > 0
 
 
