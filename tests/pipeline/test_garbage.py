@@ -5,10 +5,13 @@ import gc
 import socket
 
 import pytest
+from redis import Redis
 
 from kvfence.pipeline.results import StepResults
+from kvfence.store.redis.calls import ScriptCall
 from kvfence.telemetry.audit import AuditRecord
 from tests.support.gateway import chat, eventually
+from tests.support.redis import redis_server
 from tests.support.upstream import JSONResponse, chunk, held_answer, stream
 
 LARGE = "word " * 20_000
@@ -24,7 +27,7 @@ def _no_collector():
 
 async def all_are_freed():
     def none_left():
-        return not any(type(found) in (StepResults, AuditRecord) for found in gc.get_objects())
+        return not any(type(found) in (StepResults, AuditRecord, ScriptCall) for found in gc.get_objects())
 
     return await eventually(none_left, seconds=10)
 
@@ -65,3 +68,15 @@ async def test_an_upstream_that_leaks(start, new_upstream):
     gateway = await start(main={"url": (await new_upstream(honours_salt=False)).url, "canary": True})
     assert (await gateway.post(chat(LARGE))).status_code == 503
     assert await all_are_freed()
+
+
+async def test_a_redis_that_fails_while_the_answer_is_awaited(start, upstream):
+    with redis_server() as server, Redis.from_url(server.url) as redis:
+        gateway = await start(redis_url=server.url)
+        upstream.will(held := held_answer())
+        waiting = asyncio.create_task(gateway.post(chat(LARGE)))
+        await held.reached.wait()
+        redis.execute_command("ACL", "SETUSER", "default", "-@scripting")
+        held.release.set()
+        assert (await gateway.record_of(await waiting))["cache_reason"] == "not_written"
+        assert await all_are_freed()

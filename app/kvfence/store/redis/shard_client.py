@@ -85,7 +85,10 @@ class ShardClient:
         if self._sender is None or self._sender.done():
             # An empty context, so that nothing of this request reaches the task's log lines.
             self._sender = asyncio.create_task(self._send_waiting(), context=contextvars.Context())
-        return await reply
+        try:
+            return await reply
+        finally:
+            del reply  # Its exception refers to this frame, and the cycle would keep the caller's answers in memory.
 
     async def close(self) -> None:
         try:
