@@ -40,7 +40,7 @@ from kvfence.semantic.cache import SemanticCache
 from kvfence.semantic.models import WARNING_FIX
 from kvfence.server.apps import admin_app, public_app
 from kvfence.server.client_socket import SharedSocketState
-from kvfence.server.heap import settle_heap
+from kvfence.server.heap import keep_trimming, settle_heap
 from kvfence.server.listener import listening, server_tls
 from kvfence.server.middleware import Drain
 from kvfence.server.routes import add_open_routes, add_tenant_routes
@@ -198,6 +198,7 @@ async def serve(settings: Settings, sockets: Sequence[socket.socket], stop: asyn
     async with gateway_app(settings) as gateway, AsyncExitStack() as stack:
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, gateway.policy.request_reload)
         settle_heap()
+        stack.callback(asyncio.create_task(keep_trimming()).cancel)
         urls = {"url": await stack.enter_async_context(listen(gateway.public, sockets[0]))}
         for listener in sockets[1:]:
             urls["admin_url"] = await stack.enter_async_context(listen(gateway.admin, listener))

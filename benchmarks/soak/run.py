@@ -16,6 +16,7 @@ from benchmarks.soak.engine import Engine
 from benchmarks.soak.faults import TOPOLOGIES
 from benchmarks.soak.hostile import Hostile
 from benchmarks.soak.traffic import HOSTILE, TENANTS, THROTTLED, Request, WrongReplyError, any_request, outcome_of
+from kvfence.server.heap import TRIM_SECONDS
 from tests.support.gateway import CHAT, base_policy, chat, eventually, merged
 from tests.support.process import gateway_process, resident_bytes
 
@@ -81,6 +82,9 @@ async def soak(topology, requests, seed):
                 report.problems.append(f"Redis {fault.__name__}: traffic stalled, or hits did not return")
             if report.problems:
                 break
+            if rounds > WARM_UP_ROUNDS and number + 1 in (WARM_UP_ROUNDS, rounds):
+                # These two are compared, so they must not hold what the round's last uploads have just freed.
+                await asyncio.sleep(TRIM_SECONDS + 1)
             report.resident_mib.append([resident_bytes(gateway.process.pid) / 2**20 for gateway in gateways])
         report.problems += [line for gateway in gateways for line in errors_in(gateway.log)]
     if engine.shared_salts:

@@ -1,9 +1,11 @@
 """Tunes the memory and the threads of a process that serves, once it has started."""
 
+import asyncio
 import ctypes
 import gc
 import sys
 
+TRIM_SECONDS = 5
 _ALLOCATIONS_PER_COLLECTION = 50_000
 _SWITCH_SECONDS = 0.0005
 _M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES = -3, 512 * 2**10
@@ -17,9 +19,14 @@ def settle_heap() -> None:
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     # The loop asks for the interpreter again after each system call, and by default a busy thread keeps it for 5 ms.
     sys.setswitchinterval(_SWITCH_SECONDS)
+
+
+async def keep_trimming() -> None:
+    """Gives free pages back to the system. Left to itself, glibc keeps them, and no budget would count them."""
     libc = ctypes.CDLL(None)
-    if hasattr(libc, "malloc_trim"):  # Only glibc has these calls.
-        # Left to itself, glibc learns to keep freed blocks of up to 32 MB, which no budget would count.
-        libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
-        # Compiling the signatures leaves some 30 MB free in the heap.
+    if not hasattr(libc, "malloc_trim"):  # Only glibc has these calls.
+        return
+    libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
+    while True:
         libc.malloc_trim(0)
+        await asyncio.sleep(TRIM_SECONDS)
