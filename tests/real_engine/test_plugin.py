@@ -140,12 +140,14 @@ async def test_answers_are_the_same_through_preemption_and_aborts(serve):
 async def test_grammars_are_partitioned_so_that_the_gateway_holds_none_back(serve):
     gateway, tenant, _ = await serve()
     schema = {"name": "s", "schema": {"type": "object"}}
-    await tenant.ask("a", response_format={"type": "json_schema", "json_schema": schema})
 
-    def latest_verdict():
-        return [one["verdict"] for one in gateway.new_verdicts() if one["channel"] == "grammar"][-1:]
+    async def is_proven():
+        """Noise counts as unverified, and a channel is checked again only while it is in use."""
+        await tenant.ask("a", response_format={"type": "json_schema", "json_schema": schema})
+        await asyncio.sleep(30)
+        return [one["verdict"] for one in gateway.new_verdicts() if one["channel"] == "grammar"][-1:] == ["isolated"]
 
-    await eventually(lambda: latest_verdict() == ["isolated"], 900)
+    await eventually(is_proven, 900)
     assert await probed(gateway, "grammar_timing", trials=40, prompt_tokens=300) == "isolated"
 
 
