@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import signal
 import socket
 
 import pytest
@@ -11,7 +12,7 @@ from kvfence.pipeline.results import StepResults
 from kvfence.store.redis.calls import ScriptCall
 from kvfence.telemetry.audit import AuditRecord
 from tests.support.gateway import chat, eventually
-from tests.support.redis import redis_server
+from tests.support.redis import free_port, kill, redis_server
 from tests.support.upstream import JSONResponse, chunk, held_answer, stream
 
 LARGE = "word " * 20_000
@@ -70,13 +71,23 @@ async def test_an_upstream_that_leaks(start, new_upstream):
     assert await all_are_freed()
 
 
-async def test_a_redis_that_fails_while_the_answer_is_awaited(start, upstream):
+@pytest.mark.parametrize(
+    "fail",
+    [
+        lambda _, redis: redis.execute_command("ACL", "SETUSER", "default", "-@scripting"),
+        lambda _, redis: redis.replicaof("127.0.0.1", free_port()),
+        lambda server, _: server.process.send_signal(signal.SIGSTOP),
+        lambda server, _: kill(server),
+    ],
+    ids=["refusing", "demoted", "paused", "killed"],
+)
+async def test_a_redis_that_fails_while_the_answer_is_awaited(start, upstream, fail):
     with redis_server() as server, Redis.from_url(server.url) as redis:
         gateway = await start(redis_url=server.url)
         upstream.will(held := held_answer())
         waiting = asyncio.create_task(gateway.post(chat(LARGE)))
         await held.reached.wait()
-        redis.execute_command("ACL", "SETUSER", "default", "-@scripting")
+        fail(server, redis)
         held.release.set()
         assert (await gateway.record_of(await waiting))["cache_reason"] == "not_written"
         assert await all_are_freed()

@@ -15,6 +15,7 @@ from redis.exceptions import AskError, NoScriptError, ReadOnlyError, RedisError,
 from kvfence.errors import StoreUnavailableError
 from kvfence.resources.timeout import ReusableTimeout
 from kvfence.store.redis.calls import Argument, CallQueue, PendingCall, ScriptCall
+from kvfence.store.redis.topology import Topology
 
 MAX_WAITING = 10_000
 """The most queued calls per tenant, so that one tenant's backlog cannot fail another's calls."""
@@ -47,7 +48,8 @@ async def _reply(connection: Connection, timer: ReusableTimeout) -> Any:
         with timer.within(connection.socket_timeout or math.inf):
             return await connection.read_response(timeout=math.inf)
     except ResponseError as refusal:
-        return refusal
+        # Its traceback leads back to the calls, and the cycle would keep their answers in memory.
+        return refusal.with_traceback(None)
 
 
 class ShardClient:
@@ -57,10 +59,11 @@ class ShardClient:
     After a failure the breaker stays open until a background probe succeeds, so requests do not wait on a dead server.
     """
 
-    def __init__(self, client: Redis, keys_for: Callable[[str], Sequence[str]], on_change: Callable[[], None]) -> None:
+    def __init__(self, client: Redis, topology: Topology, on_change: Callable[[], None]) -> None:
         self.client = client
-        self._keys_for = keys_for
-        self.fault: Exception | None = None
+        self._topology = topology
+        self.fault = ""
+        """The last failure, as text, since an exception would keep the failed calls in memory for the whole outage."""
         self._on_change = on_change
         self._waiting = CallQueue()
         # Pipelines keep a connection of their own, since borrowing one from the pool costs more than a round trip.
@@ -125,7 +128,7 @@ class ShardClient:
         """Delivers the replies, and returns the calls whose script Redis does not have."""
         commands = [self._command(call, with_source) for call, _ in calls]
         replies = await run_pipeline(self.client.connection_pool, self._connection, commands)
-        unknown, demoted = [], None
+        unknown, demoted = [], ""
         for call, reply in zip(calls, replies, strict=True):
             if isinstance(reply, NoScriptError):
                 unknown.append(call)
@@ -133,19 +136,19 @@ class ShardClient:
                 self._faulty_until = time.monotonic() + REFUSAL_SECONDS
                 self._set_fault(reply)
                 if isinstance(reply, ReadOnlyError) or "READONLY" in str(reply):
-                    demoted = reply
+                    demoted = str(reply)
             elif not call.reply.done():
                 call.reply.set_result(reply)
         if demoted:
             # A new connection resolves the name again, which may by now lead to the new primary.
             await self._connection.disconnect(nowait=True)
             await self.client.connection_pool.disconnect(inuse_connections=False)
-            raise demoted
+            raise ReadOnlyError(demoted)
         return unknown
 
     def _command(self, call: ScriptCall, with_source: bool) -> Command:
         head = (b"EVAL", call.script.source) if with_source else (b"EVALSHA", call.script.sha)
-        keys = self._keys_for(call.key)
+        keys = self._topology.keys_for(call.key)
         return (*head, len(keys), *keys, *call.arguments)
 
     def _trip(self, error: Exception) -> None:
@@ -168,5 +171,5 @@ class ShardClient:
             self._set_fault(None)
 
     def _set_fault(self, fault: Exception | None) -> None:
-        self.fault = fault
+        self.fault = self._topology.describe(fault) if fault else ""
         self._on_change()

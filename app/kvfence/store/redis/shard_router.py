@@ -37,7 +37,7 @@ class ShardRouter:
         self._routes: Routes = []
         self._clients: dict[NodeAddress, ShardClient] = {}
         self._bulk_clients: dict[NodeAddress, ShardClient] = {}
-        self._fault: Exception | None = None
+        self._fault = ""
         self._refresher: asyncio.Task[None] | None = None
         self._first_refresh_done = asyncio.Event()
         self._closed = False
@@ -116,7 +116,7 @@ class ShardRouter:
     def _client_of(self, key: str) -> ShardClient:
         address = self._address_of(key)
         if address not in self._clients:
-            self._clients[address] = ShardClient(self._topology.connect(address), self._topology.keys_for, self._report)
+            self._clients[address] = ShardClient(self._topology.connect(address), self._topology, self._report)
         return self._clients[address]
 
     def _bulk_client_of(self, key: str) -> ShardClient:
@@ -125,7 +125,7 @@ class ShardRouter:
         address = self._address_of(key)
         if address not in self._bulk_clients:
             client = self._topology.connect(address, socket_timeout=ROUND_TRIP_SECONDS)
-            self._bulk_clients[address] = ShardClient(client, self._topology.keys_for, lambda: None)
+            self._bulk_clients[address] = ShardClient(client, self._topology, lambda: None)
         return self._bulk_clients[address]
 
     async def _start(self) -> None:
@@ -153,16 +153,16 @@ class ShardRouter:
 
     async def _refresh_routes(self) -> None:
         try:
-            self._routes, self._fault = await self._topology.routes(), None
+            self._routes, self._fault = await self._topology.routes(), ""
         except Exception as error:  # The routes already known stay in use.
-            self._fault = None if self._routes else error
+            self._fault = "" if self._routes else self._topology.describe(error)
 
     def _report(self) -> None:
-        fault = self._fault or next((shard.fault for shard in self._clients.values() if shard.fault), None)
+        fault = self._fault or next((shard.fault for shard in self._clients.values() if shard.fault), "")
         if fault and not self.is_down:
-            self.cause = self._topology.describe(fault)
+            self.cause = fault
             self._log.warning("store_unavailable", cause=self.cause)
         elif self.is_down and not fault:
             self.cause = ""
             self._log.info("store_recovered")
-        self.is_down = fault is not None
+        self.is_down = bool(fault)
