@@ -198,7 +198,7 @@ async def serve(settings: Settings, sockets: Sequence[socket.socket], stop: asyn
     async with gateway_app(settings) as gateway, AsyncExitStack() as stack:
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, gateway.policy.request_reload)
         settle_heap()
-        stack.callback(asyncio.create_task(keep_trimming()).cancel)
+        stack.callback(start_supervised("Heap", keep_trimming, gateway.log).cancel)
         urls = {"url": await stack.enter_async_context(listen(gateway.public, sockets[0]))}
         for listener in sockets[1:]:
             urls["admin_url"] = await stack.enter_async_context(listen(gateway.admin, listener))
