@@ -1,4 +1,4 @@
-"""Run from the checkout: python -m benchmarks.soak [--requests 60000] [--redis TOPOLOGY ...] [--seed N]"""
+"""Run from the checkout: python -m benchmarks.soak [--requests 300000] [--redis TOPOLOGY ...] [--seed N]"""
 
 import argparse
 import sys
@@ -11,7 +11,7 @@ from benchmarks.soak.run import MAX_REQUESTS, MIN_REQUESTS, soak
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak")
-    parser.add_argument("--requests", type=int, default=60_000, help="in all, divided among the topologies")
+    parser.add_argument("--requests", type=int, default=300_000, help="in all, divided among the topologies")
     parser.add_argument("--redis", nargs="+", choices=TOPOLOGIES, default=list(TOPOLOGIES))
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
