@@ -46,7 +46,14 @@ def suppress_lasting_errors() -> Iterator[None]:
             raise
 
 
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """aiohttp's frames refer to their own errors, and on Python 3.12 that cycle keeps the whole request in memory."""
+    while error and error.__traceback__:
+        error.__traceback__, error = None, error.__cause__
+
+
 def _translated(error: Exception) -> UpstreamError:
+    _drop_tracebacks(error)
     if isinstance(error, aiohttp.ConnectionTimeoutError):
         message = "Connecting to the upstream timed out. Try again."
         return UpstreamError(504, "upstream_timeout", message, is_outage=True, never_sent=True)
