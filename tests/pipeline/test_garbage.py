@@ -12,7 +12,7 @@ from kvfence.pipeline.results import StepResults
 from kvfence.store.redis.calls import ScriptCall
 from kvfence.telemetry.audit import AuditRecord
 from tests.support.gateway import chat, eventually
-from tests.support.redis import free_port, kill, redis_server
+from tests.support.redis import kill, redis_server
 from tests.support.upstream import JSONResponse, chunk, held_answer, stream
 
 LARGE = "word " * 20_000
@@ -75,7 +75,7 @@ async def test_an_upstream_that_leaks(start, new_upstream):
     "fail",
     [
         lambda _, redis: redis.execute_command("ACL", "SETUSER", "default", "-@scripting"),
-        lambda _, redis: redis.replicaof("127.0.0.1", free_port()),
+        lambda server, redis: redis.replicaof("127.0.0.1", server.port),
         lambda server, _: server.process.send_signal(signal.SIGSTOP),
         lambda server, _: kill(server),
     ],
