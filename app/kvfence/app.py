@@ -54,10 +54,10 @@ from kvfence.telemetry.logs import open_log
 from kvfence.telemetry.reporter import Reporter
 from kvfence.telemetry.tasks import start_supervised
 from kvfence.telemetry.worker_metrics import WorkerLink
+from kvfence.upstream.block_freeing import EngineEraser
 from kvfence.upstream.canary.sharing import SharedFindings
 from kvfence.upstream.catalog import ModelCatalog
 from kvfence.upstream.client import UpstreamClient
-from kvfence.upstream.erasing import EngineEraser
 from kvfence.upstream.pool import UpstreamPool
 from kvfence.upstream.replicas import Services
 from kvfence.upstream.transport import PooledTransport, Transport

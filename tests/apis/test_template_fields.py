@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvfence.sanitize.restoring import REMOVED
+from kvfence.sanitize.substitutions import REMOVED
 from tests.support.apis import output_message
 from tests.support.gateway import CHAT, chat
 

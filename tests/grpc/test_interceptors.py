@@ -9,7 +9,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from kvfence.errors import ConfigError
 from kvfence.grpc import Method, current_tenant
 from kvfence.grpc.methods import reply_class_of
-from kvfence.sanitize.restoring import REMOVED
+from kvfence.sanitize.substitutions import REMOVED
 from tests.grpc.services import SHAPES
 from tests.support.admin import sign_up
 from tests.support.gateway import ADMIN_KEY, base_policy, eventually, merged, write_policy

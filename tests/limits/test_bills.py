@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from redis import Redis
 
-from kvfence.limits import reservation
+from kvfence.limits import quota
 from kvfence.server.connection import ClientConnection
 from kvfence.upstream import transport
 from tests.store.test_large_values import Narrows
@@ -32,7 +32,7 @@ async def billed(gateway):
 
 
 async def test_requests_in_flight_hold_their_part_of_the_month(start, upstream, either_store, monkeypatch):
-    monkeypatch.setattr(reservation, "RENEW_SECONDS", 0.01)
+    monkeypatch.setattr(quota, "RENEW_SECONDS", 0.01)
     gateway = await start(MONTH, **either_store)
     upstream.will(held := held_answer())
     first = asyncio.create_task(gateway.post(chat(max_tokens=900), headers={"cache-control": "no-store"}))

@@ -1,7 +1,7 @@
 import asyncio
 from collections import Counter
 
-from kvfence.limits import reservation
+from kvfence.limits import quota
 from kvfence.pipeline import caching
 from tests.support.gateway import CHAT, HIT, MISS, chat, eventually, key_of
 from tests.support.redis import redis_server
@@ -57,7 +57,7 @@ async def test_a_client_that_hangs_up_before_the_usage_still_pays(start, upstrea
 
 
 async def test_a_slot_is_held_while_it_is_renewed_and_a_hit_needs_none(start, upstream, either_store, monkeypatch):
-    monkeypatch.setattr(reservation, "RENEW_SECONDS", 0.01)
+    monkeypatch.setattr(quota, "RENEW_SECONDS", 0.01)
     gateway = await start(limits(max_concurrency=1), **either_store)
     await gateway.post(chat("cached"))
     upstream.will(held := held_answer())

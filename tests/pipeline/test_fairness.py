@@ -14,7 +14,7 @@ from starlette.responses import Response
 from kvfence.apis.call import parse_call
 from kvfence.apis.registry import APIS
 from kvfence.pipeline import plain_reply
-from kvfence.resources.memory import MemoryReservation
+from kvfence.resources.memory import MemoryLease
 from kvfence.upstream import catalog
 from tests.support.gateway import CHAT, HIT, MISS, chat, eventually, key_of, sampled
 from tests.support.upstream import DONE, USAGE, PausedReply, chunk, completion, held_answer, stream
@@ -25,7 +25,7 @@ SMALL = {"max_memory": "64MiB"}
 
 @pytest.fixture
 def _brief_waits(monkeypatch):
-    monkeypatch.setattr(MemoryReservation.hold, "__defaults__", (0.05,))
+    monkeypatch.setattr(MemoryLease.hold, "__defaults__", (0.05,))
 
 
 @pytest.fixture

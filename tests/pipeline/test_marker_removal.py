@@ -11,7 +11,7 @@ import pytest
 from kvfence.apis.registry import APIS
 from kvfence.pipeline import plain_reply
 from kvfence.pipeline.marker_removal import MarkerRemover
-from kvfence.pipeline.restoring import EventRestorer
+from kvfence.pipeline.restored_reply import EventRestorer
 from tests.support.apis import CASES, output_message, response
 from tests.support.awkward import cut_anywhere
 from tests.support.copying import COPIERS, ENCODINGS, Chat, Copy, Messages, named, payloads

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from kvfence.pipeline.restoring import RestoringResponder
+from kvfence.pipeline.restored_reply import RestoringResponder
 from kvfence.sanitize.families import TURN_TOKENS
 from tests.support.apis import CASES
 from tests.support.awkward import awkward_text, cut_anywhere

@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from kvfence.errors import ConfigError
-from kvfence.sanitize.restoring import REMOVED
 from kvfence.sanitize.sanitizer import Sanitizer
+from kvfence.sanitize.substitutions import REMOVED
 from tests.support.gateway import HIT, MISS, chat
 from tests.support.upstream import JSONResponse, completion
 

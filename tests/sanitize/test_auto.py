@@ -8,7 +8,7 @@ import pytest
 from kvfence.cli.scan.samples import one_sample
 from kvfence.policy.models import Policy, SanitizePolicy
 from kvfence.policy.sanitizers import SanitizerFactory
-from kvfence.sanitize.restoring import REMOVED
+from kvfence.sanitize.substitutions import REMOVED
 from tests.sanitize.test_boundaries import EVERY_FAMILY, cleaned
 from tests.support.gateway import CHAT, chat
 

@@ -15,7 +15,7 @@ from kvfence.policy.models import Policy, SanitizePolicy
 from kvfence.policy.sanitizers import SanitizerFactory
 from kvfence.sanitize.clean_passages import CleanPassages
 from kvfence.sanitize.families import TURN_TOKENS
-from kvfence.sanitize.restoring import REMOVED
+from kvfence.sanitize.substitutions import REMOVED
 from kvfence.sanitize.vocabulary import Vocabulary
 
 SANITIZERS, EVERY_FAMILY = SanitizerFactory(Policy()), Vocabulary()

@@ -17,7 +17,7 @@ from kvfence.auth.tenant import Tenant
 from kvfence.errors import DatabaseUnavailableError, RequestError
 from kvfence.store.contract import CacheSize, Store
 from kvfence.telemetry.audit import AuditLog
-from kvfence.upstream.erasing import EngineEraser
+from kvfence.upstream.block_freeing import EngineEraser
 
 RecordErasure = Callable[[str, str, int, bool], Awaitable[None]]
 """Writes a subject, a target and a time to the database. The last argument is whether the operator asked."""

@@ -15,7 +15,7 @@ from kvfence.auth.erasures import request_target
 from kvfence.auth.scope import Scope
 from kvfence.cache.seal import Entry
 from kvfence.errors import BadRequestError
-from kvfence.resources.memory import MemoryReservation
+from kvfence.resources.memory import MemoryLease
 from kvfence.sanitize.sanitizer import Sanitizer
 from kvfence.store.contract import Origin, ReadResult, VectorRecord, WriteResult
 
@@ -131,7 +131,7 @@ class Lookup:
         ids: Sequence[str],
         control: CacheControl,
         bypass: CacheReason | None,
-        memory: MemoryReservation | None = None,
+        memory: MemoryLease | None = None,
     ) -> None:
         """`ids` has an entry id for each unit of the request, such as each input of a batch."""
         self.scope, self.ids, self.control, self.memory = scope, ids, control, memory

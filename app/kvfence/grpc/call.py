@@ -14,11 +14,11 @@ from kvfence.errors import RequestError, StoreUnavailableError
 from kvfence.grpc.current import CurrentTenant, salt_of
 from kvfence.grpc.limiter import CallLimits
 from kvfence.grpc.methods import Method, content_of, refs_at, string_refs
-from kvfence.grpc.restoring import ReplyRestorer
+from kvfence.grpc.restored_messages import ReplyRestorer
 from kvfence.grpc.service import Service
 from kvfence.pipeline.results import StepResults
-from kvfence.sanitize.restoring import Substitutions
 from kvfence.sanitize.sanitizer import Sanitizer
+from kvfence.sanitize.substitutions import Substitutions
 from kvfence.sanitize.vocabulary import estimate_tokens
 from kvfence.telemetry.audit import MAX_CLIENT_ID_CHARS, MAX_FINDINGS, AuditRecord
 

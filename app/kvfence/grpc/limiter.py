@@ -12,7 +12,7 @@ from kvfence.apis.base import Usage
 from kvfence.auth.scope import Scope
 from kvfence.auth.tenant import Tenant
 from kvfence.errors import StoreUnavailableError
-from kvfence.limits.reservation import Reservation
+from kvfence.limits.quota import QuotaLease
 from kvfence.policy.models import LimitPolicy
 from kvfence.settings import Settings
 from kvfence.store.contract import Store
@@ -77,7 +77,7 @@ class CallLimits:
         self._store = store
         self._tenant = tenant
         self._id = request_id
-        self._reservation = Reservation(store, Scope(tenant), request_id, set())
+        self._reservation = QuotaLease(store, Scope(tenant), request_id, set())
         self._prompt_tokens = self._unpaid_tokens = 0
         self._admitting = asyncio.Lock()
         """Makes `settle` wait for a pending decision, in case the call is cancelled while the store is deciding."""
@@ -96,7 +96,7 @@ class CallLimits:
         scope.limits = LimitPolicy(**scope.limits.model_dump(include={"tokens_per_minute", "tokens_per_month"}))
         # If the message is refused, `settle` pays for the replies.
         self._unpaid_tokens += reply_tokens
-        async with self._charging, Reservation(self._store, scope, f"{self._id}_message", set()) as reservation:
+        async with self._charging, QuotaLease(self._store, scope, f"{self._id}_message", set()) as reservation:
             reservation.price(tokens)
             await reservation.admit("always")
             reservation.charge(Usage(tokens, self._unpaid_tokens))

@@ -8,7 +8,7 @@ from functools import partial
 
 from kvfence.cache.lookup import CacheOutcome, CacheReason, Lookup
 from kvfence.cache.responses import ResponseCache, bytes_to_fetch
-from kvfence.limits.reservation import Reservation
+from kvfence.limits.quota import QuotaLease
 from kvfence.resources.cancellation import uninterrupted
 from kvfence.store.contract import Store
 from kvfence.store.limits import ReserveWhen
@@ -25,7 +25,7 @@ class CacheSteps:
         self._cache = cache
         self._waiters: Counter[str] = Counter()
 
-    async def admit_and_look_up(self, lookup: Lookup, reservation: Reservation, is_streamed: bool) -> None:
+    async def admit_and_look_up(self, lookup: Lookup, reservation: QuotaLease, is_streamed: bool) -> None:
         """Afterwards a lookup that needs the upstream has its tokens and its slot reserved."""
         has_room = self._waiters[lookup.scope.namespace] < MAX_WAITERS
         await self.look_up(lookup, reservation, lookup.outcome is CacheOutcome.MISS and not is_streamed and has_room)
@@ -35,7 +35,7 @@ class CacheSteps:
         if lookup.needs_upstream and not reservation.is_reserved:
             await reservation.admit("always", lookup.lease)
 
-    async def look_up(self, lookup: Lookup, reservation: Reservation | None = None, may_wait: bool = False) -> None:
+    async def look_up(self, lookup: Lookup, reservation: QuotaLease | None = None, may_wait: bool = False) -> None:
         """Even a request that reads no entry makes this call, since its salt depends on the tenant's generation."""
         reserve: ReserveWhen = "on_miss" if lookup.needs_upstream else "never"
         lease = lookup.lease if lookup.needs_upstream else ""
@@ -49,7 +49,7 @@ class CacheSteps:
         payloads: Sequence[bytes],
         flaw: CacheReason | None,
         request_id: str,
-        reservation: Reservation | None = None,
+        reservation: QuotaLease | None = None,
     ) -> None:
         if lookup.on_answer(payloads, flaw):
             entries, vector_record = await self._cache.seal(lookup, payloads, request_id)
@@ -59,7 +59,7 @@ class CacheSteps:
             # A write may take several calls, and the settlement goes with the last.
             lookup.on_write(await (uninterrupted(writing) if settlement else writing))
 
-    async def _wait_for_identical(self, lookup: Lookup, reservation: Reservation) -> None:
+    async def _wait_for_identical(self, lookup: Lookup, reservation: QuotaLease) -> None:
         began, pause = time.monotonic(), _FIRST_PAUSE
         self._waiters[lookup.scope.namespace] += 1
         try:

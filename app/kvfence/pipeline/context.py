@@ -7,7 +7,7 @@ from kvfence.auth.identity import Identity
 from kvfence.auth.tenant import Tenant
 from kvfence.pipeline.results import StepResults
 from kvfence.pipeline.snapshot import PolicySnapshot
-from kvfence.resources.memory import MemoryReservation
+from kvfence.resources.memory import MemoryLease
 
 
 class Responder(Protocol):
@@ -28,7 +28,7 @@ class RequestBody(Protocol):
     size: int | None
     """The Content-Length, or None for a chunked or compressed body."""
 
-    async def read(self, memory: MemoryReservation) -> bytearray:
+    async def read(self, memory: MemoryLease) -> bytearray:
         """Reserves memory for the body, and then reads it."""
 
 

@@ -11,7 +11,7 @@ from kvfence.auth.tenant import Tenant
 from kvfence.cache.lookup import Lookup
 from kvfence.errors import RequestError
 from kvfence.limits.queue import Slot, UpstreamQueues
-from kvfence.limits.reservation import Reservation
+from kvfence.limits.quota import QuotaLease
 from kvfence.pipeline.answer import Answer
 from kvfence.pipeline.context import RequestContext, Responder
 from kvfence.pipeline.intake import PreparedRequest
@@ -38,7 +38,7 @@ class Forwarder:
 
     @asynccontextmanager
     async def queue(
-        self, context: RequestContext, request: PreparedRequest, reservation: Reservation, upstream_call: UpstreamCall
+        self, context: RequestContext, request: PreparedRequest, reservation: QuotaLease, upstream_call: UpstreamCall
     ) -> AsyncIterator[None]:
         """Holds a slot of the upstream for the block. However the block ends, what the engine used is charged."""
         if request.call.streamed:

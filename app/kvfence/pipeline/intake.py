@@ -18,10 +18,10 @@ from kvfence.errors import BadRequestError
 from kvfence.pipeline.context import RequestContext
 from kvfence.pipeline.results import Sanitized
 from kvfence.resources.cpu import INLINE_BYTES, copying
-from kvfence.resources.memory import MemoryReservation
+from kvfence.resources.memory import MemoryLease
 from kvfence.sanitize.clean_passages import CleanPassages
-from kvfence.sanitize.restoring import Substitutions
 from kvfence.sanitize.sanitizer import Sanitizer, SanitizerReport, Unscanned
+from kvfence.sanitize.substitutions import Substitutions
 from kvfence.sanitize.vocabulary import estimate_tokens
 from kvfence.store.contract import Store
 from kvfence.upstream.discovery import EngineDiscovery
@@ -46,14 +46,12 @@ class PreparedRequest(NamedTuple):
     """This is an estimate."""
     answer_tokens: int
     """The answer is expected to have no more than this."""
-    memory: MemoryReservation
+    memory: MemoryLease
     cost_once_sent: int
     """This much memory is still held for the body after it has been sent."""
 
 
-async def parse(
-    context: RequestContext, api: Api, raw: bytearray, memory: MemoryReservation, pool: UpstreamPool
-) -> ApiCall:
+async def parse(context: RequestContext, api: Api, raw: bytearray, memory: MemoryLease, pool: UpstreamPool) -> ApiCall:
     """Empties `raw` once it is parsed."""
     offloader, extra_fields = context.tenant.offloader, context.tenant.sanitize_policy.extra_fields
     least = BODY_COPIES * len(raw)
@@ -151,7 +149,7 @@ async def prepare(
     upstream: Upstream,
     scope: Scope,
     sanitized: Sanitized,
-    memory: MemoryReservation,
+    memory: MemoryLease,
     weights: tuple[bytes, ...],
 ) -> PreparedRequest:
     """Refuses what the sanitizer has blocked, pins the tenant's system prompt, and derives the cache keys."""

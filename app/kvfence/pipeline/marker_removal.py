@@ -2,7 +2,7 @@
 
 import re
 
-from kvfence.sanitize.restoring import Undoer
+from kvfence.sanitize.substitutions import Undoer
 
 FEWEST_DIGITS = 8
 """A repeat that is cut short before this many digits cannot be told from the model's own text."""

@@ -11,7 +11,7 @@ from kvfence.apis.json_pieces import PIECE_BYTES, JsonBuilder, JsonSplitter, Pie
 from kvfence.apis.rewriting import ReplyRewriter
 from kvfence.cache.lookup import CacheReason
 from kvfence.pipeline.answer import REPLY_COPIES, REPLY_WAIT_SECONDS, Answer, ReplyReader
-from kvfence.pipeline.restoring import restorer_for
+from kvfence.pipeline.restored_reply import restorer_for
 from kvfence.sanitize.vocabulary import estimate_tokens
 from kvfence.upstream.client import ShapeChecked, reports_error
 

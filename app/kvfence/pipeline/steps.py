@@ -8,14 +8,14 @@ from kvfence.apis.base import Api
 from kvfence.auth.scope import Scope
 from kvfence.cache.clean_passages import CleanPassageTables
 from kvfence.cache.lookup import CacheControl, Lookup
-from kvfence.limits.reservation import Reservation
+from kvfence.limits.quota import QuotaLease
 from kvfence.pipeline.answer import Answer
 from kvfence.pipeline.caching import CacheSteps
 from kvfence.pipeline.context import RequestBody, RequestContext
 from kvfence.pipeline.forwarding import Forwarder, forward
 from kvfence.pipeline.intake import PreparedRequest, authorize, discover, parse, prepare, route, sanitize, scope_of
 from kvfence.pipeline.replying import render, reply
-from kvfence.pipeline.restoring import RefusalRestorer, restoring
+from kvfence.pipeline.restored_reply import RefusalRestorer, restoring
 from kvfence.pipeline.results import UpstreamCall
 from kvfence.resources.cpu import INLINE_BYTES
 from kvfence.resources.memory import MemoryBudget
@@ -39,7 +39,7 @@ class Pipeline:
 
     async def serve(self, context: RequestContext, api: Api, body: RequestBody) -> None:
         results, answer = context.results, Answer()
-        reservation = Reservation(self.store, Scope(context.tenant), context.request_id, self.tenants_at_limit)
+        reservation = QuotaLease(self.store, Scope(context.tenant), context.request_id, self.tenants_at_limit)
         with self.budget.reservation(context.tenant.id) as memory:
             async with reservation:
                 await reservation.count_before_read(body.size)
@@ -75,7 +75,7 @@ class Pipeline:
             await reply(responder, request, rendered)
 
     async def _admit_and_look_up(
-        self, context: RequestContext, request: PreparedRequest, reservation: Reservation
+        self, context: RequestContext, request: PreparedRequest, reservation: QuotaLease
     ) -> Lookup:
         control = CacheControl.parse(context.headers.get("cache-control"))
         lookup = Lookup(request.scope, request.entry_ids, control, request.bypass, request.memory)

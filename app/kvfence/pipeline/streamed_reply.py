@@ -7,7 +7,7 @@ from kvfence.apis.sse import EventDecoder
 from kvfence.cache.lookup import CacheReason
 from kvfence.errors import UpstreamError
 from kvfence.pipeline.answer import REPLY_WAIT_SECONDS, Answer, ReplyReader
-from kvfence.pipeline.restoring import EventRestorer
+from kvfence.pipeline.restored_reply import EventRestorer
 from kvfence.resources.cpu import INLINE_BYTES
 from kvfence.upstream.client import ShapeChecked
 from kvfence.upstream.refusals import fault_in_reply

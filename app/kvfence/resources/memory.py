@@ -35,14 +35,14 @@ MemoryUse = Literal["body", "reply", "assembly", "restored"]
 class _TenantMemory:
     held: int = 0
     waiting: int = 0
-    sizes: dict["MemoryReservation", int] = field(default_factory=dict)
+    sizes: dict["MemoryLease", int] = field(default_factory=dict)
     largest: int | None = None
     """The size of the largest reservation, computed lazily: it is needed only when the share is nearly used."""
 
 
 class _Resize(NamedTuple):
     account: _TenantMemory
-    reservation: "MemoryReservation"
+    reservation: "MemoryLease"
     size: int
     share: float
 
@@ -56,8 +56,8 @@ class MemoryBudget:
         self._held_by_waiting = 0
         self._granting: asyncio.TimerHandle | None = None
 
-    def reservation(self, tenant: str) -> "MemoryReservation":
-        return MemoryReservation(self, self._accounts[tenant])
+    def reservation(self, tenant: str) -> "MemoryLease":
+        return MemoryLease(self, self._accounts[tenant])
 
     def forget(self, tenant: str) -> None:
         if (account := self._accounts.get(tenant)) and not (account.held or account.waiting):
@@ -119,7 +119,7 @@ class MemoryBudget:
                 granted.set_result(None)
 
 
-class MemoryReservation:
+class MemoryLease:
     """What one request holds of the budget, by use. Leaving its `with` block gives all of it back."""
 
     __slots__ = ("_account", "_budget", "_size", "_uses")

@@ -12,8 +12,8 @@ from kvfence.sanitize.boundaries import CONTROL_TOKEN
 from kvfence.sanitize.clean_passages import CleanPassages
 from kvfence.sanitize.edits import Break, Joined, Span, breaks_for, could_join, hides_a_turn_token, tokens_in
 from kvfence.sanitize.mentions import mentions
-from kvfence.sanitize.restoring import Substitutions
 from kvfence.sanitize.signatures import Match, SignatureSet
+from kvfence.sanitize.substitutions import Substitutions
 from kvfence.sanitize.vocabulary import Vocabulary, estimate_tokens
 
 Mode = Literal["strip", "block", "log"]

@@ -11,7 +11,7 @@ from typing import Protocol
 from kvfence.errors import BadRequestError, RequestError
 from kvfence.pipeline.context import RequestBody
 from kvfence.resources.cpu import Offloader
-from kvfence.resources.memory import MemoryReservation
+from kvfence.resources.memory import MemoryLease
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -62,7 +62,7 @@ class CompressedBody:
         self._limit = limit
         self._offloader = offloader
 
-    async def read(self, memory: MemoryReservation) -> bytearray:
+    async def read(self, memory: MemoryLease) -> bytearray:
         raw = await self._sent.read(memory)
         body, pieces = bytearray(), _pieces(raw, _DECODERS[self._encoding])
         count, has_more = _FIRST_STEP_PIECES, True

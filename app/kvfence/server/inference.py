@@ -11,7 +11,7 @@ from kvfence.apis.bodies import BODY_COPIES
 from kvfence.errors import RequestError
 from kvfence.pipeline.context import RequestBody
 from kvfence.pipeline.steps import Pipeline
-from kvfence.resources.memory import MemoryReservation
+from kvfence.resources.memory import MemoryLease
 from kvfence.resources.timeout import ReusableTimeout
 from kvfence.server.compression import CompressedBody
 from kvfence.server.connection import ClientLeftError, connection_of
@@ -31,7 +31,7 @@ class AsgiBody:
         self._receive = receive
         self._limit = limit
 
-    async def read(self, memory: MemoryReservation) -> bytearray:
+    async def read(self, memory: MemoryLease) -> bytearray:
         await memory.hold("body", BODY_COPIES * (self.size or 0))
         try:
             with closing(ReusableTimeout()) as timer:
@@ -39,7 +39,7 @@ class AsgiBody:
         except TimeoutError:
             raise _too_slow() from None
 
-    async def _read_chunks(self, memory: MemoryReservation, timer: ReusableTimeout) -> bytearray:
+    async def _read_chunks(self, memory: MemoryLease, timer: ReusableTimeout) -> bytearray:
         body, waited = bytearray(), 0.0
         while True:
             asked = time.monotonic()

@@ -12,7 +12,7 @@ from kvfence.apis.sse import Event, EventDecoder, encode_event
 from kvfence.errors import UpstreamError
 from kvfence.pipeline.context import Responder
 from kvfence.pipeline.intake import PreparedRequest
-from kvfence.sanitize.restoring import JSON_FIELDS, FragmentStream, Restorer, Undoer
+from kvfence.sanitize.substitutions import JSON_FIELDS, FragmentStream, Restorer, Undoer
 from kvfence.upstream.client import ShapeChecked
 from kvfence.upstream.refusals import MAX_MESSAGE_CHARS
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from kvfence.apis.content import FieldRef
 from kvfence.grpc.methods import string_refs
-from kvfence.sanitize.restoring import Restorer, Substitutions
+from kvfence.sanitize.substitutions import Restorer, Substitutions
 
 MAX_HELD_REPLIES = 64
 

@@ -7,7 +7,7 @@ import pytest
 
 from kvfence.errors import UpstreamError
 from kvfence.sanitize import restoring
-from kvfence.sanitize.restoring import Restorer
+from kvfence.sanitize.substitutions import Restorer
 from kvfence.sanitize.vocabulary import Vocabulary
 from tests.sanitize.test_boundaries import cleaned, parts_of, with_parts
 from tests.support.awkward import TOKENS, awkward_text, cut_anywhere

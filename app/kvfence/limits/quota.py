@@ -41,7 +41,7 @@ _REFUSALS = {
 Begin = Callable[[LimitRequest], Awaitable[ReadResult]]
 
 
-class Reservation:
+class QuotaLease:
     """A request is priced, admitted, charged if it reaches the engine, and settled when its `async with` block ends."""
 
     def __init__(self, store: Store, scope: Scope, request_id: str, tenants_at_limit: set[str]) -> None:
