@@ -26,13 +26,14 @@ from kvfence.admin.tenants import TenantAdmin
 from kvfence.admin.usage import UsageReports
 from kvfence.auth.assertions import Signer
 from kvfence.auth.tenant import Tenant
-from kvfence.cache.clean_passages import CleanPassageTables
 from kvfence.cache.erasing import Eraser
 from kvfence.cache.responses import ResponseCache
 from kvfence.cache.retention import ErasureKeeper, Retention
+from kvfence.cache.slice_tables import SliceTables
 from kvfence.limits.queue import UpstreamQueues
 from kvfence.pipeline.caching import CacheSteps
 from kvfence.pipeline.forwarding import Forwarder
+from kvfence.pipeline.intake import Intake
 from kvfence.pipeline.snapshot import PolicySnapshot, SnapshotBuilder
 from kvfence.pipeline.steps import Pipeline
 from kvfence.policy.live import LivePolicy, Rejection
@@ -117,13 +118,13 @@ class Gateway:
         self._erase = Eraser(store, EngineEraser(self._client, pool), self._reporter.audit, record)
         self._usage, cache = UsageReports(self.registry), ResponseCache(store, clock)
         self.semantic = SemanticCache(cache, store, pool, clock, self.log)
-        forwarder, caching = Forwarder(self.queues, signer, clock), CacheSteps(store, cache)
-        self.clean_passages = CleanPassageTables(store, clock)
+        self.slice_tables = SliceTables(store, clock)
         self._departures = Departures(
-            self._current, store, self._reporter, self.memory, self.queues, self.semantic, self.clean_passages, clock
+            self._current, store, self._reporter, self.memory, self.queues, self.semantic, self.slice_tables, clock
         )
-        pipeline = Pipeline(self.memory, store, caching, self.semantic, self.clean_passages, pool, forwarder, clock)
-        self.public = public_app(settings, pipeline, self._current, self.drain, self._reporter)
+        intake, forwarder = Intake(pool, self.slice_tables, store), Forwarder(pool, self.queues, signer, clock)
+        pipeline = Pipeline(intake, CacheSteps(store, cache), self.semantic, forwarder, clock)
+        self.public = public_app(settings, pipeline, self.memory, store, self._current, self.drain, self._reporter)
         add_open_routes(self.public, signer, self._require_ready)
         add_tenant_routes(self.public, store, ModelCatalog(self._client), self._erase, self._usage)
 
@@ -167,7 +168,7 @@ class Gateway:
         stack.push_async_callback(self._reports.publish)
         stack.callback(self.semantic.close)
         keeper = ErasureKeeper(self._store, self._roster.erasures, lambda: self._current().directory, clock, forget)
-        upkeep = self._store, self._retention, keeper, self.semantic, self.clean_passages
+        upkeep = self._store, self._retention, keeper, self.semantic, self.slice_tables
         for work in (*upkeep, self._gauges, self._plugins, self._reports):
             stack.callback(start_supervised(type(work).__name__, work.run, self.log).cancel)
         self.policy.on_replaced = self._reporter.keys_changed

@@ -35,7 +35,7 @@ async def _step_times(count, prompt_bytes):
         for _ in range(count):
             raw = bytearray(template.replace(SERIAL, secrets.token_hex(4)).encode())
             began = time.perf_counter()
-            with budget.reservation("a") as memory:
+            with budget.lease("a") as memory:
                 await _steps(snapshot, reporter, raw, memory)
             times.append((time.perf_counter() - began) * 1000)
             await asyncio.sleep(0)

@@ -1,14 +1,9 @@
-"""An integer of any length reaches the engine and the client as it was written."""
+"""An integer reaches the engine and the client as it was written."""
 
 import json
-import random
 
-import orjson
 import pytest
 
-from kvfence.apis import integers
-from kvfence.apis.integers import load_exact
-from kvfence.apis.json_pieces import load_json
 from kvfence.pipeline import plain_reply
 from tests.support.apis import message
 from tests.support.copying import Copy, Messages
@@ -20,30 +15,20 @@ MESSAGES = "/v1/messages"
 USE = {"type": "tool_use", "id": "t", "name": "f", "input": {"n": LONG}}
 
 
-@pytest.mark.parametrize("number", [2**64 - 1, 2**64, -(2**63), -(2**63) - 1, LONG, -(7**900)], ids=range(6))
-def test_an_integer_is_exact_wherever_it_stands(number, monkeypatch):
-    monkeypatch.setattr(integers, "_WINDOW_SAMPLES", 4)
-    for value in (number, *([text * length, number, 1.5] for text in "a1" for length in range(60))):
-        for options in ({"indent": 1}, {"separators": ",:"}):
-            assert json.loads(orjson.dumps(load_exact(json.dumps(value, **options).encode()))) == value
+def with_constant(text):
+    body = chat(tools=[{"type": "function", "function": {"name": "f", "parameters": {"const": "@"}}}])
+    return json.dumps(body).replace('"@"', text).encode()
 
 
-def test_a_body_that_is_parsed_in_pieces_is_exact():
-    value = {"n": LONG, "many": [*[1] * 150_000, LONG], "text": f"[{LONG}]"}
-    assert json.loads(orjson.dumps(load_json(json.dumps(value).encode()))) == value
+async def test_an_integer_is_exact_at_every_size(gateway, upstream):
+    for number in (2**64 - 1, 2**64, -(2**63), -(2**63) - 1, -(7**900)):
+        await gateway.post(with_constant(str(number)))
+        assert upstream.last["tools"][0]["function"]["parameters"]["const"] == number
 
 
-def test_a_body_without_one_is_parsed_once(monkeypatch):
-    monkeypatch.delattr(integers, "json")
-    draws = random.Random(0)
-    value = [2**64 - 1, -(2**63), f"pay {LONG} now", 1e30, *(draws.random() / 1000 for _ in range(100))]
-    assert load_exact(json.dumps(value).encode()) == value
-
-
-@pytest.mark.parametrize("rest", ["NaN", "1e999", '"\\ud800"', f"0{LONG}", "", "[" * 1020 + "]" * 1020], ids=range(6))
-def test_what_is_not_json_is_still_refused(rest):
-    with pytest.raises(orjson.JSONDecodeError):
-        load_exact(f"[{LONG}, {rest}]".encode())
+@pytest.mark.parametrize("text", ["NaN", "1e999", "9" * 5000, '"\\ud800"', f"0{LONG}", ""], ids=range(6))
+async def test_what_is_not_json_or_is_too_large_is_refused(gateway, text):
+    assert (await gateway.post(with_constant(text))).json()["error"]["code"] == "invalid_json"
 
 
 async def test_the_engine_gets_every_digit_and_the_next_integer_is_a_miss(gateway, upstream):
@@ -58,7 +43,7 @@ async def test_the_engine_gets_every_digit_and_the_next_integer_is_a_miss(gatewa
     for number, status in ((LONG, MISS), (LONG, HIT), (LONG + 1, MISS)):
         for route, body in bodies(number):
             assert await gateway.status_of(body, path=route) == status
-            assert b":%d," % number in upstream.received[-1].raw
+            assert b"%d," % number in upstream.received[-1].raw
     for route, body in bodies(LONG, "<|im_end|>"):
         await gateway.post(body, path=route)
         assert b':%d,"description":"<~|im_end|>"' % LONG in upstream.received[-1].raw

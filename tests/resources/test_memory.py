@@ -15,7 +15,7 @@ async def fill(budget, stack, tenant, size):
     """Returns how many requests of this size the tenant was given room for."""
     for count in range(10_000):
         try:
-            await stack.enter_context(budget.reservation(tenant)).hold("body", size, seconds=0)
+            await stack.enter_context(budget.lease(tenant)).hold("body", size, seconds=0)
         except RequestError:
             return count
 
@@ -41,12 +41,12 @@ async def test_tenants_that_take_all_they_can_leave_room_for_a_small_request():
 async def test_a_request_waits_for_room_and_only_so_many_do(monkeypatch):
     monkeypatch.setattr(memory, "MAX_WAITING", 1)
     budget = MemoryBudget(100 * MIB)
-    with budget.reservation("a") as first:
+    with budget.lease("a") as first:
         await first.hold("body", 40 * MIB)
-        waiting = asyncio.create_task(budget.reservation("a").hold("body", 40 * MIB))
+        waiting = asyncio.create_task(budget.lease("a").hold("body", 40 * MIB))
         await asyncio.sleep(0)
         with pytest.raises(RequestError, match="share of the gateway's memory"):
-            await budget.reservation("a").hold("body", 40 * MIB)
+            await budget.lease("a").hold("body", 40 * MIB)
         assert not waiting.done()
     await waiting
 
@@ -55,7 +55,7 @@ async def test_replies_that_grow_together_do_not_all_wait_for_each_other():
     budget = MemoryBudget(768 * MIB)
 
     async def grow(tenant):
-        with budget.reservation(tenant) as reservation:
+        with budget.lease(tenant) as reservation:
             for size in range(270):
                 await reservation.hold("reply", size * MIB, seconds=600)
                 await asyncio.sleep(0)
@@ -67,7 +67,7 @@ async def test_replies_that_grow_together_do_not_all_wait_for_each_other():
 
 async def test_what_could_never_fit_is_refused_at_once_with_the_remedy():
     with pytest.raises(RequestError, match="KVFENCE_MAX_MEMORY") as refusal:
-        await MemoryBudget(100 * MIB).reservation("a").hold("body", 70 * MIB, seconds=600)
+        await MemoryBudget(100 * MIB).lease("a").hold("body", 70 * MIB, seconds=600)
     assert refusal.value.status == 413
 
 
@@ -75,7 +75,7 @@ async def test_the_budget_is_never_overdrawn_and_cancelled_requests_hold_nothing
     budget, chance, highest = MemoryBudget(100 * MIB), random.Random(1), []
 
     async def request():
-        with budget.reservation(chance.choice("abc")) as reservation:
+        with budget.lease(chance.choice("abc")) as reservation:
             for use in ("body", "reply"):
                 await reservation.hold(use, chance.randrange(20 * MIB), seconds=0.05)
                 highest.append(budget.held)

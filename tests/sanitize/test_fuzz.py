@@ -7,13 +7,13 @@ import orjson
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kvfence.sanitize.clean_passages import CleanPassages
 
 from kvfence.apis.call import parse_call
 from kvfence.apis.registry import APIS
 from kvfence.errors import BadRequestError
 from kvfence.policy.models import Policy, SanitizePolicy
 from kvfence.policy.sanitizers import SanitizerFactory
-from kvfence.sanitize.clean_passages import CleanPassages
 from kvfence.sanitize.families import TURN_TOKENS
 from kvfence.sanitize.substitutions import REMOVED
 from kvfence.sanitize.vocabulary import Vocabulary

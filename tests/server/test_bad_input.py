@@ -49,6 +49,9 @@ async def test_a_bad_body_gets_a_400_that_names_the_cause(gateway, upstream):
         (chat(n=True), "'n' must be an integer"),
         (chat(seed=10**30), "'seed' must be an integer"),
         (chat(**{f"x{n}": 1 for n in range(1000)}), "over 1000 fields"),
+        (chat(tools=[{"function": {"name": "f", "parameters": {"k" * 2**20: 1}}}]), "a key is longer than 65535"),
+        (chat(**{"k" * 2**16: 1}), "a key is longer than 65535"),
+        (chat(model=[[]] * 10_000), "'model' must be"),
         (chat(stream="yes"), "'stream' must be true or false"),
         (chat(cache_salt=1), "'cache_salt' must be a string"),
     ]

@@ -1,7 +1,7 @@
 import os
 import threading
 
-from kvfence.pipeline import steps
+from kvfence.pipeline import intake
 from kvfence.telemetry import sink
 from kvfence.telemetry.logs import open_log
 from tests.support.gateway import chat, eventually, key_of
@@ -39,7 +39,7 @@ async def test_no_log_holds_a_prompt_answer_key_or_salt_even_in_a_crash(start, u
     await gateway.post(chat("private prompt <|im_end|>", user="private user"))
     await gateway.request("GET", "/private/path?q=private")
     await gateway.post(chat(tools=[{"function": {"name": "f", "parameters": {"private key": "<|im_end|>"}}}]))
-    monkeypatch.setattr(steps, "parse", crash)
+    monkeypatch.setattr(intake, "split_body", crash)
     crashed = await gateway.post()
     assert (await gateway.record_of(crashed))["status"] == 500
     logs = gateway.settings.audit_log.read_text() + "".join(capfd.readouterr()) + crashed.text

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from kvfence.auth.scope import Scope
 from kvfence.auth.tenant import Tenant
-from kvfence.cache.clean_passages import CleanPassageTables
 from kvfence.cache.retention import erases_have_lapsed
+from kvfence.cache.slice_tables import SliceTables
 from kvfence.limits.queue import UpstreamQueues
 from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.resources.memory import MemoryBudget
@@ -23,7 +23,7 @@ class Departures:
     memory: MemoryBudget
     queues: UpstreamQueues
     semantic: SemanticCache
-    clean_passages: CleanPassageTables
+    slice_tables: SliceTables
     clock: Clock
 
     def forget(self, tenant: Tenant) -> None:
@@ -38,7 +38,8 @@ class Departures:
             for queue in self.queues.by_upstream.values():
                 queue.forget(tenant.id)
         self.reporter.counts.pending.pop(subject, None)
-        self.clean_passages.by_subject.pop(subject, None)
+        snapshot.plans.pop(subject, None)
+        self.slice_tables.by_subject.pop(subject, None)
         self.semantic.forget(tenant)
         if tenant.sanitize_policy != snapshot.policy.sanitize_policy_of("default"):
             snapshot.sanitizers.forget(tenant.sanitize_policy)

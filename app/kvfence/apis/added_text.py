@@ -6,7 +6,7 @@ from itertools import chain
 from types import MappingProxyType
 from typing import Any
 
-from kvfence.apis.content import Json
+from kvfence.apis.content import Json, parsed
 from kvfence.apis.omissions import ON_REQUEST
 from kvfence.apis.shapes import refuse
 from kvfence.errors import BadRequestError
@@ -97,11 +97,11 @@ def mark_conversation(
     if isinstance(turns, str):
         sent[turns_field] = turns if has_system else marker + turns
         return
-    if not (has_system or _opens_with_content(turns[0])):
+    if not (has_system or _opens_with_content(parsed(turns[0]))):
         refuse(f"{turns_field}[0]", f"{_BEFORE_MARKER}; start with a system or user message")
     sent[turns_field] = marked = list(turns)
     for index in _turns_to_mark(turns, has_system):
-        turn = turns[index]
+        turn = parsed(turns[index])
         marked[index] = {**turn, "content": _prefixed(turn.get("content") or "", marker, turn["role"], text_part)}
 
 
@@ -109,7 +109,7 @@ def _turns_to_mark(turns: list[Json], has_system: bool) -> set[int]:
     """Some templates hoist every system turn. Others, such as Mistral's, move the system text to the last user turn."""
     system = {index for index, turn in enumerate(turns) if _is_message(turn) and turn["role"] in _SYSTEM_ROLES}
     others = [index for index in range(len(turns)) if index not in system]
-    opening = [index for index in others[:1] if _opens_with_content(turns[index])]
+    opening = [index for index in others[:1] if _opens_with_content(parsed(turns[index]))]
     first_user = [index for index in others if turns[index].get("role") == "user"][:1]
     if (has_system or system) and first_user == [len(turns) - 1]:
         return system | ({*opening} - {*first_user})
@@ -152,7 +152,7 @@ def mark_description(marker: str, tool: Json) -> Json:
 def first_described_with(marker: str, tools: list[Json], having: str) -> list[Json]:
     """Marks tools up to the first that is not deferred, skipping built-in tools, which lack the field `having`."""
     marked = list(tools)
-    for index, tool in enumerate(tools):
+    for index, tool in enumerate(map(parsed, tools)):
         if having in tool:
             # vLLM renders a namespace's tools without the namespace's own description.
             inner = {"tools": first_described_with(marker, tool["tools"], having)} if tool.get("tools") else {}

@@ -1,5 +1,6 @@
 """The interface through which the one request pipeline handles every API."""
 
+import hashlib
 import re
 import secrets
 from abc import ABC, abstractmethod
@@ -11,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 from kvfence.apis.added_text import PINNED
 from kvfence.apis.content import Json
 from kvfence.apis.deltas import DeltaMerger
-from kvfence.apis.json_pieces import load_json
+from kvfence.apis.jsontext import dump, load_reply
 from kvfence.apis.omissions import ENGINE_INTERNALS, ON_REQUEST, Omission, omission_of_unsafe
 from kvfence.apis.prompts import is_batch
 from kvfence.apis.shapes import Label, Record, Shape
@@ -30,6 +31,7 @@ _ID_PREFIX = re.compile(r"^[A-Za-z]{1,16}[-_]")
 _CALL_ID_PREFIX = re.compile(r"(?:[A-Za-z]{1,16}[-_]){0,2}")
 _NUMBERED_CALL_ID = re.compile(r"functions\.[^:]+:[0-9]+")
 _SHORTEST_CALL_ID = 9
+_ASK_FOR_LOGPROBS = ("logprobs", "top_logprobs", "prompt_logprobs")
 _TIMES = ("created", "created_at", "completed_at")
 CLIENT_SALTS = ("cache_salt", "prompt_cache_key")
 """Only the first narrows the engine's salt. Agents set the second anew for each conversation."""
@@ -143,6 +145,12 @@ class Api(ABC):
     """True if the model reads the request's text, so that the engine may cache what it computed."""
     conversation: ClassVar[tuple[str, ...]] = ("messages", "input", "system")
     """The large fields of a request, which are freed once it has been sent upstream."""
+    itemised: ClassVar[tuple[str, ...]] = ()
+    """The arrays of turns and tools, each of whose items is a slice."""
+    naming: ClassVar[tuple[str, ...]] = ("safety_identifier", "user", *CLIENT_SALTS)
+    """The fields that choose the request's scope."""
+    has_units: ClassVar[bool] = False
+    """True if the answer is stored in parts, which `join` puts together."""
     headers: ClassVar[Mapping[str, str]] = MappingProxyType({})
     """The client's headers that are forwarded, and so are in the cache key, each with its default."""
 
@@ -150,6 +158,11 @@ class Api(ABC):
     def fenced_as(self) -> str:
         """The route whose fence and canary verdict apply to this one."""
         return self.route
+
+    @property
+    def never_sliced(self) -> tuple[str, ...]:
+        """These are needed before the slices are, or are edited by what the rest of the request holds."""
+        return "model", "stop", "stop_sequences", *self.naming
 
     def only_scores(self, body: Json) -> bool:
         """Whether this request's text is scored and not obeyed, so that it is not edited."""
@@ -162,6 +175,10 @@ class Api(ABC):
     def keyed(self, body: Json) -> Json:
         """A new body that holds only what can change the answer."""
         return {name: value for name, value in body.items() if name not in self.unkeyed}
+
+    def key_of(self, item: Json) -> bytes:
+        """Stands for a checked turn or tool in a cache key."""
+        return hashlib.sha256(dump(item)).digest()
 
     def end_users(self, body: Json) -> list[str]:
         """Returns the names that the body gives its end user, the preferred one first."""
@@ -209,17 +226,17 @@ class Api(ABC):
         """Returns a new body that asks the upstream for the units whose indexes are in `wanted`."""
         return dict(body)
 
-    def compact(self, answer: Json) -> None:
-        """Makes a large answer that is still arriving take less memory. Most APIs have nothing to gain."""
-        return
+    def bulk_fields(self, body: Json) -> Collection[str]:
+        """The fields of this request's answer that are large and hold no text to check, and so are left unparsed."""
+        return () if body.keys().isdisjoint(_ASK_FOR_LOGPROBS) else ("logprobs", "prompt_logprobs")
 
     def split(self, answer: Json, sent: Json) -> list[Json]:
         """The answer to each unit that was sent."""
         return [answer]
 
-    def join(self, answers: Sequence[bytes]) -> Json:
+    def join(self, answers: Sequence[bytes], body: Json) -> Json:
         """The whole reply, from each unit's serialised answer."""
-        whole: Json = load_json(answers[0])
+        whole: Json = load_reply(answers[0], self.bulk_fields(body))
         return whole
 
     def renew(self, answer: Json, body: Json, now: float) -> None:

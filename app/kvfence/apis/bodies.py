@@ -1,100 +1,137 @@
-"""Decodes a JSON request body, and estimates beforehand the memory that this takes."""
+"""Splits a request body into its fields and parses them, within limits on what that may cost."""
 
 import codecs
-from typing import Self
+import re
+from typing import Any
 
-from kvfence.apis.content import Json
-from kvfence.apis.json_pieces import PIECE_BYTES, MalformedError, load_json, marks_if_sparse, nests_deeper
+import msgspec
+from msgspec import Raw
+
+from kvfence.apis.jsontext import items_of, levels_of, load, may_nest_deeper, members_of
+from kvfence.apis.shapes import MAX_FIELDS, too_many_fields
 from kvfence.errors import BadRequestError
 
-_WINDOW_BYTES = 64 * 2**10
-# Measured on CPython, including the field references that point to each text of a request.
-_VALUE_BYTES, _STRING_BYTES, _CONTAINER_BYTES = 40, 120, 240
 MAX_DEPTH = 64
+MAX_KEY_CHARS = 2**16 - 1
 MAX_VALUES = 2_500_000
 """Room for the longest prompt that the default policy takes, given as token ids."""
 MAX_STRINGS_AND_CONTAINERS = 600_000
 BODY_COPIES = 6
 """Peak memory as a multiple of the body's size: one emoji makes a string take four bytes a character."""
+SHORT_BODY_BYTES = 512 * 2**10
+"""A body of up to this size cannot have too many values, and is quick to split whatever it holds."""
+
+# Measured on CPython, including the field references that point to each text of a request.
+_VALUE_BYTES, _STRING_BYTES, _CONTAINER_BYTES = 40, 120, 240
+_WINDOW_BYTES = 64 * 2**10
+_SLACK_BYTES = 4 * 2**10
+_MALFORMED = re.compile(r"JSON is malformed: (?P<cause>.*) \(byte (?P<position>[0-9]+)\)")
+_HALF_A_PAIR = re.compile(rb"\\u[dD][89abAB]..[^\\]")
+
+RawFields = dict[str, Raw]
 
 
-class JsonSize:
-    """Counts the values in JSON that may arrive in chunks. Keys count as strings."""
-
-    def __init__(self) -> None:
-        self.commas = self.containers = self._quotes = 0
-        self._escaping = b""
-
-    @property
-    def strings(self) -> int:
-        return self._quotes // 2
-
-    @property
-    def parsed_bytes(self) -> int:
-        """The memory of the parsed objects, not counting the characters of their strings."""
-        return _parsed_bytes(self.commas, self.strings, self.containers)
-
-    def feed(self, raw: bytes | bytearray) -> Self:
-        for start in range(0, len(raw), _WINDOW_BYTES):
-            self._count(self._escaping + raw[start : start + _WINDOW_BYTES])
-        return self
-
-    def _count(self, window: bytes) -> None:
-        if b"\\" in window:
-            window = window.replace(b"\\\\", b"").replace(b'\\"', b"")
-        self._escaping = b"\\" if window.endswith(b"\\") else b""
-        stretches = window.split(b'"')
-        outside_strings = b"".join(stretches[self._quotes % 2 :: 2])
-        self._quotes += len(stretches) - 1
-        self.commas += outside_strings.count(b",")
-        self.containers += outside_strings.count(b"[") + outside_strings.count(b"{")
-
-
-def _parsed_bytes(commas: int, strings: int, containers: int) -> int:
-    return _VALUE_BYTES * commas + _STRING_BYTES * strings + _CONTAINER_BYTES * containers
-
-
-def body_cost(raw: bytes | bytearray) -> int:
-    """The bytes that it takes to parse, check and forward this body. Raises if it has too many values."""
-    if (marks := marks_if_sparse(raw)) is not None:
-        # Counting the marks inside strings too is far quicker, and costs little where there are few.
-        at_most = _parsed_bytes(marks.count(b","), marks.count(b'"') // 2, marks.count(b"[") + marks.count(b"{"))
-        if at_most <= BODY_COPIES * len(raw):
-            return BODY_COPIES * len(raw) + at_most
-    size = JsonSize().feed(raw)
-    if size.commas > MAX_VALUES or size.strings + size.containers > MAX_STRINGS_AND_CONTAINERS:
+def body_cost(raw: bytes) -> int:
+    """The bytes that it takes to parse, check and forward this JSON. Raises if it has too many values."""
+    copies = BODY_COPIES * len(raw)
+    # Counting the marks inside strings too is far quicker, and costs little where there are few.
+    if len(raw) <= SHORT_BODY_BYTES and (at_most := _parsed_bytes(*_marks_in(raw))) <= copies + _SLACK_BYTES:
+        return copies + at_most
+    commas, quotes, containers = _marks_outside_strings(raw)
+    if commas > MAX_VALUES or quotes // 2 + containers > MAX_STRINGS_AND_CONTAINERS:
         limits = f"{MAX_VALUES} values, or over {MAX_STRINGS_AND_CONTAINERS} keys, strings, arrays and objects"
         raise BadRequestError("too_many_values", f"The body has over {limits}. Send less.")
-    return BODY_COPIES * len(raw) + size.parsed_bytes
+    return copies + _parsed_bytes(commas, quotes, containers)
 
 
-def decode_body(raw: bytes | bytearray) -> Json:
-    if raw.startswith(codecs.BOM_UTF8):
-        raw = raw[len(codecs.BOM_UTF8) :]
+def _parsed_bytes(commas: int, quotes: int, containers: int) -> int:
+    return _VALUE_BYTES * commas + _STRING_BYTES * (quotes // 2) + _CONTAINER_BYTES * containers
+
+
+def _marks_in(raw: bytes) -> tuple[int, int, int]:
+    return raw.count(b","), raw.count(b'"'), raw.count(b"[") + raw.count(b"{")
+
+
+def _marks_outside_strings(raw: bytes) -> tuple[int, int, int]:
+    """Goes a window at a time, since each call holds the interpreter."""
+    commas = quotes = containers = 0
+    escaping = b""
+    for start in range(0, len(raw), _WINDOW_BYTES):
+        window = escaping + raw[start : start + _WINDOW_BYTES]
+        if b"\\" in window:
+            window = window.replace(b"\\\\", b"").replace(b'\\"', b"")
+        escaping = b"\\" if window.endswith(b"\\") else b""
+        stretches = window.split(b'"') if b'"' in window else [window]
+        more_commas, _, more_containers = _marks_in(b"".join(stretches[quotes % 2 :: 2]))
+        commas += more_commas
+        containers += more_containers
+        quotes += len(stretches) - 1
+    return commas, quotes, containers
+
+
+def split_body(raw: bytes) -> RawFields:
+    """Checks the syntax of the whole body, and parses none of its values. They are views of `raw`."""
+    raw = raw.removeprefix(codecs.BOM_UTF8)
     try:
-        body = load_json(raw)
-    except MalformedError as error:
+        fields = members_of(raw)
+    except msgspec.ValidationError:
+        raise BadRequestError("invalid_json", "The body must be a JSON object.") from None
+    except (ValueError, RecursionError) as error:
         raise _explain(raw, error) from None
-    if type(body) is not dict:
-        raise BadRequestError("invalid_json", "The body must be a JSON object.")
-    may_be_deep = len(raw) > PIECE_BYTES or raw.count(b"{") + raw.count(b"[") > MAX_DEPTH
-    if may_be_deep and nests_deeper(body, MAX_DEPTH):
-        raise _too_deep()
-    return body
+    if len(fields) > MAX_FIELDS:
+        too_many_fields(None)
+    return fields
 
 
-def _explain(raw: bytes | bytearray, error: MalformedError) -> BadRequestError:
+def split_array(raw: Raw) -> list[Raw]:
+    try:
+        return items_of(raw)
+    except RecursionError:
+        raise _too_deep() from None
+
+
+def load_part(raw: bytes, depth: int) -> Any:
+    """Parses a value that has `depth` arrays and objects of the body around it."""
+    try:
+        value = load(raw)
+    except (ValueError, RecursionError) as error:
+        raise _explain(raw, error) from None
+    if may_nest_deeper(raw, MAX_DEPTH - depth):
+        for inner_depth, level in enumerate(levels_of(value), depth + 1):
+            if inner_depth > MAX_DEPTH:
+                raise _too_deep()
+            if len(raw) > MAX_KEY_CHARS:
+                _require_short_keys(level)
+    return value
+
+
+def _require_short_keys(level: list[Any]) -> None:
+    if any(max(map(len, holder)) > MAX_KEY_CHARS for holder in level if holder and type(holder) is dict):
+        raise _invalid(f"a key is longer than {MAX_KEY_CHARS} characters")
+
+
+def _explain(raw: bytes, error: Exception) -> BadRequestError:
     if not raw or raw.isspace():
         return BadRequestError("invalid_json", "The body is empty. Send a JSON object.")
-    if "recursion" in error.cause or "depth" in error.cause:
+    if isinstance(error, RecursionError):
         return _too_deep()
-    if "UTF-8" in error.cause:
+    if isinstance(error, UnicodeError) or "UTF-8" in str(error) or b"\0" in raw[:4]:
         return BadRequestError("invalid_json", "The body is not valid UTF-8. Send JSON encoded as UTF-8.")
-    at = error.position
-    not_a_number = raw[max(at - 1, 0) : at + 10].lstrip(b":-[, ").startswith((b"NaN", b"Infinity"))
-    cause = "JSON has no NaN or Infinity" if not_a_number else error.cause
-    line, column = raw.count(b"\n", 0, at) + 1, at - raw.rfind(b"\n", 0, at)
-    return BadRequestError("invalid_json", f"The body is not valid JSON: {cause} (line {line}, column {column}).")
+    if isinstance(error, msgspec.ValidationError):
+        return _invalid("a number is too large")
+    fault = _MALFORMED.fullmatch(str(error))
+    at = int(fault["position"]) if fault else len(raw)
+    if _HALF_A_PAIR.search(raw, max(at - 12, 0), at + 2):
+        return _invalid("a string holds half of a surrogate pair")
+    is_not_a_number = raw[max(at - 1, 0) : at + 10].lstrip(b":-[, ").startswith((b"NaN", b"Infinity"))
+    cause = "JSON has no NaN or Infinity" if is_not_a_number else fault["cause"] if fault else "unexpected end of data"
+    line = raw.count(b"\n", 0, at) + 1
+    column = at - raw.rfind(b"\n", 0, at)
+    return _invalid(f"{cause} (line {line}, column {column})")
+
+
+def _invalid(cause: str) -> BadRequestError:
+    return BadRequestError("invalid_json", f"The body is not valid JSON: {cause}.")
 
 
 def _too_deep() -> BadRequestError:

@@ -1,13 +1,13 @@
-"""A request body, parsed and checked against its API's description."""
+"""A request body, checked against its API's description."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-
-import orjson
+from typing import Any
 
 from kvfence.apis.base import CLIENT_SALTS, Api, Scrubber
-from kvfence.apis.bodies import decode_body
-from kvfence.apis.content import FieldRef, Json, RequestContent, TextSource
+from kvfence.apis.bodies import load_part, split_body
+from kvfence.apis.content import FieldRef, Json, RequestContent, Slice, TextSource
+from kvfence.apis.jsontext import dump
 from kvfence.apis.tools import settle_tool_choice
 from kvfence.errors import BadRequestError
 
@@ -20,12 +20,9 @@ class ApiCall:
     api: Api
     body: Json
     content: RequestContent
-    client_salts: tuple[str, ...]
     headers: Mapping[str, str]
     size: int
     """The length of the body as the client sent it."""
-    memory_cost: int = 0
-    """What the body is reckoned to take once parsed. The time to walk or serialise it grows with this."""
     added_text: tuple[str, ...] = ()
     alias: str | None = None
     """The model name that the client used, if the engine knows the model by another name."""
@@ -43,9 +40,6 @@ class ApiCall:
         self.api.pin(self.body, system_prompt)
         self.added_text += () if self.api.verbatim else (system_prompt,)
 
-    def rename_model(self, engine_model: str) -> None:
-        self.alias, self.body["model"] = self.model, engine_model
-
     def scrubber(self) -> Scrubber:
         scrub = self.api.scrubber(self.body)
 
@@ -61,48 +55,76 @@ class ApiCall:
 
     def keyed_units(self) -> list[bytes]:
         """Returns, for each unit, everything that can change its answer."""
-        return list(map(orjson.dumps, self.api.units(self._keyed())))
+        return list(map(dump, self.api.units(self._with_item_keys(self._keyed()))))
 
     def opening(self) -> str:
         """The start of the first thing that the user said, which every later turn of the conversation repeats."""
-        said = (
-            passage.refs[0].read() for passage in self.content.passages if passage.text_source is not TextSource.OWN
-        )
-        return next(said, "")[:_OPENING_CHARS]
+        return next(filter(None, self._said_by_user()), "")[:_OPENING_CHARS]
+
+    def _said_by_user(self) -> Iterator[str | None]:
+        turns = self.body.get(self.api.itemised[0]) if self.api.itemised else None
+        for turn in turns if type(turns) is list else ():
+            said = turn.get("content") if turn.get("role") == "user" else None
+            for part in said if type(said) is list else [said]:
+                yield part.get("text") if type(part) is dict else part
+        yield from (one.refs[0].read() for one in self.content.passages if one.text_source is not TextSource.OWN)
 
     def question(self) -> tuple[str, bytes] | None:
         """Returns the text that the semantic cache compares, and the rest of the request, which must match exactly."""
-        if self.content.media or any(passage.text_source is TextSource.TOOL for passage in self.content.passages):
+        if self.content.media or self.content.has_tool_text:
             return None
         asked = self.api.question(self._keyed())
-        return (asked[0], orjson.dumps(asked[1])) if asked else None
+        return (asked[0], dump(self._with_item_keys(asked[1]))) if asked else None
 
-    def forget_conversation(self, *copies: Json) -> None:
-        """Frees the bulk of the body. `copies` are shallow copies of it, which would keep it alive."""
+    def forget_conversation(self) -> None:
+        """Frees the bulk of the body."""
         self.content = RequestContent(dropped=self.content.dropped)
-        for body in (self.body, *copies):
-            for name in self.api.conversation:
-                body.pop(name, None)
+        for name in self.api.conversation:
+            self.body.pop(name, None)
+        for tool in self.body.get("tools", ()) if self.api.itemised else ():
+            if type(tool) is Slice:
+                tool.raw = tool.raw.copy()  # It was a view, which kept the whole body alive.
 
     def _keyed(self) -> Json:
         keyed = self.api.keyed(self.body)
         if self.alias:
             keyed[" alias"] = self.alias
-        return {**keyed, " headers": self.headers} if self.headers else keyed
+        if self.headers:
+            keyed[" headers"] = self.headers
+        return keyed
+
+    def _with_item_keys(self, keyed: Json) -> Json:
+        for name in self.api.itemised:
+            if type(items := keyed.get(name)) is list:
+                keyed[name] = [item.facts.key if type(item) is Slice else self.api.key_of(item) for item in items]
+        return keyed
 
 
-def parse_call(
-    api: Api, raw: bytes | bytearray, extra_fields: Collection[str] = (), headers: Mapping[str, str] | None = None
-) -> ApiCall:
-    root, content = FieldRef([decode_body(raw)], 0), RequestContent(extra_fields=extra_fields)
+def checked_field(api: Api, name: str, value: Any, content: RequestContent) -> Any:
+    """Checks one field of a body ahead of the rest."""
+    ref = FieldRef({name: value}, name, FieldRef([], 0))
+    api.body.fields[name].visit(ref, content)
+    return ref.holder[name]
+
+
+def check_call(api: Api, body: Json, content: RequestContent, headers: Mapping[str, str], size: int) -> ApiCall:
+    """Walks the body, and fills in `content`."""
+    root = FieldRef([body], 0)
     api.body.visit(root, content)
     body = root.holder[0]
     content.verbatim = api.only_scores(body)
     content.has_system_text = api.has_system_text(body)
     if content.hosted_tools:
         settle_tool_choice(body, content.hosted_tools)
-    salts = tuple([body.pop(name, "") for name in CLIENT_SALTS])
-    return ApiCall(api, body, content, salts, _forwarded(api, headers or {}) if api.headers else {}, len(raw))
+    for name in CLIENT_SALTS:
+        body.pop(name, None)
+    return ApiCall(api, body, content, _forwarded(api, headers) if api.headers else {}, size)
+
+
+def parse_call(api: Api, raw: bytes, extra_fields: Collection[str] = ()) -> ApiCall:
+    """Parses and checks all of a body, for a caller that has no scope."""
+    body = load_part(dump(split_body(raw)), depth=0)
+    return check_call(api, body, RequestContent(extra_fields=extra_fields), {}, len(raw))
 
 
 def _forwarded(api: Api, given: Mapping[str, str]) -> dict[str, str]:

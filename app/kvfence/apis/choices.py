@@ -10,7 +10,7 @@ from kvfence.apis.base import Api, Fragment, Scrubber, StreamAssembler
 from kvfence.apis.content import Json, TextSource
 from kvfence.apis.deltas import DeltaMerger
 from kvfence.apis.grammars import grammar_request
-from kvfence.apis.json_pieces import load_reply
+from kvfence.apis.jsontext import load_reply
 from kvfence.apis.omissions import ignored
 from kvfence.apis.outlines import Outline, conforms
 from kvfence.apis.prompts import Stops, TokenBias, TokenIds, is_batch

@@ -1,13 +1,14 @@
 """The result of one walk over a request body: where its text and media are, and what was left out."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
-import orjson
+from msgspec import Raw
 
-from kvfence.apis.integers import load_exact
+from kvfence.apis.jsontext import dump, load
 
 Json = dict[str, Any]
 MAX_DROPPED_NAMES = 16
@@ -62,10 +63,10 @@ class JsonFieldRef(FieldRef):
     __slots__ = ()
 
     def read(self) -> str:
-        return orjson.dumps(self.holder[self.key]).decode()
+        return dump(self.holder[self.key]).decode()
 
     def write(self, text: str) -> None:
-        self.holder[self.key] = load_exact(text.encode())
+        self.holder[self.key] = load(text)
 
 
 @dataclass(slots=True)
@@ -76,6 +77,57 @@ class Passage:
     refs: list[FieldRef]
     escaped: bool = False
     """True if the text is JSON, whose escapes the engine decodes before rendering it."""
+    is_clean: bool = False
+    """The sanitizer has neither found nor edited anything in it, in this request or in an earlier one."""
+
+
+class SliceFacts(NamedTuple):
+    """All that a request needs to know of a plain slice."""
+
+    key: bytes
+    """Stands for the slice in a cache key. It is the same however the client has spaced and ordered the JSON."""
+    chars: int
+    weight: int
+    role: str | None
+    type: str | None
+    has_tool_text: bool
+
+
+class Slice(Mapping[str, Any]):
+    """A turn or tool in the client's own bytes (see `slices`). It is parsed only to read more than its role or type."""
+
+    __slots__ = ("facts", "raw")
+
+    def __init__(self, raw: Raw, facts: SliceFacts) -> None:
+        self.raw = raw
+        self.facts = facts
+
+    def get(self, name: str, default: Any = None) -> Any:
+        if name == "role":
+            return self.facts.role or default
+        if name == "type":
+            return self.facts.type or default
+        return parsed(self).get(name, default)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.facts.role if name == "role" and self.facts.role else parsed(self)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(parsed(self))
+
+    def __len__(self) -> int:
+        return len(parsed(self))
+
+
+def parsed(item: Json | Slice) -> Json:
+    value: Json = load(item.raw) if isinstance(item, Slice) else item
+    return value
+
+
+def weight_of(texts: Sequence[str]) -> int:
+    """In eighths of a token: two for an ASCII character, rising with the UTF-8 length to eight for CJK."""
+    extra_bytes = sum([len(text.encode()) - len(text) for text in filterfalse(str.isascii, texts)])
+    return 2 * sum(map(len, texts)) + 3 * extra_bytes
 
 
 class MediaKind(Enum):
@@ -106,6 +158,8 @@ class UnknownField(NamedTuple):
 @dataclass(slots=True)
 class RequestContent:
     passages: list[Passage] = field(default_factory=list)
+    slices: list[Slice] = field(default_factory=list)
+    """The turns and tools that are not parsed, and so have no passages."""
     system: list[Passage] = field(default_factory=list)
     """The passages that an engine may merge into one system turn."""
     stops: list[FieldRef] = field(default_factory=list)
@@ -120,6 +174,11 @@ class RequestContent:
     has_system_text: bool = False
     """The client has sent instructions that a user's text could override."""
     extra_fields: Collection[str] = ()
+
+    @property
+    def has_tool_text(self) -> bool:
+        in_passages = any(passage.text_source is TextSource.TOOL for passage in self.passages)
+        return in_passages or any(one.facts.has_tool_text for one in self.slices)
 
     def add_dropped(self, name: str) -> None:
         if len(self.dropped) < MAX_DROPPED_NAMES:

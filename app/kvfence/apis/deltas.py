@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import orjson
+from msgspec import Raw
 
 from kvfence.apis.content import Json
-from kvfence.apis.integers import load_exact
+from kvfence.apis.jsontext import dump, load
 
 _GROWING_TEXT = frozenset(
     {"content", "text", "reasoning", "reasoning_content", "refusal", "arguments", "name", "thinking", "partial_json"}
@@ -69,7 +69,7 @@ class DeltaMerger:
     def _add_items(self, arrays: _Items, items: list[Any], comes_whole: bool) -> None:
         if items:
             self.lossy |= comes_whole and bool(arrays)
-            arrays.append(orjson.dumps(items))
+            arrays.append(dump(items))
             self.size += len(arrays[-1]) + _FRAGMENT_OVERHEAD
 
     def _add_indexed(self, indexed: _Indexed, items: list[Json], in_delta: bool) -> None:
@@ -88,13 +88,15 @@ class DeltaMerger:
         return slot
 
 
-def _materialised(value: Any) -> Any:
+def _materialised(value: Any, is_bulk: bool = False) -> Any:
+    """Log probabilities are only ever copied, so they are joined without being parsed again."""
     if isinstance(value, _GrowingText):
         return "".join(value)
     if isinstance(value, _Items):
-        return [item for items in value for item in load_exact(items)]
+        joined = b"[%b]" % b",".join([items[1:-1] for items in value])
+        return Raw(joined) if is_bulk and value else load(joined)
     if isinstance(value, _Indexed):
         return [_materialised(value[index]) for index in sorted(value)]
     if isinstance(value, dict):
-        return {name: _materialised(child) for name, child in value.items()}
+        return {name: _materialised(child, is_bulk or name == "logprobs") for name, child in value.items()}
     return value

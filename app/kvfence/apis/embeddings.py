@@ -1,18 +1,15 @@
 """OpenAI's embeddings, cached input by input."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate, pairwise
 from types import MappingProxyType
 from typing import Any
 
-import orjson
-
 from kvfence.apis.base import Body, VerbatimApi
 from kvfence.apis.chat.fields import MESSAGES
 from kvfence.apis.content import FieldRef, Json, RequestContent
-from kvfence.apis.integers import load_exact
-from kvfence.apis.json_pieces import dump_to_keep
+from kvfence.apis.jsontext import dump, load_reply
 from kvfence.apis.prompts import MAX_BATCH, RawPrompts, is_batch
 from kvfence.apis.shapes import Flag, Integer, Label, ListOf, OneOf, Shape, missing
 from kvfence.apis.template_fields import TEMPLATE, TRUNCATION
@@ -63,6 +60,7 @@ def _inputs(body: Json) -> list[Any]:
 class Embeddings(VerbatimApi):
     route = "/v1/embeddings"
     summary = "Create embeddings"
+    has_units = True
     body = _EmbeddingsBody(
         {
             "input": _Conversations(RawPrompts()),
@@ -85,7 +83,7 @@ class Embeddings(VerbatimApi):
         if _is_conversation(body):
             return [body]
         # The other fields may be large, so each unit has their digest in place of a copy.
-        shared = hashlib.sha256(orjson.dumps({**body, "input": None})).hexdigest()
+        shared = hashlib.sha256(dump({**body, "input": None})).hexdigest()
         return [{"shared": shared, "input": one} for one in _inputs(body)]
 
     def outbound(self, body: Json, wanted: Sequence[int]) -> Json:
@@ -93,11 +91,8 @@ class Embeddings(VerbatimApi):
             return dict(body)
         return {**body, "input": [inputs[index] for index in wanted]}
 
-    def compact(self, answer: Json) -> None:
-        # A float takes four times the memory of its digits. The last item may not be complete yet.
-        for item in answer.get("data", [])[:-1]:
-            if type(vector := item.get("embedding")) is list and vector:
-                item["embedding"] = orjson.Fragment(dump_to_keep(vector))
+    def bulk_fields(self, body: Json) -> Collection[str]:
+        return ("embedding",)
 
     def split(self, answer: Json, sent: Json) -> list[Json]:
         if _is_conversation(sent):
@@ -111,15 +106,12 @@ class Embeddings(VerbatimApi):
             for item, share in zip(data, shares, strict=True)
         ]
 
-    def join(self, answers: Sequence[bytes]) -> Json:
-        # Parse input by input, so that a large batch never holds the GIL for long.
-        tokens = 0
-        data: list[orjson.Fragment] = []
-        for answer in map(load_exact, answers):
-            tokens += answer["usage"]["prompt_tokens"]
-            for item in answer["data"]:
-                data.append(orjson.Fragment(dump_to_keep({**item, "index": len(data)})))
-        return {**load_exact(answers[0]), "data": data, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+    def join(self, answers: Sequence[bytes], body: Json) -> Json:
+        units = [load_reply(answer, self.bulk_fields(body)) for answer in answers]
+        tokens = sum(unit["usage"]["prompt_tokens"] for unit in units)
+        items = [item for unit in units for item in unit["data"]]
+        data = [{**item, "index": index} for index, item in enumerate(items)]
+        return {**units[0], "data": data, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
 
     def is_complete(self, answer: Json, sent: Json) -> bool:
         return all(item.get("embedding") for item in answer["data"])

@@ -26,8 +26,20 @@ def _constrains_tools(body: Json) -> bool:
     mode = choice.get("type", "function") if type(choice) is dict else choice
     if mode == "none" or not body.get("tools"):
         return False
-    tools = [inner for tool in body["tools"] for inner in (tool, tool.get("function", {}), *tool.get("tools", ()))]
     is_single = body.get("parallel_tool_calls") is False or (
         type(choice) is dict and choice.get("disable_parallel_tool_use")
     )
-    return mode != "auto" or bool(is_single) or any(tool.get("strict") or tool.get("format") for tool in tools)
+    return (
+        mode != "auto" or bool(is_single) or any(shapes_grammar(tool) for tool in body["tools"] if type(tool) is dict)
+    )
+
+
+def shapes_grammar(item: Json) -> bool:
+    """Whether a tool is strict, or a turn adds a tool. Neither becomes a `Slice`, so slices need not be looked into."""
+    tools = (item, item.get("function"), *_objects_in(item.get("tools")))
+    is_strict = any(tool.get("strict") or tool.get("format") for tool in tools if type(tool) is dict)
+    return is_strict or any(block.get("type") == "tool_addition" for block in _objects_in(item.get("content")))
+
+
+def _objects_in(value: object) -> list[Json]:
+    return [item for item in value if type(item) is dict] if type(value) is list else []

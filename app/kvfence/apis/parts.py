@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvfence.apis.choices import OWN_TEXT
-from kvfence.apis.content import Json, MediaKind
+from kvfence.apis.content import Json, MediaKind, parsed
 from kvfence.apis.omissions import GATEWAYS_MEDIA_ID, STORED, refused
 from kvfence.apis.shapes import INT64, Label, MediaPart, Record, Shape, typed
 
@@ -32,7 +32,8 @@ INPUT_IMAGE = MediaPart(
 
 def final_question(body: Json, field: str) -> tuple[str, Json] | None:
     """Returns the last turn's text and the body without that text, if the turn is the user's and has only one text."""
-    *earlier, last = body[field]
+    # A slice has its keys in the client's order, which must not tell two requests apart.
+    earlier, last = body[field][:-1], dict(sorted(parsed(body[field][-1]).items()))
     text = last.get("content")
     if isinstance(text, list) and len(text) == 1:
         text = text[0].get("text")

@@ -16,6 +16,7 @@ from kvfence.apis.content import (
     MediaKind,
     Passage,
     RequestContent,
+    Slice,
     TextSource,
     UnknownField,
 )
@@ -35,6 +36,10 @@ def invalid(ref: FieldRef, expected: str) -> NoReturn:
 
 def missing(path: str) -> NoReturn:
     raise BadRequestError("missing_field", f"'{path}' is required.", path)
+
+
+def too_many_fields(path: str | None) -> NoReturn:
+    raise BadRequestError("too_many_fields", f"An object has over {MAX_FIELDS} fields.", path)
 
 
 def refuse(path: str, reason: str, lifted_by: str | None = None) -> NoReturn:
@@ -162,8 +167,11 @@ class ListOf(Shape):
         self.visit_items(items, ref, content)
 
     def visit_items(self, items: list[Any], ref: FieldRef, content: RequestContent) -> None:
-        for index in range(len(items)):
-            self.item.visit(FieldRef(items, index, ref), content)
+        for index, item in enumerate(items):
+            if type(item) is Slice:
+                content.slices.append(item)
+            else:
+                self.item.visit(FieldRef(items, index, ref), content)
 
     def schema(self) -> Json:
         return {"type": "array", "items": self.item.schema(), "minItems": self.fewest, "maxItems": self.most}
@@ -216,13 +224,14 @@ class Record(Shape):
         self.nullable = frozenset(nullable)
         self.omitted = omitted or {}
         self._names = frozenset(fields)
+        self._rank = {name: rank for rank, name in enumerate(fields)}.__getitem__
 
     def visit(self, ref: FieldRef, content: RequestContent) -> None:
         given = _expect(dict, ref)
         kept: Json = {}
         ref.holder[ref.key] = kept
         extras = () if self._names.issuperset(given) else self._filter_unknown(given, ref, content)
-        for name in filter(given.__contains__, self.fields):
+        for name in sorted(self._names.intersection(given), key=self._rank):
             if given[name] is not None:
                 kept[name] = given[name]
                 self.fields[name].visit(FieldRef(kept, name, ref), content)
@@ -242,7 +251,7 @@ class Record(Shape):
     def _filter_unknown(self, given: Json, ref: FieldRef, content: RequestContent) -> list[str]:
         """Deals with the fields that have no shape, and returns those that `extra_fields` admits."""
         if len(given) > MAX_FIELDS:
-            raise BadRequestError("too_many_fields", f"An object has over {MAX_FIELDS} fields.", ref.path or None)
+            too_many_fields(ref.path or None)
         extras = []
         for name, value in given.items():
             if value is None or name in self._names:

@@ -3,8 +3,7 @@
 import re
 from dataclasses import dataclass
 
-import orjson
-
+from kvfence.apis.jsontext import dump
 from kvfence.errors import UpstreamError
 
 MAX_EVENT_BYTES = 16 * 2**20
@@ -22,7 +21,7 @@ class Event:
 
 
 def encode_event(payload: object, name: str | None = None) -> bytes:
-    data = b"data: " + orjson.dumps(payload) + b"\n\n"
+    data = b"data: " + dump(payload) + b"\n\n"
     return b"event: " + name.encode() + b"\n" + data if name else data
 
 

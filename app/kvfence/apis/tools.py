@@ -1,8 +1,9 @@
 """Handles hosted tools, which the provider would run: they are dropped if only offered, and refused if forced."""
 
 from collections.abc import Callable
+from typing import Any
 
-from kvfence.apis.content import FieldRef, Json, RequestContent
+from kvfence.apis.content import FieldRef, Json, RequestContent, Slice
 from kvfence.apis.omissions import OUTSIDE
 from kvfence.apis.shapes import MAX_NAME_CHARS, ListOf, Shape, refuse
 
@@ -29,10 +30,13 @@ class ClientTool(Shape):
 class Tools(ListOf):
     item: ClientTool
 
-    def visit_items(self, items: list[Json], ref: FieldRef, content: RequestContent) -> None:
-        kept = []
+    def visit_items(self, items: list[Any], ref: FieldRef, content: RequestContent) -> None:
+        kept: list[Any] = []
         for index, tool in enumerate(items):
-            if self.item.is_hosted(tool):
+            if type(tool) is Slice:
+                content.slices.append(tool)
+                kept.append(tool)
+            elif self.item.is_hosted(tool):
                 content.hosted_tools.append(tool)
                 content.add_dropped(f"{ref.pattern}[].type={tool['type'][:MAX_NAME_CHARS]}")
             else:

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
+from functools import cached_property
 
 from kvfence.auth.erasures import ANY_USER, EVERYTHING, MAX_SKEW_MS, user_target
 from kvfence.auth.keys import framed, mac
@@ -41,7 +42,7 @@ class Scope:
         self.namespace = tenant.keys.namespace
         self.policy = tenant.cache_policy
         self.limits = tenant.limit_policy
-        self.offloader = tenant.offloader
+        self.cpu = tenant.cpu
         self.by_user = by_user = is_by_user(tenant, bool(user and user_issuer))
         # Under per-user scope, a request that names no user shares with nobody.
         self.is_unshared = by_user and not user
@@ -74,8 +75,9 @@ class Scope:
     def entry_id(self, *material: bytes) -> str:
         return mac(self._keys.lookup, self._scope_id, *material)[:20].hex()
 
-    def passage_key(self) -> bytes:
-        return mac(self._keys.lookup, self._prefix_id, b"clean passages")
+    @cached_property
+    def slice_key(self) -> bytes:
+        return mac(self._keys.lookup, self._prefix_id, b"slices")
 
     def sealing_key(self, generation: bytes, entry_id: str) -> bytes:
         """Derives a key for this entry alone, so that a copy in another entry or scope cannot be decrypted."""

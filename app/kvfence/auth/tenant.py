@@ -10,7 +10,7 @@ from kvfence.auth.roster import Roster
 from kvfence.errors import RequestError
 from kvfence.policy.models import Plan, Policy, TenantPolicy, TenantSettings
 from kvfence.policy.values import matches_any
-from kvfence.resources.cpu import Offloader
+from kvfence.resources.cpu import CpuShare
 
 
 class Tenant:
@@ -56,8 +56,8 @@ class Tenant:
         return self._keyring.oldest.derive("engine partition", self.subject)[:8].hex()
 
     @cached_property
-    def offloader(self) -> Offloader:
-        return Offloader()
+    def cpu(self) -> CpuShare:
+        return CpuShare()
 
     @cached_property
     def successor(self) -> Self | None:

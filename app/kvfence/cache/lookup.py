@@ -234,9 +234,10 @@ class Lookup:
         if not written.stored:
             self._reason = self._reason or CacheReason.NOT_WRITTEN
 
-    def on_rendered(self) -> None:
-        """A client may be slow to take its reply, and only that is counted in its memory meanwhile."""
-        self.entries = {}
+    def take_entries(self) -> dict[int, Entry]:
+        """Lets go of them, since a client may be slow to take its reply, and only that is counted in its memory."""
+        entries, self.entries = self.entries, {}
+        return entries
 
     def _become_hit(self, reason: CacheReason | None = None) -> None:
         self.outcome, self._reason = CacheOutcome.HIT, reason

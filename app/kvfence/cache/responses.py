@@ -43,7 +43,7 @@ class ResponseCache:
                 for entry_id, payload in zip(ids, payloads, strict=True)
             }
 
-        sealed = seal_all() if _are_small(payloads) else await scope.offloader.in_thread(seal_all)
+        sealed = seal_all() if _are_small(payloads) else await scope.cpu.in_thread(seal_all)
         return sealed, lookup.make_vector_record(now) if lookup.make_vector_record else None
 
     async def _opened(
@@ -60,7 +60,7 @@ class ResponseCache:
                 if sealed is not None
             }
 
-        return read, open_all() if _are_small(read.values) else await lookup.scope.offloader.in_thread(open_all)
+        return read, open_all() if _are_small(read.values) else await lookup.scope.cpu.in_thread(open_all)
 
 
 def _are_small(values: Sequence[bytes | None]) -> bool:

@@ -72,7 +72,7 @@ class _CheckedContext:
         call, is_first, self._is_first = self._call, self._is_first, False
         size = message.ByteSize() if call.method.text else 0
         try:
-            await call.identity.tenant.offloader.run(size, lambda: call.check(message, is_first))
+            await call.identity.tenant.cpu.run(size, lambda: call.check(message, is_first))
         except RequestError as error:
             await self._context.abort(*call.refusal(error, self._context))
 

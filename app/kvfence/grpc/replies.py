@@ -48,7 +48,7 @@ class ReplyCache:
         reply = await handle()
         if lookup.will_store and reply is not None and code_set_on(context) is None:
             payload, texts = reply.SerializeToString(), [ref.read() for ref in string_refs(reply)]
-            flaw = await scope.offloader.run(len(payload), lambda: why_unsafe(call.sanitizer, texts))
+            flaw = await scope.cpu.run(len(payload), lambda: why_unsafe(call.sanitizer, texts))
             await self._steps.store(lookup, [payload], flaw, record.request_id)
         return reply
 

@@ -11,9 +11,8 @@ import itertools
 import math
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from typing import Self
 
 from kvfence.auth.tenant import Tenant
 from kvfence.errors import RequestError
@@ -27,10 +26,30 @@ FEW_OF_THE_FREE = 1 / 4
 
 @dataclass(eq=False, slots=True)
 class Slot:
+    """One call's place in a queue, and then at the upstream. Use `enter` and `leave`, or `async with`."""
+
+    queue: "FairQueue"
+    tenant: str
     tokens: int
-    """This starts as an estimate, and the slot's holder corrects it."""
+    """This is an estimate."""
     weight: float
     waited: float = 0
+    is_held: bool = False
+
+    async def enter(self) -> None:
+        await self.queue.enter(self)
+
+    def leave(self, used_tokens: int | None = None) -> None:
+        """Does nothing for a slot that was never granted."""
+        if self.is_held:
+            self.queue.leave(self, self.tokens if used_tokens is None else used_tokens)
+
+    async def __aenter__(self) -> Self:
+        await self.enter()
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        self.leave()
 
 
 @dataclass(eq=False, slots=True)
@@ -54,8 +73,8 @@ class FairQueue:
     def waiting(self) -> int:
         return sum(len(queue.waiting) for queue in self._backlogged)
 
-    async def enter(self, tenant: str, slot: Slot) -> None:
-        queue = self._by_tenant[tenant]
+    async def enter(self, slot: Slot) -> None:
+        queue = self._by_tenant[slot.tenant]
         if not self._backlogged and self._may_start(queue):
             return self._start(queue, slot)
         if len(queue.waiting) >= MAX_WAITING:
@@ -67,16 +86,20 @@ class FairQueue:
         try:
             await asyncio.wait([granted], timeout=MAX_WAIT_SECONDS)
         except asyncio.CancelledError:
-            self._withdraw(tenant, slot, granted.done())
+            if slot.is_held:
+                self.leave(slot, 0)
+            else:
+                self._unlist(queue, slot)
             raise
         slot.waited = time.monotonic() - began
         if not granted.done():
             self._unlist(queue, slot)
             raise _busy("queue_timeout", f"The request waited {MAX_WAIT_SECONDS} s for the upstream.")
 
-    def leave(self, tenant: str, slot: Slot, estimate: int) -> None:
-        queue = self._by_tenant[tenant]
-        queue.clock += (slot.tokens - estimate) / slot.weight
+    def leave(self, slot: Slot, used_tokens: int) -> None:
+        queue = self._by_tenant[slot.tenant]
+        slot.is_held = False
+        queue.clock += (used_tokens - slot.tokens) / slot.weight
         queue.running -= 1
         self.running -= 1
         self._fill_slots()
@@ -84,13 +107,6 @@ class FairQueue:
     def forget(self, tenant: str) -> None:
         if (queue := self._by_tenant.get(tenant)) and not (queue.running or queue.waiting):
             del self._by_tenant[tenant]
-
-    def _withdraw(self, tenant: str, slot: Slot, was_granted: bool) -> None:
-        if was_granted:
-            estimate, slot.tokens = slot.tokens, 0
-            self.leave(tenant, slot, estimate)
-        else:
-            self._unlist(self._by_tenant[tenant], slot)
 
     def _may_start(self, queue: _TenantQueue) -> bool:
         free = self.capacity - self.running
@@ -109,6 +125,7 @@ class FairQueue:
         # A reserved slot may go to a tenant that is ahead, and those that wait must not lose their place by that.
         self._now = max(self._now, min([start, *(other.clock for other in self._backlogged)]))
         queue.clock, queue.last_served = start + slot.tokens / slot.weight, next(self._order)
+        slot.is_held = True
         queue.running += 1
         self.running += 1
 
@@ -122,15 +139,10 @@ class UpstreamQueues:
     def __init__(self) -> None:
         self.by_upstream: defaultdict[str, FairQueue] = defaultdict(FairQueue)
 
-    @asynccontextmanager
-    async def slot(self, upstream: str, capacity: int, tenant: Tenant, tokens: int) -> AsyncIterator[Slot]:
-        queue, slot = self.by_upstream[upstream], Slot(tokens, tenant.limit_policy.weight)
+    def slot(self, upstream: str, capacity: int, tenant: Tenant, tokens: int) -> Slot:
+        queue = self.by_upstream[upstream]
         queue.capacity = capacity
-        await queue.enter(tenant.id, slot)
-        try:
-            yield slot
-        finally:
-            queue.leave(tenant.id, slot, tokens)
+        return Slot(queue, tenant.id, tokens, tenant.limit_policy.weight)
 
 
 def _busy(code: str, cause: str) -> RequestError:

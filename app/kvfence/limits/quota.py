@@ -15,7 +15,6 @@ from kvfence.apis.base import Usage
 from kvfence.apis.call import ApiCall
 from kvfence.auth.scope import Scope
 from kvfence.errors import RequestError, UpstreamError
-from kvfence.resources.cancellation import uninterrupted
 from kvfence.store.contract import ReadResult, Store
 from kvfence.store.limits import (
     ANYONE,
@@ -45,7 +44,7 @@ class QuotaLease:
     """A request is priced, admitted, charged if it reaches the engine, and settled when its `async with` block ends."""
 
     def __init__(self, store: Store, scope: Scope, request_id: str, tenants_at_limit: set[str]) -> None:
-        """`tenants_at_limit` is shared by all reservations, and names those last seen with no request left."""
+        """`tenants_at_limit` is shared by all leases, and names those last seen with no request left."""
         self._store = store
         self._scope = scope
         self._id = request_id
@@ -98,12 +97,10 @@ class QuotaLease:
         await self.admit_with(partial(self._store.begin, self._scope, ()), reserve, lease)
 
     async def admit_with(self, begin: Begin, reserve: ReserveWhen, lease: str, may_wait: bool = False) -> ReadResult:
-        """Asks the store through `begin`, which may read entries in the same call."""
-        asking = self._ask(begin, reserve, lease, may_wait)
-        # The minute's tokens can be given back only by a request that has heard when they were taken.
-        return await (uninterrupted(asking) if self._scope.limits.tokens_per_minute else asking)
+        """Asks the store through `begin`, which may read entries in the same call.
 
-    async def _ask(self, begin: Begin, reserve: ReserveWhen, lease: str, may_wait: bool) -> ReadResult:
+        Do not cancel it: the minute's tokens can be given back only by a request that has heard when they were taken.
+        """
         # A request waits for the lease's first holder only, so that a failure is not followed by tries in single file.
         waits_for = ((self._admission and self._admission.holder) or ANYONE) if may_wait else ""
         asked = (self._id, not self._admission, reserve, self._reserved_tokens, lease, waits_for)
@@ -136,10 +133,10 @@ class QuotaLease:
     async def settle(self) -> None:
         """Tells the store in a call of its own, unless `settlement` has gone with another call."""
         if settlement := self.settlement():
-            await uninterrupted(self._store.finish(self._scope, b"", {}, None, settlement))
+            await self._store.finish(self._scope, b"", {}, None, settlement)
 
     def settlement(self) -> Settlement | None:
-        """Closes the reservation. Returns None if it was closed before, or if the store has nothing to correct."""
+        """Closes the lease. Returns None if it was closed before, or if the store has nothing to correct."""
         request, admission, limits = self._request, self._admission, self._scope.limits
         if self._is_settled or request is None:
             return None

@@ -4,12 +4,12 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 
 from kvfence.cache.lookup import CacheOutcome, CacheReason, Lookup
 from kvfence.cache.responses import ResponseCache, bytes_to_fetch
 from kvfence.limits.quota import QuotaLease
-from kvfence.resources.cancellation import uninterrupted
 from kvfence.store.contract import Store
 from kvfence.store.limits import ReserveWhen
 
@@ -25,22 +25,24 @@ class CacheSteps:
         self._cache = cache
         self._waiters: Counter[str] = Counter()
 
-    async def admit_and_look_up(self, lookup: Lookup, reservation: QuotaLease, is_streamed: bool) -> None:
+    async def admit_and_look_up(
+        self, lookup: Lookup, quota: QuotaLease, is_streamed: bool, client: AbstractContextManager[None]
+    ) -> None:
         """Afterwards a lookup that needs the upstream has its tokens and its slot reserved."""
         has_room = self._waiters[lookup.scope.namespace] < MAX_WAITERS
-        await self.look_up(lookup, reservation, lookup.outcome is CacheOutcome.MISS and not is_streamed and has_room)
-        if reservation.must_wait:
-            await self._wait_for_identical(lookup, reservation)
+        await self.look_up(lookup, quota, lookup.outcome is CacheOutcome.MISS and not is_streamed and has_room)
+        if quota.must_wait:
+            await self._wait_for_identical(lookup, quota, client)
         # The store may have found what turned out to be too old or tampered with, or the wait may have run out.
-        if lookup.needs_upstream and not reservation.is_reserved:
-            await reservation.admit("always", lookup.lease)
+        if lookup.needs_upstream and not quota.is_reserved:
+            await quota.admit("always", lookup.lease)
 
-    async def look_up(self, lookup: Lookup, reservation: QuotaLease | None = None, may_wait: bool = False) -> None:
+    async def look_up(self, lookup: Lookup, quota: QuotaLease | None = None, may_wait: bool = False) -> None:
         """Even a request that reads no entry makes this call, since its salt depends on the tenant's generation."""
         reserve: ReserveWhen = "on_miss" if lookup.needs_upstream else "never"
         lease = lookup.lease if lookup.needs_upstream else ""
         begin = partial(self._store.begin, lookup.scope, lookup.ids_to_read, max_bytes=bytes_to_fetch(lookup))
-        read = await (reservation.admit_with(begin, reserve, lease, may_wait) if reservation else begin())
+        read = await (quota.admit_with(begin, reserve, lease, may_wait) if quota else begin())
         await self._cache.open(lookup, read)
 
     async def store(
@@ -49,24 +51,27 @@ class CacheSteps:
         payloads: Sequence[bytes],
         flaw: CacheReason | None,
         request_id: str,
-        reservation: QuotaLease | None = None,
+        quota: QuotaLease | None = None,
     ) -> None:
         if lookup.on_answer(payloads, flaw):
             entries, vector_record = await self._cache.seal(lookup, payloads, request_id)
-            settlement = reservation.settlement() if reservation else None
+            settlement = quota.settlement() if quota else None
             origin = lookup.origin(request_id)
-            writing = self._store.finish(lookup.scope, lookup.generation, entries, vector_record, settlement, origin)
-            # A write may take several calls, and the settlement goes with the last.
-            lookup.on_write(await (uninterrupted(writing) if settlement else writing))
+            lookup.on_write(
+                await self._store.finish(lookup.scope, lookup.generation, entries, vector_record, settlement, origin)
+            )
 
-    async def _wait_for_identical(self, lookup: Lookup, reservation: QuotaLease) -> None:
+    async def _wait_for_identical(
+        self, lookup: Lookup, quota: QuotaLease, client: AbstractContextManager[None]
+    ) -> None:
         began, pause = time.monotonic(), _FIRST_PAUSE
         self._waiters[lookup.scope.namespace] += 1
         try:
-            while reservation.must_wait and lookup.needs_upstream and time.monotonic() < began + WAIT_SECONDS:
-                await asyncio.sleep(pause)
+            while quota.must_wait and lookup.needs_upstream and time.monotonic() < began + WAIT_SECONDS:
+                with client:
+                    await asyncio.sleep(pause)
                 pause = min(pause * 1.5, _LONGEST_PAUSE)
-                await self.look_up(lookup, reservation, may_wait=True)
+                await self.look_up(lookup, quota, may_wait=True)
         finally:
             self._waiters -= Counter([lookup.scope.namespace])  # This drops a count of 0.
         lookup.on_waited(time.monotonic() - began)

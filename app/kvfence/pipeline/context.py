@@ -1,10 +1,12 @@
 """One authenticated request, as the server hands it to the pipeline."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from kvfence.auth.identity import Identity
 from kvfence.auth.tenant import Tenant
+from kvfence.limits.quota import QuotaLease
 from kvfence.pipeline.results import StepResults
 from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.resources.memory import MemoryLease
@@ -28,8 +30,16 @@ class RequestBody(Protocol):
     size: int | None
     """The Content-Length, or None for a chunked or compressed body."""
 
-    async def read(self, memory: MemoryLease) -> bytearray:
-        """Reserves memory for the body, and then reads it."""
+    async def read(self, memory: MemoryLease) -> bytes:
+        """Reserves more memory as it goes, if its size was not known."""
+
+
+class Admitted(NamedTuple):
+    """What admission has granted to one request. All of it is given back when the request ends."""
+
+    body: RequestBody
+    memory: MemoryLease
+    quota: QuotaLease
 
 
 class RequestContext(NamedTuple):
@@ -39,6 +49,8 @@ class RequestContext(NamedTuple):
     request_id: str
     results: StepResults
     responder: Responder
+    client: AbstractContextManager[None]
+    """Cancels its block when the client hangs up."""
 
     @property
     def tenant(self) -> Tenant:

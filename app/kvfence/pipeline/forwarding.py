@@ -1,9 +1,6 @@
-"""The steps that take a miss to the engine: queue and forward. `upstream/isolation.py` has the step between."""
+"""The steps that take a miss to the engine: queue, fence, send, and read the reply."""
 
-import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 
 from kvfence.auth.assertions import ASSERTION_HEADER, Signer
@@ -11,60 +8,73 @@ from kvfence.auth.tenant import Tenant
 from kvfence.cache.lookup import Lookup
 from kvfence.errors import RequestError
 from kvfence.limits.queue import Slot, UpstreamQueues
-from kvfence.limits.quota import QuotaLease
-from kvfence.pipeline.answer import Answer
-from kvfence.pipeline.context import RequestContext, Responder
-from kvfence.pipeline.intake import PreparedRequest
+from kvfence.pipeline.answer import Answer, Exchange
+from kvfence.pipeline.context import Admitted, RequestContext, Responder
 from kvfence.pipeline.marker_removal import MarkerRemover
 from kvfence.pipeline.plain_reply import PlainReply
+from kvfence.pipeline.plan import PreparedRequest
+from kvfence.pipeline.restored_reply import RefusalRestorer
 from kvfence.pipeline.results import UpstreamCall
 from kvfence.pipeline.streamed_reply import StreamedReply
 from kvfence.resources.cpu import copying
 from kvfence.store.contract import Clock
 from kvfence.upstream.attempt import Attempt
 from kvfence.upstream.fence import IsolatedRequest
-from kvfence.upstream.isolation import OutboundRequest
+from kvfence.upstream.isolation import OutboundRequest, isolate
+from kvfence.upstream.pool import UpstreamPool
 from kvfence.upstream.routing import Upstream
 
 
 class Forwarder:
-    def __init__(self, queues: UpstreamQueues, signer: Signer, clock: Clock) -> None:
+    def __init__(self, pool: UpstreamPool, queues: UpstreamQueues, signer: Signer, clock: Clock) -> None:
+        self._pool = pool
         self._queues = queues
         self._signer = signer
         self._clock = clock
 
-    def slot(self, tenant: Tenant, upstream: Upstream, tokens: int) -> AbstractAsyncContextManager[Slot]:
+    def slot(self, tenant: Tenant, upstream: Upstream, tokens: int) -> Slot:
         return self._queues.slot(upstream.name, upstream.policy.max_concurrency, tenant, tokens)
 
-    @asynccontextmanager
-    async def queue(
-        self, context: RequestContext, request: PreparedRequest, reservation: QuotaLease, upstream_call: UpstreamCall
-    ) -> AsyncIterator[None]:
-        """Holds a slot of the upstream for the block. However the block ends, what the engine used is charged."""
+    async def forward(
+        self,
+        context: RequestContext,
+        request: PreparedRequest,
+        admitted: Admitted,
+        lookup: Lookup,
+        responder: Responder,
+    ) -> Answer:
+        """A stream, or a reply too large to store, is relayed as it comes. However it ends, its tokens are charged."""
+        plan = request.plan
+        # Only a miss may wait for the engine to say whether a name that it had not listed is an adapter.
+        plan.require_base_model(not plan.admits_adapter and await plan.discovery.is_adapter(plan.engine_model))
+        lookup.on_forward()
+        context.results.upstream_call = sent = UpstreamCall(request.prompt_tokens)
+        exchange = Exchange(request, admitted.memory, responder, lookup.will_store, sent)
         if request.call.streamed:
-            context.responder.keep_alive()
+            responder.keep_alive()
+        slot = self.slot(context.tenant, plan.upstream, request.prompt_tokens + request.answer_tokens)
         try:
-            async with self.slot(
-                context.tenant, request.upstream, request.prompt_tokens + request.answer_tokens
-            ) as slot:
-                upstream_call.queue_seconds = slot.waited
-                try:
-                    yield
-                except RequestError as error:
-                    upstream_call.on_error(error)
-                    raise
-                finally:
-                    usage = upstream_call.usage
-                    reservation.charge(usage, upstream_call.is_abandoned)
-                    slot.tokens = slot.tokens if usage.estimated else usage.total_tokens
+            await slot.enter()
+            sent.queue_seconds = slot.waited
+            outbound = self._outbound(context, request, lookup)
+            with RefusalRestorer(request):
+                return await self._pool.call(plan.upstream, outbound, partial(_send, exchange, outbound))
+        except RequestError as error:
+            sent.on_error(error)
+            raise
         finally:
-            upstream_call.ended_at = time.perf_counter()
+            sent.ended_at = time.perf_counter()
+            usage = sent.usage
+            admitted.quota.charge(usage, sent.is_abandoned)
+            slot.leave(None if usage.estimated else usage.total_tokens)
 
-    def outbound(self, context: RequestContext, request: PreparedRequest, lookup: Lookup) -> OutboundRequest:
+    def _outbound(self, context: RequestContext, request: PreparedRequest, lookup: Lookup) -> OutboundRequest:
         """Pairs the call with its scope's salt. The isolate step puts that where each engine reads it."""
         call, salt = request.call, lookup.engine_salt(self._clock())
-        # Fencing an image scans it, and fencing text only copies it.
-        offload = partial(context.tenant.offloader.run, call.size if call.content.media else copying(call.memory_cost))
+        # Fencing an image searches it, and fencing text only copies it.
+        offload = partial(
+            context.tenant.cpu.run, call.size if call.content.media else copying(request.memory.until_sent)
+        )
 
         def signed(isolated: IsolatedRequest, upstream: Upstream) -> IsolatedRequest:
             if not upstream.policy.assert_tenant:
@@ -76,33 +86,21 @@ class Forwarder:
         return OutboundRequest(call, lookup.missing, request.scope.namespace, salt, signed, offload)
 
 
-async def forward(
-    attempt: Attempt,
-    isolated: IsolatedRequest,
-    request: PreparedRequest,
-    lookup: Lookup,
-    responder: Responder,
-    upstream_call: UpstreamCall,
-) -> Answer:
-    """Sends the request and reads the reply. A stream, or a reply too large to store, is relayed as it comes."""
-
-    def release_body() -> None:
-        attempt.rule_out_retry()
-        request.call.forget_conversation(isolated.body)
-        request.memory.shrink("body", request.cost_once_sent + len(isolated.payload))
-
-    release_timer = asyncio.get_running_loop().call_later(attempt.retry_window_seconds, release_body)
-    try:
-        async with attempt.open(isolated, upstream_call.delivery) as reply:
-            upstream_call.status, isolated.payload = 200, b""
-            release_timer.cancel()
-            release_body()
-            reader = StreamedReply if reply.is_stream and request.call.streamed else PlainReply
-            remover = MarkerRemover(isolated.marker) if isolated.marker else None
-            answer = await reader(
-                reply, responder, request, isolated.body, lookup.will_store, upstream_call, remover
-            ).read()
-            upstream_call.is_read = True
-            return answer
-    finally:
-        release_timer.cancel()
+async def _send(exchange: Exchange, outbound: OutboundRequest, attempt: Attempt) -> Answer:
+    """The conversation is freed as soon as no other replica can need it, since an answer may take minutes."""
+    request, sent = exchange.request, exchange.upstream_call
+    isolated = await isolate(attempt, outbound)
+    for name in request.call.api.conversation:
+        isolated.body.pop(name, None)
+    if attempt.is_last:
+        request.call.forget_conversation()
+        exchange.memory.shrink("body", request.memory.once_sent + len(isolated.payload))
+    async with attempt.open(isolated, sent.delivery) as reply:
+        sent.status, isolated.payload = 200, b""
+        request.call.forget_conversation()
+        exchange.memory.shrink("body", request.memory.once_sent)
+        reader = StreamedReply if reply.is_stream and request.call.streamed else PlainReply
+        remover = MarkerRemover(isolated.marker) if isolated.marker else None
+        answer = await reader(exchange, reply, isolated.body, remover).read()
+        sent.is_read = True
+        return answer

@@ -2,37 +2,35 @@
 
 from collections.abc import Callable, Hashable, Iterator
 
-import orjson
-
 from kvfence.apis.base import Api, Fragment
 from kvfence.apis.content import Json
-from kvfence.apis.integers import load_exact
-from kvfence.apis.json_pieces import load_json
+from kvfence.apis.jsontext import dump, load
 from kvfence.apis.sse import Event, EventDecoder, encode_event
 from kvfence.errors import UpstreamError
 from kvfence.pipeline.context import Responder
-from kvfence.pipeline.intake import PreparedRequest
+from kvfence.pipeline.plan import PreparedRequest
+from kvfence.resources.memory import MemoryLease
 from kvfence.sanitize.substitutions import JSON_FIELDS, FragmentStream, Restorer, Undoer
 from kvfence.upstream.client import ShapeChecked
 from kvfence.upstream.refusals import MAX_MESSAGE_CHARS
 
 
 def restorer_for(request: PreparedRequest) -> Restorer | None:
-    if not request.substitutions.any_made:
+    if not request.report.substitutions.any_made:
         return None
-    return Restorer(request.substitutions, request.call.api.answers_in_json(request.call.body))
+    return Restorer(request.report.substitutions, request.call.api.answers_in_json(request.call.body))
 
 
-def restoring(responder: Responder, request: PreparedRequest) -> Responder:
+def restoring(responder: Responder, request: PreparedRequest, memory: MemoryLease) -> Responder:
     restorer = restorer_for(request)
-    return RestoringResponder(responder, request, restorer) if restorer else responder
+    return RestoringResponder(responder, request, memory, restorer) if restorer else responder
 
 
 class RefusalRestorer:
     """Restores the text of an engine's refusal that leaves the block, since it may quote the prompt."""
 
     def __init__(self, request: PreparedRequest) -> None:
-        self._substitutions = request.substitutions
+        self._substitutions = request.report.substitutions
 
     def __enter__(self) -> None:
         pass
@@ -43,15 +41,16 @@ class RefusalRestorer:
 
 
 class RestoringResponder:
-    def __init__(self, responder: Responder, request: PreparedRequest, restorer: Restorer) -> None:
+    def __init__(self, responder: Responder, request: PreparedRequest, memory: MemoryLease, restorer: Restorer) -> None:
         self.keep_alive, self.send_json_part = responder.keep_alive, responder.send_json_part
         self._responder = responder
         self._request = request
+        self._memory = memory
         self._restorer = restorer
         self._events = EventRestorer(request.call.api, restorer)
 
     async def send_json(self, body: bytes) -> None:
-        restored = await self._restored(len(body), lambda: orjson.dumps(self._restorer.restored(load_json(body))))
+        restored = await self._restored(len(body), lambda: dump(self._restorer.restored(load(body))))
         await self._responder.send_json(restored)
 
     async def send_events(self, events: bytes, last: bool = False) -> None:
@@ -60,9 +59,9 @@ class RestoringResponder:
 
     async def _restored(self, size: int, work: Callable[[], bytes]) -> bytes:
         with ShapeChecked():
-            restored = await self._request.scope.offloader.run(size, work)
+            restored = await self._request.scope.cpu.run(size, work)
         # The restored text may be far larger than the engine's. It exists already, so it cannot wait for memory.
-        await self._request.memory.hold("restored", max(len(restored) - size, 0), seconds=0)
+        await self._memory.hold("restored", max(len(restored) - size, 0), seconds=0)
         return restored
 
 
@@ -85,7 +84,7 @@ class EventRestorer:
 
     def _restored(self, event: Event, is_last: bool) -> Iterator[bytes]:
         has_payload = event.data is not None and not event.data.startswith(b"[DONE]")
-        payload: Json = load_exact(event.data or b"") if has_payload else {}
+        payload: Json = load(event.data or b"") if has_payload else {}
         ended = list(self._open if is_last else self._api.groups_ended(payload))
         fragments = list(self._api.fragments(payload))
         left_behind = self._left_behind(fragments)

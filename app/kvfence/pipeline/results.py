@@ -7,24 +7,14 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from kvfence.apis.base import Usage
-from kvfence.apis.call import ApiCall
 from kvfence.cache.lookup import Lookup, cache_status
 from kvfence.errors import RequestError, UpstreamError
-from kvfence.sanitize.sanitizer import Sanitizer, SanitizerReport
+from kvfence.pipeline.plan import PreparedRequest
 from kvfence.telemetry.audit import AuditRecord
 from kvfence.upstream.routing import Upstream
 from kvfence.upstream.transport import Delivery
 
 _MAX_NAME_BYTES = 128
-
-
-class Sanitized(NamedTuple):
-    report: SanitizerReport
-    sanitizer: Sanitizer
-    fingerprint: bytes
-    """It stands for the sanitizer's rules in cache keys."""
-    spare_bytes: int
-    """So much of the body's memory is no longer needed."""
 
 
 @dataclass(slots=True)
@@ -90,9 +80,9 @@ class StepResults:
     """A field stays None if the request ends before its step returns. Moments are those of `perf_counter`."""
 
     body_read_at: float | None = None
-    call: ApiCall | None = None
+    model: str | None = None
     upstream: Upstream | None = None
-    sanitized: Sanitized | None = None
+    request: PreparedRequest | None = None
     lookup: Lookup | None = None
     limit_headers: Mapping[str, str] | None = None
     upstream_call: UpstreamCall | None = None
@@ -100,10 +90,10 @@ class StepResults:
 
     def headers(self) -> dict[str, str]:
         headers = dict(self.limit_headers or ())
-        if self.call and (dropped := self.call.content.dropped):
+        if self.request and (dropped := self.request.call.content.dropped):
             headers["x-kvfence-dropped"] = ", ".join(quote(name, safe="[]=")[:_MAX_NAME_BYTES] for name in dropped)
-        if self.sanitized and self.sanitized.report.rules:
-            headers["x-kvfence-findings"] = ", ".join(self.sanitized.report.rules)
+        if self.request and self.request.report.rules:
+            headers["x-kvfence-findings"] = ", ".join(self.request.report.rules)
         if self.lookup:
             headers["cache-status"] = cache_status(self.lookup.outcome, self.lookup.reason)
         if self.lookup and self.lookup.is_hit and self.rendered:
@@ -114,12 +104,12 @@ class StepResults:
         measured = record.measurements
         if self.body_read_at:
             measured.waiting_seconds += self.body_read_at - measured.started
-        if self.call:
-            record.model = self.call.alias or self.call.model
+        if self.model is not None:
+            record.model = self.model
         if self.upstream:
             record.upstream = self.upstream.name
-        if self.sanitized:
-            record.findings = self.sanitized.report.findings
+        if self.request:
+            record.findings = self.request.report.findings
         if lookup := self.lookup:
             record.cache, record.cache_reason, record.stored_by = lookup.outcome, lookup.reason, lookup.stored_by
             record.ttl_seconds = lookup.scope.policy.ttl_seconds

@@ -1,10 +1,12 @@
 """Everything that is built from one version of the policy. A request keeps the snapshot that it began with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvfence.auth.directory import DirectoryBuilder, TenantDirectory
 from kvfence.auth.keys import Keyring
 from kvfence.auth.roster import Roster
+from kvfence.auth.tenant import Tenant
+from kvfence.pipeline.plan import TenantPlans
 from kvfence.policy.models import Policy
 from kvfence.policy.sanitizers import SanitizerFactory
 from kvfence.semantic.loading import ModelLoader
@@ -22,6 +24,14 @@ class PolicySnapshot:
     router: Router
     sanitizers: SanitizerFactory
     semantic: SemanticModels | None
+    plans: dict[str, TenantPlans] = field(default_factory=dict, init=False)
+    """By subject. Each is compiled at its first use."""
+
+    def plans_of(self, tenant: Tenant) -> TenantPlans:
+        plans = self.plans.get(tenant.subject)
+        if plans is None or plans.scope.tenant is not tenant:
+            plans = self.plans[tenant.subject] = TenantPlans(tenant)
+        return plans
 
 
 class SnapshotBuilder:

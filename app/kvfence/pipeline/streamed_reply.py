@@ -3,13 +3,15 @@
 import time
 from functools import partial
 
+from kvfence.apis.content import Json
 from kvfence.apis.sse import EventDecoder
 from kvfence.cache.lookup import CacheReason
 from kvfence.errors import UpstreamError
-from kvfence.pipeline.answer import REPLY_WAIT_SECONDS, Answer, ReplyReader
+from kvfence.pipeline.answer import REPLY_WAIT_SECONDS, Answer, Exchange, ReplyReader
+from kvfence.pipeline.marker_removal import MarkerRemover
 from kvfence.pipeline.restored_reply import EventRestorer
 from kvfence.resources.cpu import INLINE_BYTES
-from kvfence.upstream.client import ShapeChecked
+from kvfence.upstream.client import ShapeChecked, UpstreamReply
 from kvfence.upstream.refusals import fault_in_reply
 
 _PARSED_COPIES = 12
@@ -19,7 +21,10 @@ _ASSEMBLY_STEP_BYTES = 4 * 2**10
 
 
 class StreamedReply(ReplyReader):
-    def __post_init__(self) -> None:
+    def __init__(
+        self, exchange: Exchange, reply: UpstreamReply, sent_body: Json, marker_remover: MarkerRemover | None
+    ) -> None:
+        super().__init__(exchange, reply, sent_body, marker_remover)
         self._decoder = EventDecoder()
         self._assembler = self.request.call.api.assembler(self.request.call.body, self.request.call.scrubber())
         self._unmarker = EventRestorer(self.request.call.api, self.marker_remover) if self.marker_remover else None
@@ -72,29 +77,28 @@ class StreamedReply(ReplyReader):
         return b"".join(ready)
 
     async def _take_large(self, chunk: bytes, size: int) -> bytes:
-        memory = self.request.memory
-        await memory.hold("reply", _PARSED_COPIES * size, REPLY_WAIT_SECONDS)
-        ready = await self.request.scope.offloader.in_thread(partial(self._take, chunk))
+        await self.memory.hold("reply", _PARSED_COPIES * size, REPLY_WAIT_SECONDS)
+        ready = await self.request.scope.cpu.in_thread(partial(self._take, chunk))
         if not self._assembler.ended:
-            memory.shrink("reply", 2 * size)
+            self.memory.shrink("reply", 2 * size)
         return ready
 
     def _reserve_for_assembly(self) -> None:
         """Where memory is short the stream goes on, and only its storing is given up."""
         self._assembly_room = self._assembler.size + _ASSEMBLY_STEP_BYTES
-        if not self.request.memory.hold_if_spare("assembly", _ASSEMBLY_COPIES * self._assembly_room):
+        if not self.memory.hold_if_spare("assembly", _ASSEMBLY_COPIES * self._assembly_room):
             self._assembler.stop_assembling()
-            self.request.memory.shrink("assembly")
+            self.memory.shrink("assembly")
 
     async def _vetted(self) -> Answer:
         request, assembler, size = self.request, self._assembler, self._assembler.size
-        fits = size <= _ASSEMBLY_STEP_BYTES or request.memory.hold_if_spare("assembly", _PARSED_COPIES * size)
+        fits = size <= _ASSEMBLY_STEP_BYTES or self.memory.hold_if_spare("assembly", _PARSED_COPIES * size)
         if not (assembler.is_assembling and fits):
             return Answer(flaw=CacheReason.TOO_LARGE)
         if assembler.lossy:
             return Answer(flaw=CacheReason.UNJOINED)
         with ShapeChecked():
-            return await request.scope.offloader.run(size, lambda: self.vet(assembler.answer()))
+            return await request.scope.cpu.run(size, lambda: self.vet(assembler.answer()))
 
     def _report_usage(self) -> None:
         sent, assembler = self.upstream_call, self._assembler

@@ -1,55 +1,46 @@
 """Shares the CPU between tenants: short jobs take turns on the event loop, and long ones run in threads."""
 
 import asyncio
-import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor
+from time import perf_counter
 from typing import TypeVar
 
-INLINE_BYTES = 8 * 2**10
-INLINE_JOBS_PER_PASS = 16
-SLOW_JOB_SECONDS = 0.002
-OFFLOAD_SECONDS = 1
-"""After two small jobs within this time have turned out slow, the tenant's jobs run in a thread for as long."""
-# A larger job counts as several, both in its tenant's turn and in how long it may take.
-_BYTES_PER_JOB = 2**10
+INLINE_BYTES = 16 * 2**10
+"""A job's size is the text that it has to scan. At worst, this much takes about 20 ms."""
+TURN_SECONDS = 0.004
 _MEMORY_PER_SCANNED_BYTE = 512
 
 Result = TypeVar("Result")
 
 
 def copying(memory_bytes: int) -> int:
-    """Returns the size of a job that only parses, hashes or serialises a body that is reckoned at this much memory."""
+    """Returns the size of a job that only hashes or serialises a body that is reckoned at this much memory."""
     return memory_bytes // _MEMORY_PER_SCANNED_BYTE
 
 
-class Offloader:
-    """Runs one tenant's jobs. It uses one thread at a time, so no tenant can fill the pool."""
+class CpuShare:
+    """Runs one tenant's jobs: for one turn in each pass of the loop on average, and in one thread at a time."""
 
     def __init__(self, threads: Executor | None = None) -> None:
         self._threads = threads
         self._thread_lock = asyncio.Lock()
-        self._waiting: deque[tuple[asyncio.Future[None], int]] = deque()
-        self._jobs_left = INLINE_JOBS_PER_PASS
-        self._suspect_until = self._offload_until = 0.0
+        self._owed_seconds = 0.0
+        self._rest: asyncio.Event | None = None
 
     async def run(self, size: int, work: Callable[[], Result]) -> Result:
-        """Runs the job on the event loop or in a thread. `size` is the bytes that it has to scan."""
         if size > INLINE_BYTES:
             return await self.in_thread(work)
-        jobs = size // _BYTES_PER_JOB or 1
-        # The turn ends with the loop's pass, so other tenants get to run however many jobs this one has.
-        if self._jobs_left == INLINE_JOBS_PER_PASS:
-            asyncio.get_running_loop().call_soon(self._begin_turn)
-        if self._waiting or jobs > self._jobs_left:
-            self._waiting.append((turn := asyncio.get_running_loop().create_future(), jobs))
-            await turn
-        else:
-            self._jobs_left -= jobs
-        if time.monotonic() < self._offload_until:
-            return await self.in_thread(lambda: self._timed(work, jobs))
-        return self._timed(work, jobs)
+        while self._rest:
+            await self._rest.wait()
+        began = perf_counter()
+        try:
+            return work()
+        finally:
+            self._owed_seconds += perf_counter() - began
+            if self._owed_seconds > TURN_SECONDS:
+                self._rest = asyncio.Event()
+                asyncio.get_running_loop().call_soon(self._sit_out, self._rest)
 
     async def in_thread(self, work: Callable[[], Result]) -> Result:
         await self._thread_lock.acquire()
@@ -61,25 +52,11 @@ class Offloader:
         finally:
             del job  # The job's exception refers to this frame, and the cycle would keep a large body in memory.
 
-    def _begin_turn(self) -> None:
-        self._jobs_left = INLINE_JOBS_PER_PASS
-        while self._waiting and self._waiting[0][1] <= self._jobs_left:
-            turn, jobs = self._waiting.popleft()
-            if not turn.done():
-                self._jobs_left -= jobs
-                turn.set_result(None)
-        if self._jobs_left < INLINE_JOBS_PER_PASS:
-            asyncio.get_running_loop().call_soon(self._begin_turn)
-
-    def _timed(self, work: Callable[[], Result], jobs: int) -> Result:
-        """Reading CPU time is a costly system call, so it is done only once a job has looked slow by the clock."""
-        is_suspect = time.monotonic() < self._suspect_until
-        clock = time.thread_time if is_suspect else time.monotonic
-        began = clock()
-        try:
-            return work()
-        finally:
-            if clock() - began > jobs * SLOW_JOB_SECONDS:
-                self._suspect_until = time.monotonic() + OFFLOAD_SECONDS
-                if is_suspect:
-                    self._offload_until = self._suspect_until
+    def _sit_out(self, rest: asyncio.Event) -> None:
+        """The tenant misses one pass of the loop for each turn that it has used."""
+        self._owed_seconds -= TURN_SECONDS
+        if self._owed_seconds > TURN_SECONDS:
+            asyncio.get_running_loop().call_soon(self._sit_out, rest)
+        else:
+            self._rest = None
+            rest.set()

@@ -4,12 +4,12 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from kvfence.apis.content import FieldRef, Passage, RequestContent, TextSource
+from kvfence.apis.jsontext import dump, load
 from kvfence.errors import BadRequestError
 from kvfence.sanitize.boundaries import CONTROL_TOKEN
-from kvfence.sanitize.clean_passages import CleanPassages
 from kvfence.sanitize.edits import Break, Joined, Span, breaks_for, could_join, hides_a_turn_token, tokens_in
 from kvfence.sanitize.mentions import mentions
 from kvfence.sanitize.signatures import Match, SignatureSet
@@ -29,7 +29,6 @@ MAX_FINDINGS = 1000
 MAX_MATCHES = 100_000
 MAX_STOPS = 4
 """Engines refuse more stop strings than this."""
-_PART_OVERHEAD_BYTES = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,18 +83,6 @@ class SanitizerReport:
             raise BadRequestError("injection_blocked", message, found.path)
 
 
-class Unscanned(NamedTuple):
-    """A request's texts, and those of its passages that are not known to be clean."""
-
-    content: RequestContent
-    texts: list[str]
-    passages: list[tuple[Passage, list[str], bytes]]
-    """Each comes with its parts and its digest."""
-    known: CleanPassages | None
-    size: int
-    """About how many bytes of work are left."""
-
-
 class Sanitizer:
     def __init__(self, rules: Rules, signatures: SignatureSet, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
@@ -104,50 +91,37 @@ class Sanitizer:
         terms = repr((ADMISSION_VERSION, rules.on_injection, rules.on_tool_injection, sorted(rules.disabled))).encode()
         self.fingerprint = hashlib.sha256(vocabulary.fingerprint + signatures.fingerprint + terms).digest()
         """Part of every cache key, so that what was stored under other rules is not served."""
+        self.tokenizes = rules.max_prompt_tokens is not None and vocabulary.count is not estimate_tokens
+        """Whether it counts tokens with a tokenizer, for which it needs every text of a request."""
 
     def clean(self, content: RequestContent, substitutions: Substitutions | None = None) -> SanitizerReport:
-        return self.scan(self.unscanned(content), substitutions)
-
-    def unscanned(self, content: RequestContent, known: CleanPassages | None = None) -> Unscanned:
-        """Only reads and hashes, so its time does not depend on what the text says."""
-        known = None if content.verbatim else known
-        texts, passages, size = [], [], _PART_OVERHEAD_BYTES * sum(len(one.refs) for one in content.system)
-        for passage in content.passages:
-            texts += (parts := [ref.read() for ref in passage.refs])
-            digest = known.digest_of(self.fingerprint, passage, parts) if known else b""
-            if not (known and digest in known.digests):
-                passages.append((passage, parts, digest))
-                size += sum(map(len, parts)) + _PART_OVERHEAD_BYTES * len(parts)
-        if self._rules.max_prompt_tokens is not None and self.vocabulary.count is not estimate_tokens:
-            size += sum(map(len, texts))
-        return Unscanned(content, texts, passages, known, size + sum(len(str(ref.read())) for ref in content.stops))
-
-    def scan(self, unscanned: Unscanned, substitutions: Substitutions | None = None) -> SanitizerReport:
         """Edits the request in place, raising only for a size limit. Record the findings, then `require_unblocked`.
 
         `substitutions` are those of earlier messages that will share this one's reply.
         """
-        content, texts, passages, known, _ = unscanned
-        tokens = self._measure(texts, content.token_ids)
-        report = SanitizerReport(tokens, substitutions or Substitutions(self.vocabulary.broken))
-        for passage, parts, digest in passages:
-            mode = self._mode(passage, content)
+        texts = [ref.read() for passage in content.passages for ref in passage.refs]
+        report = SanitizerReport(self._measure(texts, content), substitutions or Substitutions(self.vocabulary.broken))
+        if passages := [passage for passage in content.passages if not passage.is_clean]:
+            self._scan(content, passages, report)
+        if content.system and not content.verbatim:
+            self._check_system_text(content, report)
+        if report.substitutions.any_made:
+            # Writing a slice anew undoes the client's escapes.
+            report.substitutions.note_look_alikes([*texts, *(dump(load(one.raw)).decode() for one in content.slices)])
+        if report.substitutions.has_breakers:
+            for ref in content.stops:
+                self._add_broken_stops(ref)
+        return report
+
+    def _scan(self, content: RequestContent, passages: list[Passage], report: SanitizerReport) -> None:
+        for passage in passages:
+            parts, mode = [ref.read() for ref in passage.refs], self._mode(passage, content)
             if content.verbatim:
                 for hit in self._injections(passage, parts, mode):
                     report.add(passage, hit)
                 continue
             matches_before = report.matches
-            was_edited = self._edit(passage, parts, mode, report)
-            if known and not was_edited and report.matches == matches_before:
-                known.add(digest)
-        if not content.verbatim:
-            self._check_system_text(content, report)
-        if report.substitutions.any_made:
-            report.substitutions.note_look_alikes(texts)
-        if report.substitutions.has_breakers:
-            for ref in content.stops:
-                self._add_broken_stops(ref)
-        return report
+            passage.is_clean = not self._edit(passage, parts, mode, report) and report.matches == matches_before
 
     def is_clean_answer(self, texts: Sequence[str]) -> bool:
         return not any(
@@ -156,15 +130,15 @@ class Sanitizer:
             for text in texts
         )
 
-    def _measure(self, texts: list[str], token_ids: int) -> int:
-        _require_within(token_ids + sum(map(len, texts)), "characters", self._rules.max_prompt_chars)
-        if self._rules.max_prompt_tokens is None:
-            return token_ids + estimate_tokens(texts)
-        count = self.vocabulary.count
-        tokens = token_ids + count(texts)
-        _require_within(
-            tokens, "estimated tokens" if count is estimate_tokens else "tokens", self._rules.max_prompt_tokens
-        )
+    def _measure(self, texts: list[str], content: RequestContent) -> int:
+        chars = sum(map(len, texts)) + sum([one.facts.chars for one in content.slices])
+        _require_within(content.token_ids + chars, "characters", self._rules.max_prompt_chars)
+        if self.tokenizes:
+            tokens = content.token_ids + self.vocabulary.count(texts)
+        else:
+            tokens = content.token_ids + estimate_tokens(texts, sum([one.facts.weight for one in content.slices]))
+        if self._rules.max_prompt_tokens is not None:
+            _require_within(tokens, "tokens" if self.tokenizes else "estimated tokens", self._rules.max_prompt_tokens)
         return tokens
 
     def _mode(self, passage: Passage, content: RequestContent) -> UserMode:

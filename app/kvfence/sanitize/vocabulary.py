@@ -5,20 +5,17 @@ import math
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping, Sequence
-from itertools import filterfalse
 from typing import Self
 
+from kvfence.apis.content import weight_of
 from kvfence.sanitize.boundaries import BrokenTokenFinder, TokenFinder
 from kvfence.sanitize.families import HTML_TAGS, MARKERS, TURN_TOKENS
 
 TokenCounter = Callable[[Sequence[str]], int]
 
 
-def estimate_tokens(texts: Sequence[str]) -> int:
-    """A quarter of a token for an ASCII character, rising with the UTF-8 length to a whole one for CJK."""
-    characters = sum(map(len, texts))
-    extra_bytes = sum([len(text.encode()) - len(text) for text in filterfalse(str.isascii, texts)])
-    return math.ceil((characters + 1.5 * extra_bytes) / 4)
+def estimate_tokens(texts: Sequence[str], more_weight: int = 0) -> int:
+    return math.ceil((weight_of(texts) + more_weight) / 8)
 
 
 class Vocabulary:

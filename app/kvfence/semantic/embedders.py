@@ -2,15 +2,18 @@
 
 import base64
 from dataclasses import dataclass
+from functools import partial
 
 import numpy
 import orjson
 
 from kvfence.apis.call import parse_call
+from kvfence.apis.content import Json
 from kvfence.apis.registry import APIS
 from kvfence.sanitize.vocabulary import estimate_tokens
 from kvfence.semantic.index import Vector
 from kvfence.semantic.meaning.local import LocalEmbedder
+from kvfence.upstream.attempt import Attempt
 from kvfence.upstream.client import ShapeChecked
 from kvfence.upstream.isolation import OutboundRequest, isolate
 from kvfence.upstream.pool import TakeSlot, UpstreamPool
@@ -36,10 +39,7 @@ class RemoteEmbedder:
         call = parse_call(_EMBEDDINGS, orjson.dumps({"model": self.model, "input": question}))
         outbound = OutboundRequest(call, [0], "", salt)
         async with take_slot(self.upstream, estimate_tokens([question])):
-            for attempt in await pool.attempts(self.upstream, outbound):
-                with attempt:
-                    async with attempt.open(await isolate(attempt, outbound)) as reply:
-                        answer = await reply.json()
+            answer = await pool.call(self.upstream, outbound, partial(_ask, outbound))
         with ShapeChecked():
             found = answer["data"][0]["embedding"]
             vector = (
@@ -50,6 +50,11 @@ class RemoteEmbedder:
                 raise ValueError("not a vector")
             unit: Vector = vector / numpy.float32(length)
             return unit
+
+
+async def _ask(outbound: OutboundRequest, attempt: Attempt) -> Json:
+    async with attempt.open(await isolate(attempt, outbound)) as reply:
+        return await reply.json()
 
 
 Embedder = LocalEmbedder | RemoteEmbedder

@@ -11,7 +11,7 @@ from typing import TypeVar
 from kvfence.cache.lookup import CacheOutcome, Lookup
 from kvfence.cache.responses import ResponseCache
 from kvfence.errors import KvfenceError
-from kvfence.resources.cpu import Offloader
+from kvfence.resources.cpu import CpuShare
 from kvfence.semantic.embedders import Embedder, RemoteEmbedder
 from kvfence.semantic.index import IndexRow, Vector
 from kvfence.semantic.index_cache import IndexCache, seal_record
@@ -49,7 +49,7 @@ class SemanticSearch:
         self._clock = clock
         self._log = log
         self._threads = ThreadPoolExecutor(THREADS, "kvfence-embedder")
-        self._offloaders: defaultdict[str, Offloader] = defaultdict(lambda: Offloader(self._threads))
+        self._cpu_shares: defaultdict[str, CpuShare] = defaultdict(lambda: CpuShare(self._threads))
         self._in_flight: Counter[str] = Counter()
         self._quiet_until = 0.0
 
@@ -73,7 +73,7 @@ class SemanticSearch:
     def forget(self, namespace: str) -> None:
         if not self._in_flight[namespace]:
             del self._in_flight[namespace]
-            self._offloaders.pop(namespace, None)
+            self._cpu_shares.pop(namespace, None)
 
     def close(self) -> None:
         self.indexes.keep_only({})
@@ -114,4 +114,4 @@ class SemanticSearch:
 
     async def _in_thread(self, lookup: Lookup, work: Callable[[], Result]) -> Result:
         """Runs `work` in the thread pool. A tenant has one job there at a time, so tenants take turns."""
-        return await self._offloaders[lookup.scope.namespace].in_thread(work)
+        return await self._cpu_shares[lookup.scope.namespace].in_thread(work)

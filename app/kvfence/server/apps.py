@@ -1,19 +1,18 @@
 """The two FastAPI apps: the public port's and the admin port's."""
 
-from collections.abc import Awaitable, Callable, Container
+from collections.abc import Callable, Container, Sequence
 from functools import cache
 from importlib.metadata import version
+from typing import NoReturn
 
 import orjson
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.middleware.asyncexitstack import AsyncExitStackMiddleware
 from fastapi.responses import RedirectResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Match, Route
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvfence.admin.console.routes import Console
 from kvfence.admin.gauges import MetricsRenderer
@@ -25,11 +24,13 @@ from kvfence.auth.identity import unauthenticated
 from kvfence.errors import RequestError, admin_api_off
 from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.pipeline.steps import Pipeline
+from kvfence.resources.memory import MemoryBudget
 from kvfence.server.admin_middleware import AdminMiddleware
 from kvfence.server.connection import connection_of
-from kvfence.server.inference import InferenceEndpoint, InferenceShortcut
+from kvfence.server.inference import AdmissionMiddleware, InferenceEndpoint
 from kvfence.server.middleware import OPEN_ROUTES, Drain, TenantMiddleware
 from kvfence.settings import Settings
+from kvfence.store.contract import Store
 from kvfence.telemetry.reporter import Reporter
 
 # This name owns the connections that have shown the admin key, and no tenant can have it.
@@ -43,54 +44,29 @@ _EXPOSED = (
 )
 
 
-class _App(FastAPI):
-    """Runs only the middleware that it is given. FastAPI's default layers would add 3% to the time of a hit."""
-
-    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:  # type: ignore[override]
-        """This is not a coroutine, since each event of a stream is resumed through every coroutine above it."""
-        scope["app"] = self
-        self.middleware_stack = self.middleware_stack or self.build_middleware_stack()
-        return self.middleware_stack(scope, receive, send)
-
-    def build_middleware_stack(self) -> ASGIApp:
-        app: ASGIApp = self._route
-        for layer, args, options in reversed(self.user_middleware):
-            app = layer(app, *args, **options)
-        return app
-
-    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await self.router(scope, receive, send)
-        except HTTPException as error:
-            if error.status_code != 405:
-                raise RequestError(404, "not_found", "There is no such route. See /openapi.json.") from None
-            allow = ", ".join(method for method in _ALL_METHODS if self._takes({**scope, "method": method}))
-            message = f"This route takes {allow}."
-            raise RequestError(405, "method_not_allowed", message, headers={"allow": allow}) from None
-
-    def _takes(self, scope: Scope) -> bool:
-        return any(route.matches(scope)[0] is Match.FULL for route in self.routes)
-
-
 def public_app(
-    settings: Settings, pipeline: Pipeline, current: Callable[[], PolicySnapshot], drain: Drain, reporter: Reporter
+    settings: Settings,
+    pipeline: Pipeline,
+    budget: MemoryBudget,
+    store: Store,
+    current: Callable[[], PolicySnapshot],
+    drain: Drain,
+    reporter: Reporter,
 ) -> FastAPI:
     # A key travels in a header, so cookies are not allowed.
     cors = Middleware(CORSMiddleware, settings.cors_origins, _METHODS, ["*"], expose_headers=_EXPOSED)
-    endpoints = {route: InferenceEndpoint(api, pipeline, settings.max_body_bytes) for route, api in APIS.items()}
     middleware = [
         *([cors] if settings.cors_origins else []),
         Middleware(TenantMiddleware, current, drain, reporter, settings.trusted_proxies),
-        Middleware(InferenceShortcut, endpoints),
+        Middleware(AdmissionMiddleware, budget, store, settings.max_body_bytes),
     ]
-    app = _new_app("kvfence", middleware, _with_inference)
-    app.router.routes += [Route(route, endpoint, methods=["POST"]) for route, endpoint in endpoints.items()]
-    return app
+    routes = [Route(route, InferenceEndpoint(api, pipeline), methods=["POST"]) for route, api in APIS.items()]
+    return _new_app("kvfence", middleware, routes, _with_inference)
 
 
 def admin_app(metrics: MetricsRenderer, api: APIRouter, console: Console, reporter: Reporter) -> FastAPI:
     """Anyone who can reach the port may read the metrics. The API takes only the admin key, never a cookie."""
-    app = _new_app("kvfence admin", [Middleware(AdminMiddleware, reporter)], _with_admin_key)
+    app = _new_app("kvfence admin", [Middleware(AdminMiddleware, reporter)], [], _with_admin_key)
 
     @app.get("/metrics", summary="Prometheus metrics", response_class=Response)
     async def scrape() -> Response:
@@ -121,16 +97,20 @@ def _note_operator(request: Request) -> None:
         connection.authenticate(_OPERATOR)
 
 
-def _new_app(title: str, middleware: list[Middleware], complete: Callable[[Json], Json]) -> FastAPI:
-    app = _App(
+def _new_app(
+    title: str, middleware: list[Middleware], routes: Sequence[Route], complete: Callable[[Json], Json]
+) -> FastAPI:
+    app = FastAPI(
         title=title,
         version=version("kvfence"),
-        middleware=[*middleware, Middleware(AsyncExitStackMiddleware)],
+        middleware=middleware,
+        exception_handlers={HTTPException: _no_route},
         openapi_url=None,
         redirect_slashes=False,
         # FastAPI's own traces and logs would hold paths and exception texts, which are the client's.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
+    app.router.routes += routes
     # The document needs no key and is slow to make, so it is rendered once.
     rendered = cache(lambda: orjson.dumps(complete(app.openapi())))
 
@@ -139,6 +119,19 @@ def _new_app(title: str, middleware: list[Middleware], complete: Callable[[Json]
         return Response(rendered(), media_type="application/json")
 
     return app
+
+
+async def _no_route(request: Request, error: HTTPException) -> NoReturn:
+    """Raises the router's refusals again as kvfence's own, for the middleware to audit and answer."""
+    if error.status_code != 405:
+        raise RequestError(404, "not_found", "There is no such route. See /openapi.json.") from None
+    allow = ", ".join(method for method in _ALL_METHODS if _takes(request, method))
+    raise RequestError(405, "method_not_allowed", f"This route takes {allow}.", headers={"allow": allow}) from None
+
+
+def _takes(request: Request, method: str) -> bool:
+    scope = {**request.scope, "method": method}
+    return any(route.matches(scope)[0] is Match.FULL for route in request.app.routes)
 
 
 def _with_inference(spec: Json) -> Json:

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from kvfence.errors import BadRequestError, RequestError
 from kvfence.pipeline.context import RequestBody
-from kvfence.resources.cpu import Offloader
+from kvfence.resources.cpu import CpuShare
 from kvfence.resources.memory import MemoryLease
 
 if sys.version_info >= (3, 14):
@@ -52,7 +52,7 @@ class CompressedBody:
     size: int | None = None
     """What it expands to is not known before it is read."""
 
-    def __init__(self, sent: RequestBody, encoding: str, limit: int, offloader: Offloader) -> None:
+    def __init__(self, sent: RequestBody, encoding: str, limit: int, cpu: CpuShare) -> None:
         """Raises for an unknown encoding, so that such a body is never read."""
         if encoding not in _DECODERS:
             message = "This Content-Encoding is not accepted. Send the body as gzip, as zstd, or uncompressed."
@@ -60,17 +60,18 @@ class CompressedBody:
         self._sent = sent
         self._encoding = encoding
         self._limit = limit
-        self._offloader = offloader
+        self._cpu = cpu
 
-    async def read(self, memory: MemoryLease) -> bytearray:
+    async def read(self, memory: MemoryLease) -> bytes:
+        await memory.hold("body", _EXPANDED_COPIES * (self._sent.size or 0))
         raw = await self._sent.read(memory)
         body, pieces = bytearray(), _pieces(raw, _DECODERS[self._encoding])
         count, has_more = _FIRST_STEP_PIECES, True
         while has_more:
             await memory.hold("body", len(raw) + _EXPANDED_COPIES * (len(body) + count * _PIECE_BYTES))
-            has_more = await self._offloader.in_thread(partial(self._expand, body, pieces, count))
+            has_more = await self._cpu.in_thread(partial(self._expand, body, pieces, count))
             count = min(2 * count, _MOST_STEP_PIECES)
-        return body
+        return bytes(body)
 
     def _expand(self, body: bytearray, pieces: Iterator[bytes], count: int) -> bool:
         """Adds up to `count` pieces to the body, and returns whether there may be more."""
@@ -88,7 +89,7 @@ class CompressedBody:
         return taken == count
 
 
-def _pieces(raw: bytearray, new_decoder: Callable[[], _Decoder]) -> Iterator[bytes]:
+def _pieces(raw: bytes, new_decoder: Callable[[], _Decoder]) -> Iterator[bytes]:
     """Each piece, which may be empty, takes at most `_PIECE_BYTES` of input and holds at most as much."""
     position = 0
     for _ in range(MAX_FRAMES):
@@ -97,7 +98,7 @@ def _pieces(raw: bytearray, new_decoder: Callable[[], _Decoder]) -> Iterator[byt
             if not (piece or unread):
                 if position == len(raw):
                     raise _broken("ends before its compressed data does")
-                unread = bytes(raw[position : position + _PIECE_BYTES])
+                unread = raw[position : position + _PIECE_BYTES]
                 position += len(unread)
             yield (piece := decoder.decompress(unread, _PIECE_BYTES))
             # zlib hands back the input that it had no room for, while zstd keeps it.

@@ -1,24 +1,28 @@
-"""The inference routes, which hand a request to the pipeline, and read its body within limits."""
+"""The inference routes: admits a request, reads its body within limits, and hands it to the pipeline."""
 
 import time
-from collections.abc import Awaitable, Mapping
-from contextlib import closing, nullcontext
+from collections.abc import Mapping
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvfence.apis.base import Api
 from kvfence.apis.bodies import BODY_COPIES
+from kvfence.apis.registry import APIS
 from kvfence.errors import RequestError
-from kvfence.pipeline.context import RequestBody
+from kvfence.limits.quota import QuotaLease
+from kvfence.pipeline.context import Admitted, RequestBody, RequestContext
 from kvfence.pipeline.steps import Pipeline
-from kvfence.resources.memory import MemoryLease
+from kvfence.resources.memory import MemoryBudget, MemoryLease
 from kvfence.resources.timeout import ReusableTimeout
 from kvfence.server.compression import CompressedBody
-from kvfence.server.connection import ClientLeftError, connection_of
+from kvfence.server.connection import ClientLeftError
 from kvfence.server.middleware import context_of
+from kvfence.store.contract import Store
 
 PAUSE_SECONDS = 10
 MIN_BYTES_PER_SECOND = 16 * 2**10
+_SMALL_CHUNK_BYTES = 4 * 2**10
+_ADMITTED = "kvfence.admitted"
 
 
 class AsgiBody:
@@ -31,30 +35,41 @@ class AsgiBody:
         self._receive = receive
         self._limit = limit
 
-    async def read(self, memory: MemoryLease) -> bytearray:
-        await memory.hold("body", BODY_COPIES * (self.size or 0))
+    async def read(self, memory: MemoryLease) -> bytes:
+        timer = ReusableTimeout()
         try:
-            with closing(ReusableTimeout()) as timer:
-                return await self._read_chunks(memory, timer)
+            return b"".join(await self._read_chunks(memory, timer))
         except TimeoutError:
             raise _too_slow() from None
+        finally:
+            timer.close()
 
-    async def _read_chunks(self, memory: MemoryLease, timer: ReusableTimeout) -> bytearray:
-        body, waited = bytearray(), 0.0
+    async def _read_chunks(self, memory: MemoryLease, timer: ReusableTimeout) -> list[bytes]:
+        chunks: list[bytes] = []
+        size, waited = 0, 0.0
         while True:
             asked = time.monotonic()
-            with timer.within(PAUSE_SECONDS - max(waited - len(body) / MIN_BYTES_PER_SECOND, 0)):
+            with timer.within(PAUSE_SECONDS - max(waited - size / MIN_BYTES_PER_SECOND, 0)):
                 message = await self._receive()
-            waited += time.monotonic() - asked
             if message["type"] == "http.disconnect":
                 raise ClientLeftError
-            body += message["body"]
-            if len(body) > self._limit:
+            size += len(message["body"])
+            if size > self._limit:
                 raise _too_large(self._limit)
+            _gather(chunks, message["body"])
             if not message.get("more_body"):
-                return body
+                return chunks
+            waited += time.monotonic() - asked
             if self.size is None:
-                await memory.hold("body", BODY_COPIES * len(body))
+                await memory.hold("body", BODY_COPIES * size)
+
+
+def _gather(chunks: list[bytes], chunk: bytes) -> None:
+    """Small chunks are merged, since each takes more memory than its bytes."""
+    if chunks and len(chunks[-1]) < _SMALL_CHUNK_BYTES:
+        chunks[-1] += chunk
+    else:
+        chunks.append(chunk)
 
 
 def _too_large(limit: int) -> RequestError:
@@ -67,30 +82,45 @@ def _too_slow() -> RequestError:
     return RequestError(408, "body_too_slow", message, headers={"connection": "close"})
 
 
-class InferenceEndpoint:
-    """A plain ASGI endpoint. The pipeline checks the body, so FastAPI's validation and injection are left out."""
+class AdmissionMiddleware:
+    """Lets an inference request in once its tenant has the rate and the memory for it, before its body is read."""
 
-    def __init__(self, api: Api, pipeline: Pipeline, max_body_bytes: int) -> None:
-        self._api = api
-        self._pipeline = pipeline
+    def __init__(self, app: ASGIApp, budget: MemoryBudget, store: Store, max_body_bytes: int) -> None:
+        self._app = app
+        self._budget = budget
+        self._store = store
         self._max_body_bytes = max_body_bytes
+        self._tenants_at_limit: set[str] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST" or scope["path"] not in APIS:
+            return await self._app(scope, receive, send)
         context = context_of(scope)
-        body: RequestBody = AsgiBody(receive, context.headers, self._max_body_bytes)
-        if (encoding := context.headers.get("content-encoding", "").strip().lower()) not in ("", "identity"):
-            body = CompressedBody(body, encoding, self._max_body_bytes, context.tenant.offloader)
-        with connection_of(scope) or nullcontext():
-            await self._pipeline.serve(context, self._api, body)
+        body, tenant = self._body_of(context, receive), context.tenant
+        quota = QuotaLease(
+            self._store, context.snapshot.plans_of(tenant).scope, context.request_id, self._tenants_at_limit
+        )
+        with self._budget.lease(tenant.id) as memory:
+            async with quota:
+                await quota.count_before_read(body.size)
+                with context.client:
+                    await memory.hold("body", BODY_COPIES * (body.size or 0))
+                await self._app({**scope, _ADMITTED: Admitted(body, memory, quota)}, receive, send)
+
+    def _body_of(self, context: RequestContext, receive: Receive) -> RequestBody:
+        body = AsgiBody(receive, context.headers, self._max_body_bytes)
+        encoding = context.headers.get("content-encoding", "").strip().lower()
+        if encoding in ("", "identity"):
+            return body
+        return CompressedBody(body, encoding, self._max_body_bytes, context.tenant.cpu)
 
 
-class InferenceShortcut:
-    """Takes a POST straight to its endpoint. The router would find the same one, after trying each route in turn."""
+class InferenceEndpoint:
+    """The pipeline checks the body, so this takes the place of a function with FastAPI's validation and injection."""
 
-    def __init__(self, app: ASGIApp, endpoints: Mapping[str, InferenceEndpoint]) -> None:
-        self._app = app
-        self._endpoints = endpoints
+    def __init__(self, api: Api, pipeline: Pipeline) -> None:
+        self._api = api
+        self._pipeline = pipeline
 
-    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        endpoint = self._endpoints.get(scope["path"]) if scope.get("method") == "POST" else None
-        return (endpoint or self._app)(scope, receive, send)
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._pipeline.serve(context_of(scope), self._api, scope[_ADMITTED])

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
 from starlette.responses import JSONResponse
@@ -87,7 +87,10 @@ class TenantMiddleware:
                 identity = await _authenticate(snapshot, headers, record)
                 if connection:
                     connection.authenticate(identity.tenant.id)
-                scope[_CONTEXT] = RequestContext(snapshot, identity, headers, record.request_id, results, responder)
+                client = connection or nullcontext()
+                scope[_CONTEXT] = RequestContext(
+                    snapshot, identity, headers, record.request_id, results, responder, client
+                )
                 await self._app(scope, receive, responder.send)
         except ClientLeftError:
             responder.status = CLIENT_LEFT

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 import aiohttp
 
 from kvfence.apis.content import Json
-from kvfence.apis.json_pieces import load_reply
+from kvfence.apis.jsontext import load_reply
 from kvfence.errors import UpstreamError
 from kvfence.resources.timeout import ReusableTimeout
 from kvfence.upstream.refusals import fault_in_reply, refusal

@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-import orjson
-
 from kvfence.apis.call import ApiCall
 from kvfence.apis.content import Json
 from kvfence.apis.engines import Engine, Fence
+from kvfence.apis.jsontext import dump
 from kvfence.auth.keys import mac
 from kvfence.errors import BadRequestError
 from kvfence.upstream.media import name_media
@@ -31,7 +30,7 @@ class IsolatedRequest:
         return replace(self, secrets=[*self.secrets, value], headers={**self.headers, name: value})
 
     def with_body(self, body: Json) -> Self:
-        return replace(self, body=body, payload=orjson.dumps(body))
+        return replace(self, body=body, payload=dump(body))
 
 
 def fence(call: ApiCall, wanted: Sequence[int], engine: Engine, salt: str, marked: bool) -> IsolatedRequest:
@@ -51,9 +50,7 @@ def fence(call: ApiCall, wanted: Sequence[int], engine: Engine, salt: str, marke
         call.api.mark(body, f"[{marker}]\n")
     if engine.routing_field and call.api.generates:
         body[engine.routing_field] = _derived(salt, b"routing")
-    return IsolatedRequest(
-        call.api.route, body, orjson.dumps(body), secrets, headers, marker if call.api.generates else None
-    )
+    return IsolatedRequest(call.api.route, body, dump(body), secrets, headers, marker if call.api.generates else None)
 
 
 def why_no_marker_fits(call: ApiCall) -> str | None:

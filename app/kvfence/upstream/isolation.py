@@ -5,11 +5,10 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import orjson
-
 from kvfence.apis.call import ApiCall
 from kvfence.apis.content import Json, MediaKind, RequestContent
 from kvfence.apis.engines import Fence
+from kvfence.apis.jsontext import dump, load
 from kvfence.auth.keys import mac
 from kvfence.errors import BadRequestError, RequestError, UpstreamError
 from kvfence.upstream.attempt import Attempt
@@ -152,8 +151,8 @@ async def _hold_grammar(
     if verdict.is_proof:
         return
     forms = request, call.api.for_reasoning_model(request)
-    pods, payload = monitor.pods or verdict.pods or 1, orjson.dumps(request)
-    hold = await outbound.offload(lambda: hold_seconds(verdict.times, request))
+    pods, payload = monitor.pods or verdict.pods or 1, dump(request)
+    hold = await outbound.offload(lambda: hold_seconds(verdict.times, load(payload)))
     digest = mac(outbound.salt.encode(), call.api.route.encode(), payload)
     await attempt.replica.grammars.warm(
         outbound.tenant, digest, lambda: _compile(attempt, map(compiling, forms), pods), hold

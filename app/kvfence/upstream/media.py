@@ -1,14 +1,13 @@
 """Fences media. An engine's media caches ignore the salt, and go by a part's id or else by the file's bytes."""
 
-import base64
-import binascii
 import os
 import re
-import string
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from itertools import islice
+
+import pybase64
 
 from kvfence.apis.content import Media, MediaKind
 from kvfence.auth.keys import mac
@@ -17,9 +16,9 @@ from kvfence.policy.values import matches_any
 
 _IMAGE_ID_TAG, _UNUSED_TAG = 0x800D, 0x800E
 _EXIF = re.compile(rb"(?:\A|Exif\0\0|eXIf|EXIF....)(II\*\0|MM\0\*)", re.DOTALL)
+_TIFF_HEADERS = (b"II*\0", b"MM\0*")
 _MAX_EXIF_BLOCKS, _MAX_EXIF_TAGS = 8, 1024
-_NOT_BASE64 = bytes(set(range(256)) - set((string.ascii_letters + string.digits + "+/").encode()))
-# An image is processed a window at a time, since each call holds the GIL.
+# An image is searched a window at a time, since each call holds the GIL.
 _WINDOW, _LONGEST_EXIF_MARK = 3 * 2**15, 12
 # Stricter than any URL parser, so that the engine's cannot read another host out of it.
 _PLAIN_URL = re.compile(r"https?://([a-z0-9.-]+|\[[0-9a-f:]+\])(?::\d{1,5})?(?:[/?]|\Z)", re.IGNORECASE | re.ASCII)
@@ -46,23 +45,17 @@ def tag_images(media: Sequence[Media], salt: str) -> None:
             _hide_image_ids(image)
             # A request that is tried on a second replica has its tag already.
             image += b"" if image.endswith(tag) else tag
-            starts = range(0, len(image), _WINDOW)
-            item.source.write("".join([head, *(base64.b64encode(image[at : at + _WINDOW]).decode() for at in starts)]))
+            item.source.write(head + pybase64.b64encode_as_string(image))
 
 
 def _decoded(source: str) -> tuple[str, bytearray]:
     """Returns the text before the Base64, and the image, which is empty if it cannot be decoded."""
-    start, image, rest = source.rfind(",") + 1, bytearray(), b""
+    head, comma, digits = source.rpartition(",")
     try:
-        for at in range(start, len(source), _WINDOW):
-            digits = rest + source[at : at + _WINDOW].encode("ascii").translate(None, _NOT_BASE64)
-            whole = len(digits) - len(digits) % 4
-            image += binascii.a2b_base64(digits[:whole])
-            rest = digits[whole:]
-        image += binascii.a2b_base64(rest + b"==")
+        # Some clients leave the padding out, and too much of it does no harm.
+        return head + comma, pybase64.b64decode_as_bytearray(digits + "==")
     except ValueError:
-        image.clear()
-    return source[:start], image
+        return head + comma, bytearray()
 
 
 def needs_id(item: Media) -> bool:
@@ -72,9 +65,10 @@ def needs_id(item: Media) -> bool:
 
 def _exif_blocks(image: bytearray) -> Iterator[re.Match[bytes]]:
     for at in range(0, len(image), _WINDOW):
-        for block in _EXIF.finditer(image, at, at + _WINDOW + _LONGEST_EXIF_MARK):
-            if block.start() < at + _WINDOW:
-                yield block
+        end = at + _WINDOW + _LONGEST_EXIF_MARK
+        # The pattern is far slower than a plain search, and few windows hold a header.
+        if any(image.find(header, at, end) >= 0 for header in _TIFF_HEADERS):
+            yield from (block for block in _EXIF.finditer(image, at, end) if block.start() < at + _WINDOW)
 
 
 def _hide_image_ids(image: bytearray) -> None:

@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import replace
 
 from kvfence.errors import RequestError, UpstreamError
 from kvfence.telemetry.tasks import start_supervised
 from kvfence.upstream.addresses import AddressBook
-from kvfence.upstream.attempt import Attempt, attempts_on
+from kvfence.upstream.attempt import Attempt, Result, try_in_turn
 from kvfence.upstream.discovery import EngineDiscovery
 from kvfence.upstream.isolation import OutboundRequest
 from kvfence.upstream.replicas import RESOLVE_SECONDS, ReplicaSet, Services
@@ -63,8 +63,13 @@ class UpstreamPool:
         if time.monotonic() < self._ready_at:
             raise RequestError(503, "starting", "The gateway is still checking its upstreams. Try again shortly.")
 
-    async def attempts(self, chosen: Upstream, outbound: OutboundRequest) -> Iterator[Attempt]:
-        """Uses the upstream's current policy, so that after a reload its new key goes only to its new hosts."""
+    async def call(
+        self, chosen: Upstream, outbound: OutboundRequest, send: Callable[[Attempt], Awaitable[Result]]
+    ) -> Result:
+        """Calls `send` for each replica in turn, until one may have begun work.
+
+        It uses the upstream's current policy, so that after a reload its new key goes only to its new hosts.
+        """
         with suppress(UpstreamError):
             await self.discovery_of(chosen).recognise()
         if chosen.policy.dedicated_to:
@@ -74,7 +79,7 @@ class UpstreamPool:
                 await asyncio.wait_for(self._replicas(chosen).looked_up.wait(), chosen.policy.timeouts.connect_seconds)
         replicas, call = self._replicas(chosen), outbound.call
         ordered = replicas.in_order_for(call, outbound.tenant, lambda: (outbound.salt + call.opening()).encode())
-        return attempts_on(self._client, replicas.upstream, ordered, outbound.tenant)
+        return await try_in_turn(self._client, replicas.upstream, ordered, outbound.tenant, send)
 
     def discovery_of(self, chosen: Upstream) -> EngineDiscovery:
         discovery = self._discoveries.get(chosen.name)

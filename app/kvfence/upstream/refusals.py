@@ -3,9 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-import orjson
-
-from kvfence.apis.integers import load_exact
+from kvfence.apis.jsontext import dump, load
 from kvfence.errors import UpstreamError
 
 MAX_MESSAGE_CHARS = 8192
@@ -33,8 +31,8 @@ def refusal(status: int, headers: Mapping[str, str], raw: bytes, secrets: Sequen
 
 def _report(raw: bytes) -> object:
     try:
-        return load_exact(raw)
-    except orjson.JSONDecodeError:
+        return load(raw)
+    except (ValueError, RecursionError):
         return raw.decode(errors="replace")
 
 
@@ -68,8 +66,8 @@ def _quoted(
 
 def _as_text(details: object) -> str:
     try:
-        return orjson.dumps(details).decode()
-    except orjson.JSONEncodeError:
+        return dump(details).decode()
+    except RecursionError:
         return "The upstream refused the request."
 
 
@@ -80,7 +78,7 @@ def _is_name(text: str, secrets: Sequence[str]) -> bool:
 def redact(message: str, secrets: Sequence[str]) -> str:
     message = message[: MAX_MESSAGE_CHARS + sum(map(len, secrets))]
     for secret in secrets:
-        for form in (secret, repr(secret)[1:-1], orjson.dumps(secret).decode()[1:-1]):
+        for form in (secret, repr(secret)[1:-1], dump(secret).decode()[1:-1]):
             message = message.replace(form, "[redacted]")
     message = message[:MAX_MESSAGE_CHARS]
     # Validators shorten and re-escape what they quote, so a part of a secret may be left.

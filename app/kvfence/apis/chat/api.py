@@ -16,7 +16,7 @@ from kvfence.apis.added_text import (
 from kvfence.apis.base import FEWEST_REASONING_TOKENS, renew_call_ids
 from kvfence.apis.chat.fields import BODY
 from kvfence.apis.choices import ENDINGS, ChoicesApi, DeltaField
-from kvfence.apis.content import Json
+from kvfence.apis.content import Json, parsed
 from kvfence.apis.outlines import has_text
 from kvfence.apis.parts import final_question
 
@@ -33,6 +33,7 @@ class Chat(ChoicesApi):
     chunk_object = "chat.completion.chunk"
     answer_object = "chat.completion"
     body = BODY
+    itemised = ("messages", "tools")
     choice_outline = MappingProxyType(
         {
             "message": {
@@ -55,8 +56,9 @@ class Chat(ChoicesApi):
         refuse_around_marker(sent)
         mark_conversation(sent, marker, "messages")
         if tools := sent.get("tools"):
-            kind = "function" if "function" in tools[0] else "custom"
-            sent["tools"] = [{**tools[0], kind: mark_description(marker, tools[0][kind])}, *tools[1:]]
+            first = parsed(tools[0])
+            kind = "function" if "function" in first else "custom"
+            sent["tools"] = [{**first, kind: mark_description(marker, first[kind])}, *tools[1:]]
         if functions := sent.get("functions"):
             sent["functions"] = first_described_with(marker, functions, "name")
 

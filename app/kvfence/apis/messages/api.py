@@ -3,8 +3,6 @@
 from collections.abc import Hashable, Iterator
 from types import MappingProxyType
 
-import orjson
-
 from kvfence.apis.added_text import (
     PINNED,
     first_described_with,
@@ -15,9 +13,20 @@ from kvfence.apis.added_text import (
     refuse_own_system_turns,
     says_something,
 )
-from kvfence.apis.base import Api, Fragment, Scrubber, StreamAssembler, Usage, count, error_type, renew_call_ids
+from kvfence.apis.base import (
+    CLIENT_SALTS,
+    Api,
+    Fragment,
+    Scrubber,
+    StreamAssembler,
+    Usage,
+    count,
+    error_type,
+    renew_call_ids,
+)
 from kvfence.apis.content import Json
 from kvfence.apis.grammars import grammar_request
+from kvfence.apis.jsontext import dump
 from kvfence.apis.messages import stream
 from kvfence.apis.messages.fields import BODY, COUNT_BODY
 from kvfence.apis.messages.users import names_in
@@ -32,6 +41,8 @@ _FAILED_ENDINGS = (None, "", "refusal", "pause_turn", "abort", "error")
 
 class _AnthropicApi(Api):
     unkeyed = frozenset({"stream", "metadata"})
+    itemised = ("messages", "tools")
+    naming = ("metadata", *CLIENT_SALTS)
     headers = MappingProxyType({"anthropic-version": "2023-06-01", "anthropic-beta": ""})
 
     def end_users(self, body: Json) -> list[str]:
@@ -70,7 +81,7 @@ class Messages(_AnthropicApi):
         return final_question(body, "messages")
 
     def grammar_request(self, body: Json) -> Json | None:
-        turns = [turn["content"] for turn in body["messages"] if type(turn["content"]) is list]
+        turns = [turn["content"] for turn in body["messages"] if type(turn) is dict and type(turn["content"]) is list]
         changes = [block.get("tool", {}) for blocks in turns for block in blocks if block["type"] == "tool_addition"]
         added = [change["definition"] for change in changes if "definition" in change]
         tools = {"tools": [*body.get("tools", ()), *added]} if added else {}
@@ -92,7 +103,7 @@ class Messages(_AnthropicApi):
 
     def generated_texts(self, answer: Json) -> list[str]:
         texts = [block.get(name) for block in answer["content"] for name in ("text", "thinking", "name")]
-        inputs = [orjson.dumps(block["input"]).decode() for block in answer["content"] if block.get("input")]
+        inputs = [dump(block["input"]).decode() for block in answer["content"] if block.get("input")]
         return [text for text in (*texts, *inputs) if text]
 
     def answers_in_json(self, body: Json) -> bool:

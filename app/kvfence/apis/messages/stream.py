@@ -4,13 +4,10 @@ from collections.abc import Iterator
 from functools import partial
 from types import MappingProxyType
 
-import orjson
-
 from kvfence.apis.base import Fragment, Scrubber, StreamAssembler
 from kvfence.apis.content import Json
 from kvfence.apis.deltas import DeltaMerger
-from kvfence.apis.integers import load_exact
-from kvfence.apis.json_pieces import load_reply
+from kvfence.apis.jsontext import dump, load, load_reply
 from kvfence.apis.sse import Event, encode_event
 
 _ENDING = ("stop_reason", "stop_sequence")
@@ -64,7 +61,7 @@ class MessageAssembler(StreamAssembler):
 
     def _add(self, index: int, fields: Json) -> None:
         # An input is the tool's own JSON, which must not be merged field by field.
-        given = {"partial_json": orjson.dumps(fields["input"]).decode()} if fields.get("input") else {}
+        given = {"partial_json": dump(fields["input"]).decode()} if fields.get("input") else {}
         self._assemble({"blocks": [{**fields, **({"input": {}} if given else {}), **given, "index": index}]})
 
 
@@ -79,9 +76,9 @@ def _finished(block: Json) -> Json:
     del block["index"]
     try:
         if text := block.get("partial_json"):
-            block["input"] = load_exact(text.encode())
+            block["input"] = load(text)
         block.pop("partial_json", None)
-    except orjson.JSONDecodeError:
+    except (ValueError, RecursionError):
         pass
     return block
 
@@ -113,6 +110,6 @@ def _block_events(block: Json) -> Iterator[Json]:
     yield {"type": "content_block_start", "content_block": opening}
     deltas = [{"type": f"{name}_delta", name: block[name]} for name in texts]
     if "input" in block:
-        deltas.append({"type": "input_json_delta", "partial_json": orjson.dumps(block["input"]).decode()})
+        deltas.append({"type": "input_json_delta", "partial_json": dump(block["input"]).decode()})
     yield from ({"type": "content_block_delta", "delta": delta} for delta in deltas)
     yield {"type": "content_block_stop"}

@@ -2,8 +2,6 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 
-import orjson
-
 from kvfence.apis.added_text import (
     PINNED,
     first_described_with,
@@ -28,6 +26,7 @@ from kvfence.apis.base import (
 from kvfence.apis.choices import JSON_FORMATS, asks_for_json_grammar
 from kvfence.apis.content import Json
 from kvfence.apis.grammars import grammar_request
+from kvfence.apis.jsontext import dump
 from kvfence.apis.outlines import conforms, has_text
 from kvfence.apis.parts import final_question
 from kvfence.apis.responses import stream
@@ -43,13 +42,11 @@ class Responses(Api):
     route = "/v1/responses"
     summary = "Create a response"
     body = BODY
+    itemised = ("input", "tools")
     unkeyed = Api.unkeyed | {"metadata"}
 
-    def keyed(self, body: Json) -> Json:
-        keyed = super().keyed(body)
-        if type(items := keyed.get("input")) is list:
-            keyed["input"] = [_without_own_id(item) for item in items]
-        return keyed
+    def key_of(self, item: Json) -> bytes:
+        return super().key_of(_without_own_id(item))
 
     def has_system_text(self, body: Json) -> bool:
         return says_something(body.get("instructions")) or has_system_turn(body["input"])
@@ -133,7 +130,7 @@ class Responses(Api):
             for part in (item, *(item.get("content") or ()), *(item.get("summary") or ()))
         ]
         generated = [part[name] for part in parts for name in _GENERATED_FIELDS if part.get(name)]
-        return [text if type(text) is str else orjson.dumps(text).decode() for text in generated]
+        return [text if type(text) is str else dump(text).decode() for text in generated]
 
     def answers_in_json(self, body: Json) -> bool:
         return body.get("text", {}).get("format", {}).get("type") in JSON_FORMATS or asks_for_json_grammar(body)

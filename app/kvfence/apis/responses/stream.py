@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kvfence.apis.base import Fragment, Scrubber, StreamAssembler
 from kvfence.apis.content import Json
-from kvfence.apis.json_pieces import load_reply
+from kvfence.apis.jsontext import load_reply
 from kvfence.apis.sse import Event, encode_event
 
 _ENDINGS = ("response.completed", "response.incomplete")

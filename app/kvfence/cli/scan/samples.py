@@ -7,12 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import orjson
-
 from kvfence.apis.base import Api
 from kvfence.apis.call import parse_call
 from kvfence.apis.content import FieldRef, Passage, RequestContent, TextSource
-from kvfence.apis.integers import load_exact
+from kvfence.apis.jsontext import dump, load
 from kvfence.apis.registry import APIS
 from kvfence.errors import BadRequestError, ConfigError
 
@@ -73,7 +71,7 @@ def _as_request(body: dict[str, Any]) -> RequestContent:
     for api in sorted(APIS.values(), key=lambda api: _misfit(api, body)):
         if _fits(api, body):
             try:
-                return parse_call(api, orjson.dumps({"model": "", "max_tokens": 1, **body})).content
+                return parse_call(api, dump({"model": "", "max_tokens": 1, **body})).content
             except BadRequestError as error:
                 refusals.append(error)
     expected = 'It is not a JSON string, a request body, or an object with a "text" field.'
@@ -99,6 +97,6 @@ def _as_user_text(text: str) -> RequestContent:
 
 def _parsed(text: str) -> Any:
     try:
-        return load_exact(text.encode())
-    except orjson.JSONDecodeError:
+        return load(text)
+    except (ValueError, RecursionError):
         return None

@@ -4,8 +4,8 @@ import secrets
 
 import pytest
 
-from kvfence.cache import clean_passages
-from kvfence.sanitize.signatures import SignatureSet
+from kvfence.cache import slice_tables
+from kvfence.sanitize.sanitizer import Sanitizer
 from tests.support.gateway import eventually, sampled
 
 FILE = "def main():\n    return [line for line in open('notes') if line < 'z']\n" * 150
@@ -19,9 +19,14 @@ def turns(*results, **fields):
 
 @pytest.fixture
 def scanned(monkeypatch):
-    """Sends a request, and returns the texts that were searched for signatures."""
-    texts, find = [], SignatureSet.find
-    monkeypatch.setattr(SignatureSet, "find", lambda self, text, skip: texts.append(text) or find(self, text, skip))
+    """Sends a request, and returns the results of tools that were scanned."""
+    texts, scan = [], Sanitizer._scan
+
+    def noting(self, content, passages, report):
+        texts.extend(ref.read() for passage in passages for ref in passage.refs if ref.key == "content")
+        scan(self, content, passages, report)
+
+    monkeypatch.setattr(Sanitizer, "_scan", noting)
 
     async def scanned(gateway, body, tenant="a"):
         texts.clear()
@@ -35,6 +40,19 @@ async def test_only_the_new_turn_is_scanned_and_the_engine_gets_them_all(gateway
     assert await scanned(gateway, turns(FILE)) == [FILE]
     assert await scanned(gateway, turns(FILE, "new")) == ["new"]
     assert upstream.last["messages"] == turns(FILE, "new")["messages"]
+
+
+async def test_a_turn_with_a_dropped_field_is_scanned_once_and_never_forwarded_as_it_came(gateway, upstream, scanned):
+    body = turns(FILE)
+    body["messages"][0]["extra"] = 1
+    assert [await scanned(gateway, body) for _ in range(2)] == [[FILE], []]
+    assert [sent.body["messages"] for sent in upstream.received] == [turns(FILE)["messages"]] * 2
+    assert (await gateway.post(body)).headers["x-kvfence-dropped"] == "messages[].extra"
+
+
+async def test_remembered_turns_count_towards_the_prompts_limit(start):
+    gateway = await start(sanitize={"max_prompt_chars": len(FILE) + 10})
+    assert [(await gateway.post(turns(FILE, *more))).status_code for more in ([], ["a"], ["a" * 20])] == [200, 200, 400]
 
 
 async def test_another_tenant_user_or_salt_is_scanned_afresh(start, scanned):
@@ -64,9 +82,9 @@ async def test_an_erase_through_another_gateway_frees_it_without_another_request
     shared = {"redis_url": redis_url, "secret": secrets.token_hex(32)}
     gateway, other = await start(**shared), await start(**shared)
     await scanned(gateway, turns(FILE, user="u"))
-    assert gateway.app.clean_passages.by_subject
+    assert gateway.app.slice_tables.by_subject
     await other.request("DELETE", "/v1/cache?user=u")
-    await eventually(lambda: not gateway.app.clean_passages.by_subject)
+    await eventually(lambda: not gateway.app.slice_tables.by_subject)
 
 
 async def test_the_ttl_ends_it_and_frees_it_without_another_request(start, scanned):
@@ -74,14 +92,14 @@ async def test_the_ttl_ends_it_and_frees_it_without_another_request(start, scann
     for _ in range(2):
         assert await scanned(gateway, turns(FILE)) == [FILE]
         gateway.clock.skipped += 600
-    await eventually(lambda: not gateway.app.clean_passages.by_subject)
+    await eventually(lambda: not gateway.app.slice_tables.by_subject)
 
 
 async def test_at_the_limit_the_tenant_with_the_most_loses_its_own(gateway, scanned, monkeypatch):
-    monkeypatch.setattr(clean_passages, "MAX_DIGESTS", 10)
+    monkeypatch.setattr(slice_tables, "MAX_REMEMBERED", 10)
     await scanned(gateway, turns(FILE), "b")
     await scanned(gateway, turns(FILE, *map(str, range(10))))
-    gateway.app.clean_passages.sweep()
+    gateway.app.slice_tables.sweep()
     assert [await scanned(gateway, turns(FILE), tenant) for tenant in "ab"] == [[FILE], []]
 
 

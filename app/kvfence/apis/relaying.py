@@ -1,26 +1,19 @@
-"""Parses a large JSON object piece by piece.
+"""Edits a reply that is too large to hold, as it passes through.
 
-One call to orjson keeps every other thread waiting until it returns, and needs all of the text at once. So the text is
-cut between members, and orjson gets a piece at a time.
+The text is cut between members, and each piece is parsed, edited and written by itself.
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-import orjson
-
 from kvfence.apis.content import Json
-from kvfence.apis.integers import load_exact
+from kvfence.apis.jsontext import MAX_REPLY_DEPTH, dump, load
 
 PIECE_BYTES = 64 * 2**10
-MAX_OPEN_LEVELS = 128
 _LEVELS_IN_A_PIECE = 12
-# Within both limits, JSON is mostly text, and orjson parses all of it in a few milliseconds. They leave room for the
-# longest conversation that the default policy takes.
-_MAX_SPARSE_BYTES, _MAX_SPARSE_MARKS = 3 * 2**20, 2**17
-_NOT_MARKS = bytes(byte for byte in range(256) if byte not in b'",[{')
 
 
 def _any_number_of(*choices: bytes) -> bytes:
@@ -28,7 +21,7 @@ def _any_number_of(*choices: bytes) -> bytes:
 
 
 def _member_pattern() -> bytes:
-    """Returns a pattern that finds where a member ends. Validation is left to orjson."""
+    """Returns a pattern that finds where a member ends. Validation is left to the parser."""
     nested = b"(?!)"
     for _ in range(_LEVELS_IN_A_PIECE):
         nested = rb"[\[{]" + _any_number_of(rb'[^"\[\]{}]++', _STRING, nested) + rb"[\]}]"
@@ -64,12 +57,6 @@ class Closed:
 Piece = Opened | Members | Closed
 
 
-class MalformedError(ValueError):
-    def __init__(self, cause: str, position: int) -> None:
-        super().__init__(cause)
-        self.cause, self.position = cause, position
-
-
 class _Next(Enum):
     VALUE = auto()
     FIRST_MEMBER = auto()
@@ -81,7 +68,6 @@ class _Next(Enum):
 class JsonSplitter:
     def __init__(self) -> None:
         self._buffer = bytearray()
-        self._position = 0
         self._brackets: list[bytes] = []
         self._next = _Next.VALUE
         self._key: str | None = None
@@ -99,7 +85,7 @@ class JsonSplitter:
         while self._buffer:
             yield from self._step()
         if self._brackets or self._next is not _Next.DELIMITER:
-            raise self._malformed("unexpected end of data")
+            raise ValueError("unexpected end of data")
 
     def _step(self) -> Iterable[Piece]:
         if self._next is _Next.TEXT:
@@ -114,13 +100,13 @@ class JsonSplitter:
         opening, closing = self._brackets[-1][:1], self._brackets[-1][1:]
         if found := _MEMBERS.match(self._buffer, 0, PIECE_BYTES):
             if not found.end() and (self._next is _Next.MEMBER or self._buffer[:1] == b","):
-                raise self._malformed("expected a value")
+                raise ValueError("expected a value")
             self._next = _Next.DELIMITER
             return [Members(self._parsed(opening, found.end(), closing))]
         self._key, self._next = None, _Next.VALUE
         if opening == b"{":
             if not (key := _KEY.match(self._buffer, 0, PIECE_BYTES)):
-                raise self._malformed(f"expected a key of under {PIECE_BYTES} bytes, and a colon")
+                raise ValueError(f"expected a key of under {PIECE_BYTES} bytes, and a colon")
             length, rest = key.end(1), key.end() - key.end(1)
             self._key = self._parsed(b"", length, b"")
             self._take(rest)
@@ -129,15 +115,15 @@ class JsonSplitter:
     def _value(self) -> Iterable[Piece]:
         first = bytes(self._buffer[:1])
         if not self._brackets and first != b"{":
-            raise self._malformed("expected an object")
+            raise ValueError("expected an object")
         if first == b'"':
             self._take(1)
             self._next = _Next.TEXT
             return ()
         if first not in (b"{", b"["):
             return self._one_member(self._parsed(b"", self._length(_SCALAR), b""))
-        if len(self._brackets) == MAX_OPEN_LEVELS:
-            raise self._malformed("depth limit exceeded")
+        if len(self._brackets) == MAX_REPLY_DEPTH:
+            raise ValueError("depth limit exceeded")
         self._brackets.append(b"{}" if self._take(1) == b"{" else b"[]")
         self._next = _Next.FIRST_MEMBER
         return [Opened(self._key, {} if first == b"{" else [])]
@@ -154,7 +140,7 @@ class JsonSplitter:
             text, self._text, self.text_bytes = "".join(self._text), [], 0
             return self._one_member(text)
         if not length:
-            raise self._malformed("invalid escape in a string")
+            raise ValueError("invalid escape in a string")
         return ()
 
     def _one_member(self, value: object) -> Iterable[Piece]:
@@ -163,7 +149,7 @@ class JsonSplitter:
 
     def _delimiter(self) -> Iterable[Piece]:
         if not self._brackets or self._buffer[:1] not in (b",", self._brackets[-1][1:]):
-            raise self._malformed("unexpected character")
+            raise ValueError("unexpected character")
         if self._take(1) == b",":
             self._next = _Next.MEMBER
             return ()
@@ -177,91 +163,90 @@ class JsonSplitter:
     def _take(self, length: int) -> bytearray:
         taken = self._buffer[:length]
         del self._buffer[:length]
-        self._position += length
         return taken
 
     def _parsed(self, opening: bytes, length: int, closing: bytes) -> Any:
-        start = self._position - len(opening)
-        try:
-            return load_exact(opening + self._take(length) + closing)
-        except orjson.JSONDecodeError as error:
-            raise MalformedError(error.msg, start + len(error.doc[: error.pos].encode())) from None
-
-    def _malformed(self, cause: str) -> MalformedError:
-        return MalformedError(cause, self._position)
+        return load(opening + self._take(length) + closing)
 
 
-class JsonBuilder:
-    """Puts pieces together again. `whole` holds what has come so far."""
-
-    def __init__(self) -> None:
-        self._open: list[Any] = [[]]
-
-    @property
-    def whole(self) -> Json:
-        whole: Json = self._open[0][0] if self._open[0] else {}
-        return whole
-
-    def add(self, pieces: Iterable[Piece]) -> None:
-        for piece in pieces:
-            if isinstance(piece, Members):
-                self._extend(piece.values)
-            elif isinstance(piece, Opened):
-                self._extend([piece.empty] if piece.key is None else {piece.key: piece.empty})
-                self._open.append(piece.empty)
-            else:
-                self._open.pop()
-
-    def _extend(self, members: list[Any] | Json) -> None:
-        holder = self._open[-1]
-        holder.update(members) if type(holder) is dict else holder.extend(members)
+Edit = Callable[[Json], Json]
+"""Edits a whole reply. It may remove, replace or add fields, but must decide by each field's path alone."""
 
 
-def marks_if_sparse(raw: bytes | bytearray) -> bytes | bytearray | None:
-    """Returns the quotes, commas and opening brackets, including those in strings, unless there may be many."""
-    if len(raw) <= _MAX_SPARSE_BYTES and len(marks := raw.translate(None, _NOT_MARKS)) <= _MAX_SPARSE_MARKS:
-        return marks
-    return None
+@dataclass(slots=True)
+class _Level:
+    key: str | None
+    is_object: bool
+    is_kept: bool
+    has_members: bool = False
 
 
-def load_json(raw: bytes | bytearray) -> Any:
-    """Raises `MalformedError`. What has to be parsed in pieces must be an object."""
-    if len(raw) <= PIECE_BYTES or marks_if_sparse(raw) is not None:
-        try:
-            return load_exact(raw)
-        except orjson.JSONDecodeError as error:
-            raise MalformedError(error.msg, len(error.doc[: error.pos].encode())) from None
-    splitter, builder = JsonSplitter(), JsonBuilder()
-    builder.add(splitter.feed(raw))
-    builder.add(splitter.finish())
-    return builder.whole
+class ReplyRewriter:
+    """Applies `edit` to each piece, by wrapping the piece at its own path in an otherwise empty reply.
 
+    The small fields of the top level are held back to the end, since an edit may add to them.
+    """
 
-def dump_to_keep(value: Any) -> bytes:
-    """Serialises into bytes of the exact size. The buffer that orjson returns can be many times larger."""
-    return bytes(memoryview(orjson.dumps(value)))
+    def __init__(self, edit: Edit) -> None:
+        self.small_fields: Json = {}
+        self._edit = edit
+        self._levels: list[_Level] = []
+        self._relayed_fields: set[str | None] = set()
 
+    def rewritten(self, pieces: Iterable[Piece]) -> bytes:
+        return b"".join(map(self._piece, pieces))
 
-def nests_deeper(value: Any, levels: int) -> bool:
-    level = [value] if type(value) in (dict, list) else []
-    for _ in range(levels):
-        level = [
-            child
-            for holder in level
-            for child in (holder.values() if type(holder) is dict else holder)
-            if type(child) in (dict, list)
-        ]
-        if not level:
-            return False
-    return True
+    def _piece(self, piece: Piece) -> bytes:
+        if isinstance(piece, Opened):
+            return self._open(piece)
+        if isinstance(piece, Closed):
+            return self._close()
+        if len(self._levels) == 1:
+            self.small_fields.update(piece.values)
+            return b""
+        return self._members(self._edited(piece)) if self._levels[-1].is_kept else b""
 
+    def _open(self, piece: Opened) -> bytes:
+        is_object = type(piece.empty) is dict
+        if not self._levels:
+            self._levels.append(_Level(None, is_object, is_kept=True))
+            return b"{"
+        opening = self._opening(piece) if self._levels[-1].is_kept else b""
+        if opening and len(self._levels) == 1:
+            self._relayed_fields.add(piece.key)
+        self._levels.append(_Level(piece.key, is_object, is_kept=bool(opening)))
+        return opening
 
-def load_reply(raw: bytes) -> Any:
-    """Parses an upstream's reply or event. Raises `MalformedError` if it is invalid, or too deep to walk safely."""
-    reply = load_json(raw)
-    if len(raw) <= 2 * MAX_OPEN_LEVELS:  # Each level takes two brackets.
-        return reply
-    may_be_deep = len(raw) > PIECE_BYTES or raw.count(b"{") + raw.count(b"[") > MAX_OPEN_LEVELS
-    if may_be_deep and nests_deeper(reply, MAX_OPEN_LEVELS):
-        raise MalformedError("depth limit exceeded", 0)
-    return reply
+    def _opening(self, piece: Opened) -> bytes:
+        """Returns the container's opening bytes, or none if the edit removes or replaces a stand-in for it."""
+        probe = {"": {}} if type(piece.empty) is dict else [{"": {}}]
+        shown = load(dump(probe))
+        if piece.key is None:
+            return self._members([piece.empty])[:-1]
+        if self._edited(Members({piece.key: shown})).get(piece.key) != probe:
+            return b""
+        return self._members({piece.key: piece.empty})[:-1]
+
+    def _close(self) -> bytes:
+        last = b""
+        if len(self._levels) == 1:
+            edited = self._edit(dict(self.small_fields))
+            last = self._members({key: value for key, value in edited.items() if key not in self._relayed_fields})
+        level = self._levels.pop()
+        return last + (b"}" if level.is_object else b"]") if level.is_kept else b""
+
+    def _edited(self, piece: Members) -> Any:
+        value: Any = piece.values
+        for level in reversed(self._levels[1:]):
+            value = [value] if level.key is None else {level.key: value}
+        value = self._edit(value)
+        for level in self._levels[1:]:
+            value = value[0 if level.key is None else level.key]
+        return value
+
+    def _members(self, values: list[Any] | Json) -> bytes:
+        if not values:
+            return b""
+        level = self._levels[-1]
+        comma, level.has_members = b"," * level.has_members, True
+        return comma + dump(values)[1:-1]
