@@ -2,15 +2,19 @@
 
 import base64
 import json
+import math
 
 import orjson
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kvfence.sanitize.clean_passages import CleanPassages
 
-from kvfence.apis.call import parse_call
+from kvfence.apis.bodies import split_body
+from kvfence.apis.call import check_call, parse_call
+from kvfence.apis.content import RequestContent
+from kvfence.apis.jsontext import dump
 from kvfence.apis.registry import APIS
+from kvfence.apis.slices import SlicedBody, SliceMemory
 from kvfence.errors import BadRequestError
 from kvfence.policy.models import Policy, SanitizePolicy
 from kvfence.policy.sanitizers import SanitizerFactory
@@ -109,14 +113,19 @@ def test_any_text_is_refused_or_forwarded_without_a_turn_token(route, body_of, o
 @pytest.mark.parametrize(("route", "body_of"), PLACES)
 @settings(derandomize=True, deadline=None, database=None, max_examples=40)
 @given(one=TEXT, two=TEXT | st.just(f"{REMOVED} {PHRASES[0]}") | st.just(REMOVED), mode=MODE)
-def test_remembering_clean_passages_changes_no_result(route, body_of, one, two, mode):
+def test_remembering_slices_changes_no_result(route, body_of, one, two, mode):
     sanitizer = SANITIZERS.sanitizer(SanitizePolicy(on_injection=mode, on_tool_injection=mode), EVERY_FAMILY)
 
-    def result(known, *texts):
-        call = parse_call(APIS[route], orjson.dumps({"model": "m", **body_of(*texts)}), ["extra"])
-        report = sanitizer.scan(sanitizer.unscanned(call.content, known))
-        return call.body, report.findings, report.blocked, report.estimated_tokens, report.substitutions.originals
+    def result(memory, *texts):
+        raw, content = orjson.dumps({"model": "m", **body_of(*texts)}), RequestContent(extra_fields=["extra"])
+        sliced = SlicedBody(APIS[route], split_body(raw), math.inf)
+        sliced.read_slices(memory)
+        call = check_call(APIS[route], sliced.body, content, {}, len(raw))
+        sliced.note_walk(content)
+        report = sanitizer.clean(content)
+        sliced.splice(content, call.body, may_be_plain=True)
+        return dump(call.body), report.findings, report.blocked, report.estimated_tokens, report.substitutions.originals
 
-    known = CleanPassages(b"key", set())
+    memory = SliceMemory(b"key", {})
     for texts in ((one, two), (one, two), (two, one), (one + two, "")):
-        assert result(known, *texts) == result(None, *texts)
+        assert result(memory, *texts) == result(None, *texts)
