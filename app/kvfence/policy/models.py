@@ -139,6 +139,7 @@ class CachePolicy(Frozen):
     max_bytes: Size = ByteSize(256 * 2**20)
     ttl_seconds: Annotated[Whole, Field(ge=1, le=_TEN_YEARS)] = 3600
     eviction: Annotated[Literal["lru", "lfu", "fifo"], AnyCase] = "lru"
+    # By default an answer is reused only where the engine would have repeated it.
     mode: Annotated[Literal["unsampled", "deterministic", "all"], AnyCase] = "deterministic"
     scope: Annotated[Literal["auto", "tenant", "user"], AnyCase] = "auto"
     prefix_cache: bool = True
@@ -150,6 +151,7 @@ class SanitizePolicy(Frozen):
     max_prompt_chars: Annotated[Whole, Field(ge=1, le=10**9)] = 2_000_000
     max_prompt_tokens: Annotated[Whole, Field(ge=1, le=10**9)] | None = None
     on_injection: Annotated[UserMode, AnyCase] = "auto"
+    # An agent works on what it reads, so a tool's result is not edited by default.
     on_tool_injection: Annotated[Mode, AnyCase] = "log"
     disabled_rules: Many[RuleId] = ()
     system_prompt: str | None = None
