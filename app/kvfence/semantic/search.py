@@ -102,6 +102,7 @@ class SemanticSearch:
                 continue
             await self._cache.open_similar(lookup, row.entry_id)
             if lookup.is_hit:
+                # The hit is not stored under its new wording, or meaning could drift from one rewording to the next.
                 return
             if lookup.outcome is CacheOutcome.MISS and not lookup.reason:
                 index.remove(row.entry_id)

@@ -1,6 +1,7 @@
 """Makes vLLM's scheduler hold back the tenant that floods the pool, and not its neighbours.
 
-A tenant floods while it runs several requests that together use more than its share.
+A tenant floods while it runs several requests that together use more than its share. A lone request is never
+a flood, since one that is larger than its share could otherwise never run.
 """
 
 import functools
