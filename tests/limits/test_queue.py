@@ -24,7 +24,7 @@ class Engine:
             self.served.append((tenant.id, used))
             await self.open.wait()
             await asyncio.sleep(0)
-            turn.tokens = used
+            turn.leave(used)
 
     async def run(self, *batches):
         await asyncio.sleep(0)

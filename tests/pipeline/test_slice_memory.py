@@ -29,6 +29,7 @@ def scanned(monkeypatch):
     monkeypatch.setattr(Sanitizer, "_scan", noting)
 
     async def scanned(gateway, body, tenant="a"):
+        await gateway.ready()
         texts.clear()
         await gateway.status_of(body, tenant)
         return list(texts)

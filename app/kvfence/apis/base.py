@@ -159,10 +159,9 @@ class Api(ABC):
         """The route whose fence and canary verdict apply to this one."""
         return self.route
 
-    @property
-    def never_sliced(self) -> tuple[str, ...]:
-        """These are needed before the slices are, or are edited by what the rest of the request holds."""
-        return "model", "stop", "stop_sequences", *self.naming
+    def may_slice(self, name: str) -> bool:
+        """Some fields are needed before the slices are, and stop strings are edited by what the rest holds."""
+        return name in self.body.fields and name not in ("model", "stop", "stop_sequences", *self.naming)
 
     def only_scores(self, body: Json) -> bool:
         """Whether this request's text is scored and not obeyed, so that it is not edited."""

@@ -36,10 +36,11 @@ def _constrains_tools(body: Json) -> bool:
 
 def shapes_grammar(item: Json) -> bool:
     """Whether a tool is strict, or a turn adds a tool. Neither becomes a `Slice`, so slices need not be looked into."""
-    tools = (item, item.get("function"), *_objects_in(item.get("tools")))
-    is_strict = any(tool.get("strict") or tool.get("format") for tool in tools if type(tool) is dict)
-    return is_strict or any(block.get("type") == "tool_addition" for block in _objects_in(item.get("content")))
-
-
-def _objects_in(value: object) -> list[Json]:
-    return [item for item in value if type(item) is dict] if type(value) is list else []
+    if item.get("strict") or item.get("format"):
+        return True
+    function, tools, content = item.get("function"), item.get("tools"), item.get("content")
+    if type(function) is dict and shapes_grammar(function):
+        return True
+    if type(tools) is list and any(shapes_grammar(tool) for tool in tools if type(tool) is dict):
+        return True
+    return type(content) is list and any(type(one) is dict and one.get("type") == "tool_addition" for one in content)

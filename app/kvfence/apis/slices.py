@@ -75,8 +75,14 @@ class SlicedBody:
         """Parses the fields that are not sliced. Raises `TooMuchWorkError`, here or later, before it exceeds that."""
         self._api = api
         self._work_left = most_work
-        self._sliced = {name: raw for name, raw in fields.items() if _is_sliced(api, name, raw)}
-        self._rest = dump({name: raw for name, raw in fields.items() if name not in self._sliced})
+        self._sliced: RawFields = {}
+        rest = {}
+        for name, raw in fields.items():
+            if name in api.itemised or (len(raw) > _LONG_FIELD_BYTES and api.may_slice(name)):
+                self._sliced[name] = raw
+            else:
+                rest[name] = raw
+        self._rest = dump(rest)
         self._spend(len(self._rest))
         self.body: Json = load_part(self._rest, depth=0)
         self._unchecked: dict[tuple[str, int | None], _Unchecked] = {}
@@ -168,21 +174,17 @@ class SlicedBody:
         return SliceFacts(self._api.key_of(item), sum(map(len, texts)), weight_of(texts), role, kind, has_tool_text)
 
     def memory(self, content: RequestContent) -> BodyMemory:
+        conversation = self._api.conversation
         total = kept = body_cost(self._rest)
+        for name, raw in self._sliced.items():
+            total += 2 * len(raw)  # A plain slice is in memory as it came, and again in the payload.
+            kept += 0 if name in conversation else len(raw)
         for (name, _), unchecked in self._unchecked.items():
-            total += (cost := body_cost(unchecked.text))
-            kept += 0 if name in self._api.conversation else cost
-        kept += sum(len(raw) for name, raw in self._sliced.items() if name not in self._api.conversation)
-        # A plain slice is in memory as it came, and again in the payload.
-        plain_bytes = sum(map(len, self._sliced.values())) - sum(len(one.raw) for one in self._unchecked.values())
-        total += 2 * plain_bytes + _SLICE_MEMORY * len(content.slices) - _overestimate(content)
+            cost = body_cost(unchecked.text)
+            total += cost - 2 * len(unchecked.text)
+            kept += 0 if name in conversation else cost
+        total += _SLICE_MEMORY * len(content.slices) - (_overestimate(content) if content.passages else 0)
         return BodyMemory(total, min(kept, total))
-
-
-def _is_sliced(api: Api, name: str, raw: Raw) -> bool:
-    if name in api.itemised:
-        return True
-    return len(raw) > _LONG_FIELD_BYTES and name in api.body.fields and name not in api.never_sliced
 
 
 def _is_label(value: object) -> bool:

@@ -3,6 +3,7 @@
 - A request that the gateway refuses before it is sent costs nothing. Any other counts as one request.
 - A miss reserves its expected tokens against the minute and the month, and then pays what it is billed.
   `UpstreamCall.usage` in `pipeline/results.py` decides that. A hit pays no tokens.
+- The month is held while a request is in flight, so that two requests cannot spend the same tokens.
 - An abandoned call leaves its whole reservation in the minute, or hanging up would be a way round the rate.
 """
 

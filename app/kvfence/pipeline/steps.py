@@ -39,6 +39,7 @@ class Pipeline:
             with context.client:
                 answer = await self.forwarder.forward(context, request, admitted, lookup, responder)
             await self.caching.store(lookup, answer.units, answer.flaw, context.request_id, quota)
+        # Storing and settling come before the reply ends, so that the client's next request finds both done.
         await quota.settle()
 
         with context.client:

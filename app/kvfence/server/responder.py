@@ -20,7 +20,7 @@ _STREAM_HEADERS = ((b"content-type", b"text/event-stream; charset=utf-8"), (b"x-
 
 
 class KeepAlive:
-    """Calls `send_comment` after each stretch of silence. It has one timer, however many events pass."""
+    """Fills each stretch of silence with a comment, so that no proxy in front times out. It has only one timer."""
 
     def __init__(self, send_comment: Callable[[], Coroutine[None, None, None]]) -> None:
         self._send_comment = send_comment
