@@ -5,7 +5,7 @@ import pytest
 from redis import Redis
 
 from kvfence.cache import retention
-from kvfence.store.redis import erasing
+from kvfence.store.redis import tombstones
 from tests.support.gateway import ADMIN_KEY, CHAT, HIT, MISS, chat, eventually, running_gateway
 from tests.support.redis import redis_server
 from tests.support.upstream import held_answer
@@ -143,7 +143,7 @@ async def test_with_a_database_an_erase_outlasts_a_rollback_and_a_restart(
 
 
 async def test_redis_keeps_few_erases_and_a_forged_one_does_not_last(start, redis, monkeypatch):
-    monkeypatch.setattr(erasing, "MAX_TARGETS", 3)
+    monkeypatch.setattr(tombstones, "MAX_TARGETS", 3)
     # An erase that is put back while a request is in flight would rightly keep its answer out.
     monkeypatch.setattr(retention, "RESTORE_SECONDS", 600)
     one, other = [await start(redis_url=redis.url, secret="s" * 32, cache={"scope": "user"}) for _ in range(2)]

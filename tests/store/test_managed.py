@@ -17,8 +17,8 @@ from kvfence.cache import retention
 from kvfence.cli.check.redis import check_redis
 from kvfence.policy.models import CachePolicy, Policy
 from kvfence.store.contract import WriteResult
-from kvfence.store.redis import store as redis_store
-from kvfence.store.redis.store import key_of
+from kvfence.store.redis import capacity
+from kvfence.store.redis.calls import key_of
 from tests.store.support import keys_of, many, present, put
 from tests.store.test_shares import CAPACITY, MAXMEMORY, VALUE, cost, enrolled, flood
 from tests.store.test_topologies import SHARDS, cluster, reachable_again
@@ -31,7 +31,7 @@ SIZELESS = r"return (redis.call('PRIVATE_INFO', 'memory'):gsub('\nmaxmemory:%d+\
 
 @pytest.fixture(autouse=True)
 def _brisk(monkeypatch):
-    monkeypatch.setattr(redis_store, "MEASURE_SECONDS", 0.05, raising=False)
+    monkeypatch.setattr(capacity, "MEASURE_SECONDS", 0.05)
     monkeypatch.setattr(retention, "RETRY_SECONDS", 0.05)
     monkeypatch.setattr(retention, "RETIRE_SECONDS", 0)
     monkeypatch.setattr(retention, "RESTORE_SECONDS", 0.05)
@@ -89,7 +89,7 @@ async def test_shares_hold_where_scripts_may_not_read_info(managed, open_store, 
     run(store)
     quiet, *greedy = await enrolled(store, tenants, 4)
     await put(store, quiet, {"x": b"v"})
-    await eventually(lambda: store._capacities.largest_value(key_of(quiet)) < MAXMEMORY)
+    await eventually(lambda: store._capacities.enrol(key_of(quiet), quiet.policy).largest_value < MAXMEMORY)
     share = CAPACITY * 3 // 4 // 4
     borrowed = await flood(store, greedy[0], CAPACITY // 2)
     held = await asyncio.gather(*(flood(store, scope, CAPACITY // 2) for scope in greedy[1:]))
@@ -119,6 +119,17 @@ async def test_entries_are_stored_again_after_maxmemory_was_tiny(serve, open_sto
         return (await put(store, scope, {"x": b"value"})).stored
 
     await eventually(is_stored)
+
+
+async def test_a_maxmemory_that_is_set_later_is_kept_to(serve, open_store, tenants, run):
+    server, redis = serve("--maxmemory-policy", "allkeys-lru")
+    store, scope = open_store(server.url), tenants.scope()
+    run(store)
+    await flood(store, scope, len(VALUE))
+    redis.config_set("maxmemory", "8mb")
+    await eventually(lambda: store._capacities.enrol(key_of(scope), scope.policy).maxmemory)
+    assert (await flood(store, scope, 10 * 2**20)).bytes < 8 * 2**20
+    assert redis.info("stats")["evicted_keys"] == 0
 
 
 def tenants_on(shard, count, log, **cache_policy):

@@ -11,8 +11,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 
 from kvfence.store.memory import MemoryStore
 from kvfence.store.redis import RedisStore
+from kvfence.store.redis.calls import key_of
 from kvfence.store.redis.capacity import capacity_of
-from kvfence.store.redis.store import key_of
 from tests.store.support import FakeClock, Tenants, put
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow])

@@ -137,7 +137,7 @@ async def test_a_standalone_replica_that_has_gone_is_counted(serve, open_store, 
     witness = open_store(primary.url)
     await eventually(lambda: redis.info("replication")["connected_slaves"])
     await witness.begin(scope, [])
-    await witness._router.count_replicas()
+    await witness._replication.count_all()
     kill(replica)
     await eventually(lambda: redis.info("replication")["connected_slaves"] == 0)
     stores = [witness, *(open_store(primary.url + query) for query in ("", "?replicas=2"))]

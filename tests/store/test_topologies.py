@@ -130,9 +130,9 @@ async def test_an_open_breaker_stops_all_but_an_erase(serve, open_store, tenants
         await store.erase(tenants.scope("b"))
     server.process.send_signal(signal.SIGCONT)
     assert not (await store.begin(scope, ["x"])).reachable
-    assert (store._router.errors, store._router.is_down) == (2, True)
+    assert (store.health.errors, store.health.is_down) == (2, True)
     assert await store.erase(scope) == CacheSize(1, 1)
-    assert not store._router.is_down
+    assert not store.health.is_down
 
 
 async def test_the_waiting_calls_are_bounded(redis_store, tenants, monkeypatch):
@@ -174,11 +174,11 @@ async def test_a_sentinel_failover_over_tls(serve, tls, open_store, start, tenan
 
     replica.process.send_signal(signal.SIGSTOP)
     await put(store, scope, {"x": b"v"})
-    assert await store._router.wait_for_replicas(generation_key(scope)) == (0, 1)
+    assert await store.replicate(scope) == (0, 1)
     replica.process.send_signal(signal.SIGCONT)
 
     async def replicated():
-        return await store._router.wait_for_replicas(generation_key(scope)) == (1, 1)
+        return await store.replicate(scope) == (1, 1)
 
     await eventually(replicated)
     await eventually(lambda: warden.sentinel_slaves("main"))
@@ -249,16 +249,16 @@ async def test_a_cluster_failover_over_tls(serve, tls, open_store, tenants):
     await put(store, scope, {"x": b"v"})
 
     async def replicated():
-        return await store._router.wait_for_replicas(generation_key(scope)) == (1, 1)
+        return await store.replicate(scope) == (1, 1)
 
     await eventually(replicated)
-    await eventually(lambda: store._router._topology._discovery_clients.keys() - {(HOST, primary.port)})
+    await eventually(lambda: store._router.topology._discovery_clients.keys() - {(HOST, primary.port)})
     kill(primary)
     assert not (await store.begin(scope, ["x"])).reachable
     new.execute_command("CLUSTER", "FAILOVER", "TAKEOVER")
     await reachable_again(store, scope)
     assert await present(store, scope, "x") == ["x"]
-    await eventually(lambda: not store._router.is_down)
+    await eventually(lambda: not store.health.is_down)
 
 
 async def test_a_cluster_replica_that_is_away_is_counted(serve, open_store, tenants):

@@ -68,6 +68,11 @@ class Scope:
         """
         return self.erasures.last_of(self.users if self.policy.scope == "user" else (ANY_USER,))
 
+    @cached_property
+    def erase_tags(self) -> str:
+        """The tags of the erases that can concern this scope, with commas between. `+` is the tenant's latest."""
+        return ",".join(["+", EVERYTHING, ANY_USER, *map(self.tag_of, self.users)])
+
     def tag_of(self, target: str) -> str:
         """Returns the name that the store has for an erase's target, from which it can guess no user."""
         return target if target in (EVERYTHING, ANY_USER) else mac(self._keys.tagging, target.encode())[:10].hex()

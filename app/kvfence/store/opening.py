@@ -5,7 +5,6 @@ from kvfence.settings import Settings
 from kvfence.store.contract import Clock, Store
 from kvfence.store.memory import MemoryStore
 from kvfence.store.redis import RedisStore
-from kvfence.store.redis.witness import Witness
 from kvfence.store.rotating import RotatingStore
 from kvfence.telemetry.logs import Log
 
@@ -13,5 +12,5 @@ from kvfence.telemetry.logs import Log
 def open_store(settings: Settings, log: Log, clock: Clock) -> Store:
     if not settings.redis_url:
         return MemoryStore(clock, settings.store_memory)
-    store = RedisStore(settings.redis_url, log, clock, witness=None if settings.database_url else Witness())
+    store = RedisStore(settings.redis_url, log, clock, witnesses=not settings.database_url)
     return RotatingStore(store) if Keyring.of(settings).previous else store

@@ -1,79 +1,91 @@
-"""Script calls, and the queue that sends them round-robin by tenant."""
+"""The Lua scripts, a call of one, and the encoding of its arguments.
 
-import asyncio
+Every argument has a cost in Redis, so a policy, a limit request and a settlement are each sent as one string.
+"""
+
+import hashlib
 import time
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any, Self
 
-from kvfence.store.redis.scripts import Script
+from kvfence.auth.scope import Scope
+from kvfence.policy.models import CachePolicy
+from kvfence.store.contract import Origin, ttl_ms
+from kvfence.store.limits import Admission, Decision, LimitRequest, Settlement, month_floor, month_of
 
-BULK_BYTES = 256 * 2**10
-"""A call whose values are larger than this uses a separate connection from ordinary calls."""
-
-TURNS_PER_PIPELINE = 16
-"""Calls per waiting tenant. A lookup's reply size is unknown in advance, so only this bounds a pipeline's replies."""
-
-PIPELINE_BYTES = 2 * 2**20
-ARGUMENT_BYTES = 4 * 2**10
-"""Each argument counts as at least this many bytes, which take Redis about as long to handle as one id."""
+SHARED = ("generations", "share", "partition", "limits", "erasures")
+"""The files of `lua/` that come before a script's own."""
 IDS_PER_CALL = 128
 BYTES_PER_CALL = 2**20
 UPKEEP_SECONDS = 60
+_DECISIONS = {decision.encode(): decision for decision in Decision}
 
 Argument = bytes | str | int
+RunScript = Callable[..., Awaitable[tuple[bytes, list[Any]]]]
+"""Runs a script for a scope. Returns the tenant's generation, and the script's own reply."""
 
 
-class ScriptCall(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Script:
+    source: bytes
+    sha: bytes
+
+    @classmethod
+    def load(cls, name: str, shared: tuple[str, ...] = SHARED) -> Self:
+        folder = files("kvfence.store.redis") / "lua"
+        source = b"\n".join((folder / f"{part}.lua").read_bytes() for part in (*shared, name))
+        return cls(source, hashlib.sha1(source, usedforsecurity=False).hexdigest().encode())
+
+
+@dataclass(slots=True)
+class ScriptCall:
     script: Script
     key: str
     """The Redis key of the tenant's generation, which also identifies the tenant."""
-    arguments: Sequence[Argument]
+    arguments: tuple[Argument, ...]
+    size: int = 0
+    """The bytes of the values that it sends, or that it is known to fetch."""
     bypass_breaker: bool = False
     """Whether to try the call even while the circuit breaker is open."""
-    receives: int = 0
-    """The size of the values in its reply, where that is known."""
-
-    @property
-    def size(self) -> int:
-        return self.receives + sum(len(argument) for argument in self.arguments if isinstance(argument, bytes))
 
 
-class PendingCall(NamedTuple):
-    call: ScriptCall
-    reply: asyncio.Future[Any]
+def key_of(scope: Scope, name: str = "generation") -> str:
+    return f"kvf:1:{{{scope.namespace}}}:{name}"
 
 
-class CallQueue:
-    def __init__(self) -> None:
-        self._by_tenant: dict[str, deque[PendingCall]] = {}
+def policy_text(policy: CachePolicy) -> str:
+    return f"{ttl_ms(policy)} {policy.eviction} {policy.max_entries} {int(policy.max_bytes)}"
 
-    def __bool__(self) -> bool:
-        return bool(self._by_tenant)
 
-    def length_for(self, key: str) -> int:
-        return len(self._by_tenant.get(key, ()))
+def limit_request_text(scope: Scope, request: LimitRequest, now: float) -> str:
+    limits = scope.limits
+    text = (
+        f"{request.id} {'1' if request.counts else '0'} {request.reserve} {request.tokens} "
+        f"{request.lease} {request.waits_for} "
+        f"{limits.requests_per_minute or 0} {limits.tokens_per_minute or 0} {limits.max_concurrency or 0} "
+    )
+    if not limits.tokens_per_month:
+        return text + "- 0 0 0 0"
+    month = month_of(now)
+    floor = month_floor(scope, request, month)
+    return f"{text}{month} {limits.tokens_per_month} {floor} {request.month_needs} {request.month_hold}"
 
-    def add(self, pending: PendingCall) -> None:
-        self._by_tenant.setdefault(pending.call.key, deque()).append(pending)
 
-    def take_pipeline(self) -> list[PendingCall]:
-        """Takes one call from each tenant in turn, so that one tenant's backlog does not starve the others."""
-        taken: list[PendingCall] = []
-        weight = 0
-        while weight < PIPELINE_BYTES and len(taken) < TURNS_PER_PIPELINE * len(self._by_tenant):
-            key = next(iter(self._by_tenant))
-            waiting = self._by_tenant.pop(key)
-            taken.append(pending := waiting.popleft())
-            weight += max(pending.call.size, len(pending.call.arguments) * ARGUMENT_BYTES)
-            if waiting:
-                self._by_tenant[key] = waiting
-        return taken
+def admission_from(reply: list[Any]) -> Admission:
+    decision, second, requests, tokens, retry, holder, month = reply
+    return Admission(_DECISIONS[decision], second, requests, tokens, retry, holder.decode(), False, month)
 
-    def take_all(self) -> list[PendingCall]:
-        taken = [pending for waiting in self._by_tenant.values() for pending in waiting]
-        self._by_tenant.clear()
-        return taken
+
+def settlement_text(scope: Scope, done: Settlement, now: float) -> str:
+    tokens = done.tokens if scope.limits.tokens_per_minute else 0
+    monthly = f"{month_of(now)} {done.used}" if scope.limits.tokens_per_month else "- 0"
+    return f"{done.id} {done.lease} {tokens} {done.reserved_at} {done.refund_from} {monthly}"
+
+
+def origin_text(scope: Scope, origin: Origin | None) -> str:
+    return f"{origin.erased_at} {','.join(map(scope.tag_of, origin.targets))}" if origin else ""
 
 
 def batch_length(sizes: Iterable[int]) -> int:

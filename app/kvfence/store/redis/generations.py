@@ -48,7 +48,7 @@ class GenerationTracker:
         return [known.scope for known in self._known.values()]
 
     def current(self, scope: Scope) -> bytes:
-        return self._of(scope).generation
+        return (self._known.get(scope.namespace) or self._of(scope)).generation
 
     def knows(self, scope: Scope) -> bool:
         return scope.namespace in self._known
@@ -62,8 +62,9 @@ class GenerationTracker:
 
     def confirm(self, scope: Scope, generation: bytes) -> None:
         """Records that a script ran in this generation. If it was a proposal, Redis has now accepted it."""
-        known = self._of(scope)
-        known.is_proposal = known.is_proposal and generation != known.generation
+        known = self._known.get(scope.namespace)
+        if known and known.generation == generation:
+            known.is_proposal = False
 
     def observe(self, scope: Scope, stored: bytes) -> None:
         """Adopts the generation that Redis holds, or else keeps or creates a newer one to replace it with."""
@@ -114,7 +115,7 @@ async def listen(router: ShardRouter, on_generation: OnGeneration) -> None:
 
 async def _receive(router: ShardRouter, address: NodeAddress, on_generation: OnGeneration) -> None:
     """Subscribes again after each quiet period, since only a missing reply shows that a connection has died."""
-    async with router.connect(address) as client:
+    async with router.topology.connect(address) as client:
         connection = await client.connection_pool.get_connection()  # type: ignore[no-untyped-call]
         while address in await router.primaries():
             await connection.send_command("SUBSCRIBE", CHANNEL)

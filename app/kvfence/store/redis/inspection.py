@@ -7,7 +7,6 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import structlog
-from redis.crc import key_slot
 from redis.exceptions import NoPermissionError, RedisError
 
 from kvfence.auth.keys import Keyring
@@ -17,9 +16,10 @@ from kvfence.errors import ConfigError, StoreUnavailableError
 from kvfence.policy.models import CachePolicy, LimitPolicy, Policy
 from kvfence.store.contract import VectorRecord
 from kvfence.store.limits import LimitRequest, Settlement
+from kvfence.store.redis.calls import key_of
 from kvfence.store.redis.generations import CHANNEL
-from kvfence.store.redis.store import RedisStore, key_of
-from kvfence.store.redis.topology import NodeAddress, Routes, Topology, client_for
+from kvfence.store.redis.store import RedisStore
+from kvfence.store.redis.topology import NodeAddress, Routes, Topology, topology_of
 
 _LIMITS = LimitPolicy(requests_per_minute=10, tokens_per_minute=10, max_concurrency=1)
 _KEYS_LEFT_AFTER_ERASE = ("generation", "requests", "tokens", "tally")
@@ -32,7 +32,7 @@ class TrialError(ConfigError):
 async def memory_of_each_primary(url: str) -> list[dict[str, Any]]:
     memory = []
     async with _connected(url) as (topology, routes):
-        for address in _primaries(routes):
+        for address in routes.primaries:
             async with topology.connect(address) as client:
                 memory.append(await topology.memory_of(client))
     return memory
@@ -41,7 +41,7 @@ async def memory_of_each_primary(url: str) -> list[dict[str, Any]]:
 async def try_each_primary(url: str) -> None:
     """Runs the gateway's scripts for a temporary tenant on each primary, then cleans up. Raises `TrialError`."""
     async with _connected(url) as (topology, routes):
-        for address in _primaries(routes):
+        for address in routes.primaries:
             scope = _temporary_tenant(routes, address)
             try:
                 await _try(url, scope)
@@ -54,7 +54,7 @@ async def try_each_primary(url: str) -> None:
 async def missing_permissions(url: str) -> list[str]:
     """Returns the optional ACL rules that the user lacks. Without them the cache works, but an erase is less sure."""
     missing = []
-    async with _connected(url) as (topology, routes), topology.connect(_primaries(routes)[0]) as client:
+    async with _connected(url) as (topology, routes), topology.connect(routes.primaries[0]) as client:
         try:
             await topology.registered_replicas(client)
         except NoPermissionError:
@@ -69,7 +69,7 @@ async def missing_permissions(url: str) -> list[str]:
 
 @asynccontextmanager
 async def _connected(url: str) -> AsyncIterator[tuple[Topology, Routes]]:
-    topology = client_for(url)
+    topology = topology_of(url)
     try:
         yield topology, await topology.routes()
     except (RedisError, OSError) as error:
@@ -79,16 +79,12 @@ async def _connected(url: str) -> AsyncIterator[tuple[Topology, Routes]]:
         await topology.close()
 
 
-def _primaries(routes: Routes) -> list[NodeAddress]:
-    return list(filter(None, dict.fromkeys(routes)))
-
-
 def _temporary_tenant(routes: Routes, address: NodeAddress) -> Scope:
     """Returns a tenant that hashes to this primary. Its secret is random, so it shares no key with a real tenant."""
     policy = Policy(cache_policy={"default": CachePolicy(ttl_seconds=60)}, limit_policy={"default": _LIMITS})
     keyring = Keyring(secrets.token_hex(32))
     scopes = (Scope(Tenant(str(number), policy, keyring)) for number in itertools.count())
-    return next(scope for scope in scopes if routes[key_slot(key_of(scope).encode())] == address)
+    return next(scope for scope in scopes if routes.primary_of(key_of(scope)) == address)
 
 
 async def _try(url: str, scope: Scope) -> None:

@@ -9,7 +9,8 @@ from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
 from kvfence.errors import StoreUnavailableError
-from kvfence.store.redis.topology import NodeAddress, Topology
+from kvfence.store.redis.shard_router import ShardRouter
+from kvfence.store.redis.topology import NodeAddress
 
 WAIT_SECONDS = 0.8
 REMEMBER_SECONDS = 24 * 3600
@@ -19,24 +20,36 @@ REWRITE = "return redis.call('PEXPIRE', KEYS[1], 60000) + redis.call('PERSIST', 
 
 
 class Replication:
-    def __init__(self, topology: Topology) -> None:
-        self._topology = topology
-        self._seen: defaultdict[NodeAddress, dict[int, float]] = defaultdict(dict)
+    def __init__(self, router: ShardRouter) -> None:
+        self._router = router
+        self._topology = router.topology
+        self._seen: defaultdict[NodeAddress | None, dict[int, float]] = defaultdict(dict)
         """For each primary, when it last had each number of replicas."""
 
-    async def count_connected(self, address: NodeAddress, client: Redis) -> int:
+    async def count_all(self) -> None:
+        """Records each primary's number of replicas, since a primary forgets a replica once it disconnects."""
+        await asyncio.gather(*map(self._count_connected, self._router.routes.primaries), return_exceptions=True)
+
+    async def confirm(self, key: str) -> tuple[int, int]:
+        """Takes a generation key. Returns how many replicas have every write so far, and how many should."""
+        try:
+            await self._router.primaries()
+            address = self._router.routes.primary_of(key)
+            client = self._router.client_at(address)
+            connected = await self._count_connected(address)
+            acknowledged = await self._wait(client, key, connected) if connected else 0
+            return acknowledged, max(connected, acknowledged, await self._expected(address, client))
+        except (StoreUnavailableError, RedisError, OSError):
+            self._router.errors += 1
+            raise StoreUnavailableError from None
+
+    async def _count_connected(self, address: NodeAddress | None) -> int:
         async with asyncio.timeout(self._topology.timeout):
-            connected = int((await client.info("replication"))["connected_slaves"])
+            connected = int((await self._router.client_at(address).info("replication"))["connected_slaves"])
         self._seen[address][connected] = time.monotonic()
         return connected
 
-    async def confirm(self, address: NodeAddress, client: Redis, key: str) -> tuple[int, int]:
-        """Returns how many replicas have every write so far, and how many should, including disconnected ones."""
-        connected = await self.count_connected(address, client)
-        acknowledged = await self._wait(client, key, connected) if connected else 0
-        return acknowledged, max(connected, acknowledged, await self._expected(address, client))
-
-    async def _expected(self, address: NodeAddress, client: Redis) -> int:
+    async def _expected(self, address: NodeAddress | None, client: Redis) -> int:
         if self._topology.replicas is not None:
             return self._topology.replicas
         with suppress(RedisError, OSError):
@@ -48,9 +61,9 @@ class Replication:
 
     async def _wait(self, client: Redis, key: str, connected: int) -> int:
         """Uses a different connection from the shard client's pipeline, since WAIT blocks its connection."""
-        keys, timeout = self._topology.keys_for(key), self._topology.timeout
+        timeout = self._topology.timeout
         pipeline = client.pipeline(transaction=False)
-        pipeline.execute_command("EVAL", REWRITE, len(keys), *keys)
+        pipeline.execute_command("EVAL", REWRITE, *self._topology.declared_keys(key))
         pipeline.execute_command("WAIT", connected, max(1, int(WAIT_SECONDS * min(1, timeout) * 1000)))
         async with asyncio.timeout(WAIT_SECONDS + timeout):
             written, acknowledged = await pipeline.execute()

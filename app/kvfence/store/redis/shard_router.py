@@ -5,18 +5,18 @@ from contextlib import suppress
 from typing import Any
 
 from redis.asyncio import Redis
-from redis.crc import key_slot
-from redis.exceptions import MovedError, RedisError, ResponseError
+from redis.exceptions import MovedError
 
 from kvfence.errors import StoreUnavailableError
-from kvfence.store.redis.calls import BULK_BYTES, ScriptCall
-from kvfence.store.redis.replication import Replication
+from kvfence.store.redis.calls import ScriptCall
 from kvfence.store.redis.shard_client import ROUND_TRIP_SECONDS, ShardClient
 from kvfence.store.redis.topology import NodeAddress, Routes, Topology
 from kvfence.telemetry.logs import Log
 from kvfence.telemetry.tasks import start_supervised
 
 REFRESH_SECONDS = 1.0
+BULK_BYTES = 256 * 2**10
+"""A call whose values are larger than this uses a separate connection from ordinary calls."""
 
 
 class ShardRouter:
@@ -26,172 +26,113 @@ class ShardRouter:
     """
 
     def __init__(self, topology: Topology, log: Log) -> None:
+        self.topology = topology
+        self.routes = Routes([None])
+        """It is replaced whenever it changes."""
         self.errors = 0
         """Calls that failed, or that a breaker refused."""
-        self.is_down = False
-        """Whether any primary is out of reach or refusing calls."""
         self.cause = ""
-        self._topology = topology
-        self._replication = Replication(topology)
+        """Why a primary is out of reach or refusing calls. It is empty while none is."""
+        self.is_closed = False
         self._log = log
-        self._routes: Routes = []
         self._clients: dict[NodeAddress, ShardClient] = {}
         self._bulk_clients: dict[NodeAddress, ShardClient] = {}
-        self._asking: dict[NodeAddress, asyncio.Task[dict[str, Any] | None]] = {}
         self._fault = ""
         self._refresher: asyncio.Task[None] | None = None
         self._first_refresh_done = asyncio.Event()
-        self._closed = False
-
-    @property
-    def is_closed(self) -> bool:
-        return self._closed
-
-    @property
-    def routes(self) -> Routes:
-        """The list is replaced, never changed. It is empty until the routes are known."""
-        return self._routes
-
-    async def primaries(self) -> list[NodeAddress]:
-        await self._start()
-        return list(filter(None, dict.fromkeys(self._routes)))
-
-    def connect(self, address: NodeAddress) -> Redis:
-        """Returns a new client, separate from the shard clients, which the caller must close."""
-        return self._topology.connect(address)
 
     async def run(self, call: ScriptCall) -> Any:
         """Raises `StoreUnavailableError`, in which case the script may or may not have run."""
         try:
-            return await self._route(call)
+            if not self.routes.primaries:
+                await self.primaries()
+                if call.bypass_breaker and not self.routes.primaries:
+                    await self._refresh_routes()
+            reply = await self._send(call)
+            # ASK is never followed: the target of a migration has only some of the tenant's keys.
+            if isinstance(reply, MovedError) and reply.host:
+                self.routes = self.routes.moved(reply.slot_id, (reply.host, reply.port))
+                reply = await self._send(call)
+            if isinstance(reply, Exception):
+                raise StoreUnavailableError
         except StoreUnavailableError:
             self.errors += 1
             raise
+        return reply
 
-    async def wait_for_replicas(self, key: str) -> tuple[int, int]:
-        """Takes a generation key. Returns how many replicas have every write so far, and how many should."""
-        try:
-            await self._start()
-            shard = self._client_of(key)
-            return await self._replication.confirm(self._address_of(key), shard.client, key)
-        except (StoreUnavailableError, RedisError, OSError):
-            self.errors += 1
-            raise StoreUnavailableError from None
-
-    async def info(self, key: str) -> dict[str, Any]:
-        """Returns the INFO of the key's server, or nothing if it refuses. Concurrent callers share one call."""
-        address, client = self._address_of(key), self._client_of(key).client
-        if address not in self._asking:
-            self._asking[address] = asyncio.create_task(self._ask_info(address, client))
-        if (info := await asyncio.shield(self._asking[address])) is None:
-            raise StoreUnavailableError
-        return info
-
-    async def _ask_info(self, address: NodeAddress, client: Redis) -> dict[str, Any] | None:
-        try:
-            async with asyncio.timeout(self._topology.timeout):
-                return dict(await client.info())
-        except ResponseError:
-            return {}
-        except (RedisError, OSError):
-            return None
-        finally:
-            del self._asking[address]
-
-    async def count_replicas(self) -> None:
-        """Records each primary's number of replicas, since a primary forgets a replica once it disconnects."""
-        counts = [self._replication.count_connected(address, shard.client) for address, shard in self._clients.items()]
-        await asyncio.gather(*counts, return_exceptions=True)
-
-    async def memory_of(self, address: NodeAddress) -> dict[str, Any]:
-        async with asyncio.timeout(2 * self._topology.timeout):
-            return await self._topology.memory_of(self._client_at(address).client)
-
-    async def close(self) -> None:
-        self._closed = True
-        if self._refresher is not None:
-            self._refresher.cancel()
-            await asyncio.wait([self._refresher])
-        await asyncio.gather(*(shard.close() for shard in (*self._clients.values(), *self._bulk_clients.values())))
-        await self._topology.close()
-
-    async def _route(self, call: ScriptCall) -> Any:
-        if not self._routes:
-            await self._start()
-        if call.bypass_breaker and not self._routes:
-            await self._refresh_routes()
-        for _ in range(2):
-            shard = self._bulk_client_of(call.key) if call.size > BULK_BYTES else self._client_of(call.key)
-            reply = await shard.run(call)
-            if not isinstance(reply, Exception):
-                return reply
-            # ASK is never followed: the target of a migration has only some of the tenant's keys.
-            if not isinstance(reply, MovedError) or not reply.host:
-                break
-            self._routes = self._routes.copy()
-            self._routes[reply.slot_id] = (reply.host, reply.port)
-        raise StoreUnavailableError
-
-    def _address_of(self, key: str) -> NodeAddress:
-        address = self._routes[key_slot(key.encode())] if self._routes else None
-        if address is None or self._closed:
-            raise StoreUnavailableError
-        return address
-
-    def _client_of(self, key: str) -> ShardClient:
-        return self._client_at(self._address_of(key))
-
-    def _client_at(self, address: NodeAddress) -> ShardClient:
-        if self._closed:
-            raise StoreUnavailableError
-        if address not in self._clients:
-            self._clients[address] = ShardClient(self._topology.connect(address), self._topology, self._report)
-        return self._clients[address]
-
-    def _bulk_client_of(self, key: str) -> ShardClient:
-        if self._client_of(key).is_open:
-            raise StoreUnavailableError
-        address = self._address_of(key)
-        if address not in self._bulk_clients:
-            client = self._topology.connect(address, socket_timeout=ROUND_TRIP_SECONDS)
-            self._bulk_clients[address] = ShardClient(client, self._topology, lambda: None)
-        return self._bulk_clients[address]
-
-    async def _start(self) -> None:
+    async def primaries(self) -> list[NodeAddress]:
         """Only the first calls wait for the routes, and for one timeout at most."""
-        if self._closed:
+        if self.is_closed:
             raise StoreUnavailableError
         if self._refresher is None:
             self._refresher = start_supervised("Routes", self._keep_refreshing, self._log)
         if not self._first_refresh_done.is_set():
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._topology.timeout):
+                async with asyncio.timeout(self.topology.timeout):
                     await self._first_refresh_done.wait()
             self._first_refresh_done.set()
+        return self.routes.primaries
+
+    def client_at(self, address: NodeAddress | None) -> Redis:
+        """Returns a client for commands that are not scripts. Raises `StoreUnavailableError`."""
+        return self._shard_at(address).client
+
+    async def close(self) -> None:
+        self.is_closed = True
+        if self._refresher is not None:
+            self._refresher.cancel()
+            await asyncio.wait([self._refresher])
+        await asyncio.gather(*(shard.close() for shard in (*self._clients.values(), *self._bulk_clients.values())))
+        await self.topology.close()
+
+    def _send(self, call: ScriptCall) -> asyncio.Future[Any]:
+        address = self.routes.primary_of(call.key)
+        shard = self._shard_at(address)
+        if call.size <= BULK_BYTES:
+            return shard.send(call)
+        if shard.is_open or address is None:
+            raise StoreUnavailableError
+        if address not in self._bulk_clients:
+            self._bulk_clients[address] = ShardClient(
+                self.topology, address, ROUND_TRIP_SECONDS, lambda: None, self._log
+            )
+        return self._bulk_clients[address].send(call)
+
+    def _shard_at(self, address: NodeAddress | None) -> ShardClient:
+        if address is None or self.is_closed:
+            raise StoreUnavailableError
+        if (shard := self._clients.get(address)) is None:
+            shard = self._clients[address] = ShardClient(
+                self.topology, address, self.topology.timeout, self._report, self._log
+            )
+        return shard
 
     async def _keep_refreshing(self) -> None:
         """Refreshes even without errors, since after a manual failover the old primary takes writes for a while."""
-        while not self._closed:
+        while not self.is_closed:
             await self._refresh_routes()
             self._first_refresh_done.set()
             for clients in (self._clients, self._bulk_clients):
-                for address in clients.keys() - set(self._routes):
+                for address in clients.keys() - self.routes.primaries:
                     await clients.pop(address).close()
             self._report()
             await asyncio.sleep(REFRESH_SECONDS)
 
     async def _refresh_routes(self) -> None:
         try:
-            self._routes, self._fault = await self._topology.routes(), ""
+            routes = await self.topology.routes()
         except Exception as error:  # The routes already known stay in use.
-            self._fault = "" if self._routes else self._topology.describe(error)
+            self._fault = "" if self.routes.primaries else self.topology.describe(error)
+        else:
+            self._fault = ""
+            if routes != self.routes:
+                self.routes = routes
 
     def _report(self) -> None:
         fault = self._fault or next((shard.fault for shard in self._clients.values() if shard.fault), "")
-        if fault and not self.is_down:
+        if fault and not self.cause:
             self.cause = fault
-            self._log.warning("store_unavailable", cause=self.cause)
-        elif self.is_down and not fault:
+            self._log.warning("store_unavailable", cause=fault)
+        elif self.cause and not fault:
             self.cause = ""
             self._log.info("store_recovered")
-        self.is_down = bool(fault)

@@ -6,12 +6,12 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import chain
 from typing import Any
 
 from kvfence.auth.scope import Scope
 from kvfence.errors import StoreUnavailableError
+from kvfence.policy.models import CachePolicy
 from kvfence.store.contract import (
     CacheSize,
     Clock,
@@ -22,40 +22,37 @@ from kvfence.store.contract import (
     VectorRecord,
     WriteResult,
     now_ms,
-    ttl_ms,
 )
 from kvfence.store.limits import LimitRequest, Settlement
 from kvfence.store.local_limits import LocalLimits
 from kvfence.store.redis.calls import (
-    BULK_BYTES,
     BYTES_PER_CALL,
     IDS_PER_CALL,
     UPKEEP_SECONDS,
     Argument,
+    Script,
     ScriptCall,
+    admission_from,
     batch_length,
+    key_of,
+    limit_request_text,
+    origin_text,
+    policy_text,
+    settlement_text,
     until_deadline,
 )
 from kvfence.store.redis.capacity import ShardCapacities
-from kvfence.store.redis.erasing import RedisEraser
 from kvfence.store.redis.generations import GenerationTracker, listen
-from kvfence.store.redis.scripts import (
-    Script,
-    admission_from,
-    limit_request_text,
-    origin_text,
-    settlement_text,
-    share_text,
-)
-from kvfence.store.redis.shard_router import ShardRouter
-from kvfence.store.redis.topology import NodeAddress, client_for
-from kvfence.store.redis.witness import ServerRun, Witness
+from kvfence.store.redis.replication import Replication
+from kvfence.store.redis.shard_router import BULK_BYTES, ShardRouter
+from kvfence.store.redis.tombstones import Tombstones
+from kvfence.store.redis.topology import topology_of
+from kvfence.store.redis.witness import Witness
 from kvfence.store.shares import cost_of
 from kvfence.telemetry.logs import Log
 
 WRITE_SECONDS = 10
 SYNC_SECONDS = 1.0
-MEASURE_SECONDS = 1.0
 TENANTS_PER_SYNC = 256
 SWEEP_SECONDS = 0.5
 """The most time that a sync may spend deleting entries, since other tenants' syncs wait meanwhile."""
@@ -64,52 +61,50 @@ MAX_ATTEMPTS = 8
 
 
 class RedisStore:
-    def __init__(self, url: str, log: Log, clock: Clock = time.time, witness: Witness | None = None) -> None:
-        self._router = ShardRouter(client_for(url), log)
-        self._capacities = ShardCapacities(lambda: self._router.routes, log)
+    def __init__(self, url: str, log: Log, clock: Clock = time.time, witnesses: bool = False) -> None:
+        """`witnesses` is for a gateway with no database, which must itself see that Redis loses no erase."""
         self._clock = clock
+        self._router = ShardRouter(topology_of(url), log)
+        self._capacities = ShardCapacities(self._router, log)
+        self._replication = Replication(self._router)
         self._generations = GenerationTracker(clock)
+        self._witness = Witness(self._run, self._router, self._generations, clock) if witnesses else None
+        self._tombstones = Tombstones(self._run, clock, self._witness)
+        self._local = LocalLimits()
         self._unswept: set[str] = set()
         """The namespaces whose generation this process has replaced in Redis, and whose old entries may remain."""
         self._erasing: Counter[str] = Counter()
-        self._begin, self._finish, self._tidy, self._sweep = map(Script.load, ("begin", "finish", "tidy", "sweep"))
-        self._vectors, self._renew, self._add_counts, self._sync = map(
-            Script.load, ("vectors", "renew", "add_counts", "sync")
-        )
+        self._policy_texts: dict[str, tuple[CachePolicy, str]] = {}
+        """By namespace, the policy of the last call and its encoding."""
+        self._begin = Script.load("begin")
+        self._finish = Script.load("finish")
+        self._tidy = Script.load("tidy")
+        self._sweep = Script.load("sweep")
+        self._vectors = Script.load("vectors")
+        self._renew = Script.load("renew")
+        self._add_counts = Script.load("add_counts")
+        self._sync = Script.load("sync")
         self._notice = Script.load("notice", shared=())
-        self._local = LocalLimits()
-        self._eraser = RedisEraser(self._run, clock, witness)
-        self._witness, self._vouch = witness, Script.load("vouch")
 
     @property
     def health(self) -> StoreHealth:
-        return StoreHealth(self._router.is_down, self._router.errors, self._router.cause)
+        return StoreHealth(bool(self._router.cause), self._router.errors, self._router.cause)
 
     async def run(self) -> None:
         listening = listen(self._router, self._generations.announced)
-        await asyncio.gather(listening, self._keep_syncing(), self._keep_measuring())
+        await asyncio.gather(listening, self._keep_syncing(), self._capacities.keep_measuring())
 
     async def begin(
         self, scope: Scope, ids: Sequence[str], request: LimitRequest | None = None, max_bytes: int | None = None
     ) -> ReadResult:
-        limit = math.inf if max_bytes is None else max_bytes
         try:
-            read = await self._look_up(scope, ids, request, int(min(limit, BULK_BYTES)))
+            read = await self._look_up(scope, ids, request, max_bytes)
         except StoreUnavailableError:
             admission = self._local.admit(scope, request, True, self._clock(), local=True) if request else None
             return ReadResult(self._generations.current(scope), [None] * len(ids), False, admission)
         if read.admission and read.admission.month_used:
             self._local.learn_month(scope, read.admission.month_used, self._clock())
-        found: Sequence[Any] = read.values
-        if not (unsent := [(index, size) for index, size in enumerate(found) if isinstance(size, int)]):
-            return read
-        if (total := sum(size for _, size in unsent)) > limit:
-            return read._replace(values=[None] * len(ids), withheld=total)
-        try:
-            generation, values = await self._fetch(scope, read.generation, ids, unsent)
-        except StoreUnavailableError:
-            return read._replace(values=[None] * len(ids), reachable=False)
-        return read._replace(generation=generation, values=values)
+        return await self._fetch(scope, ids, read, max_bytes) if int in map(type, read.values) else read
 
     async def renew(self, scope: Scope, request: LimitRequest) -> None:
         self._local.renew(scope, request, self._clock())
@@ -125,19 +120,19 @@ class RedisStore:
         settlement: Settlement | None = None,
         origin: Origin | None = None,
     ) -> WriteResult:
-        entries = {} if origin and origin.is_erased(scope) else entries
-        head = (generation.hex(), origin_text(scope, origin), *((vector.feed, vector.value) if vector else ("", "")))
+        pending = [] if origin and origin.is_erased(scope) else list(entries.items())
         if settlement and settlement.local:
             self._local.settle(scope, settlement, self._clock())
             # Redis may have granted the limit request too, with only its reply lost.
             settlement = Settlement(settlement.id, settlement.lease, used=settlement.used)
-        settlement_arg = settlement_text(scope, settlement, self._clock()) if settlement else ""
-        if len(entries) <= IDS_PER_CALL and sum(map(len, entries.values())) <= BYTES_PER_CALL:
-            return await self._write(scope, generation, (*head, settlement_arg), list(entries.items()))
+        settling = settlement_text(scope, settlement, self._clock()) if settlement else ""
+        writer = origin_text(scope, origin)
+        if len(pending) <= IDS_PER_CALL and sum(map(len, entries.values())) <= BYTES_PER_CALL:
+            return await self._write(scope, generation, writer, vector, pending, settling)
         # A large write can fail or time out, so the settlement is sent in a separate call.
-        written = await self._write(scope, generation, (*head, ""), list(entries.items()))
-        if settlement_arg:
-            await self._write(scope, generation, (*head, settlement_arg), [])
+        written = await self._write(scope, generation, writer, vector, pending, "")
+        if settling:
+            await self._write(scope, generation, "", None, [], settling)
         return written
 
     async def vectors(self, scope: Scope, generation: bytes, feed: str, after: int) -> FeedPage:
@@ -168,13 +163,13 @@ class RedisStore:
             self._erasing -= Counter([scope.namespace])  # This drops a count of 0.
 
     async def mark_erased(self, scope: Scope, target: str) -> None:
-        await self._eraser.mark(scope, target)
+        await self._tombstones.mark(scope, target)
 
     async def purge(self, scope: Scope, target: str) -> CacheSize:
-        return await self._eraser.purge(scope, target)
+        return await self._tombstones.purge(scope, target)
 
     async def restore_erasures(self, scope: Scope) -> CacheSize:
-        return await self._eraser.restore(scope)
+        return await self._tombstones.restore(scope)
 
     def forget(self, scope: Scope) -> None:
         if self._witness:
@@ -182,9 +177,10 @@ class RedisStore:
         self._generations.forget(scope)
         self._capacities.forget(key_of(scope))
         self._local.forget(scope)
+        self._policy_texts.pop(scope.namespace, None)
 
     async def replicate(self, scope: Scope) -> tuple[int, int]:
-        return await self._router.wait_for_replicas(key_of(scope))
+        return await self._replication.confirm(key_of(scope))
 
     async def add_counts(self, scope: Scope, amounts: Mapping[str, int]) -> dict[str, int]:
         pairs: list[tuple[Argument, Argument]] = list(amounts.items())
@@ -204,16 +200,6 @@ class RedisStore:
     async def close(self) -> None:
         await self._router.close()
 
-    async def _keep_measuring(self) -> None:
-        """Scripts cannot be relied on for this: some services refuse them INFO, and a tiny `maxmemory` stops writes."""
-        while not self._router.is_closed:
-            with suppress(StoreUnavailableError):
-                await asyncio.gather(*map(self._measure, await self._router.primaries()), return_exceptions=True)
-            await asyncio.sleep(MEASURE_SECONDS)
-
-    async def _measure(self, address: NodeAddress) -> None:
-        self._capacities.measured(address, await self._router.memory_of(address))
-
     async def _keep_syncing(self) -> None:
         """Puts newer generations back after a rollback, and learns those whose announcement was missed."""
         due: list[Scope] = []
@@ -221,38 +207,18 @@ class RedisStore:
             await asyncio.sleep(SYNC_SECONDS)
             due = due or self._generations.scopes
             batch, due = due[:TENANTS_PER_SYNC], due[TENANTS_PER_SYNC:]
-            await asyncio.gather(self._router.count_replicas(), *map(self._sync_one, batch), return_exceptions=True)
+            await asyncio.gather(self._replication.count_all(), *map(self._sync_one, batch), return_exceptions=True)
 
     async def _sync_one(self, scope: Scope) -> None:
         if not self._generations.knows(scope):
             return  # It has been forgotten since the round began.
         if self._witness and self._witness.has_looked(scope):
-            await self._keep_vouching(scope)
+            await self._witness.keep_vouching(scope, self._tombstones.restore)
         else:
             await self._run(self._sync, scope)
         # An erase does its own sweeping, since its receipt counts what it deleted.
         if scope.namespace in self._unswept and not self._erasing[scope.namespace]:
             await self._sweep_retired(scope, SWEEP_SECONDS)
-
-    async def _look_first(self, scope: Scope, bypass_breaker: bool) -> None:
-        """Starts the tenant cold, unless Redis has run throughout since a gateway vouched for its keys."""
-        vouched_in, run = await self._runs_of(scope, bypass_breaker)
-        if not run.continues(vouched_in):
-            self._generations.advance(scope)
-            await self._run(self._vouch, scope, run.id, bypass_breaker=bypass_breaker)
-
-    async def _keep_vouching(self, scope: Scope) -> None:
-        vouched_in, run = await self._runs_of(scope)
-        if run.id and not run.continues(vouched_in) and not scope.erasures.under_way.locked():
-            await self._runs_of(scope)  # The first reading may have been of the former run.
-            await self._eraser.restore(scope)
-            await self._run(self._vouch, scope, run.id)
-
-    async def _runs_of(self, scope: Scope, bypass_breaker: bool = False) -> tuple[bytes, ServerRun]:
-        """Returns the run in which the tenant's keys were last vouched for, and the present one."""
-        _, (vouched_in, latest) = await self._run(self._vouch, scope, "", bypass_breaker=bypass_breaker)
-        self._eraser.show_witness(scope, latest)
-        return vouched_in, ServerRun.of(await self._router.info(key_of(scope)))
 
     async def _sweep_retired(self, scope: Scope, seconds: float) -> CacheSize:
         deleted = CacheSize()
@@ -265,83 +231,101 @@ class RedisStore:
         raise StoreUnavailableError
 
     async def _look_up(
-        self, scope: Scope, ids: Sequence[str], request: LimitRequest | None, max_bytes: int
+        self, scope: Scope, ids: Sequence[str], request: LimitRequest | None, max_bytes: int | None
     ) -> ReadResult:
-        """Finds the values, or only their sizes if they are over `max_bytes` or take more than one batch.
+        """Finds the values, or only their sizes if they are large, over `max_bytes`, or take more than one batch.
 
         The limit request goes with the last batch of ids, when it is known whether any earlier id missed.
         """
-        max_bytes = max_bytes if len(ids) <= IDS_PER_CALL else -1
+        most = BULK_BYTES if max_bytes is None or max_bytes > BULK_BYTES else max_bytes
         found: list[Any] = []
-        tags = self._eraser.tags_to_read(scope)
-        for start in range(0, len(ids) or 1, IDS_PER_CALL):
-            if request and request.reserve == "on_miss" and None in found:
-                request = request._replace(reserve="always")
-            is_last = start + IDS_PER_CALL >= len(ids)
-            request_text = limit_request_text(scope, request, self._clock()) if request and is_last else ""
-            generation, (decision, times, *batch) = await self._run(
-                self._begin, scope, request_text, tags, max_bytes, *ids[start : start + IDS_PER_CALL]
-            )
-            found += batch
-        admission = admission_from(decision) if request else None
-        return ReadResult(generation, found, True, admission, 0, self._eraser.learn(scope, times))
+        while len(ids) > IDS_PER_CALL:
+            most = -1
+            _, (_, _, *sizes) = await self._run(self._begin, scope, "", "+", most, *ids[:IDS_PER_CALL])
+            found += sizes
+            ids = ids[IDS_PER_CALL:]
+        if request and None in found and request.reserve == "on_miss":
+            request = request._replace(reserve="always")
+        asking = limit_request_text(scope, request, self._clock()) if request else ""
+        generation, reply = await self._run(self._begin, scope, asking, scope.erase_tags, most, *ids)
+        admission = admission_from(reply[0]) if request else None
+        return ReadResult(generation, found + reply[2:], True, admission, 0, self._tombstones.learn(scope, reply[1]))
 
-    async def _fetch(
-        self, scope: Scope, generation: bytes, ids: Sequence[str], unsent: list[tuple[int, int]]
-    ) -> tuple[bytes, list[bytes | None]]:
-        """`unsent` holds each value's index and size. A batch that grew after it was measured counts as missing."""
-        values: list[bytes | None] = [None] * len(ids)
+    async def _fetch(self, scope: Scope, ids: Sequence[str], read: ReadResult, max_bytes: int | None) -> ReadResult:
+        """Fetches the values of which `read` has the sizes. A batch that has grown since counts as missing."""
+        found: Sequence[Any] = read.values
+        unsent = [(index, size) for index, size in enumerate(found) if size is not None]
+        missed = read._replace(values=[None] * len(ids))
+        if max_bytes is not None and (total := sum(size for _, size in unsent)) > max_bytes:
+            return missed._replace(withheld=total)
+        values = list(missed.values)
         while unsent:
-            length = batch_length(size for _, size in unsent)
-            batch, unsent = dict(unsent[:length]), unsent[length:]
-            total = sum(batch.values())
-            latest, (_, _, *found) = await self._run(
-                self._begin, scope, "", "+", total, *(ids[index] for index in batch), receives=total
-            )
-            if latest != generation:
-                return latest, [None] * len(ids)
+            batch = dict(unsent[: batch_length(size for _, size in unsent)])
+            del unsent[: len(batch)]
+            size = sum(batch.values())
+            try:
+                generation, (_, _, *found) = await self._run(
+                    self._begin, scope, "", "+", size, *(ids[index] for index in batch), size=size
+                )
+            except StoreUnavailableError:
+                return missed._replace(reachable=False)
+            if generation != read.generation:
+                return missed._replace(generation=generation)
             for index, value in zip(batch, found, strict=True):
                 values[index] = value if isinstance(value, bytes) else None
-        return generation, values
+        return read._replace(values=values)
 
     async def _write(
-        self, scope: Scope, generation: bytes, head: Sequence[Argument], pending: list[tuple[str, bytes]]
+        self,
+        scope: Scope,
+        generation: bytes,
+        origin: str,
+        vector: VectorRecord | None,
+        pending: list[tuple[str, bytes]],
+        settlement: str,
     ) -> WriteResult:
-        key, capacities, written = key_of(scope), self._capacities, WriteResult()
-        capacities.enrol(key, scope.policy)
-        with suppress(StoreUnavailableError):
-            for _ in until_deadline(WRITE_SECONDS):
-                largest = capacities.largest_value(key)
-                pending = [entry for entry in pending if len(entry[1]) <= largest]
-                batch = pending[: batch_length(len(value) for _, value in pending)]
-                memory, most = capacities.memory(key), cost_of(len(batch), sum(len(value) for _, value in batch))
-                share = share_text(memory.maxmemory, memory.used, capacities.share(key))
-                pairs: Sequence[Sequence[Argument]] = batch
-                memory.used += most  # Writes that are sent before this one's reply must count it.
-                latest, (handled, stored, evicted, grown, maxmemory, is_full) = await self._run(
-                    self._finish, scope, *head, share, *chain.from_iterable(pairs)
-                )
-                memory.used += grown - most
-                capacities.observe(key, maxmemory, is_full)
-                written, pending = WriteResult(written.stored + stored, written.evicted + evicted), pending[handled:]
-                if not pending or latest != generation:
-                    break
-        return written
+        key = key_of(scope)
+        feed, record = (vector.feed, vector.value) if vector else ("", b"")
+        head = (generation.hex(), origin, feed, record, settlement)
+        deadline = time.monotonic() + WRITE_SECONDS
+        stored = evicted = 0
+        while True:
+            shard = self._capacities.enrol(key, scope.policy)
+            largest = shard.largest_value
+            pending = [entry for entry in pending if len(entry[1]) <= largest]
+            pairs, size = _next_batch(pending)
+            cost = cost_of(len(pairs) // 2, size + len(pairs) // 2 * len(record))
+            share = shard.share_text(cost)
+            shard.used += cost  # Writes that are sent before this one's reply must count it.
+            try:
+                latest, reply = await self._run(self._finish, scope, *head, share, *pairs, size=size + len(record))
+            except StoreUnavailableError:
+                break
+            handled, added, removed, grown, maxmemory, is_full = reply
+            shard.used += grown - cost
+            self._capacities.observe(key, maxmemory, is_full)
+            stored += added
+            evicted += removed
+            del pending[:handled]
+            if not pending or latest != generation or time.monotonic() >= deadline:
+                break
+        return WriteResult(stored, evicted)
 
     async def _run(
-        self, script: Script, scope: Scope, *arguments: Argument, bypass_breaker: bool = False, receives: int = 0
+        self, script: Script, scope: Scope, *arguments: Argument, size: int = 0, bypass_breaker: bool = False
     ) -> tuple[bytes, list[Any]]:
         """Returns the tenant's generation, and the script's own reply."""
-        if self._witness and not self._witness.has_looked(scope) and script is not self._vouch:
-            await self._witness.look_once(scope, partial(self._look_first, scope, bypass_breaker))
-        policy, overruled = scope.policy, b""
-        settings = (ttl_ms(policy), policy.eviction, policy.max_entries, int(policy.max_bytes))
+        if self._witness and not self._witness.has_looked(scope) and script is not self._witness.script:
+            await self._witness.look_first(scope, bypass_breaker)
+        policy, text = self._policy_texts.get(scope.namespace, (None, ""))
+        if policy is not scope.policy:
+            text = policy_text(scope.policy)
+            self._policy_texts[scope.namespace] = scope.policy, text
+        overruled = b""
         for _ in range(MAX_ATTEMPTS):
             generation = self._generations.current(scope)
-            common = ((generation + overruled).hex(), now_ms(self._clock), *settings)
-            reply = await self._router.run(
-                ScriptCall(script, key_of(scope), (*common, *arguments), bypass_breaker, receives)
-            )
+            common = ((generation + overruled).hex(), now_ms(self._clock), text)
+            reply = await self._router.run(ScriptCall(script, key_of(scope), common + arguments, size, bypass_breaker))
             if isinstance(reply, list):
                 self._generations.confirm(scope, generation)
                 return generation, reply
@@ -352,5 +336,8 @@ class RedisStore:
         raise StoreUnavailableError
 
 
-def key_of(scope: Scope, name: str = "generation") -> str:
-    return f"kvf:1:{{{scope.namespace}}}:{name}"
+def _next_batch(entries: list[tuple[str, bytes]]) -> tuple[list[Argument], int]:
+    """Returns the ids and values, in turn, of the first entries that fit in one call, and the size of those values."""
+    sizes = [len(value) for _, value in entries[:IDS_PER_CALL]]
+    count = batch_length(sizes)
+    return [part for entry in entries[:count] for part in entry], sum(sizes[:count])

@@ -1,22 +1,26 @@
-"""Turns a Redis URL into a topology, which finds out which server is the primary for which keys."""
+"""Turns a Redis URL into a topology, which finds out which server is the primary for which keys.
+
+redis-py's `Sentinel` and `RedisCluster` cannot do this. They run SENTINEL MASTERS and COMMAND, which the documented
+ACL user may not, and they look for a new primary only after an error.
+"""
 
 import asyncio
 import re
 from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from redis.asyncio import ConnectionPool, Redis
 from redis.asyncio.connection import SSLConnection, parse_url
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS as SLOTS
+from redis.crc import key_slot
 from redis.exceptions import ClusterDownError, MasterDownError, RedisError
 
 from kvfence.errors import ConfigError
 from kvfence.settings import parse_size
 
 NodeAddress = tuple[str, int]
-Routes = list[NodeAddress | None]
-"""The primary of each hash slot."""
 TIMEOUT_SECONDS = 1.0
 """The default for `socket_connect_timeout` and `socket_timeout` (each read and write). The URL can set both."""
 
@@ -27,6 +31,24 @@ FORMS = {
     "redis+sentinel": "redis+sentinel://:PASSWORD@HOST:26379,HOST:26379/SERVICE/0",
     "redis+cluster": "redis+cluster://:PASSWORD@HOST:6379,HOST:6379",
 }
+
+
+@dataclass(slots=True)
+class Routes:
+    by_slot: list[NodeAddress | None]
+    """The primary of each hash slot, or just one for them all. It is None where none is known."""
+    primaries: list[NodeAddress] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.primaries = list(filter(None, dict.fromkeys(self.by_slot)))
+
+    def primary_of(self, key: str) -> NodeAddress | None:
+        return self.by_slot[key_slot(key.encode()) if len(self.by_slot) > 1 else 0]
+
+    def moved(self, slot: int, primary: NodeAddress) -> "Routes":
+        by_slot = self.by_slot * (SLOTS // len(self.by_slot))
+        by_slot[slot] = primary
+        return Routes(by_slot)
 
 
 class Topology(ABC):
@@ -61,9 +83,9 @@ class Topology(ABC):
         pool = self.connect(self._seeds[0]).connection_pool
         pool.connection_class(**pool.connection_kwargs)
 
-    def keys_for(self, key: str) -> tuple[str, ...]:
-        """Returns the keys to declare for a script that works under the hash tag of `key`."""
-        return (key,)
+    def declared_keys(self, key: str) -> tuple[str, ...]:
+        """Returns the count and names of the keys to give a script that works under the hash tag of `key`."""
+        return "1", key
 
     def describe(self, error: Exception) -> str:
         cause = f"{type(error).__name__}: {error}"
@@ -77,7 +99,7 @@ class Topology(ABC):
 
 class Standalone(Topology):
     async def routes(self) -> Routes:
-        return [self._seeds[0]] * SLOTS
+        return Routes([self._seeds[0]])
 
 
 class _Discovered(Topology):
@@ -138,7 +160,7 @@ class Sentinel(_Discovered):
         primary = await _command(informant, "SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._service)
         if not primary:
             raise MasterDownError("The sentinel does not know the service.")
-        return [(primary[0].decode(), int(primary[1]))] * SLOTS
+        return Routes([(primary[0].decode(), int(primary[1]))])
 
 
 class Cluster(_Discovered):
@@ -150,24 +172,24 @@ class Cluster(_Discovered):
         own_ids = [node_id for node_id, _, flags, *_ in nodes if b"myself" in flags]
         return sum(primary_id in own_ids for _, _, _, primary_id, *_ in nodes)
 
-    def keys_for(self, key: str) -> tuple[str, ...]:
+    def declared_keys(self, key: str) -> tuple[str, ...]:
         """Adds a key that never exists, which makes Redis refuse the whole script while the slot is migrating.
 
         Otherwise a script would fail halfway, at the first key that has moved, and an erase could lose the generation.
         """
-        return key, f"{key}:absent"
+        return "2", key, f"{key}:absent"
 
     async def _ask(self, informant: Redis, host: str) -> Routes:
         shards = await _command(informant, "CLUSTER", "SLOTS")
         if not shards:
             raise ClusterDownError("The node knows of no slots.")
-        routes: Routes = [None] * SLOTS
+        by_slot: list[NodeAddress | None] = [None] * SLOTS
         self._learned = set()
         for first, last, *nodes in shards:
             addresses = [(node[0].decode() if node[0] else host, int(node[1])) for node in nodes]
-            routes[first : last + 1] = [addresses[0]] * (last + 1 - first)
+            by_slot[first : last + 1] = [addresses[0]] * (last + 1 - first)
             self._learned.update(addresses)
-        return routes
+        return Routes(by_slot)
 
 
 async def _command(client: Redis, *words: str) -> Any:
@@ -178,7 +200,7 @@ class _UrlError(Exception):
     """A mistake in the URL. Unlike the libraries' errors, it never quotes the URL, which may hold a password."""
 
 
-def client_for(url: str) -> Topology:
+def topology_of(url: str) -> Topology:
     """The topology's connections never retry, since a script whose reply was lost may have run."""
     url = url.strip()
     scheme = url.partition("://")[0].lower()

@@ -1,5 +1,5 @@
 -- Takes a limit request (or an empty string), tags with commas between, the most bytes to send, then ids.
--- Replies with the admission, the times at which the tags were erased, then for each id nil, or its value, or its
+-- Replies with the admission, the tags' `times_of`, then for each id nil, or its value, or its
 -- value's size if the values are too large.
 -- Only a value that is sent counts as used.
 
@@ -26,7 +26,7 @@ local function use(id)
   return call('GET', keys.entry .. id)
 end
 
-open()
+open(true)
 local reply, missed, total = { '', times_of(ARGV[OWN + 1]) }, #ARGV == OWN + 2, 0
 for i = OWN + 3, #ARGV do
   local size = size_of_entry(ARGV[i])

@@ -3,15 +3,11 @@
 
 local erasures = root .. 'erased'
 
-local function split(tags)
+-- Takes tags with commas between. Returns the time of each, or 0; or a single 0 if the tenant has no erase.
+local function times_of(tags)
+  if call('EXISTS', erasures) == 0 then return { 0 } end
   local list = {}
   for tag in tags:gmatch('[^,]+') do list[#list + 1] = tag end
-  return list
-end
-
--- Takes tags with commas between. Returns the time of each, or 0.
-local function times_of(tags)
-  local list = split(tags)
   local scores = try('ZMSCORE', erasures, unpack(list))
   for i = 1, #list do list[i] = math.floor(math.max(math.min(tonumber(scores[i]) or 0, 2 ^ 48), 0)) end
   return list

@@ -11,9 +11,9 @@ local feed, vector = ARGV[OWN + 2] ~= '' and ARGV[OWN + 2] or nil, ARGV[OWN + 3]
 local function add_to_feed(id)
   local key = keys.feed .. feed
   local last = size_of('ZCARD', key) > 0 and tonumber(call('ZRANGE', key, -1, -1, 'WITHSCORES')[2]) or 0
-  call('SET', keys.vector .. id, vector, 'PX', ARGV[3])
+  call('SET', keys.vector .. id, vector, 'PX', ttl_text)
   call('ZADD', key, ('%.0f'):format(math.max(now * 1000, math.min(last + 1, 2 ^ 53))), id)
-  call('PEXPIRE', key, ARGV[3])
+  call('PEXPIRE', key, ttl_text)
 end
 
 -- Evicts first, so that the quota always holds and the new entry is never the one evicted.
@@ -23,7 +23,7 @@ local function write(id, value, max_cost)
   local former = not damaged and record_of(id)
   if former then drop(id, former) end
   if not make_room(1, size, max_cost) then return false end
-  call('SET', keys.entry .. id, value, 'PX', ARGV[3])
+  call('SET', keys.entry .. id, value, 'PX', ttl_text)
   count, bytes, tick, stored, due_changed = count + 1, bytes + size, tick + 1, stored + 1, true
   save_record(id, {
     size = size, written = now, due = now + ttl, born = tick, used = tick, hits = 0, feed = feed, tags = tags,

@@ -4,17 +4,18 @@
 --
 -- A script runs only in the generation that the gateway names, since only the gateway can tell a newer one from an
 -- older or forged one. If Redis holds another, the script does nothing, and replies with that one as a string. The
--- gateway then adopts it, or calls again and passes it as `overruled`, to have it replaced.
+-- gateway then adopts it, or calls again with it appended to its own, to have it replaced.
 
-local generation, overruled = ARGV[1]:sub(1, 32), ARGV[1]:sub(33)
-local now, ttl, eviction = tonumber(ARGV[2]), tonumber(ARGV[3]), ARGV[4]
-local max_entries, max_bytes = tonumber(ARGV[5]), tonumber(ARGV[6])
-local OWN = 7 -- where a script's own arguments start
+local generation = ARGV[1]:sub(1, 32)
+local now = ARGV[2] + 0
+local ttl_text, eviction, max_entries, max_bytes = ARGV[3]:match('^(%d+) (%l+) (%d+) (%d+)$')
+local ttl = ttl_text + 0
+max_entries, max_bytes = max_entries + 0, max_bytes + 0
+local OWN = 4 -- where a script's own arguments start
 local BATCH = 256 -- entries that one step of upkeep may touch
 
 local call, try = redis.call, redis.pcall
 local root = KEYS[1]:sub(1, -#'generation' - 1)
-local retired = root .. 'retired'
 
 -- A full Redis lets a script write once it has deleted something, even a key that is not there. That keeps limits,
 -- leases and erases working, and share.lua keeps the entries from growing meanwhile.
@@ -80,6 +81,7 @@ local function sweep(keys)
 end
 
 local function sweep_retired()
+  local retired = root .. 'retired'
   if size_of('SCARD', retired) == 0 then return true, 0, 0 end
   local former = call('SRANDMEMBER', retired)
   local done, entries, bytes = sweep(keys_of(former))
@@ -87,21 +89,17 @@ local function sweep_retired()
   return call('EXISTS', retired) == 0, entries, bytes
 end
 
-local function replace(former)
+local stored_generation = try('GET', KEYS[1])
+if stored_generation ~= generation then
+  local former, retired = stored_generation, root .. 'retired'
+  local is_valid = type(former) == 'string' and #former == #generation and not former:find('[^0-9a-f]')
+  if is_valid and former ~= ARGV[1]:sub(33) then return former end
   call('SET', KEYS[1], generation)
-  size_of('SCARD', retired)
-  call('SADD', retired, former)
-  call('PEXPIRE', retired, math.max(call('PTTL', retired), call('PTTL', keys_of(former).records), ttl))
-  -- An erase goes through even if the user may not publish.
-  try('PUBLISH', 'kvf:1:generations', root:match('{(.*)}') .. ' ' .. generation)
-end
-
-do
-  local held = try('GET', KEYS[1])
-  if type(held) ~= 'string' or #held ~= #generation or held:find('[^0-9a-f]') then
-    call('SET', KEYS[1], generation)
-  elseif held ~= generation then
-    if held ~= overruled then return held end
-    replace(held)
+  if is_valid then
+    size_of('SCARD', retired)
+    call('SADD', retired, former)
+    call('PEXPIRE', retired, math.max(call('PTTL', retired), call('PTTL', keys_of(former).records), ttl))
+    -- An erase goes through even if the user may not publish.
+    try('PUBLISH', 'kvf:1:generations', root:match('{(.*)}') .. ' ' .. generation)
   end
 end

@@ -1,7 +1,8 @@
 -- Limits and leases, as in store/local_limits.py. They are outside the generation, so that an erase resets no limit.
 
 local WINDOW, LEASE = 60, 15000
-local second = math.floor(now / 1000)
+-- Redis is slow to turn a number into an argument, so the present second is kept as text too.
+local second, this_second = math.floor(now / 1000), ARGV[2]:sub(1, -4)
 local slots = root .. 'slots'
 
 -- A window is a hash of amounts by second, with their sum as of the second `at`. It is added up anew once a second.
@@ -10,14 +11,14 @@ local function window(name)
   local state = try('HMGET', key, 'at', 'sum')
   if state.err then call('UNLINK', key) end
   local used = tonumber(state[2])
-  if used and tonumber(state[1]) == second then return { key = key, used = used } end
+  if used and state[1] == this_second then return { key = key, used = used } end
   used = 0
   local fields = call('HGETALL', key)
   for i = 1, #fields, 2 do
     local at, amount = tonumber(fields[i]), tonumber(fields[i + 1]:match('^%d+$') or '')
     if at and amount and at > second - WINDOW then used = used + amount else call('HDEL', key, fields[i]) end
   end
-  if used > 0 then call('HSET', key, 'at', second, 'sum', used) end
+  if used > 0 then call('HSET', key, 'at', this_second, 'sum', used) end
   return { key = key, used = used }
 end
 
@@ -26,9 +27,9 @@ local function add(counts, at, amount)
   if amount < 0 then amount = math.max(amount, -(tonumber(call('HGET', counts.key, at)) or 0)) end
   if amount == 0 then return end
   counts.used = counts.used + amount
-  call('HINCRBY', counts.key, at, amount)
-  call('HSET', counts.key, 'at', second, 'sum', counts.used)
-  call('EXPIRE', counts.key, WINDOW)
+  local is_first_in_second = call('HINCRBY', counts.key, at, amount) == amount
+  call('HSET', counts.key, 'at', this_second, 'sum', counts.used)
+  if is_first_in_second then call('EXPIRE', counts.key, WINDOW) end
 end
 
 local function seconds_until(counts, most)
@@ -120,7 +121,7 @@ local function decide(request, missed, requests, tokens)
 end
 
 -- Takes a limit request as one string.
--- Returns "decision second requests_used tokens_used retry_seconds holder month_used".
+-- Returns {decision, second, requests used, tokens used, seconds to retry after, holder, tokens used this month}.
 local function admit(text, missed)
   local id, counts, reserve, amount, lease, waits_for, rpm, tpm, most, month, monthly, floor, needs, to_hold =
     text:match('^(%S+) (%d) (%S+) (%d+) (%S*) (%S*) (%d+) (%d+) (%d+) (%S+) (%d+) (%d+) (%d+) (%d+)$')
@@ -131,9 +132,9 @@ local function admit(text, missed)
   }
   local requests, tokens = request.rpm > 0 and window('requests'), request.tpm > 0 and window('tokens')
   local decision, retry = decide(request, missed, requests, tokens)
-  if request.counts and requests and retry == 0 then add(requests, second, 1) end
+  if request.counts and requests and retry == 0 then add(requests, this_second, 1) end
   if decision == 'reserved' then
-    if tokens then add(tokens, second, request.tokens) end
+    if tokens then add(tokens, this_second, request.tokens) end
     if to_hold ~= '0' then hold(id, to_hold) end
     if request.slots > 0 then
       call('ZADD', slots, now + LEASE, id)
@@ -142,8 +143,8 @@ local function admit(text, missed)
     if lease ~= '' and not request.holder then call('SET', root .. 'lease:' .. lease, id, 'PX', LEASE) end
   end
   local holder = decision == 'wait' and request.holder:match('^[%w_]+$') or ''
-  return ('%s %d %d %d %d %s %.0f'):format(
-    decision, second, requests and requests.used or 0, tokens and tokens.used or 0, retry, holder, request.month_used)
+  local requests_used, tokens_used = requests and requests.used or 0, tokens and tokens.used or 0
+  return { decision, second, requests_used, tokens_used, retry, holder, request.month_used }
 end
 
 local function settle(text)
@@ -154,5 +155,5 @@ local function settle(text)
   try('ZREM', slots, id)
   if holder_of(lease) == id then call('DEL', root .. 'lease:' .. lease) end
   if refund_from ~= '0' then add(window('requests'), refund_from, -1) end
-  if amount ~= '0' then add(window('tokens'), amount + 0 > 0 and second or reserved_at, amount + 0) end
+  if amount ~= '0' then add(window('tokens'), amount + 0 > 0 and this_second or reserved_at, amount + 0) end
 end

@@ -109,8 +109,9 @@ local function make_room(entries, size, max_cost)
   return not damaged
 end
 
--- Does one batch of each kind of upkeep, and returns whether none is left.
-local function open()
+-- Does one batch of each kind of upkeep, and returns whether none is left. A lookup checks the expiry of what it
+-- reads, so it needs no pruning while the tenant is within its quota.
+local function open(is_lookup)
   load_state()
   if damaged then
     count, bytes, tick, cursor, cut_ttl, cut_tick = 0, 0, 0, '-', 0, 0
@@ -118,6 +119,7 @@ local function open()
   end
   if count == 0 then return not damaged end
   if cursor ~= '-' then apply_policy() end
+  if is_lookup and count <= max_entries and bytes <= max_bytes then return false end
   pruned = prune()
   -- Ranks mix two eviction orders until the scan ends, so a lowered quota waits for the scan. A write does not.
   return cursor == '-' and pruned and make_room(0, 0, math.huge)
@@ -133,11 +135,10 @@ local function close()
     call('SET', keys.state, text, 'KEEPTTL')
   end
   if due_changed then
-    local newest = tonumber(call('ZRANGE', keys.due, -1, -1, 'WITHSCORES')[2]) or now
+    local newest = tonumber(call('ZRANGE', keys.due, '-1', '-1', 'WITHSCORES')[2]) or now
     -- A tampered score must not keep these keys for ever. During a scan, genuine scores can lie beyond the TTL.
     local life = math.min(newest - now, cursor == '-' and ttl or 2 ^ 42)
-    for _, key in ipairs({ keys.records, keys.rank, keys.due, keys.state }) do
-      call('PEXPIRE', key, math.max(math.floor(life), 1))
-    end
+    life = ('%d'):format(math.max(life, 1))
+    for _, key in ipairs({ keys.records, keys.rank, keys.due, keys.state }) do call('PEXPIRE', key, life) end
   end
 end

@@ -21,8 +21,13 @@ end
 -- Takes the gateway's view of the memory and the share that it has computed from that, as one string. Returns the most
 -- that the tenant may hold, the maxmemory that was read here, and whether Redis is full. The first is nil if the share
 -- was computed for another maxmemory.
+--
+-- INFO is dear, and is skipped while the tenant holds less than `safe_below`: the write then stays within its even
+-- share, which always fits. That is 'any' for a Redis with no maxmemory.
 local function allowance(share, held)
-  local assumed, estimate, capacity, even, lending_limit = share:match('^(%d+) (%d+) (%d+) (%d+) (%d+)$')
+  local assumed, estimate, capacity, even, lending_limit, safe_below =
+    share:match('^(%d+) (%d+) (%d+) (%d+) (%d+) (%w+)$')
+  if not out_of_memory and (safe_below == 'any' or held < safe_below + 0) then return math.huge, false, false end
   local maxmemory, used = memory()
   if not maxmemory then
     used = out_of_memory and math.huge or estimate + 0

@@ -1,57 +1,50 @@
-"""Keeps the times of erases in Redis and in this process alike, and deletes the entries that they cover."""
+"""Tombstones are the times of erases. This keeps them in Redis and in this process, and purges what they cover."""
 
 import heapq
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from operator import itemgetter
-from typing import Any
 
-from kvfence.auth.erasures import ANY_USER, EVERYTHING, MAX_SKEW_MS, MAX_TARGETS
+from kvfence.auth.erasures import ANY_USER, EVERYTHING, MAX_TARGETS
 from kvfence.auth.scope import Scope
 from kvfence.errors import StoreUnavailableError
 from kvfence.store.contract import CacheSize, Clock, now_ms
-from kvfence.store.redis.calls import IDS_PER_CALL, UPKEEP_SECONDS, until_deadline
-from kvfence.store.redis.scripts import Script
-from kvfence.store.redis.witness import Witness
-
-RunScript = Callable[..., Awaitable[tuple[bytes, list[Any]]]]
+from kvfence.store.redis.calls import IDS_PER_CALL, UPKEEP_SECONDS, RunScript, Script, until_deadline
+from kvfence.store.redis.witness import Witness, is_plausible
 
 
-class RedisEraser:
+class Tombstones:
     def __init__(self, run: RunScript, clock: Clock, witness: Witness | None) -> None:
         self._run = run
         self._clock = clock
         self._witness = witness
-        self._mark, self._purge = Script.load("mark"), Script.load("purge")
+        self._mark = Script.load("mark")
+        self._purge = Script.load("purge")
         self._unfinished: set[str] = set()
         """The namespaces whose erases this process has begun to put back."""
 
-    def tags_to_read(self, scope: Scope) -> str:
-        return ",".join(["+", EVERYTHING, ANY_USER, *map(scope.tag_of, scope.users)])
-
     def learn(self, scope: Scope, times: Sequence[int]) -> int:
-        """Takes Redis's times for `tags_to_read`, and returns the latest. Believing one can only cause misses."""
-        self.show_witness(scope, times[0])
+        """Takes Redis's times for `scope.erase_tags`, and returns the latest. Believing one can only cause misses."""
+        if self._witness:
+            self._witness.on_read(scope, times[0])
         if not times[0]:
             return 0
-        latest, *times = (at if self._is_plausible(at) else 0 for at in times)
+        latest, *times = (at if is_plausible(at, self._clock) else 0 for at in times)
         for target, at in zip((EVERYTHING, ANY_USER, *scope.users), times, strict=True):
             scope.erasures.note(target, at)
         scope.erasures.latest = max(scope.erasures.latest, latest)
         return latest
 
-    def show_witness(self, scope: Scope, latest: int) -> None:
-        if self._witness and self._is_plausible(latest):
-            self._witness.on_read(scope, latest)
-
     async def mark(self, scope: Scope, target: str) -> None:
         at = scope.erasures.note_new(target, now_ms(self._clock))
         _, at = await self._send(scope, {target: at}, is_new=True)
-        if self._is_plausible(at):
+        if is_plausible(at, self._clock):
             scope.erasures.note(target, at)
 
     async def purge(self, scope: Scope, target: str | None = None) -> CacheSize:
-        cursor, deleted, tag = b"0", CacheSize(), scope.tag_of(target) if target else ""
+        tag = scope.tag_of(target) if target else ""
+        cursor = b"0"
+        deleted = CacheSize()
         for _ in until_deadline(UPKEEP_SECONDS):
             _, (cursor, entries, size) = await self._run(self._purge, scope, cursor, tag, bypass_breaker=True)
             deleted += CacheSize(entries, size)
@@ -80,11 +73,8 @@ class RedisEraser:
         pairs = chain.from_iterable((scope.tag_of(target), at) for target, at in times.items())
         _, reply = await self._run(self._mark, scope, int(is_new), MAX_TARGETS + 2, *pairs, bypass_breaker=True)
         raised, at, before = reply
-        self.show_witness(scope, before)
-        if self._witness and self._is_plausible(at):
-            self._witness.on_sent(scope, max(at, *times.values()))
+        if self._witness:
+            self._witness.on_read(scope, before)
+            if is_plausible(at, self._clock):
+                self._witness.on_sent(scope, max(at, *times.values()))
         return raised, at
-
-    def _is_plausible(self, at: int) -> bool:
-        """A forged time far ahead would void the tenant's entries for good."""
-        return at <= now_ms(self._clock) + MAX_SKEW_MS
