@@ -11,6 +11,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from httpx import AsyncBaseTransport
+
 from kvfence.admin.api import admin_api
 from kvfence.admin.console.actions import Actions
 from kvfence.admin.console.routes import Console
@@ -61,7 +63,7 @@ from kvfence.upstream.catalog import ModelCatalog
 from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.pool import UpstreamPool
 from kvfence.upstream.replicas import Services
-from kvfence.upstream.transport import PooledTransport, Transport
+from kvfence.upstream.transport import PooledTransport
 from kvfence.upstream.weights import WeightsBoard
 
 if TYPE_CHECKING:
@@ -71,7 +73,9 @@ if TYPE_CHECKING:
 class Gateway:
     """The FastAPI apps `public` and `admin`, and all that stands behind them. `stack` takes it down again."""
 
-    def __init__(self, settings: Settings, transport: Transport | None, clock: Clock, stack: AsyncExitStack) -> None:
+    def __init__(
+        self, settings: Settings, transport: AsyncBaseTransport | None, clock: Clock, stack: AsyncExitStack
+    ) -> None:
         self.log, self.drain, self.queues = open_log(), Drain(), UpstreamQueues()
         self.memory = MemoryBudget(settings.request_memory)
         builder = SnapshotBuilder(settings)
@@ -86,7 +90,9 @@ class Gateway:
     def _current(self) -> PolicySnapshot:
         return self.policy.current
 
-    def _connect(self, settings: Settings, transport: Transport | None, clock: Clock, stack: AsyncExitStack) -> None:
+    def _connect(
+        self, settings: Settings, transport: AsyncBaseTransport | None, clock: Clock, stack: AsyncExitStack
+    ) -> None:
         seeds = self._keyring.derive_each(KEY_LABEL)
         self.audit_keys = list(map(public_key_of, seeds))
         self._reporter = Reporter(
@@ -217,7 +223,7 @@ def _with_tenants_of(snapshot: PolicySnapshot, policy: Policy) -> PolicySnapshot
 
 @asynccontextmanager
 async def gateway_app(
-    settings: Settings, transport: Transport | None = None, clock: Clock = time.time
+    settings: Settings, transport: AsyncBaseTransport | None = None, clock: Clock = time.time
 ) -> AsyncIterator[Gateway]:
     async with AsyncExitStack() as stack:
         yield Gateway(settings, transport, clock, stack)

@@ -1,4 +1,4 @@
-"""The floor: kvfence's server and transport with nothing between them, but for parsing each event of a stream."""
+"""The floor: kvfence's server and HTTP client with nothing between them, but for parsing each event of a stream."""
 
 import asyncio
 import sys
@@ -7,34 +7,30 @@ import orjson
 import uvloop
 
 from kvfence.apis.sse import EventDecoder
+from kvfence.policy.models import UpstreamPolicy
 from kvfence.server.connection import connection_of
 from kvfence.server.listener import listening
 from kvfence.settings import Address
-from kvfence.upstream.transport import PooledTransport, Request
+from kvfence.upstream.client import MAX_REPLY_BYTES, UpstreamClient
+from kvfence.upstream.routing import Upstream
+from kvfence.upstream.transport import PooledTransport
 
 
 class Relay:
     def __init__(self, upstream):
         self._url = f"{upstream}/v1/chat/completions"
-        self._transport = PooledTransport()
+        self._upstream = Upstream("main", UpstreamPolicy(url=upstream), None, None)
+        self._client = UpstreamClient(PooledTransport())
 
     async def __call__(self, scope, receive, send):
-        response = await self._transport.send(Request(self._url, await _body(receive), {}))
-        kind = response.headers["content-type"]
-        start = {
-            "type": "http.response.start",
-            "status": response.status,
-            "headers": [(b"content-type", kind.encode())],
-        }
-        try:
+        async with self._client.open(self._upstream, self._url, await _body(receive)) as reply:
+            kind = b"text/event-stream" if reply.is_stream else b"application/json"
             connection_of(scope).hold_head()
-            await send(start)
-            if kind == "text/event-stream":
-                await _relay_events(response, send)
+            await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", kind)]})
+            if reply.is_stream:
+                await _relay_events(reply, send)
             else:
-                await send({"type": "http.response.body", "body": b"".join([part async for part in _chunks(response)])})
-        finally:
-            response.close()
+                await send({"type": "http.response.body", "body": await reply.read(MAX_REPLY_BYTES)})
 
 
 async def _body(receive):
@@ -44,14 +40,9 @@ async def _body(receive):
     return b"".join(message.get("body", b"") for message in messages)
 
 
-async def _chunks(response):
-    while chunk := await response.read():
-        yield chunk
-
-
-async def _relay_events(response, send):
+async def _relay_events(reply, send):
     decoder = EventDecoder()
-    while chunk := await response.read():
+    while chunk := await reply.next_chunk():
         for event in decoder.feed(chunk):
             if event.data != b"[DONE]":
                 orjson.loads(event.data)

@@ -2,12 +2,12 @@
 
 import asyncio
 
+import aiohttp
 import pytest
 from redis import Redis
 
 from kvfence.limits import quota
 from kvfence.server.connection import ClientConnection
-from kvfence.upstream import transport
 from tests.store.test_large_values import Narrows
 from tests.support.gateway import CHAT, MISS, chat, eventually
 from tests.support.redis import redis_server
@@ -128,18 +128,18 @@ async def test_the_record_the_minute_and_the_month_follow_one_rule(start, upstre
 
 
 async def test_a_client_that_leaves_while_the_gateway_connects_pays_nothing(start, monkeypatch):
-    gateway, connecting, connect = await start(BOTH), asyncio.Event(), transport._connect
+    gateway, connecting, connect = await start(BOTH), asyncio.Event(), aiohttp.TCPConnector.connect
     await gateway.post(tenant="b")
     await eventually(gateway.audit)
 
-    async def never_connect(connector, destination):
-        if destination.path != CHAT:
-            return await connect(connector, destination)
+    async def never_connect(connector, request, **options):
+        if request.url.path != CHAT:
+            return await connect(connector, request, **options)
         connecting.set()
         await asyncio.Event().wait()
 
     with monkeypatch.context() as patch:
-        patch.setattr(transport, "_connect", never_connect)
+        patch.setattr(aiohttp.TCPConnector, "connect", never_connect)
         request = asyncio.create_task(gateway.post(chat(max_tokens=20_000)))
         await connecting.wait()
         request.cancel()

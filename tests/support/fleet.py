@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from random import Random
 from types import SimpleNamespace
 
+import httpx
 import orjson
 
 from kvfence.apis.registry import APIS
@@ -17,7 +18,6 @@ from kvfence.upstream.canary import client
 from kvfence.upstream.canary.client import CanaryClient
 from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.routing import Upstream
-from kvfence.upstream.transport import Response
 from tests.support.gateway import CHAT
 
 RESPONSES = "/v1/responses"
@@ -25,7 +25,7 @@ TEMPLATE_TOKENS = 30
 
 
 @dataclass
-class Fleet:
+class Fleet(httpx.AsyncBaseTransport):
     block: int = 16
     ranks: int = 1
     max_model_len: int = 40_960
@@ -64,14 +64,14 @@ class Fleet:
         upstream = Upstream("main", UpstreamPolicy(url="http://fleet", engine=engine), None, None)
         return CanaryClient(UpstreamClient(self), upstream, "http://fleet", APIS[route], "m", draws=self.draws)
 
-    async def send(self, request):
-        status, body = self._reply(request.url.removeprefix("http://fleet"), request.payload)
+    async def handle_async_request(self, request):
+        status, body = self._reply(request.url.path, request.content)
         chunks = [b"", body if isinstance(body, bytes) else orjson.dumps(body)]
 
-        async def read():
+        async def read_chunk():
             return chunks.pop()
 
-        return Response(status, {}, read, lambda: None)
+        return httpx.Response(status, stream=httpx.ByteStream(chunks[-1]), extensions={"read_chunk": read_chunk})
 
     def _reply(self, route, payload):
         if self.draws.random() < self.sheds:

@@ -5,22 +5,8 @@ import pytest
 import respx
 
 from kvfence.upstream.refusals import redact
-from kvfence.upstream.transport import Response
 from tests.support.gateway import CHAT, chat
 from tests.support.upstream import JSONResponse, PausedReply, chunk, event, held_answer, stream
-
-
-class RespxTransport:
-    def __init__(self, router):
-        self._router = router
-
-    async def send(self, request):
-        reply = await self._router.async_handler(httpx.Request("POST" if request.payload else "GET", request.url))
-        chunks = reply.aiter_bytes()
-        return Response(reply.status_code, reply.headers, lambda: anext(chunks, b""), lambda: None)
-
-    async def close(self):
-        pass
 
 
 @pytest.fixture
@@ -29,7 +15,7 @@ def answering(start, upstream):
         router = respx.Router()
         router.post(upstream.url + CHAT).mock(response)
         router.get().respond(404)
-        return await start(transport=RespxTransport(router))
+        return await start(transport=httpx.MockTransport(router.async_handler))
 
     return answering
 
@@ -63,6 +49,7 @@ async def test_a_stream_that_falls_silent_ends_with_an_error(start, upstream):
         httpx.Response(307, headers={"location": "/elsewhere"}),
         httpx.Response(200, html="<h1>Welcome</h1>"),
         httpx.Response(200, json=[]),
+        httpx.Response(200, text='{"choices": [{"message": {"content": "Cut o'),
         httpx.Response(200, text='{"choices": [], "x": ' + "[" * 300 + "]" * 300 + "}"),
         httpx.Response(200, json={"choices": "none"}),
         httpx.Response(200, json={"choices": [{"finish_reason": "stop"}]}),

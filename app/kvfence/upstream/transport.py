@@ -1,35 +1,30 @@
-"""HTTP/1.1 calls over aiohttp's pool of connections and its parser.
+"""httpx's transport to the engines: httpx-aiohttp, with rules for when a connection is reused or a request resent."""
 
-They skip aiohttp's session, whose cookies, redirects, proxies and middleware are not wanted and are slow to leave out.
-`tests/upstream/test_transport.py` holds aiohttp to what is relied on here.
-"""
-
-import asyncio
+import ssl
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import NamedTuple, Protocol
+from typing import Any, cast
 from weakref import WeakSet
 
 import aiohttp
 import httpx
+from aiohttp.abc import AbstractStreamWriter
 from aiohttp.connector import Connection
-from aiohttp.http import HttpProcessingError, StreamWriter
-from multidict import CIMultiDict
-from yarl import URL
-
-from kvfence.upstream.tls import Tls
+from aiohttp.http import HttpProcessingError
+from httpx_aiohttp import AiohttpTransport
 
 # Below the 5 s after which vLLM closes an idle connection.
 KEEP_ALIVE_SECONDS = 4
 CLOSING_RACE_SECONDS = 1
-FAILURES = (aiohttp.ClientError, HttpProcessingError, OSError)
+FAILURES = (httpx.RequestError, aiohttp.ClientError, HttpProcessingError, OSError)
 """What a call or a read raises. `TimeoutError` is among them."""
 _READ_BUFFER_BYTES = 16 * 2**10
 _SMALL_BODY_BYTES = 16 * 2**10
-_KNOWN_URLS = 1024
 _SENT_HEADERS = (("content-type", "application/json"), ("accept-encoding", "identity"), ("user-agent", "kvfence"))
+# httpx would expand a body a second time, and it fails on a redirect's bad target even when it does not follow it.
+_HIDDEN_HEADERS = ("content-encoding", "location")
 
 
 @dataclass(slots=True)
@@ -39,130 +34,189 @@ class Delivery:
     is_sent: bool = False
 
 
-class Request(NamedTuple):
-    url: str
-    payload: bytes | None
-    """It is JSON. Without one, the request is a GET."""
-    headers: Mapping[str, str]
-    tls: Tls | None = None
-    connect_seconds: float | None = None
-    only_once: bool = False
-    """The request may have been sent before, so it takes a new connection and is not sent again."""
-    delivery: Delivery | None = None
-
-
-class Response(NamedTuple):
-    status: int
-    headers: Mapping[str, str]
-    read: Callable[[], Awaitable[bytes]]
-    """Returns what has come of the body, and b"" at its end."""
-    close: Callable[[], None]
-
-
-class Transport(Protocol):
-    async def send(self, request: Request) -> Response: ...
-
-    async def close(self) -> None: ...
-
-
-class _Destination(NamedTuple):
-    origin: aiohttp.ClientRequest
-    """Tells the pool where to connect. It is never sent."""
-    timeout: aiohttp.ClientTimeout
-    path: str
-    headers: CIMultiDict[str]
-
-
-class PooledTransport:
+class PooledTransport(httpx.AsyncBaseTransport):
     """Has no cap on connections. If an idle one breaks as it is reused, the request is sent once more, on a new one.
 
-    `ClientConnectorError` and `ConnectionTimeoutError` mean that the engine took nothing.
+    `httpx.ConnectError` and `httpx.ConnectTimeout` mean that the engine took nothing. A request's extensions may hold
+    an `ssl_context`, a `delivery`, and `only_once`, for one that takes a new connection and is not sent again. A
+    response has the extension `read_chunk`, which returns what has come of the body, and b"" at its end.
     """
 
     def __init__(self) -> None:
-        self._reusing = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS)
+        self._pool = _Pool()
+        self._session = aiohttp.ClientSession(
+            connector=self._pool,
+            headers=_SENT_HEADERS,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            read_bufsize=_READ_BUFFER_BYTES,
+            request_class=_EngineRequest,
+        )
+        # httpx-aiohttp does not use this with a given session, but without it would load a CA bundle.
+        self._unused_context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        exchange = _Exchange(self._session, request)
+        # httpx-aiohttp passes no extensions on to its session, so each request gets a stand-in that adds them.
+        adapter = AiohttpTransport(self._unused_context, client=lambda: cast(aiohttp.ClientSession, exchange))
+        response = await adapter.handle_async_request(request)
+        response.stream = exchange
+        response.extensions["read_chunk"] = exchange.reply.content.readany
+        for name in _HIDDEN_HEADERS:
+            if name in exchange.reply.headers:
+                del response.headers[name]
+        return response
+
+    async def aclose(self) -> None:
+        await self._session.close()
+        await self._pool.fresh.close()
+
+
+class _Exchange(httpx.AsyncByteStream):
+    """One request and its reply. It is the session that httpx-aiohttp calls, and the body that httpx reads."""
+
+    connection: "_HeldConnection"
+    reply: aiohttp.ClientResponse
+
+    def __init__(self, session: aiohttp.ClientSession, request: httpx.Request) -> None:
+        self.delivery: Delivery = request.extensions.get("delivery") or Delivery()
+        self.needs_new_connection: bool = request.extensions.get("only_once", False)
+        self.reused_at: float | None = None
+        self._session = session
+        self._ssl_context: ssl.SSLContext | None = request.extensions.get("ssl_context")
+        self._is_small = len(request.content) <= _SMALL_BODY_BYTES
+
+    def request(
+        self, method: str, url: Any, headers: httpx.Headers, data: bytes | None, timeout: Any, **unused: object
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        """Leaves a compressed reply to aiohttp, which unlike httpx expands it in steps of a bounded size."""
+        return self._session.request(
+            method,
+            url,
+            headers=headers.multi_items(),
+            data=data and _Body(data),
+            timeout=timeout,
+            ssl=self._ssl_context or True,
+            allow_redirects=False,
+            middlewares=(self._send,),
+        )
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while chunk := await self.reply.content.readany():
+            yield chunk
+
+    async def aclose(self) -> None:
+        """The connection is used again only if all of the request has left, and all of the reply has come."""
+        # An engine may refuse a body without reading it, and TLS does not tell how much of it is still queued.
+        was_taken = self.reply.status == 200 or (self.reply.status > 200 and self._is_small)
+        if was_taken and self.reply.content.is_eof():
+            self.connection.give_back()
+        else:
+            self.connection.close()
+            self.reply.close()
+
+    async def _send(self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+        """Raises httpx's errors: after its own aiohttp repeats a GET, and httpx-aiohttp says `ConnectError` of most."""
+        cast(_EngineRequest, request).exchange = self
+        try:
+            self.reply = await self._send_at_most_twice(request, send)
+        except aiohttp.ConnectionTimeoutError as error:
+            raise httpx.ConnectTimeout("Connecting timed out.") from error
+        except aiohttp.ClientConnectorError as error:
+            raise httpx.ConnectError("Connecting failed.") from error
+        except (aiohttp.ClientError, OSError) as error:
+            raise httpx.ReadError("No reply came.") from error
+        self.reply.reason = None  # httpx-aiohttp fails on one that is not UTF-8.
+        return self.reply
+
+    async def _send_at_most_twice(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        try:
+            return await send(request)
+        except aiohttp.ClientConnectionError:
+            # An idle connection that breaks at once was closed by the engine as the request set out.
+            if self.reused_at is None or time.monotonic() - self.reused_at > CLOSING_RACE_SECONDS:
+                raise
+        self.delivery.is_sent = False
+        self.needs_new_connection = True
+        return await send(request)
+
+
+class _EngineRequest(aiohttp.ClientRequest):
+    DEFAULT_HEADERS = {}  # noqa: RUF012
+    exchange: _Exchange
+
+
+class _Body(aiohttp.Payload):
+    """Given plain bytes, aiohttp warns of each large body, and the warning refers to the body."""
+
+    def __init__(self, content: bytes) -> None:
+        super().__init__(None, content_type="application/json")
+        self._content = content
+
+    @property
+    def size(self) -> int:
+        return len(self._content)
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return self._content.decode(encoding, errors)
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        await writer.write(self._content)
+
+
+class _Pool(aiohttp.TCPConnector):
+    def __init__(self) -> None:
+        super().__init__(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS)
         # Retries use new connections: when one idle connection has been closed, the others probably have been too.
-        self._fresh = aiohttp.TCPConnector(limit=0, force_close=True)
+        self.fresh = aiohttp.TCPConnector(limit=0, force_close=True)
         self._used: WeakSet[object] = WeakSet()
-        self._destination_of = lru_cache(_KNOWN_URLS)(_destination_of)
 
-    async def send(self, request: Request) -> Response:
-        destination = self._destination_of(request.url, request.tls, request.connect_seconds)
-        delivery = request.delivery or Delivery()
-        if not request.only_once:
-            connection, sent = await _connect(self._reusing, destination), time.monotonic()
-            if not (was_idle := connection.protocol in self._used):
-                self._used.add(connection.protocol)
-            try:
-                return await _exchange(connection, destination, request, delivery)
-            except aiohttp.ClientConnectionError:
-                # An idle connection that breaks at once was closed by the engine as the request set out.
-                if not was_idle or time.monotonic() - sent > CLOSING_RACE_SECONDS:
-                    raise
-                delivery.is_sent = False
-        return await _exchange(await _connect(self._fresh, destination), destination, request, delivery)
-
-    async def close(self) -> None:
-        await self._reusing.close()
-        await self._fresh.close()
-
-
-def _destination_of(url: str, tls: Tls | None, connect_seconds: float | None) -> _Destination:
-    # httpx escapes what has to be, and unlike yarl leaves the operator's own escapes as they are.
-    escaped = URL(str(httpx.URL(url)), encoded=True)
-    origin = aiohttp.ClientRequest("GET", escaped, loop=asyncio.get_running_loop(), ssl=tls.context if tls else True)
-    headers = CIMultiDict((("host", origin.headers["host"]), *_SENT_HEADERS))
-    return _Destination(origin, aiohttp.ClientTimeout(connect=connect_seconds), origin.url.raw_path_qs, headers)
-
-
-async def _connect(connector: aiohttp.TCPConnector, destination: _Destination) -> Connection:
-    try:
-        return await connector.connect(destination.origin, [], destination.timeout)
-    except TimeoutError:
-        raise aiohttp.ConnectionTimeoutError from None
-
-
-async def _exchange(
-    connection: Connection, destination: _Destination, request: Request, delivery: Delivery
-) -> Response:
-    protocol = connection.protocol
-    assert protocol is not None
-    try:
-        if protocol.should_close:
+    async def connect(self, req: aiohttp.ClientRequest, *args: Any, **options: Any) -> Connection:
+        exchange = cast(_EngineRequest, req).exchange
+        connect = self.fresh.connect if exchange.needs_new_connection else super().connect
+        connection = await connect(req, *args, **options)
+        exchange.connection = _HeldConnection(connection, exchange.delivery)
+        protocol = connection.protocol
+        if protocol in self._used:
+            exchange.reused_at = time.monotonic()
+        else:
+            self._used.add(protocol)
+        if protocol is None or protocol.should_close:
             # It has received something while it was idle, which must not pass for the reply to this request.
+            exchange.connection.close()
             raise aiohttp.ServerDisconnectedError
-        protocol.set_response_params(read_until_eof=True, read_bufsize=_READ_BUFFER_BYTES)
-        await _write(StreamWriter(protocol, asyncio.get_running_loop()), destination, request)
-        delivery.is_sent = True
-        message, body = await protocol.read()
-        while 100 <= message.code < 200 and message.code != 101:
-            message, body = await protocol.read()
-    except BaseException:
-        if connection.transport and connection.transport.get_write_buffer_size():
-            delivery.is_sent = False
-        _leave(connection, may_reuse=False)
-        raise
-    # An engine may refuse a body without reading it, and TLS does not tell how much of it is still queued.
-    was_taken = message.code == 200 or (message.code >= 200 and len(request.payload or b"") <= _SMALL_BODY_BYTES)
-    has_ended = body.is_eof
-    return Response(message.code, message.headers, body.readany, lambda: _leave(connection, was_taken and has_ended()))
+        exchange.delivery.is_sent = True
+        return cast(Connection, exchange.connection)
 
 
-async def _write(writer: StreamWriter, destination: _Destination, request: Request) -> None:
-    """Does not wait for the engine to take the body, since it may refuse the request before that."""
-    headers = destination.headers.copy()
-    headers.update(request.headers)
-    if request.payload:
-        headers["content-length"] = str(len(request.payload))
-    await writer.write_headers(f"{'POST' if request.payload else 'GET'} {destination.path} HTTP/1.1", headers)
-    await writer.write(request.payload or b"", drain=False)
+class _HeldConnection:
+    """Stands in for a connection that aiohttp would give back to the pool as soon as a reply has ended."""
 
+    def __init__(self, connection: Connection, delivery: Delivery) -> None:
+        self._connection = connection
+        self._delivery = delivery
+        self.protocol = connection.protocol
 
-def _leave(connection: Connection, may_reuse: bool) -> None:
-    """A connection goes back to the pool only if all of the request has left, and all of the reply has come."""
-    transport = connection.transport
-    if may_reuse and not (transport and transport.get_write_buffer_size()):
-        return connection.release()
-    if transport:
-        transport.abort()  # Closing would first wait to send what is queued.
-    connection.close()
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._connection, name)
+
+    def release(self) -> None:
+        pass
+
+    def give_back(self) -> None:
+        """Closes the connection instead, if some of the request has not left."""
+        if self._has_unsent_bytes():
+            return self.close()
+        self._connection.release()
+
+    def close(self) -> None:
+        if self._has_unsent_bytes():
+            self._delivery.is_sent = False
+        if transport := self._connection.transport:
+            transport.abort()  # Closing would first wait to send what is queued.
+        self._connection.close()
+
+    def _has_unsent_bytes(self) -> bool:
+        transport = self._connection.transport
+        return bool(transport and transport.get_write_buffer_size())
