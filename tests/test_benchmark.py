@@ -2,16 +2,20 @@
 
 import asyncio
 import json
+import os
+import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
 
+import httpx
 import pytest
 from starlette.responses import Response
 
-from benchmarks.gateways import agent_load, agents, canned, contenders, load, report, streams
+from benchmarks.gateways import agent_load, agents, canned, cases, contenders, cpu, engine, load, peers, report, streams
 from benchmarks.gateways.contenders import Contender
-from benchmarks.gateways.steps import step_times
-from tests.support.gateway import MISS, key_of
+from tests.support.gateway import CHAT, HIT, MISS, chat, key_of
 from tests.support.redis import free_port
 
 
@@ -51,11 +55,71 @@ async def test_an_agents_conversation_grows_and_goes_through_whole(api, gateway,
         await agent_load.requests_per_second(contender, api.route, bodies, 1, 1)
 
 
-def test_the_gateways_own_steps_run_outside_a_server():
-    assert len(step_times(3, prompt_bytes=4000)) == 3
+@pytest.mark.skipif(not shutil.which("nginx"), reason="needs nginx")
+def test_nginx_answers_the_load_refuses_a_marker_and_passes_on_the_rest():
+    def ask(text):
+        return httpx.post(running.url + CHAT, json=chat(text, model=canned.MODEL), trust_env=False)
+
+    with engine.running_engine(canned.answers_by_route()) as running:
+        assert ask(f"{'x' * 10**6} {canned.LOAD_TAG}").text == canned.chat_answer()
+        assert "Simulated answer" in ask("A canary's prompt.").text
+        marked = ask(f"[{'c' * 32}]\n{canned.LOAD_TAG}")
+        assert (marked.status_code, marked.json()["error"]["message"]) == (422, engine.MARKED)
+        running.answer(CHAT, canned.LAST_EVENTS)
+        streamed = ask(canned.LOAD_TAG)
+        assert (streamed.headers["content-type"], streamed.text) == ("text/event-stream", canned.LAST_EVENTS)
 
 
-def test_a_missed_target_fails_the_run(capsys):
-    assert report.judge({"hits": {"kvfence": [3500, 10, 7000], "LiteLLM": [100, 100, 200]}})
-    assert not report.judge({"hits": {"kvfence": [3400], "LiteLLM": [100]}})
+def test_a_verdict_other_than_isolated_stops_it(tmp_path):
+    def checked(verdict, channel="prefix"):
+        with (tmp_path / "audit").open("a") as log:
+            check = {"event": "canary", "route": CHAT, "channel": channel, "verdict": verdict, "reason": "a reason"}
+            print(json.dumps(check), file=log)
+
+    checked("isolated")
+    with contenders.proven(tmp_path / "audit"):
+        checked("unverified", channel="grammar")
+    with pytest.raises(SystemExit, match="was unverified"), contenders.proven(tmp_path / "audit"):
+        checked("unverified")
+
+
+async def test_a_case_counts_only_whole_answers_that_are_stored(gateway, upstream):
+    meter = cpu.CpuMeter(Contender(gateway.url, os.getpid(), (key_of("a"),)))
+    case = cases.CASES[f"{CHAT}:small:hit"]()
+    upstream.pages[CHAT] = Response(case.reply, media_type="application/json")
+    await asyncio.to_thread(meter.store, case, "1")
+    assert await asyncio.to_thread(meter.microseconds, case, "1", seconds=0) > 0
+
+    def fails(case, serial, expected):
+        with pytest.raises(SystemExit, match=f"did not answer with '{expected}'"):
+            meter.store(case, serial)
+
+    await asyncio.to_thread(fails, case._replace(reply=canned.chat_answer("long " * 1000)), "2", MISS)
+    upstream.pages[CHAT] = Response(canned.chat_answer("<|im_end|> " * 30), media_type="application/json")
+    await asyncio.to_thread(fails, case, "3", HIT)
+
+
+def test_an_install_is_reused_only_for_its_own_version(tmp_path, monkeypatch):
+    monkeypatch.setattr(peers, "PEERS", tmp_path)
+    found = []
+
+    def install(folder):
+        found.append(list(folder.iterdir()))
+
+    for version in ("one", "one", "two"):
+        peers.installed("release", version, install)
+    assert found == [[], []]
+
+
+def test_a_peer_imports_nothing_from_the_callers_path(tmp_path, monkeypatch):
+    (tmp_path / "present_code.py").touch()
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    command = [*peers.ISOLATED, sys.executable, "-c", "import present_code"]
+    assert b"ModuleNotFoundError" in subprocess.run(command, cwd=tmp_path, capture_output=True).stderr
+
+
+def test_a_missed_target_fails_the_run_and_one_that_was_not_measured_does_not(capsys):
+    assert report.judge({"hits": {"kvfence": [200, 10, 400], "release": [100, 100, 200]}})
+    assert report.judge({"hits": {"kvfence": [1]}})
+    assert not report.judge({"hits": {"kvfence": [199], "release": [100]}})
     assert "MISSED" in capsys.readouterr().out

@@ -1,16 +1,13 @@
 """Runs many agents at once. Each sends its next request when the reply to its last has ended."""
 
 import asyncio
-import re
 import secrets
 import time
 from typing import NamedTuple
 
 import aiohttp
 
-from benchmarks.gateways.canned import SERIAL, TOKEN
-
-_ENDING = re.compile(rb"\[DONE\]|response\.completed|message_stop")
+from benchmarks.gateways.canned import SERIAL, STREAM_ENDING, TOKEN
 
 
 class Rates(NamedTuple):
@@ -49,5 +46,5 @@ class _Agent:
             data = body.replace(SERIAL.encode(), self._serial)
             async with self._session.post(self._url, data=aiohttp.BytesPayload(data), headers=self._headers) as reply:
                 answer = await reply.read()
-                if reply.status != 200 or TOKEN.encode() not in answer or not _ENDING.search(answer):
+                if reply.status != 200 or TOKEN.encode() not in answer or not STREAM_ENDING.search(answer):
                     raise RuntimeError(f"{self._url} did not answer an agent: {reply.status} {answer[:500]}")

@@ -4,15 +4,16 @@ import json
 import sysconfig
 from itertools import count
 from pathlib import Path
+from types import MappingProxyType
 
-from benchmarks.gateways.canned import MODEL, SERIAL
+from benchmarks.gateways.canned import LOAD_TAG, MODEL, SERIAL
 
 TOOLS = 30
 LATER_TURNS = 5
 _RESULT_CHARS, _SYSTEM_CHARS = 3000, 6000
 _RULE = "Read a file before you change it, keep each edit small, and run the tests when you are done. "
 _SYSTEM = f"{SERIAL} {_RULE * (_SYSTEM_CHARS // len(_RULE))}"
-_TASK = f"{SERIAL} The nightly build fails on an import. Find the cause, and fix it."
+_TASK = f"{LOAD_TAG} {SERIAL} The nightly build fails on an import. Find the cause, and fix it."
 
 
 def _tools():
@@ -24,11 +25,16 @@ def _tools():
     return [({"name": f"tool_{n}", "description": f"{SERIAL} {n}. {_RULE * 2}"}, schema) for n in range(TOOLS)]
 
 
+def library_sources():
+    """Yields the path and the text of each module of Python's own library."""
+    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
+        yield path, path.read_text("utf-8")
+
+
 def _turns():
     """Yields a call's id, what the model said, the call's arguments, and its result: some of Python's own library."""
     numbers = count()
-    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
-        source = path.read_text("utf-8")
+    for path, source in library_sources():
         for at in range(0, len(source), _RESULT_CHARS):
             name = f"{SERIAL}_{next(numbers)}"
             said, arguments = f"Next I will read {path.name} ({name}).", {"path": f"{name}/{path.name}", "offset": at}
@@ -36,7 +42,12 @@ def _turns():
 
 
 class Chat:
-    route, turns = "/v1/chat/completions", "messages"
+    route = "/v1/chat/completions"
+    turns = "messages"
+    required = MappingProxyType({})
+
+    def image(self, png):
+        return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{png}"}}
 
     def opening(self):
         tools = [{"type": "function", "function": {**named, "parameters": schema}} for named, schema in _tools()]
@@ -53,7 +64,12 @@ class Chat:
 
 
 class Responses:
-    route, turns = "/v1/responses", "input"
+    route = "/v1/responses"
+    turns = "input"
+    required = MappingProxyType({})
+
+    def image(self, png):
+        return {"type": "input_image", "image_url": f"data:image/png;base64,{png}", "detail": "auto"}
 
     def opening(self):
         tools = [{"type": "function", **named, "parameters": schema} for named, schema in _tools()]
@@ -68,11 +84,16 @@ class Responses:
 
 
 class Messages:
-    route, turns = "/v1/messages", "messages"
+    route = "/v1/messages"
+    turns = "messages"
+    required = MappingProxyType({"max_tokens": 4096})
+
+    def image(self, png):
+        return {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": png}}
 
     def opening(self):
         tools = [{**named, "input_schema": schema} for named, schema in _tools()]
-        return {"tools": tools, "max_tokens": 4096, "system": _SYSTEM, "messages": [{"role": "user", "content": _TASK}]}
+        return {"tools": tools, **self.required, "system": _SYSTEM, "messages": [{"role": "user", "content": _TASK}]}
 
     def turn(self, call, said, arguments, result):
         use = {"type": "tool_use", "id": call, "name": "tool_0", "input": arguments}

@@ -1,17 +1,16 @@
-"""The requests that every contender gets, and an nginx that answers them at once."""
+"""The requests that every contender gets, and the engine's replies to them."""
 
 import json
-import tempfile
-from contextlib import contextmanager
-from pathlib import Path
+import re
 
-from benchmarks.gateways.machine import server
+from kvfence.cli.demo.engine import MODEL
 from tests.support.gateway import CHAT
-from tests.support.redis import free_port
 
-MODEL = "canned"
 SERIAL = "@serial@"
 """Stands where a request gets a number of its own."""
+LOAD_TAG = "2718281828"
+"""Every request of the load holds this, in a text or as a token id, and no call of a gateway's own does."""
+STREAM_ENDING = re.compile(rb"\[DONE\]|response\.completed|message_stop")
 
 _PROSE = "The harbour office records each ship, its cargo and the hour at which it leaves, and files a weekly report. "
 _HEAD = {"id": "chatcmpl-0123456789abcdef", "created": 1790000000, "model": MODEL}
@@ -19,7 +18,7 @@ _USAGE = {"prompt_tokens": 230, "completion_tokens": 70, "total_tokens": 300}
 
 
 def request_body(prompt_bytes=1000, **fields):
-    prompt = (f"{SERIAL} " + _PROSE * (prompt_bytes // len(_PROSE) + 1))[:prompt_bytes]
+    prompt = (f"{LOAD_TAG} {SERIAL} " + _PROSE * (prompt_bytes // len(_PROSE) + 1))[:prompt_bytes]
     return json.dumps({"model": MODEL, "messages": [{"role": "user", "content": prompt}], "temperature": 0, **fields})
 
 
@@ -27,13 +26,13 @@ def _event(**fields):
     return f"data: {json.dumps({**_HEAD, 'object': 'chat.completion.chunk', **fields})}\n\n"
 
 
-def _delta(delta, finish_reason=None):
-    return _event(choices=[{"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}])
+def delta_event(delta, finish_reason=None, logprobs=None):
+    return _event(choices=[{"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}])
 
 
 TOKEN = " ship"
-TOKEN_EVENT = _delta({"content": TOKEN})
-LAST_EVENTS = _delta({}, "stop") + _event(choices=[], usage=_USAGE) + "data: [DONE]\n\n"
+TOKEN_EVENT = delta_event({"content": TOKEN})
+LAST_EVENTS = delta_event({}, "stop") + _event(choices=[], usage=_USAGE) + "data: [DONE]\n\n"
 
 
 def _named_events(*events):
@@ -60,41 +59,31 @@ def streams_by_route():
     }
 
 
-def _answer():
-    choice = {"index": 0, "message": {"role": "assistant", "content": _PROSE * 3}, "finish_reason": "stop"}
+def chat_answer(text=_PROSE * 3, **fields):
+    choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "stop", **fields}
     return json.dumps({**_HEAD, "object": "chat.completion", "choices": [choice], "usage": _USAGE})
 
 
-def _locations(replies, kind):
-    return "".join(
-        f"location = {path} {{ default_type {kind}; return 200 '{text}'; }}" for path, text in replies.items()
-    )
-
-
-@contextmanager
-def nginx(streams=False, reads_body=False):
-    """Yields its base URL. nginx answers before a large body has come, unless it passes the request on to itself."""
-    port, inner = free_port(), free_port()
-    about = {"/health": "{}", "/v1/models": json.dumps({"object": "list", "data": [{"id": MODEL}]})}
-    answers = _locations(about, "application/json") + "location / { return 404; }"
-    replies = streams_by_route() if streams else {CHAT: _answer()}
-    answers += _locations(replies, "text/event-stream" if streams else "application/json")
-    passing = """location / {
-        client_body_buffer_size 4m; proxy_pass http://inner; proxy_http_version 1.1; proxy_pass_request_body off;
-        proxy_set_header content-length ""; proxy_set_header connection "";
-    }"""
-    with tempfile.TemporaryDirectory() as folder:
-        temporary = "".join(f"{name}_temp_path .;" for name in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
-        Path(folder, "nginx.conf").write_text(f"""
-            daemon off; master_process off; pid nginx.pid; error_log stderr;
-            events {{ worker_connections 4096; }}
-            http {{
-                {temporary}
-                access_log off; keepalive_requests 100000000; client_max_body_size 0;
-                upstream inner {{ server 127.0.0.1:{inner}; keepalive 64; }}
-                server {{ listen 127.0.0.1:{inner}; {answers} }}
-                server {{ listen 127.0.0.1:{port}; {passing if reads_body else answers} }}
-            }}
-        """)
-        with server(["nginx", "-p", folder, "-c", "nginx.conf"], port):
-            yield f"http://127.0.0.1:{port}"
+def answers_by_route():
+    text = _PROSE * 3
+    message = {"id": "msg_1", "type": "message", "role": "assistant"}
+    usage = {"input_tokens": 230, "output_tokens": 70}
+    output = [{**message, "status": "completed", "content": [{"type": "output_text", "text": text, "annotations": []}]}]
+    choice = {"index": 0, "text": text, "finish_reason": "stop"}
+    answers = {
+        "/v1/completions": {**_HEAD, "object": "text_completion", "choices": [choice], "usage": _USAGE},
+        "/v1/responses": {
+            "id": "resp_1",
+            "object": "response",
+            "status": "completed",
+            "output": output,
+            "usage": usage,
+        },
+        "/v1/messages": {
+            **message,
+            "content": [{"type": "text", "text": text}],
+            "stop_reason": "end_turn",
+            "usage": usage,
+        },
+    }
+    return {CHAT: chat_answer(), **{route: json.dumps({"model": MODEL, **one}) for route, one in answers.items()}}

@@ -6,6 +6,7 @@ from benchmarks.gateways.report import UNITS, rounded
 
 PANELS = ("later 200 KB chat", "first 200 KB chat", "misses", "hits", "miss_p50", "loaded_mb")
 _WIDTH, _HEIGHT, _ROW, _LABELS, _LONGEST_BAR = 400, 188, 24, 110, 230
+_NAMES = {"release": "last release"}
 
 
 def chart(figures):
@@ -26,7 +27,7 @@ def _panel(name, rounds):
         top, length = 34 + row * _ROW, round(_LONGEST_BAR * value / max(values.values()))
         colour = "#1769aa" if who == "kvfence" else "#a8b0b8"
         lines += [
-            f'<text x="{_LABELS - 8}" y="{top + 13}" text-anchor="end">{who}</text>',
+            f'<text x="{_LABELS - 8}" y="{top + 13}" text-anchor="end">{_NAMES.get(who, who)}</text>',
             f'<rect x="{_LABELS}" y="{top}" width="{length}" height="17" fill="{colour}"/>',
             f'<text x="{_LABELS + length + 6}" y="{top + 13}">{rounded(value)}</text>',
         ]

@@ -1,27 +1,22 @@
 """Starts each contender on its core, in front of an upstream."""
 
+import json
 import secrets
-import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import yaml
 
+from benchmarks.gateways import peers
 from benchmarks.gateways.canned import MODEL
-from benchmarks.gateways.machine import server
-from tests.support.gateway import HIT, MISS, base_policy, key_of, merged
+from benchmarks.gateways.machine import START_SECONDS, server
+from tests.support.gateway import CHAT, HIT, MISS, base_policy, key_of, merged
 from tests.support.process import gateway_process
 from tests.support.redis import free_port, redis_server
 
-PEERS = Path(sys.prefix, "peers")
-# With later releases of its server library, Portkey answers every stream with a 500.
-PORTKEY = ("@portkey-ai/gateway@1.15.2", "@hono/node-server@1.13.8", "@hono/node-ws@1.2.0")
-LITELLM = "litellm[proxy]==1.108.22"
-VLLM_ROUTER = "vllm-router==0.1.17"
-RELEASE = "8cc0a64"
 _LIMITS = {"requests_per_minute": 10**8, "tokens_per_minute": 10**11, "max_concurrency": 10_000}
 
 
@@ -52,17 +47,42 @@ def kvfence(pinned, upstream, tenants=10, max_entries=10_000, canary=True, pytho
     )
     with redis_server() as redis, tempfile.TemporaryDirectory() as folder:
         settings = {"secret": secrets.token_hex(32), "admin_listen": "127.0.0.1:0", "redis_url": redis.url}
-        if python == sys.executable:  # The release has no database.
-            settings["database_url"] = f"sqlite:///{folder}/ledger"
-        with gateway_process(policy, pinned, python, **settings) as gateway:
+        settings["database_url"] = f"sqlite:///{folder}/ledger"
+        with (
+            gateway_process(policy, pinned, python, **settings) as gateway,
+            proven(gateway.folder / "audit") if canary else nullcontext(),
+        ):
             yield Contender(gateway.url, gateway.process.pid, tuple(map(key_of, names)), on_hit=HIT, on_miss=MISS)
 
 
-def release(pinned, upstream):
-    """The first release, from this checkout's history."""
-    checkout = Path(__file__).parents[2]
-    programs = _installed("kvfence", f"kvfence @ git+{checkout.as_uri()}@{RELEASE}")
-    return kvfence(pinned, upstream, canary=False, python=programs / "python")
+def release(pinned, upstream, **options):
+    return kvfence((*pinned, *peers.ISOLATED), upstream, python=peers.release_python(), **options)
+
+
+@contextmanager
+def proven(audit_log):
+    """Waits until the canary has proven chat, and stops the run at the end if any verdict was not `isolated`.
+
+    A request on another route waits for that route's verdict, in the round that only warms up.
+    """
+    deadline = time.monotonic() + START_SECONDS
+    while CHAT not in _isolated_routes(audit_log):
+        if time.monotonic() > deadline:
+            raise SystemExit("The canary gave no verdict.")
+        time.sleep(0.1)
+    yield
+    _isolated_routes(audit_log)
+
+
+def _isolated_routes(audit_log):
+    """Reads each check of the prefix cache, since only that verdict decides whether a prompt gets a marker."""
+    with audit_log.open("rb") as lines:
+        records = [json.loads(line) for line in lines if b'"canary"' in line and line.endswith(b"\n")]
+    checks = [record for record in records if record["event"] == "canary" and record["channel"] == "prefix"]
+    for check in checks:
+        if check["verdict"] != "isolated":
+            raise SystemExit(f"The canary's verdict on {check['route']} was {check['verdict']}: {check['reason']}")
+    return {check["route"] for check in checks}
 
 
 @contextmanager
@@ -74,10 +94,8 @@ def bare_relay(pinned, upstream):
 
 @contextmanager
 def portkey(pinned, upstream):
-    folder, port = PEERS / "portkey", free_port()
-    script = folder / "node_modules/@portkey-ai/gateway/build/start-server.js"
-    if not script.exists():
-        subprocess.run(["npm", "install", "--prefix", folder, "--ignore-scripts", "--no-audit", *PORTKEY], check=True)
+    script = peers.portkey_script()
+    port = free_port()
     headers = {"x-portkey-provider": "openai", "x-portkey-custom-host": f"{upstream}/v1"}
     with server([*pinned, "node", script, f"--port={port}", "--headless"], port, NODE_ENV="production") as process:
         yield Contender(
@@ -92,7 +110,9 @@ def portkey(pinned, upstream):
 
 @contextmanager
 def litellm(pinned, upstream):
-    program, port, key = _installed("litellm", LITELLM) / "litellm", free_port(), f"sk-{secrets.token_hex(16)}"
+    program = [*peers.ISOLATED, peers.python_program("litellm", peers.LITELLM)]
+    port = free_port()
+    key = f"sk-{secrets.token_hex(16)}"
     model = {"model": f"openai/{MODEL}", "api_base": f"{upstream}/v1", "api_key": "unused"}
     with redis_server() as redis, tempfile.NamedTemporaryFile("w", suffix=".yaml") as config:
         cache = {"type": "redis", "host": "127.0.0.1", "port": redis.port}
@@ -102,7 +122,7 @@ def litellm(pinned, upstream):
             "general_settings": {"master_key": key},
         }
         yaml.safe_dump(settings, config)
-        command = [*pinned, program, "--config", config.name, "--host", "127.0.0.1", "--port", str(port)]
+        command = [*pinned, *program, "--config", config.name, "--host", "127.0.0.1", "--port", str(port)]
         quiet = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_LOG": "ERROR", "LITELLM_MODE": "PRODUCTION"}
         with server([*command, "--telemetry", "False"], port, **quiet) as process:
             url = f"http://127.0.0.1:{port}"
@@ -111,7 +131,8 @@ def litellm(pinned, upstream):
 
 @contextmanager
 def vllm_router(pinned, upstream):
-    program, port = _installed("vllm-router", VLLM_ROUTER) / "vllm-router", free_port()
+    program = [*peers.ISOLATED, peers.python_program("vllm-router", peers.VLLM_ROUTER)]
+    port = free_port()
     addresses = [
         "--host",
         "127.0.0.1",
@@ -123,15 +144,5 @@ def vllm_router(pinned, upstream):
         free_port(),
     ]
     options = [*addresses, "--worker-urls", upstream, "--policy", "round_robin", "--log-level", "error"]
-    with server([*pinned, program, *map(str, options)], port) as process:
+    with server([*pinned, *program, *map(str, options)], port) as process:
         yield Contender(f"http://127.0.0.1:{port}", process.pid)
-
-
-def _installed(program, requirement):
-    """Returns the folder of programs of a virtual environment that holds the requirement."""
-    folder, uv = PEERS / program, [sys.executable, "-m", "uv"]
-    if not (folder / "bin" / program).exists():
-        subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, folder], check=True)
-        install = [*uv, "pip", "install", "--compile-bytecode", "--python", folder / "bin/python", requirement]
-        subprocess.run(install, check=True)
-    return folder / "bin"

@@ -15,11 +15,12 @@ function request()
   return wrk.format('POST', nil, nil, before .. serial .. after)
 end
 
-function response(status, headers)
+function response(status, headers, body)
   local found = headers[header] or ''
   if status == 200 and (found == expected or expected == '*' and found ~= '') then
     right = right + 1
   else
+    if wrong == 0 then print('The first wrong reply:', status, found, body:sub(1, 500)) end
     wrong = wrong + 1
   end
 end

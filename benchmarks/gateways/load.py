@@ -25,14 +25,14 @@ def hits_per_second(contender, seconds, entries=100):
 
 
 def store_entries(contender, entries=100):
-    with closing(_connect(contender)) as connection:
+    with closing(connect(contender)) as connection:
         for number in range(entries):
             body = request_body().replace(SERIAL, f"stored {number}")
-            _post(connection, contender, body, contender.keys[number % len(contender.keys)]).read()
+            post(connection, contender, body, contender.keys[number % len(contender.keys)]).read()
 
 
 def erase(contender):
-    with closing(_connect(contender)) as connection:
+    with closing(connect(contender)) as connection:
         connection.request("DELETE", "/v1/cache", headers={"authorization": f"Bearer {contender.keys[0]}"})
         if (status := connection.getresponse().status) != 200:
             raise SystemExit(f"{contender.url} refused to erase, with {status}.")
@@ -57,11 +57,11 @@ def _wrk(contender, seconds, run, period, expected):
 def times_of(contender, count, **request):
     """Milliseconds to each miss's whole answer, or to a streamed one's first event."""
     times, template = [], request_body(**request)
-    with closing(_connect(contender)) as connection:
+    with closing(connect(contender)) as connection:
         for _ in range(count):
             body = template.replace(SERIAL, secrets.token_hex(4)).encode()
             began = time.perf_counter()
-            reply = _post(connection, contender, body, contender.keys[0])
+            reply = post(connection, contender, body, contender.keys[0])
             answer = reply.readline() if request.get("stream") else reply.read()
             times.append((time.perf_counter() - began) * 1000)
             reply.read()
@@ -70,11 +70,11 @@ def times_of(contender, count, **request):
     return times
 
 
-def _connect(contender):
+def connect(contender):
     return http.client.HTTPConnection(contender.url.removeprefix("http://"), timeout=60)
 
 
-def _post(connection, contender, body, key):
+def post(connection, contender, body, key, route=CHAT):
     headers = {"content-type": "application/json", "authorization": f"Bearer {key}", **contender.headers}
-    connection.request("POST", CHAT, body, headers)
+    connection.request("POST", route, body, headers)
     return connection.getresponse()

@@ -1,5 +1,6 @@
 """Two cores of a Linux machine: one for the contender, and one for everything else."""
 
+import ctypes
 import os
 import resource
 import shutil
@@ -50,6 +51,14 @@ def server(command, port, **variables):
 def _listens(port):
     with socket.socket() as client:
         return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+def cpu_seconds(pid):
+    """The user and system time of all its threads. /proc/PID/stat has the same count, but only in steps of 10 ms."""
+    clock = ctypes.c_int()
+    if error := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+        raise OSError(error, os.strerror(error))
+    return time.clock_gettime(clock.value)
 
 
 def resident_mb(pid, field="VmRSS"):

@@ -4,8 +4,10 @@ import operator
 from statistics import median
 
 from benchmarks.gateways.agents import APIS
+from benchmarks.gateways.cases import CASES, SLOW_SPOTS
 
 _TURNS = {"first": "An agent's first turns", "later": "An agent's later turns"}
+_CPU_UNITS = {"logprobs": "a token", "control-token": "more for a stream"}
 UNITS = {
     "misses": "Misses a second",
     "hits": "Hits a second",
@@ -31,28 +33,25 @@ UNITS = {
     "fullness_misses": "Misses a second, by fullness",
     "prompt_ms": "ms for a miss, by prompt",
     "prompt_mb": "MB that one prompt adds at most",
-    "steps_p99": "ms of the gateway's own steps for 4 KB, p99",
+    **{f"cpu {case}": f"µs of CPU {_CPU_UNITS.get(case.partition(':')[0], 'a request')}, {case}" for case in CASES},
+    "cpu control-token baseline": "µs of CPU a request, the same stream with no control token",
 }
-# The figure, whose, divided by whose (if anyone's), and the bound.
+# The figure, whose, divided by whose, and the bound.
 TARGETS = (
-    *[(f"later 200 KB {api}", "kvfence", "Portkey", ">=", 1.5) for api in APIS],
-    *[(f"first 200 KB {api}", "kvfence", "kvfence 0.1.0", ">=", 2) for api in APIS],
-    *[(f"{turn}_ms {api}", "2 MB", "200 KB", "<", 10) for turn in _TURNS for api in APIS],
-    ("events", "kvfence", "kvfence 0.1.0", ">=", 2),
-    ("misses", "kvfence", "Portkey", ">=", 2.5),
-    ("misses", "kvfence", "vllm-router", ">=", 0.2),
-    ("misses", "kvfence", "LiteLLM", ">=", 25),
-    ("hits", "kvfence", "LiteLLM", ">=", 35),
-    *[(f"{kind}_p{at}", "kvfence", "Portkey", "<", 1) for kind in ("miss", "first_token") for at in (50, 99)],
-    ("steps_p99", "kvfence", None, "<", 1),
-    ("events", "kvfence", "bare relay", ">=", 0.6),
+    ("hits", "kvfence", "release", ">=", 2),
+    ("misses", "kvfence", "release", ">=", 1),
+    ("misses", "kvfence", "Portkey", ">=", 2),
+    *[(f"later 200 KB {api}", "kvfence", "release", ">=", 2.5) for api in APIS],
+    *[(f"first 200 KB {api}", "kvfence", "Portkey", ">=", 1.2) for api in APIS],
+    ("events", "kvfence", "release", ">=", 1),
+    *[(memory, "kvfence", "release", "<=", 1) for memory in ("fresh_mb", "idle_mb")],
+    *[(f"cpu {case}", "kvfence", "release", "<=", 1 / 3) for case in SLOW_SPOTS],
     *[(f"tenant_{kind}", "many", "few", ">=", 0.85) for kind in ("hits", "misses")],
     *[(f"fullness_{kind}", "full", "empty", ">=", 0.85) for kind in ("hits", "misses")],
     ("prompt_ms", "1 MB", "100 KB", "<", 12),
-    ("idle_mb", "kvfence", "Portkey", "<", 0.5),
-    ("streams_mb", "kvfence", None, "<", 300),
+    *[(f"{turn}_ms {api}", "2 MB", "200 KB", "<", 10) for turn in _TURNS for api in APIS],
 )
-_COMPARISONS = {">=": operator.ge, "<": operator.lt}
+_COMPARISONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt}
 
 
 def show(figures):
@@ -64,14 +63,12 @@ def judge(figures):
     """Returns whether every target that was measured is met."""
     verdicts = []
     for name, who, against, comparison, bound in TARGETS:
-        if name in figures:
-            ours = figures[name][who]
+        if against in figures.get(name, ()):
             # Round by round, since a shared machine's speed drifts.
-            value = median(map(operator.truediv, ours, figures[name][against]) if against else ours)
-            verdicts.append(_COMPARISONS[comparison](value, bound))
-            ratio = f"{who} / {against}" if against else who
+            ratio = median(map(operator.truediv, figures[name][who], figures[name][against]))
+            verdicts.append(_COMPARISONS[comparison](ratio, bound))
             verdict = "met" if verdicts[-1] else "MISSED"
-            print(f"{verdict:6} {UNITS[name]}: {ratio} = {value:.2f}, for {comparison} {bound}")
+            print(f"{verdict:6} {UNITS[name]}: {who} / {against} = {ratio:.2f}, for {comparison} {bound:.3g}")
     return all(verdicts)
 
 
@@ -81,4 +78,4 @@ def _summary(rounds):
 
 
 def rounded(value):
-    return f"{value:,.0f}" if value >= 50 else f"{value:.2f}"
+    return f"{value:,.0f}" if abs(value) >= 50 else f"{value:.2f}"

@@ -10,29 +10,34 @@ from itertools import chain
 
 import uvloop
 
-from benchmarks.gateways import agents, contenders, load
+from benchmarks.gateways import agents, canned, contenders, load
 from benchmarks.gateways.agent_load import requests_per_second
-from benchmarks.gateways.canned import nginx
+from benchmarks.gateways.cases import CASES
 from benchmarks.gateways.contenders import Contender
+from benchmarks.gateways.cpu import CpuMeter, new_serial
+from benchmarks.gateways.engine import running_engine
 from benchmarks.gateways.machine import forget_peak, peak_mb, resident_mb
-from benchmarks.gateways.steps import step_times
 from benchmarks.gateways.streams import events_per_second
+from tests.support.gateway import HIT, MISS
 from tests.support.redis import free_port
 
 STARTERS = {
     "kvfence": contenders.kvfence,
-    "kvfence 0.1.0": contenders.release,
+    "release": contenders.release,
     "Portkey": contenders.portkey,
     "vllm-router": contenders.vllm_router,
     "LiteLLM": contenders.litellm,
-    "bare relay": contenders.bare_relay,
+    "relay": contenders.bare_relay,
 }
-AGENT_CONTENDERS = ("kvfence", "kvfence 0.1.0", "Portkey", "vllm-router")
+_GATEWAYS = ("kvfence", "release")
+AGENT_CONTENDERS = ("kvfence", "release", "Portkey", "vllm-router")
 # The size that a conversation grows to, and how many run at once.
 CONVERSATIONS = {"200 KB": (200_000, 16), "2 MB": (2_000_000, 4)}
 MANY = 10_000
 REST_SECONDS = 5
 _TIMED_REQUESTS = 400
+_CASE_SHARE = 1 / 40
+"""The share of a round's seconds that one case of the `routes` trial gets."""
 
 
 @dataclass(frozen=True)
@@ -40,9 +45,13 @@ class Trials:
     pinned: tuple
     rounds: int
     seconds: int
+    against: tuple
+    """The contenders to run beside the present code."""
+    cases: tuple
+    """The cases of the `routes` trial."""
 
     def throughput(self):
-        with nginx() as upstream, self._started(STARTERS, upstream) as running:
+        with _plain_engine() as engine, self._started(self._chosen(STARTERS), engine.url) as running:
             fresh = _at_rest(running)
             for one in running.values():
                 forget_peak(one.pid)
@@ -58,17 +67,19 @@ class Trials:
         """What each adds to the upstream's own time."""
         figures = {}
         for kind, streams in (("miss", False), ("first_token", True)):
-            with nginx(streams) as upstream, self._started(STARTERS, upstream) as running:
+            replies = canned.streams_by_route() if streams else canned.answers_by_route()
+            with running_engine(replies) as engine, self._started(self._chosen(STARTERS), engine.url) as running:
                 measure = partial(load.times_of, count=_TIMED_REQUESTS, stream=streams)
-                rounds = self._alternate({**running, "direct": Contender(upstream)}, measure)
+                rounds = self._alternate({**running, "direct": Contender(engine.url)}, measure)
             for percentile in (50, 99):
                 found = {name: _percentile(chain(*times), percentile) for name, times in rounds.items()}
                 figures[f"{kind}_p{percentile}"] = {name: [found[name] - found["direct"]] for name in running}
         return figures
 
     def agents(self):
-        figures, starters = defaultdict(dict), {name: STARTERS[name] for name in AGENT_CONTENDERS}
-        with nginx(streams=True, reads_body=True) as upstream, self._started(starters, upstream) as running:
+        figures = defaultdict(dict)
+        starters = self._chosen({name: STARTERS[name] for name in AGENT_CONTENDERS})
+        with running_engine(canned.streams_by_route()) as engine, self._started(starters, engine.url) as running:
             for api_name, api in agents.APIS.items():
                 for size, rounds in self._conversations(api, running).items():
                     for who, rates in rounds.items():
@@ -83,7 +94,7 @@ class Trials:
     def _conversations(self, api, running):
         """Returns each contender's rounds by size. The sizes take turns too, since their times are compared."""
         bodies = {name: agents.requests_of(api, size) for name, (size, _) in CONVERSATIONS.items()}
-        subjects = {("2 MB", who): ("2 MB", running[who]) for who in ("Portkey", "kvfence")}
+        subjects = {("2 MB", who): ("2 MB", running[who]) for who in ("Portkey", "kvfence") if who in running}
         subjects |= {("200 KB", who): ("200 KB", one) for who, one in running.items()}
 
         def measure(subject):
@@ -96,16 +107,16 @@ class Trials:
 
     def streams(self):
         """This trial's engine can only stream, so it could not answer a canary."""
-        port, starters = free_port(), {"kvfence": partial(contenders.kvfence, canary=False)}
-        starters |= {name: STARTERS[name] for name in ("kvfence 0.1.0", "bare relay")}
-        with self._started(starters, f"http://127.0.0.1:{port}") as running:
+        port = free_port()
+        starters = {name: partial(STARTERS[name], canary=False) for name in _GATEWAYS} | {"relay": STARTERS["relay"]}
+        with self._started(self._chosen(starters), f"http://127.0.0.1:{port}") as running:
             events = self._alternate(running, lambda one: uvloop.run(events_per_second(one, port, self.seconds)))
             return {"events": events, "streams_mb": _peaks(running)}
 
     def tenants(self):
         """Requests go round all the tenants, and both gateways serve the same number of entries."""
         starters = {"few": contenders.kvfence, "many": partial(contenders.kvfence, tenants=MANY)}
-        with nginx() as upstream, self._started(starters, upstream) as running:
+        with _plain_engine() as engine, self._started(starters, engine.url) as running:
             for one in running.values():
                 load.store_entries(one, MANY)
             hits = self._alternate(running, partial(load.hits_per_second, seconds=self.seconds, entries=MANY))
@@ -118,7 +129,7 @@ class Trials:
             name: partial(contenders.kvfence, tenants=1, max_entries=most)
             for name, most in (("empty", 100 * MANY), ("full", MANY))
         }
-        with nginx() as upstream, self._started(starters, upstream) as running:
+        with _plain_engine() as engine, self._started(starters, engine.url) as running:
             load.store_entries(running["full"], MANY)
 
             def misses(one):
@@ -136,7 +147,7 @@ class Trials:
             }
 
     def prompt_size(self):
-        with nginx() as upstream, contenders.kvfence(self.pinned, upstream) as gateway:
+        with _plain_engine() as engine, contenders.kvfence(self.pinned, engine.url) as gateway:
             load.times_of(gateway, 10, prompt_bytes=10**5)
             before = forget_peak(gateway.pid)
             load.times_of(gateway, 1, prompt_bytes=10**6)
@@ -147,8 +158,37 @@ class Trials:
             )
             return {"prompt_ms": times, "prompt_mb": {"1 MB": [growth]}}
 
-    def steps(self):
-        return {"steps_p99": {"kvfence": [_percentile(step_times(2000 * self.rounds, prompt_bytes=4000), 99)]}}
+    def routes(self):
+        figures = {}
+        starters = self._chosen({name: STARTERS[name] for name in _GATEWAYS})
+        with running_engine({}) as engine, self._started(starters, engine.url) as running:
+            meters = {who: CpuMeter(one) for who, one in running.items()}
+            for name in self.cases:
+                case = CASES[name]()
+                engine.answer(case.route, case.reply)
+                figures |= self._cpu_figures(f"cpu {name}", case, meters)
+        return figures
+
+    def _cpu_figures(self, name, case, meters):
+        serial = new_serial()
+        if case.cache_status in (MISS, HIT):
+            for meter in meters.values():
+                meter.store(case, serial)
+        variants = [case, case.baseline] if case.baseline else [case]
+
+        def measure(meter):
+            return [meter.microseconds(variant, serial, self.seconds * _CASE_SHARE) for variant in variants]
+
+        rounds = self._alternate(meters, measure)
+        if not case.baseline:
+            return {name: {who: [cost for (cost,) in costs] for who, costs in rounds.items()}}
+        return {
+            f"{name} baseline": {who: [baseline for _, baseline in costs] for who, costs in rounds.items()},
+            name: {who: [cost - baseline for cost, baseline in costs] for who, costs in rounds.items()},
+        }
+
+    def _chosen(self, starters):
+        return {name: start for name, start in starters.items() if name == "kvfence" or name in self.against}
 
     @contextmanager
     def _started(self, starters, upstream):
@@ -162,6 +202,10 @@ class Trials:
             for name, subject in subjects.items():
                 rounds[name].append(measure(subject))
         return {name: results[1:] for name, results in rounds.items()}
+
+
+def _plain_engine():
+    return running_engine(canned.answers_by_route())
 
 
 def _peaks(running):
