@@ -44,7 +44,7 @@ from kvfence.resources.memory import MemoryBudget
 from kvfence.semantic.cache import SemanticCache
 from kvfence.semantic.models import WARNING_FIX
 from kvfence.server.apps import admin_app, public_app
-from kvfence.server.client_socket import SharedSocketState
+from kvfence.server.connection_table import ConnectionTable
 from kvfence.server.heap import keep_trimming, settle_heap
 from kvfence.server.listener import listening, server_tls
 from kvfence.server.middleware import Drain
@@ -233,7 +233,7 @@ async def serve(
     settings: Settings, sockets: Sequence[socket.socket], link: WorkerLink | None, stop: asyncio.Event
 ) -> None:
     """Runs one process's gateway until `stop` is set. The second socket, if there is one, is the admin port's."""
-    listen = partial(listening, tls=server_tls(settings), connections=SharedSocketState())
+    listen = partial(listening, tls=server_tls(settings), connections=ConnectionTable())
     async with gateway_app(settings) as gateway, AsyncExitStack() as stack:
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, gateway.policy.request_reload)
         if link:

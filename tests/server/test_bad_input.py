@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from kvfence.server import inference, uvicorn_adapter
+from kvfence.server import inference, listener, protocol
 from tests.support.gateway import CHAT, chat, key_of
 
 HEAD = f"POST {CHAT} HTTP/1.1\r\nhost: x\r\nx-api-key: {key_of('a')}\r\n".encode()
@@ -101,7 +101,8 @@ async def test_a_head_that_never_ends_is_cut_off(gateway, connect, monkeypatch):
     reader, writer = await connect(gateway)
     writer.write(HEAD + b"x-long: " + b"x" * 8 * 2**16)
     assert b" 400 " in await reader.readline()
-    monkeypatch.setattr(uvicorn_adapter, "HEAD_SECONDS", 0.1)
+    monkeypatch.setattr(listener, "TICKS_PER_SWEEP", 1)
+    monkeypatch.setattr(protocol, "HEAD_SECONDS", 0.1)
     reader, writer = await connect(gateway)
     writer.write(HEAD)
     assert await reader.read() == b""

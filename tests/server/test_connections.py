@@ -4,19 +4,23 @@ import asyncio
 import json
 import re
 import shutil
+import socket
 import ssl
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from urllib.parse import urlsplit
 
 import httpx
 import openai
 import pytest
 import trustme
+import uvloop
 from starlette.responses import PlainTextResponse
 
-from kvfence.server import connection_table, uvicorn_adapter
-from kvfence.server.client_socket import READ_BYTES, SharedSocketState
+from kvfence.server import connection_table, listener, protocol
+from kvfence.server.connection import ClientLeftError, connection_of
+from kvfence.server.connection_table import ConnectionTable
 from kvfence.server.listener import listening
+from kvfence.server.protocol import READ_BYTES
 from tests.support.gateway import ANY_PORT, CHAT, chat, eventually, key_of
 from tests.support.upstream import held_answer
 
@@ -71,8 +75,8 @@ class Port:
             self.client_tls = ssl.create_default_context(cafile=self.ca_file)
 
     async def open(self, app):
-        self.shared = SharedSocketState()
-        serving = listening(app, ANY_PORT, tls=self.server_tls, connections=self.shared)
+        self.table = ConnectionTable()
+        serving = listening(app, ANY_PORT, tls=self.server_tls, connections=self.table)
         self.url = await self._stack.enter_async_context(serving)
         return self
 
@@ -90,7 +94,8 @@ class Port:
 
 
 @pytest.fixture(params=["plain", "tls"])
-def closed_port(request, stack, tmp_path):
+def closed_port(request, stack, tmp_path, monkeypatch):
+    monkeypatch.setattr(listener, "TICKS_PER_SWEEP", 1)
     return Port(stack, trustme.CA() if request.param == "tls" else None, tmp_path)
 
 
@@ -151,18 +156,11 @@ async def test_pipelined_requests_are_found_wherever_the_reads_fall(port):
             assert [statuses(await next_reply(reader)) for _ in range(3)] == [[200], [401], [200]]
 
 
-async def test_a_flood_of_pipelined_requests_gets_128_replies_and_is_told_to_reconnect(port):
-    reader, _ = await port.connect(HEALTH * (400 if port.client_tls else 200_000))
-    replies = await rest(reader)
-    assert statuses(replies) == [200] * 128
-    assert replies.count(b"connection: close") == 1
-
-
-async def test_requests_that_wait_for_their_replies_are_not_counted_as_pipelined(port):
-    reader, writer = await port.connect()
-    for _ in range(100):
-        writer.write(HEALTH * 2)
-        assert b"connection: close" not in await next_reply(reader) + await next_reply(reader)
+async def test_a_flood_of_pipelined_requests_waits_in_the_socket_and_is_answered(port):
+    reader, _ = await port.connect(HEALTH * 50_000)
+    for _ in range(600):
+        assert statuses(await next_reply(reader)) == [200]
+        assert port.table.memory < 2**18
 
 
 async def test_no_request_is_started_while_the_last_reply_is_unread(closed_port):
@@ -194,7 +192,7 @@ async def test_a_body_stays_in_the_socket_until_the_app_asks_for_it(closed_port)
     reader, _ = await port.connect(whole_post(body=LARGE))
     for _ in range(10):
         await port.answered(HEALTH)
-    assert port.shared.table.memory < (2**20 if port.client_tls else 2**18)
+    assert port.table.memory < (2**20 if port.client_tls else 2**18)
     asked.set()
     assert statuses(await next_reply(reader)) == [200]
     assert sizes[0] <= 4 * READ_BYTES
@@ -249,7 +247,7 @@ async def test_a_refusal_in_place_of_a_100_closes_the_connection_and_a_100_keeps
 
 
 async def test_a_refused_upload_is_discarded_up_to_a_limit(port, monkeypatch):
-    monkeypatch.setattr(uvicorn_adapter, "MAX_DISCARDED_BYTES", 2**20)
+    monkeypatch.setattr(protocol, "MAX_DISCARDED_BYTES", 2**20)
     reader, writer = await port.connect(whole_post(None, LARGE[: 2**19]) * 3 + HEALTH)
     assert [statuses(await next_reply(reader)) for _ in range(4)] == [[401], [401], [401], [200]]
     writer.write(whole_post(None, LARGE) + HEALTH)
@@ -297,10 +295,10 @@ async def test_unfinished_heads_are_shed_when_together_they_hold_too_much(port, 
     heads = [await port.connect(HEALTH[:-2] + b"a: " + b"b" * 60_000) for _ in range(32)]
     await rest(heads[0][0])
     await port.answered(whole_post())
-    assert port.shared.table.memory <= 2**21
+    assert port.table.memory <= 2**21
     for _, writer in heads:
         writer.transport.abort()
-    await eventually(lambda: port.shared.table.memory < 2**14)
+    await eventually(lambda: port.table.memory < 2**14)
 
 
 @pytest.mark.parametrize("closed_port", ["tls"], indirect=True)
@@ -310,7 +308,7 @@ async def test_unfinished_handshakes_are_shed_and_time_out_and_plain_text_is_ref
     hellos = [await port.connect(start_of_a_large_hello, tls=False) for _ in range(16)]
     assert await rest(hellos[0][0]) == b""
     await port.answered(whole_post())
-    monkeypatch.setattr(uvicorn_adapter, "HEAD_SECONDS", 0.1)
+    monkeypatch.setattr(protocol, "HEAD_SECONDS", 0.1)
     for sent in (start_of_a_large_hello, HEALTH):
         reader, _ = await port.connect(sent, tls=False)
         assert b"HTTP" not in await rest(reader)
@@ -327,3 +325,52 @@ async def test_the_admin_port_has_the_same_limits_and_its_key_keeps_a_connection
     assert await rest(scraper) == b""
     writer.write(asked + HEALTH[:-2] + b"a: b\r\n" * 200)
     assert statuses(await rest(reader)) == [200, 400]
+
+
+@pytest.mark.parametrize(("limit", "size"), [("KEEP_ALIVE_SECONDS", 0), ("STALLED_READER_SECONDS", len(LARGE))])
+async def test_an_idle_connection_and_a_stalled_reader_are_closed(closed_port, monkeypatch, limit, size):
+    monkeypatch.setattr(protocol, limit, 0)
+    port = await closed_port.open(PlainTextResponse(b" " * size))
+    reader, _ = await port.connect(HEALTH)
+    assert statuses(await reader.readline()) == [200]
+    await eventually(lambda: port.table.memory == 0)
+
+
+async def test_a_hang_up_between_two_blocks_cancels_nothing_and_the_next_block_raises(closed_port):
+    steps = []
+
+    async def app(scope, receive, send):
+        with connection_of(scope):
+            await receive()
+        steps.append("first block")
+        steps.append((await receive())["type"])
+        await asyncio.sleep(0)
+        with pytest.raises(ClientLeftError), connection_of(scope):
+            steps.append("second block")
+        steps.append("raised")
+
+    _, writer = await (await closed_port.open(app)).connect(HEALTH)
+    await eventually(lambda: steps)
+    hang_up(writer)
+    await eventually(lambda: "raised" in steps)
+    assert steps == ["first block", "http.disconnect", "raised"]
+
+
+def test_uvloop_accepts_a_burst_of_connections_in_a_few_passes():
+    async def passes_to_accept(count):
+        table = ConnectionTable()
+        async with listening(PlainTextResponse(""), ANY_PORT, connections=table) as url:
+            with ExitStack() as clients:
+                address = ("127.0.0.1", urlsplit(url).port)
+                clients.enter_context(socket.create_connection(address))
+                await eventually(lambda: table.memory)
+                one = table.memory
+                for _ in range(count - 1):
+                    clients.enter_context(socket.create_connection(address))
+                passes = 0
+                while table.memory < count * one:
+                    passes += 1
+                    await asyncio.sleep(0)
+                return passes
+
+    assert uvloop.run(passes_to_accept(100)) < 50

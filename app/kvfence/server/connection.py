@@ -1,12 +1,13 @@
 """What ASGI does not tell an app of its connection, or tells it only at the cost of a task or a packet."""
 
 import asyncio
+from collections.abc import Callable
 from types import TracebackType
+from typing import Protocol
 
 from starlette.types import Scope
 
 from kvfence.errors import KvfenceError
-from kvfence.server.client_socket import ClientSocket
 
 SCOPE_KEY = "kvfence.connection"
 
@@ -15,25 +16,31 @@ class ClientLeftError(KvfenceError):
     """The client has hung up, so there is nobody to answer."""
 
 
-class ClientConnection:
-    """Stands for the connection during one request. The reply is written through it.
+class _HttpProtocol(Protocol):
+    def authenticate(self, owner: str) -> None: ...
+    def close(self) -> None: ...
+    def is_closing(self) -> bool: ...
 
-    As a context manager, it cancels the block and raises `ClientLeftError` when the client hangs up.
+
+class ClientConnection:
+    """Stands for the connection during one request. uvicorn writes the reply through it, as its transport.
+
+    As a context manager, it cancels the block and raises `ClientLeftError` when the client hangs up. It may be
+    entered again and again. A hang-up between two blocks cancels nothing, and entering the next one raises.
     """
 
-    def __init__(self, transport: ClientSocket) -> None:
-        self._transport = transport
+    def __init__(self, protocol: _HttpProtocol, write: Callable[[bytes], None]) -> None:
+        self.is_authenticated = False
+        self._protocol = protocol
+        self._write = write
         self._holds_next = self._hung_up = False
         self._held = b""
-        self.is_authenticated = False
         self._serving: asyncio.Task[object] | None = None
-        self.close, self.is_closing = transport.close, transport.is_closing
 
     def authenticate(self, owner: str) -> None:
         """Moves the connection from the keyless ones, which are shed first, to its owner's share."""
         self.is_authenticated = True
-        self._transport.owner = owner
-        self._transport.wake()
+        self._protocol.authenticate(owner)
 
     def hold_head(self) -> None:
         """Keeps the next write for the one after it, so that a reply's head goes out with the start of its body."""
@@ -41,17 +48,22 @@ class ClientConnection:
 
     def write(self, data: bytes) -> None:
         if self._holds_next:
-            self._holds_next, self._held = False, data
-        elif self._held:
-            self._transport.writelines((self._held, data))
-            self._held = b""
+            self._holds_next = False
+            self._held = data
         else:
-            self._transport.write(data)
+            self._write(self._held + data)
+            self._held = b""
+
+    def close(self) -> None:
+        self._protocol.close()
+
+    def is_closing(self) -> bool:
+        return self._protocol.is_closing()
 
     def hang_up(self) -> None:
-        self._hung_up = True
-        if self._serving:
+        if self._serving and not self._hung_up:
             self._serving.cancel()
+        self._hung_up = True
 
     def __enter__(self) -> None:
         if self._hung_up:
@@ -59,7 +71,8 @@ class ClientConnection:
         self._serving = asyncio.current_task()
 
     def __exit__(self, kind: type[BaseException] | None, error: object, trace: TracebackType | None) -> None:
-        task, self._serving = self._serving, None
+        task = self._serving
+        self._serving = None
         if self._hung_up and task and task.uncancel() == 0 and kind is asyncio.CancelledError:
             raise ClientLeftError
 

@@ -1,74 +1,53 @@
-"""Serves an ASGI app on a socket, inside an event loop that the caller owns."""
+"""Serves an ASGI app with uvicorn, inside an event loop that the caller owns."""
 
 import asyncio
 import signal
 import socket
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from functools import partial
 
+import uvicorn
 import uvloop
 from starlette.types import ASGIApp
 
 from kvfence.errors import ConfigError
-from kvfence.server.client_socket import NEW_CONNECTIONS, ClientSocket, SharedSocketState
-from kvfence.server.connection_table import raise_open_file_limit
-from kvfence.server.uvicorn_adapter import HttpServer
+from kvfence.server.connection_table import ConnectionTable, raise_open_file_limit
+from kvfence.server.protocol import BODY_READ_BYTES, BoundedProtocol
 from kvfence.settings import Address, Settings
 from kvfence.telemetry.logs import queued_stderr
 
-# asyncio would take the whole backlog in one pass of the loop, past any limit on files, and uvloop only one.
+TICKS_PER_SWEEP = 10
+"""uvicorn ticks ten times a second."""
+
+# uvloop accepts one connection from a socket in each pass of the loop. When passes are long, a new client would wait
+# for seconds behind another's burst, so uvicorn is given this many copies of the socket.
 _ACCEPTS_PER_PASS = 16
-_RETRY_SECONDS = 0.1
 _BACKLOG = 4096
 
 
-class Acceptor:
-    """Accepts connections at a pace that lets each be heard before newer ones can push it out."""
+class _Server(uvicorn.Server):
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        """One process may run several servers, so it handles signals itself."""
+        return nullcontext()
 
-    def __init__(
-        self, listener: socket.socket, new_socket: Callable[[], ClientSocket], shared: SharedSocketState
-    ) -> None:
-        self._listener = listener
-        self._new_socket = new_socket
-        self._scheduler = shared.scheduler
-        self._loop = asyncio.get_running_loop()
-        self._opening: set[asyncio.Task[None]] = set()
-        self._retry: asyncio.TimerHandle | None = None
-        listener.setblocking(False)
-        self._watch()
+    async def on_tick(self, counter: int) -> bool:
+        """Sweeps for connections whose time is up, which spares each request a timer."""
+        if counter % TICKS_PER_SWEEP == 0:
+            now = asyncio.get_running_loop().time()
+            for connection in list(self.server_state.connections):
+                assert isinstance(connection, BoundedProtocol)
+                connection.close_if_late(now)
+        return await super().on_tick(counter)
 
-    async def close(self) -> None:
-        if self._retry:
-            self._retry.cancel()
-        self._loop.remove_reader(self._listener.fileno())
-        self._listener.close()
-        if self._opening:
-            await asyncio.wait(self._opening)
-
-    def _watch(self) -> None:
-        self._loop.add_reader(self._listener.fileno(), self._accept)
-
-    def _accept(self) -> None:
-        for _ in range(0 if self._scheduler.is_backlogged(NEW_CONNECTIONS) else _ACCEPTS_PER_PASS):
-            try:
-                client, _address = self._listener.accept()
-            except (BlockingIOError, ConnectionAbortedError):
-                return
-            except OSError:
-                # The system is out of files or memory. The listener stays readable, and would spin the loop.
-                self._loop.remove_reader(self._listener.fileno())
-                self._retry = self._loop.call_later(_RETRY_SECONDS, self._watch)
-                return
-            task = self._loop.create_task(self._open(client))
-            self._opening.add(task)
-            task.add_done_callback(self._opening.discard)
-
-    async def _open(self, client: socket.socket) -> None:
-        try:
-            await self._loop.connect_accepted_socket(self._new_socket, client)
-        except OSError:
-            client.close()
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Gives the requests that uvicorn cancels a moment to say so, and then closes what is left."""
+        await super().shutdown(sockets)
+        if cancelled := self.server_state.tasks:
+            await asyncio.wait(cancelled, timeout=1)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 @asynccontextmanager
@@ -77,20 +56,39 @@ async def listening(
     where: Address | socket.socket,
     grace_seconds: int = 1,
     tls: ssl.SSLContext | None = None,
-    connections: SharedSocketState | None = None,
+    connections: ConnectionTable | None = None,
 ) -> AsyncIterator[str]:
     """Yields the base URL. On leaving, requests in flight get a grace period to finish.
 
     Ports that are given the same `connections` share one set of limits.
     """
     listener = bind(where) if isinstance(where, Address) else where
-    shared, server = connections or SharedSocketState(), HttpServer(app, grace_seconds)
-    acceptor = Acceptor(listener, lambda: ClientSocket(server.new_protocol(), shared, tls), shared)
+    sockets = [listener, *(listener.dup() for _ in range(_ACCEPTS_PER_PASS - 1))]
+    server = _Server(_config(app, grace_seconds, tls, connections or ConnectionTable()))
+    serving = asyncio.ensure_future(server.serve(sockets))
     try:
         yield f"{'https' if tls else 'http'}://{Address(*listener.getsockname()[:2])}"
     finally:
-        await acceptor.close()
-        await server.close()
+        server.should_exit = True
+        await serving
+
+
+def _config(app: ASGIApp, grace_seconds: int, tls: ssl.SSLContext | None, table: ConnectionTable) -> uvicorn.Config:
+    read_buffer = memoryview(bytearray(BODY_READ_BYTES))
+    return uvicorn.Config(
+        app,
+        http=partial(BoundedProtocol, table, read_buffer, tls),  # type: ignore[arg-type]
+        interface="asgi3",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="critical",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=_BACKLOG,
+        timeout_graceful_shutdown=grace_seconds,
+    )
 
 
 def run_until_signal(main: Callable[[asyncio.Event], Awaitable[None]]) -> None:

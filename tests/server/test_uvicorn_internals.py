@@ -1,4 +1,4 @@
-"""What `server/uvicorn_adapter.py` relies on. If one of these fails, adapt that file before moving uvicorn's bound."""
+"""What `server/listener.py` and `server/protocol.py` rely on. Adapt those before moving uvicorn's bound."""
 
 import inspect
 
@@ -8,23 +8,22 @@ from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 METHODS = {
-    uvicorn.Server: {"capture_signals": "", "serve": "sockets"},
-    FlowControl: {"__init__": "transport", "pause_reading": "", "resume_reading": ""},
+    uvicorn.Server: {"capture_signals": "", "on_tick": "counter", "serve": "sockets", "shutdown": "sockets"},
+    FlowControl: {"pause_reading": "", "resume_reading": ""},
     HttpToolsProtocol: {
         "__init__": "config server_state app_state _loop",
         "connection_made": "transport",
         "connection_lost": "exc",
-        "on_header": "name value",
-        "on_body": "body",
-        **dict.fromkeys(("on_message_begin", "on_headers_complete", "on_message_complete", "on_response_complete"), ""),
-        **dict.fromkeys(("shutdown", "_should_upgrade", "_unset_keepalive_if_required"), ""),
+        "data_received": "data",
+        **dict.fromkeys(("on_headers_complete", "on_message_complete", "on_response_complete"), ""),
+        **dict.fromkeys(("shutdown", "pause_writing", "resume_writing"), ""),
     },
 }
 ATTRIBUTES = {
     uvicorn.Server: "config server_state should_exit",
     uvicorn.server.ServerState: "connections tasks",
-    FlowControl: "write_paused",
-    HttpToolsProtocol: "cycle expect_100_continue flow headers loop parser scope timeout_keep_alive_task transport",
+    FlowControl: "read_paused write_paused",
+    HttpToolsProtocol: "cycle expect_100_continue flow headers loop parser scheme scope transport",
     RequestResponseCycle: "body disconnected keep_alive message_event response_complete response_started transport",
 }
 
