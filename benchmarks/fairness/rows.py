@@ -118,6 +118,17 @@ async def unfinished_uploads(client):
     client.note(*connections)
 
 
+async def tiny_chunks(client):
+    start = head(OFFENDER, 0).replace(b"content-length: 0", b"transfer-encoding: chunked")
+    pieces = itertools.repeat(b"1\r\n \r\n" * 10_000)
+    client.note(*await asyncio.gather(*(client.pour(itertools.chain([start], pieces)) for _ in range(200))))
+
+
+async def hit_flood(client):
+    body = asking("again and again")
+    await client.repeat(lambda: client.ask(body), at_once=1000)
+
+
 async def many_logprobs(client):
     await client.ask(asking(n=128, logprobs=True, top_logprobs=20))
 
@@ -233,6 +244,8 @@ ROWS = {
     "empty-objects": Row(empty_objects, {"400 too_many_values", "400 invalid_value", MEMORY}),
     "large-images": Row(large_images, {"200", MEMORY}),
     "unfinished-uploads": Row(unfinished_uploads, {"408", "429", "open"}),
+    "tiny-chunks": Row(tiny_chunks, {"408", "open"}),
+    "hit-flood": Row(hit_flood, {"200", "hit"}),
     "logprobs": Row(many_logprobs, {"200"}),
     "unread-hits": Row(unread_hits, {"200", "hit", "429"}),
     "control-tokens": Row(control_tokens, {"200"}),

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Executor
+from functools import partial
 from time import perf_counter
 from typing import TypeVar
 
@@ -37,10 +38,11 @@ class CpuShare:
         try:
             return work()
         finally:
-            self._owed_seconds += perf_counter() - began
-            if self._owed_seconds > TURN_SECONDS:
-                self._rest = asyncio.Event()
-                asyncio.get_running_loop().call_soon(self._sit_out, self._rest)
+            self._charge(perf_counter() - began)
+
+    async def spend(self, seconds: float) -> None:
+        """Waits for the tenant's turn, and charges it for work that cannot be timed here."""
+        await self.run(0, partial(self._charge, seconds))
 
     async def in_thread(self, work: Callable[[], Result]) -> Result:
         await self._thread_lock.acquire()
@@ -51,6 +53,12 @@ class CpuShare:
             return await asyncio.shield(job)
         finally:
             del job  # The job's exception refers to this frame, and the cycle would keep a large body in memory.
+
+    def _charge(self, seconds: float) -> None:
+        self._owed_seconds += seconds
+        if self._owed_seconds > TURN_SECONDS and not self._rest:
+            self._rest = asyncio.Event()
+            asyncio.get_running_loop().call_soon(self._sit_out, self._rest)
 
     def _sit_out(self, rest: asyncio.Event) -> None:
         """The tenant misses one pass of the loop for each turn that it has used."""

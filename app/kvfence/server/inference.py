@@ -12,6 +12,7 @@ from kvfence.errors import RequestError
 from kvfence.limits.quota import QuotaLease
 from kvfence.pipeline.context import Admitted, RequestBody, RequestContext
 from kvfence.pipeline.steps import Pipeline
+from kvfence.resources.cpu import CpuShare
 from kvfence.resources.memory import MemoryBudget, MemoryLease
 from kvfence.resources.timeout import ReusableTimeout
 from kvfence.server.compression import CompressedBody
@@ -22,11 +23,13 @@ from kvfence.store.contract import Store
 PAUSE_SECONDS = 10
 MIN_BYTES_PER_SECOND = 16 * 2**10
 _SMALL_CHUNK_BYTES = 4 * 2**10
+_CHUNKED_READ_SECONDS = 0.002
+"""What the server may take to parse one read of a chunked body, if its chunks are tiny."""
 _ADMITTED = "kvfence.admitted"
 
 
 class AsgiBody:
-    def __init__(self, receive: Receive, headers: Mapping[str, str], limit: int) -> None:
+    def __init__(self, receive: Receive, headers: Mapping[str, str], limit: int, cpu: CpuShare) -> None:
         """Raises for a body that its head alone rules out."""
         declared = float(headers.get("content-length", 0))
         if declared > limit:
@@ -34,6 +37,7 @@ class AsgiBody:
         self.size = None if "transfer-encoding" in headers else int(declared)
         self._receive = receive
         self._limit = limit
+        self._cpu = cpu
 
     async def read(self, memory: MemoryLease) -> bytes:
         timer = ReusableTimeout()
@@ -57,11 +61,12 @@ class AsgiBody:
             if size > self._limit:
                 raise _too_large(self._limit)
             _gather(chunks, message["body"])
-            if not message.get("more_body"):
-                return chunks
             waited += time.monotonic() - asked
             if self.size is None:
                 await memory.hold("body", BODY_COPIES * size)
+                await self._cpu.spend(_CHUNKED_READ_SECONDS)
+            if not message.get("more_body"):
+                return chunks
 
 
 def _gather(chunks: list[bytes], chunk: bytes) -> None:
@@ -108,7 +113,7 @@ class AdmissionMiddleware:
                 await self._app({**scope, _ADMITTED: Admitted(body, memory, quota)}, receive, send)
 
     def _body_of(self, context: RequestContext, receive: Receive) -> RequestBody:
-        body = AsgiBody(receive, context.headers, self._max_body_bytes)
+        body = AsgiBody(receive, context.headers, self._max_body_bytes, context.tenant.cpu)
         encoding = context.headers.get("content-encoding", "").strip().lower()
         if encoding in ("", "identity"):
             return body
