@@ -5,12 +5,13 @@ from contextlib import closing
 
 from alembic import command
 from alembic.config import Config
-from sqlalchemy import text
+from sqlalchemy import MetaData, create_mock_engine, text
 
 from kvfence.auth.keys import digest_of
 from kvfence.cli.check.database import check_database
 from kvfence.policy.models import Policy
 from kvfence.registry.database import Database, WriteLock
+from kvfence.registry.schema import FORMAT, VERSION
 from tests.support.admin import usage_of
 from tests.support.gateway import HIT, MISS, chat, key_of
 from tests.support.holders import code_of, token_for
@@ -49,6 +50,30 @@ def write_format_1(url):
             places = ", ".join(f":v{at}" for at in range(len(rows[0])))
             values = [{f"v{at}": value for at, value in enumerate(row)} for row in rows]
             connection.execute(text(f"INSERT INTO kvfence_{table} VALUES ({places})"), values)
+
+
+def shape_of(url):
+    """Migrates the database. Returns its format, and the statements that would make its tables again."""
+    tables, statements = MetaData(), set()
+    with closing(Database(url)) as database:
+        database.migrate()
+        with database.reading() as connection:
+            tables.reflect(connection)
+            version, dialect = connection.scalar(VERSION.select()), connection.dialect
+    recorder = create_mock_engine(
+        f"{dialect.name}://", lambda sql, *_: statements.add(str(sql.compile(dialect=dialect)))
+    )
+    tables.create_all(recorder, checkfirst=False)
+    return version, statements
+
+
+def test_a_new_database_is_the_same_as_a_migrated_one(database_url, tmp_path, request):
+    is_sqlite = database_url.startswith("sqlite")
+    new_url = f"sqlite:///{tmp_path}/new.db" if is_sqlite else request.getfixturevalue("postgres").new_database()
+    write_format_1(database_url)
+    version, statements = shape_of(database_url)
+    assert shape_of(new_url) == (version, statements)
+    assert version == FORMAT
 
 
 async def test_tenants_keep_their_cache_ledger_month_and_tokens(site, database_url, redis_url):

@@ -5,17 +5,15 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from importlib import import_module
 from typing import Any
 
-from alembic import command
-from alembic.config import Config
-from alembic.util import CommandError
-from sqlalchemy import Connection, QueuePool, Table, create_engine, event, func, select
-from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy import Connection, QueuePool, Table, create_engine, event, func, inspect, select
 from sqlalchemy.exc import DBAPIError, InvalidatePoolError
 from sqlalchemy.pool import ConnectionPoolEntry
 
 from kvfence.errors import ConfigError, DatabaseUnavailableError
+from kvfence.registry.schema import FORMAT, METADATA, VERSION
 
 CONNECTIONS = 8
 LOCK_SECONDS = 8
@@ -70,14 +68,13 @@ class Database:
             connection.commit()
 
     def migrate(self) -> None:
-        config = Config()
-        config.set_main_option("script_location", "kvfence.registry:migrations")
+        """Alembic and the dialects that it loads hold 5 MB for good, so only another format calls for it."""
         with self.writing(WriteLock.SCHEMA) as connection:
-            config.attributes["connection"] = connection
-            try:
-                command.upgrade(config, "head")
-            except CommandError:
-                raise ConfigError("The database has the format of a later kvfence. Upgrade this gateway.") from None
+            if not inspect(connection).has_table(VERSION.name):
+                METADATA.create_all(connection, checkfirst=False)
+                connection.execute(VERSION.insert().values(version_num=FORMAT))
+            elif connection.scalar(select(VERSION)) != FORMAT:
+                _upgrade(connection)
 
     def close(self) -> None:
         self._engine.dispose()
@@ -110,6 +107,19 @@ class Database:
             raise InvalidatePoolError  # The pool replaces every connection, and this call gets a new one.
 
 
+def _upgrade(connection: Connection) -> None:
+    from alembic import command
+    from alembic.config import Config
+    from alembic.util import CommandError
+
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", "kvfence.registry:migrations")
+    try:
+        command.upgrade(config, "head")
+    except CommandError:
+        raise ConfigError("The database has the format of a later kvfence. Upgrade this gateway.") from None
+
+
 def _open_sqlite(path: str, kind: type[sqlite3.Connection]) -> sqlite3.Connection:
     connection = sqlite3.connect(path, LOCK_SECONDS, isolation_level=None, check_same_thread=False, factory=kind)
     try:
@@ -139,7 +149,7 @@ def _locking(lock: WriteLock) -> str:
 
 def upsert(connection: Connection, table: Table, rows: list[dict[str, Any]], adding: tuple[str, ...] = ()) -> None:
     """Inserts each row, or overwrites the one with its key. The columns in `adding` are added to instead."""
-    insert = sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
+    insert = import_module(f"sqlalchemy.dialects.{connection.dialect.name}").insert(table)
     changes = {
         column.name: column + insert.excluded[column.name] if column.name in adding else insert.excluded[column.name]
         for column in table.columns

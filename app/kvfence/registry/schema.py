@@ -1,9 +1,30 @@
-"""The tables as they are now. `migrations/` brings a database to this shape."""
+"""The tables as they are now. `migrations/` brings an older database to this shape."""
 
-from sqlalchemy import BigInteger, Boolean, Column, Double, Index, MetaData, Table, Text, false
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Index,
+    MetaData,
+    PrimaryKeyConstraint,
+    String,
+    Table,
+    Text,
+    false,
+)
 
+FORMAT = "2"
+"""The revision of the last migration."""
 METADATA = MetaData()
 
+# Alembic's own table, as Alembic makes it.
+VERSION = Table(
+    "kvfence_version",
+    METADATA,
+    Column("version_num", String(32), nullable=False),
+    PrimaryKeyConstraint("version_num", name="kvfence_version_pkc"),
+)
 TENANTS = Table(
     "kvfence_tenants",
     METADATA,
