@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import httpx
-
 from kvfence.cli.arguments import checked
+from kvfence.cli.imports import hidden
 from kvfence.errors import ConfigError
 from kvfence.policy.values import BaseUrl, TenantName
 from kvfence.settings import Address, Settings, load_settings
+
+# With click at hand, httpx loads its own command line, which takes longer than the rest of it.
+with hidden("click"):
+    import httpx
 
 _SECONDS = 90
 

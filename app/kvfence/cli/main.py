@@ -1,5 +1,6 @@
 """The CLI commands. Each imports its dependencies when it runs, so that `--help` is quick."""
 
+import gc
 import sys
 from typing import Annotated
 
@@ -18,8 +19,12 @@ from kvfence.cli.scan.command import scan
 from kvfence.cli.serve import serve
 from kvfence.errors import KvfenceError
 
+_ALLOCATIONS_PER_COLLECTION = 50_000
+
 
 def main() -> None:
+    # Imports and policies make many objects and little garbage, which the default pace would walk again and again.
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     try:
         build_app()(prog_name="kvfence")
     except KvfenceError as error:

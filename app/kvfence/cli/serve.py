@@ -3,6 +3,7 @@ from pathlib import Path
 from typing import Annotated
 
 from kvfence.cli.arguments import PolicyFlag, setting_flag
+from kvfence.cli.imports import hidden
 
 
 def serve(
@@ -60,7 +61,9 @@ def serve(
         trusted_proxies=trusted_proxies,
     )
 
-    from kvfence import app
-    from kvfence.server import workers as supervisor
+    # These would hold 8 MB: for httpx's command line, structlog's colours, uvicorn's reloader and redis-py's metrics.
+    with hidden("rich", "pygments", "watchfiles", "opentelemetry.sdk"):
+        from kvfence import app
+        from kvfence.server import workers as supervisor
 
     supervisor.run(with_state(settings, create=True), app.serve)

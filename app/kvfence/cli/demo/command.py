@@ -1,4 +1,3 @@
-import asyncio
 from contextlib import suppress
 from typing import Annotated
 
@@ -17,6 +16,8 @@ def demo(
 ) -> None:
     """Serve two throwaway tenants, and print their keys, requests to try and a link to the console."""
     # Imported here, so that the other commands start without the server's libraries.
+    import asyncio
+
     from kvfence.cli.demo.gateway import demo_gateway
     from kvfence.server.listener import run_until_signal
 

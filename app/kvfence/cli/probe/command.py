@@ -1,4 +1,3 @@
-import asyncio
 import json
 import os
 from enum import StrEnum, auto
@@ -57,6 +56,8 @@ def probe(
     html_file: Annotated[Path | None, Option("--html", help="Write a self-contained report here.")] = None,
 ) -> None:
     """Test an endpoint for caches shared between keys. Exit 0 isolated, 1 leak, 2 could not run, 3 inconclusive."""
+    import asyncio
+
     from kvfence.cli.probe import terminal
     from kvfence.cli.probe.api import APIS
     from kvfence.cli.probe.endpoint import Target
