@@ -8,9 +8,10 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+from fastapi import FastAPI
 from httpx import AsyncBaseTransport
 
 from kvfence.admin.api import admin_api
@@ -152,8 +153,12 @@ class Gateway:
         sessions = Sessions(self._keyring, settings.admin_key.get_secret_value() if settings.admin_key else "")
         pages = TenantList(tenants, reports, usage), TenantPage(tenants, reports, usage), Actions(tenants)
         self.console = Console(sessions, self._current, health, reports, *pages, usage.has_ledger)
-        api = admin_api(self.policy, health, reports, tenants, usage)
-        self.admin = admin_app(MetricsRenderer(reporter.metrics, self._gauges), api, self.console, reporter)
+        self._admin_api = partial(admin_api, self.policy, health, reports, tenants, usage)
+
+    @cached_property
+    def admin(self) -> FastAPI:
+        """Its routes are slow to build, and a gateway without an admin port needs none."""
+        return admin_app(MetricsRenderer(self.metrics, self._gauges), self._admin_api(), self.console, self._reporter)
 
     def _start(self, clock: Clock, stack: AsyncExitStack) -> None:
         loop, forget = asyncio.get_running_loop(), self._departures.forget

@@ -3,10 +3,13 @@
 from datetime import UTC, datetime
 from functools import cached_property
 from importlib.resources import files
+from typing import TYPE_CHECKING
 from urllib.parse import urlencode
 
 from fastapi.responses import HTMLResponse
-from jinja2 import Environment, PackageLoader, StrictUndefined
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
 
 _HEADERS = {
     "content-security-policy": (
@@ -19,13 +22,18 @@ _HEADERS = {
 
 
 class Pages:
-    def __init__(self) -> None:
+    @cached_property
+    def _templates(self) -> "Environment":
+        """Jinja holds 2 MB, and most processes never show a page."""
+        from jinja2 import Environment, PackageLoader, StrictUndefined
+
         loader = PackageLoader(__package__)
-        self._templates = Environment(
+        templates = Environment(
             loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
         )
-        self._templates.filters.update(number=_number, percent=_percent, ago=_ago, setting=_setting)
-        self._templates.globals.update(tenant_url=tenant_url)
+        templates.filters.update(number=_number, percent=_percent, ago=_ago, setting=_setting)
+        templates.globals.update(tenant_url=tenant_url)
+        return templates
 
     @cached_property
     def stylesheet(self) -> bytes:
