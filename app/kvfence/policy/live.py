@@ -48,9 +48,8 @@ class LivePolicy(Generic[T]):
         self._reload_requested = False
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
-        self._accepted_files = read_files(path)
-        self._last_seen = self._last_tried = PolicyContents(self._accepted_files)
-        self._accepted, self.tenant_files = policy_and_places(self._accepted_files)
+        self._last_seen = self._last_tried = PolicyContents(read_files(path))
+        self._accepted, self.tenant_files = policy_and_places(self._last_seen.files)
         self._in_force = self._accepted
         self.current = build(self._accepted)
         self.rejection: Rejection | None = None
@@ -91,14 +90,15 @@ class LivePolicy(Generic[T]):
             raise ConfigError(contents.fault)
         policy, tenant_files = policy_and_places(contents.files)
         self.current, self.tenant_files = self._build(policy), tenant_files
-        self._accepted_files, self._accepted, self._in_force, self.rejection = contents.files, policy, policy, None
+        self._accepted = self._in_force = policy
+        self.rejection = None
 
     def _reject(self, contents: PolicyContents, reason: str) -> None:
         """Applies only the withdrawals of a rejected policy. They add up, so a later mistake cannot restore a key."""
         self._log.error("policy_rejected", reason=reason, outcome="the previous policy stays in force")
         since = self.rejection.since if self.rejection else f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
         try:
-            narrowed = withdraw(self._in_force, self._accepted_files, contents)
+            narrowed = withdraw(self._in_force, self.tenant_files, contents)
             if narrowed.tenants != self._in_force.tenants:
                 self.current, self._in_force = self._narrow(self.current, narrowed), narrowed
         except Exception as error:

@@ -7,7 +7,6 @@ be read, and it is mentioned nowhere else.
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -48,7 +47,7 @@ class PartialPolicy:
         self.entries: dict[str, list[Any]] = {}
         """Each tenant's entries, of which a mistake may have made several."""
         self.digests: set[str] = set()
-        self.parsed_files: set[Path] = set()
+        self.parsed_files: set[str] = set()
         """The files whose `tenants` section could be read. Empty files, probably failed writes, are left out."""
         self._names: set[str] = set()
         self._illegible_text = ""
@@ -69,7 +68,7 @@ class PartialPolicy:
         self._illegible_text += _COMMENT.sub("", left_out) + "\n"
         tenants = sections.get("tenants") if sections else None
         if isinstance(tenants, dict):
-            self.parsed_files.add(file.path)
+            self.parsed_files.add(str(file.path))
         for name, entry in tenants.items() if isinstance(tenants, dict) else ():
             self.entries.setdefault(name, []).append(entry)
         # An entry left behind in `cache_policy` is the usual mistake of removing a tenant, and does not keep it.
@@ -95,10 +94,10 @@ def _words(value: object) -> Iterator[str]:
             yield from _words(item)
 
 
-def withdraw(policy: Policy, accepted: Iterable[PolicyFile], rejected: PolicyContents) -> Policy:
-    """`accepted` are the files of the last policy that was adopted."""
-    salvage, tenant_files = PartialPolicy(rejected.files), _tenant_files(accepted)
-    deleted = set() if rejected.fault else set(tenant_files.values()) - {file.path for file in rejected.files}
+def withdraw(policy: Policy, tenant_files: Mapping[str, str], rejected: PolicyContents) -> Policy:
+    """`tenant_files` has the file of each tenant of the last policy that was adopted."""
+    salvage = PartialPolicy(rejected.files)
+    deleted = set() if rejected.fault else set(tenant_files.values()) - {str(file.path) for file in rejected.files}
     parsed_files = salvage.parsed_files | deleted
     tenants = {}
     for name, account in policy.tenants.items():
@@ -122,11 +121,6 @@ def withdrawn(before: Policy, after: Policy) -> Iterator[str]:
         if left.disabled and not account.disabled:
             yield f"tenant {name} disabled"
         yield from (f"key {key.id} of {name} revoked" for key in account.keys if key not in left.keys)
-
-
-def _tenant_files(files: Iterable[PolicyFile]) -> dict[str, Path]:
-    document = Document(files)
-    return {name: Path(document.locate(("tenants", name))[0].file) for name in document.data.get("tenants", ())}
 
 
 def _is_revoked(key: ApiKey, salvage: PartialPolicy, is_legible: bool) -> bool:
