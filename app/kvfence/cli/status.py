@@ -67,14 +67,15 @@ def show_tenant(state: Json, tenant: Json) -> None:
 def _tenants(tenants: list[Json]) -> Table:
     table = Table("Tenant", "Entries", "Size", "Hit rate", *_COUNTS, "Most missed by", box=box.SIMPLE_HEAD)
     for one in tenants:
-        table.add_row(
-            Text(one["tenant"] + " (suspended)" * one["disabled"]),
+        cells = (
+            one["tenant"] + " (suspended)" * one["disabled"],
             f"{one['entries']:,} / {one['max_entries']:,}",
             f"{do_filesizeformat(one['bytes'], True)} / {do_filesizeformat(one['max_bytes'], True)}",
             "-" if one["hit_rate"] is None else f"{one['hit_rate']:.0%}",
             *[f"{one[name]:,}" for name in _COUNTS.values()],
             next((why["reason"] or why["outcome"] for why in one["reasons"] if why["outcome"] != "hit"), "-"),
         )
+        table.add_row(*map(Text, cells))  # Rich would search a string for markup, which doubles its time.
     return table
 
 
