@@ -13,7 +13,7 @@ from kvfence.cli.examples import EXAMPLES
 from kvfence.errors import ConfigError
 
 if TYPE_CHECKING:
-    from kvfence.cli.audit.evidence import Period
+    from kvfence.cli.audit.report import Period
 
 _KEY = re.compile(r"ed25519:[0-9a-f]{64}")
 
@@ -61,8 +61,7 @@ def report(
     allow_unchained: AllowUnchained = False,
 ) -> None:
     """Write one page of evidence for an auditor. Exits as `verify` does, and with 1 if a hit had a wrong origin."""
-    from kvfence.cli.audit.evidence import Evidence
-    from kvfence.cli.audit.page import report_page
+    from kvfence.cli.audit.report import Evidence, report_page
     from kvfence.cli.audit.verifier import Verifier
 
     with _could_not_run():
@@ -113,7 +112,7 @@ def _public_keys(given: list[str] | None) -> list[str]:
 
 
 def _period(first: str | None, last: str | None) -> "Period":
-    from kvfence.cli.audit.evidence import Period
+    from kvfence.cli.audit.report import Period
     from kvfence.policy.values import Day
 
     period = Period(checked("--from", Day, first) or date.min, checked("--to", Day, last) or date.max)

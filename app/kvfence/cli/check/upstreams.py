@@ -1,14 +1,14 @@
-"""Runs each upstream's canary once."""
+"""Runs each upstream's canary once, and checks that the vLLM plugin is active where the policy needs it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
 from kvfence.apis.engines import AUTO, recognised
 from kvfence.apis.registry import APIS
-from kvfence.cli.check.plugin import plugin_result
+from kvfence.auth.tenant import Tenant
 from kvfence.cli.check.result import CheckResult
 from kvfence.errors import UpstreamError
 from kvfence.pipeline.snapshot import PolicySnapshot
@@ -20,11 +20,14 @@ from kvfence.upstream.canary.target import FIRST_API
 from kvfence.upstream.canary.verdict import LEAK_FIX, Channel, State, Verdict, failed_verdict
 from kvfence.upstream.catalog import model_names_at, models_everywhere
 from kvfence.upstream.client import UpstreamClient
-from kvfence.upstream.plugin import partitioned_on, plugin_status
+from kvfence.upstream.plugin import PluginStatus, partitioned_on, plugin_status
 from kvfence.upstream.routing import Upstream, replica_urls
 from kvfence.upstream.transport import PooledTransport
 
 CHECK_SECONDS = 600
+_INSTALL_FIX = "Install plugins/vllm beside vLLM, restart it, and list each replica's URL; or remove engine_tokens."
+_FIT_FIX = "Lower engine_tokens or vLLM's --max-model-len, or give its KV cache more memory."
+_TENANTS_SHOWN = 5
 
 Emit = Callable[[CheckResult], None]
 
@@ -80,7 +83,7 @@ async def _plugin(client: UpstreamClient, snapshot: PolicySnapshot, upstream: Up
         status = await plugin_status(client, upstream, url)
     except UpstreamError as error:
         return [CheckResult(subject, "fault" if partitioned else "warning", error.message, "See the engine's log.")]
-    return [plugin_result(subject, status, partitioned, tenants)] if partitioned or upstream.engine.has_plugin else []
+    return [_plugin_result(subject, status, partitioned, tenants)] if partitioned or upstream.engine.has_plugin else []
 
 
 def _engine(upstream: Upstream) -> CheckResult:
@@ -144,3 +147,18 @@ def _result(subject: str, verdict: Verdict, upstream: Upstream) -> CheckResult:
     fix = "Remove that cause, or turn require_verified off." if required else ""
     outcome = "Requests are refused." if required else "Requests carry a marker."
     return CheckResult(subject, "fault" if required else "warning", f"unverified: {verdict.reason}. {outcome}", fix)
+
+
+def _plugin_result(
+    subject: str, status: PluginStatus, partitioned: list[Tenant], tenants: Collection[Tenant]
+) -> CheckResult:
+    """`partitioned` has those of the tenants that have `engine_tokens` on this replica."""
+    if reason := status.why_unmet(partitioned):
+        fix = _FIT_FIX if status.is_active else _INSTALL_FIX
+        return CheckResult(subject, "fault", f"engine_tokens cannot be honoured, since {reason}.", fix)
+    if not status.is_active:
+        return CheckResult(subject, "ok", f"Tenants share one KV pool, since the plugin is off: {status.why_off}.")
+    resident = sorted(((status.resident_tokens.get(one.partition, 0), one.id) for one in tenants), reverse=True)
+    largest = ", ".join(f"{name} {tokens:,}" for tokens, name in resident[:_TENANTS_SHOWN] if tokens)
+    finding = f"The plugin is active, with a pool of {status.pool_tokens:,} tokens. Most resident: {largest or 'none'}."
+    return CheckResult(subject, "ok", finding)

@@ -1,15 +1,19 @@
-"""Sums up the records of one period and tenant. What must be joined or sorted goes to a temporary file."""
+"""Sums up the records of one period and tenant as one page. What must be joined or sorted goes to a temporary file."""
 
 import sqlite3
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
-from datetime import UTC, date, datetime, time
+from datetime import UTC, date, datetime, time, timedelta
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from jinja2 import Environment, PackageLoader
+
 from kvfence.cli.audit.proof import ProofRow, proof_times
-from kvfence.cli.audit.verifier import is_chained, seconds_of
+from kvfence.cli.audit.verifier import Integrity, is_chained, seconds_of
 
 MAX_ROWS = 1000
 """Each table lists this many rows. Its totals are of all of them."""
@@ -161,3 +165,27 @@ class Evidence:
         rows = proof_times(self._file.execute("SELECT * FROM canaries ORDER BY time"), start, end)
         # One tenant's auditor learns nothing of the upstreams that only others use.
         self.proofs = [row for row in rows if self.tenant is None or row.upstream in self.upstreams]
+
+
+def report_page(evidence: Evidence, integrity: Integrity, paths: Collection[Path], keys: Collection[str]) -> str:
+    """The page loads nothing."""
+    templates = Environment(
+        loader=PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    templates.filters.update(
+        moment=_moment, duration=lambda seconds: timedelta(seconds=round(seconds)), count="{:,}".format
+    )
+    first, last = evidence.period
+    return templates.get_template("report.html").render(
+        found=evidence,
+        integrity=integrity,
+        first=first if first > date.min else "the start of the log",
+        last=last if last < date.max else "the end of the log",
+        files=[path.name for path in paths],
+        keys=keys,
+        made=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC by kvfence {version('kvfence')}",
+    )
+
+
+def _moment(when: float | str) -> str:
+    return when[:19].replace("T", " ") if isinstance(when, str) else f"{datetime.fromtimestamp(when, UTC):%F %T}"
