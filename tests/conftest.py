@@ -27,12 +27,19 @@ def _no_pause_between_own_calls(monkeypatch):
     monkeypatch.setattr(own_calls, "PAUSES", [0] * len(own_calls.PAUSES))
 
 
-def pytest_collection_finish():
-    gc.freeze()  # so that the collection before each test has little to walk
+@pytest.fixture(autouse=True, scope="module")
+def _survivors_frozen():
+    """Imports and reports pile up through the run, and the collection before each test would walk them all."""
+    free_stopped_gateways()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
 def _stopped_gateways_freed():
+    free_stopped_gateways()
+
+
+def free_stopped_gateways():
     """One that loaded a model holds 300 MB, in reference cycles and in FastAPI's caches of route functions."""
     for cache in vars(fastapi_models).values():
         if hasattr(cache, "cache_clear"):

@@ -50,13 +50,21 @@ def as_git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [as_wheel, as_git_url])
-def test_an_install_runs_the_demo(package, source, tmp_path):
+def files_in(site):
+    """The hash of each file of the package, its metadata and its entry points."""
+    (installed,) = distributions(name="kvfence", path=[str(site)])
+    described = ("METADATA", "entry_points.txt")
+    return {str(one): one.hash.value for one in installed.files if one.parts[0] == "kvfence" or one.name in described}
+
+
+def test_a_wheel_and_a_git_url_install_the_same_files_which_run_the_demo(source, tmp_path):
     venv = tmp_path / "venv"
     shutil.copy(CHECKOUT / "constraints.txt", tmp_path)
     uv("venv", venv, cwd=tmp_path)
-    uv("pip", "install", "--python", venv, "-c", "constraints.txt", package(source), cwd=tmp_path)
+    uv("pip", "install", "--python", venv, "-c", "constraints.txt", as_wheel(source), cwd=tmp_path)
+    uv("pip", "install", "--no-deps", "--target", "from-git", as_git_url(source), cwd=tmp_path)
     shutil.rmtree(source)
+    assert files_in(tmp_path / "from-git") == files_in(next(venv.glob("lib/*/site-packages")))
 
     with running_demo(command=[venv / "bin" / "kvfence"], cwd=tmp_path, PATH=str(venv / "bin")) as demo:
         assert "Through kvfence" in demo.tour
@@ -65,7 +73,7 @@ def test_an_install_runs_the_demo(package, source, tmp_path):
 
 def test_the_plugin_installs_with_no_dependency_and_registers_with_vllm(tmp_path):
     source, target = shutil.copytree(Path(__file__).parents[1] / "plugins/vllm", tmp_path / "src"), tmp_path / "site"
-    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--target", target, source], check=True)
+    uv("pip", "install", "--target", target, source, cwd=tmp_path)
     (installed,) = distributions(path=[str(target)])
     (entry,) = installed.entry_points
     assert (installed.name, installed.requires, entry.group) == ("kvfence-vllm", None, "vllm.general_plugins")

@@ -26,6 +26,12 @@ def stages(root):
         yield instructions
 
 
+def link_dependencies(pip, folder):
+    """uv links what pyproject.toml declares from its cache. Fetching and unpacking it would be most of pip's time."""
+    install = ["pip", "install", "--python", Path(pip).with_name("python"), "-r", "pyproject.toml"]
+    subprocess.run([sys.executable, "-m", "uv", "--quiet", *install, "-c", "constraints.txt"], cwd=folder, check=True)
+
+
 def build(stage, folder):
     allowed = (CHECKOUT / ".dockerignore").read_text().splitlines()
     folder.mkdir()
@@ -33,10 +39,11 @@ def build(stage, folder):
         for source in sources:
             assert f"!{source}" in allowed
             (shutil.copytree if (CHECKOUT / source).is_dir() else shutil.copy)(CHECKOUT / source, folder / target)
-    # Compiling every dependency to bytecode would take most of the time.
-    environment = {"PATH": f"{Path(sys.executable).parent}:{os.defpath}", "PIP_NO_COMPILE": "0", "EXTRAS": ""}
+    environment = {"PATH": f"{Path(sys.executable).parent}:{os.defpath}", "EXTRAS": ""}
     for step in stage["RUN"]:
         command = step.partition(" ")[2] if step.startswith("--mount") else step
+        if (program := command.split()[0]).endswith("/pip"):
+            link_dependencies(program, folder)
         subprocess.run(command, shell=True, cwd=folder, env=os.environ | environment, check=True)
     shutil.rmtree(folder)
 

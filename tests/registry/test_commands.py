@@ -1,19 +1,32 @@
+import asyncio
 import csv
 import json
+import sys
 
+import pytest
+
+from kvfence.cli.main import main
 from kvfence.server.listener import listening
-from tests.support.admin import bearer, kvfence, usage_of
-from tests.support.gateway import ANY_PORT, MISS, chat, eventually
+from tests.support.admin import bearer, usage_of
+from tests.support.gateway import ADMIN_KEY, ANY_PORT, MISS, chat, eventually
 
 
-async def test_a_tenants_life_from_the_command_line(launch, stack, tmp_path):
+def exit_status():
+    with pytest.raises(SystemExit) as ended:
+        main()
+    return ended.value.code
+
+
+async def test_a_tenants_life_from_the_command_line(launch, stack, tmp_path, monkeypatch, capsys):
     gateway = await launch(database_url=f"sqlite:///{tmp_path}/kvfence.db")
     url, name = await stack.enter_async_context(listening(gateway.app.admin, ANY_PORT)), "acme/eu"
+    monkeypatch.setenv("KVFENCE_ADMIN_KEY", ADMIN_KEY)
 
     async def run(*arguments, status=0):
-        done = await kvfence(*arguments, "--url", url)
-        assert done.returncode == status, done.stderr
-        return done.stderr if status else done.stdout
+        monkeypatch.setattr(sys, "argv", ["kvfence", *arguments, "--url", url])
+        assert await asyncio.to_thread(exit_status) == status, capsys.readouterr().err
+        output = capsys.readouterr()
+        return output.err if status else output.out
 
     await run("tenant", "add", name, "--plan", "pro", "cache_policy.max_bytes=1MiB", 'models=["m"]')
     assert "exists" in await run("tenant", "add", name, status=1)
