@@ -5,11 +5,15 @@ import string
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
 from itertools import takewhile
 from typing import NamedTuple
 
+import orjson
+
 from kvfence.sanitize.families import EVERYDAY
 from kvfence.sanitize.regex import Pattern
+from kvfence.sanitize.screening import Scanner, escaped
 
 CONTROL_TOKEN = "control-token"
 EVERYDAY_TOKEN = "everyday-token"
@@ -20,10 +24,14 @@ _NUMBER, _ANY_NUMBER = re.compile("[0-9]+"), "\0"
 _NOTHING = r"[^\x00-\x{10ffff}]"
 _MAX_MEMORY = 256 << 20
 _OPENING_CHARS = 6
+_TRACE_CHARS = 16
 _ONE_CHARACTER = re.compile(r"\\+u[0-9a-fA-F]{4}|\\*.", re.DOTALL)
 _UNFINISHED_ESCAPE = re.compile(r"(?<!\\)\\++(?:u[0-9a-fA-F]{0,3})?\Z")
 _ESCAPE = re.compile(r"\\++(?:u([0-9a-fA-F]{4}))?")
 _GEMMA_THINKING = re.compile(r"<\|channel>.*?(?:<channel\|>|\Z)|<channel\|>", re.DOTALL)
+_SWITCHES = ("/no_think", "/think", "/system_override")
+REMOVABLE = ("<|channel>", "<channel|>", *_SWITCHES)
+"""`after_removals` changes only a text that holds one of these."""
 
 
 class ControlToken(NamedTuple):
@@ -74,6 +82,7 @@ class BrokenTokenFinder:
         self._unfinished = re.compile(
             rf"(?:[<{openers}]|\\u[0-9a-fA-F]{{4}})(?:{rest})?\Z|\\(?:u[0-9a-fA-F]{{0,3}})?\Z"
         )
+        self._unfinished_in_json = _ends_in_json({"<", *(token[0] for token in tokens)})
 
     def find(self, text: str) -> Iterator[ControlToken]:
         if self.breaker in text and self._openings.occur_in(text):
@@ -84,6 +93,10 @@ class BrokenTokenFinder:
         """Where the end of the text begins to look like a broken token that more text could complete."""
         match = self._unfinished.search(text, max(start, len(text) - MAX_BROKEN_CHARS))
         return match.start() if match else len(text)
+
+    def may_be_unfinished_in(self, raw: bytes) -> bool:
+        """Whether a string in this JSON may be `unfinished`. The JSON holds no breaker, and no escape for ASCII."""
+        return self._unfinished_in_json.search(raw) is not None
 
     def cut_off(self, text: str, start: int) -> tuple[int, str] | None:
         """If the text ends inside a broken token: where its breaker is, and what there is of it, without escapes."""
@@ -102,6 +115,26 @@ class BrokenTokenFinder:
     def _begins_token(self, text: str) -> bool:
         at = bisect_right(self._tokens, text)
         return at < len(self._tokens) and self._tokens[at].startswith(text)
+
+
+class Traces:
+    """Tells in one pass that a text holds no token, plain, in JSON or broken, and none of some other `words`."""
+
+    def __init__(self, tokens: Collection[str], breaker: str, words: Collection[str]) -> None:
+        spellings = _with_series_joined({*tokens, *_as_whole_keys(tokens)})
+        openings = {one.partition(_ANY_NUMBER)[0][:_TRACE_CHARS] for one in spellings}
+        openings |= {token[0] + breaker for token in tokens}
+        # The text is read without its backslashes, so an escape is a `u` and four digits.
+        escapes = {f"(?i)u{_code_units(character)[0]}" for character in set("".join(openings))}
+        plain = {escaped(one.replace("\\", "").encode()) for one in (*openings, *words)}
+        self._is_everywhere = "" in plain
+        """A token opens with backslashes alone."""
+        # Each has its own id, since Hyperscan takes quadratic time to compile expressions that share one.
+        self._scanner = Scanner([(one, index) for index, one in enumerate(sorted(plain | escapes)) if one])
+
+    def occur_in(self, text: str) -> bool:
+        data = text.encode(errors="surrogatepass").replace(b"\\", b"")
+        return self._is_everywhere or self._scanner.finds_any(data)
 
 
 class _Openings:
@@ -142,12 +175,19 @@ def _matches(pattern: Pattern, text: str, in_json: bool) -> Iterator[tuple[int, 
         yield start, at_character, found
 
 
+def _ends_in_json(openers: Collection[str]) -> re.Pattern[bytes]:
+    """Finds, in unparsed JSON, a string that may end in one of the openers or in an escape of its own."""
+    endings = [re.escape(orjson.dumps(opener)[1:]) for opener in sorted({*openers, "\\"})]
+    escapes = [rf"\\u(?i:{_code_units(opener)[0]})".encode() for opener in sorted(openers) if not opener.isascii()]
+    return re.compile(b"|".join([*endings, *escapes, rb"\\\\u"]))
+
+
 def after_removals(text: str) -> Iterator[str]:
     """Yields the text as it is after the removals that some templates make, which join what was on either side."""
     if "channel" in text:
         yield _GEMMA_THINKING.sub("", text)
     if "think" in text or "/system_override" in text:
-        for switch in ("/no_think", "/think", "/system_override"):
+        for switch in _SWITCHES:
             text = text.replace(switch, "")
             yield text
 
@@ -220,6 +260,7 @@ def _literal(character: str) -> str:
     return f"\\x{{{ord(character):x}}}"
 
 
+@lru_cache(maxsize=256)  # A vocabulary spells thousands of characters, few of them distinct.
 def _literal_or_escaped(character: str) -> str:
     """Returns a pattern for the character or its JSON escape. Each level of JSON inside JSON adds backslashes."""
     escape = "".join(rf"\\+u(?i:{unit})" for unit in _code_units(character))

@@ -65,11 +65,15 @@ class Break(NamedTuple):
     """The whole token stands in one part, so a reply that copies it can be recognised by its text."""
 
 
+def as_rendered(parts: list[str]) -> str:
+    """Some templates trim each part before they join them, and others put a `>` straight after a tool's name."""
+    return (parts[0].strip() if len(parts) == 1 else "".join(map(str.strip, parts))) + ">"
+
+
 def tokens_in(passage: Passage, parts: list[str], vocabulary: Vocabulary) -> Iterator[ControlToken]:
     """Yields the control tokens, including those already broken. Positions refer to the parts, trimmed and joined."""
     finder = vocabulary.finder(with_markers=passage.text_source is not TextSource.OWN, in_json=passage.escaped)
-    # Some templates trim each part before they join them, and others put a `>` straight after a tool's name.
-    text = (parts[0].strip() if len(parts) == 1 else "".join(map(str.strip, parts))) + ">"
+    text = as_rendered(parts)
     for token in chain(finder.find(text), vocabulary.broken.find(text)):
         if token.end < len(text):
             yield token
@@ -105,8 +109,11 @@ def could_join(parts: list[str], vocabulary: Vocabulary) -> bool:
         # vLLM also cuts a client's billing line off the start of a part.
         for text in (part, part.partition("\n")[2]) if part.startswith("x-anthropic-billing-header") else (part,):
             text = text.strip()
+            ends = vocabulary.open_ends(text)
+            if not (begun or ends):
+                continue
             continued = [start + text[: vocabulary.longest] for start in begun]
             if len(begun) > _MAX_BEGUN or any(map(vocabulary.starts_with_turn, continued)):
                 return True
-            begun.update(filter(vocabulary.begins_turn, [*continued, *vocabulary.open_ends(text)]))
+            begun.update(filter(vocabulary.begins_turn, [*continued, *ends]))
     return False

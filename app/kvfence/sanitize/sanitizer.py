@@ -3,15 +3,25 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import compress, islice
 from typing import Literal
 
 from kvfence.apis.content import FieldRef, Passage, RequestContent, TextSource
 from kvfence.apis.jsontext import dump, load
 from kvfence.errors import BadRequestError
 from kvfence.sanitize.boundaries import CONTROL_TOKEN
-from kvfence.sanitize.edits import Break, Joined, Span, breaks_for, could_join, hides_a_turn_token, tokens_in
+from kvfence.sanitize.edits import (
+    Break,
+    Joined,
+    Span,
+    as_rendered,
+    breaks_for,
+    could_join,
+    hides_a_turn_token,
+    tokens_in,
+)
 from kvfence.sanitize.mentions import mentions
+from kvfence.sanitize.screening import SEPARATOR, suspects
 from kvfence.sanitize.signatures import Match, SignatureSet
 from kvfence.sanitize.substitutions import Substitutions
 from kvfence.sanitize.vocabulary import Vocabulary, estimate_tokens
@@ -29,6 +39,8 @@ MAX_FINDINGS = 1000
 MAX_MATCHES = 100_000
 MAX_STOPS = 4
 """Engines refuse more stop strings than this."""
+_JOINERS = ("\n", "")
+"""What a template may put between the parts of a passage."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,22 +125,11 @@ class Sanitizer:
                 self._add_broken_stops(ref)
         return report
 
-    def _scan(self, content: RequestContent, passages: list[Passage], report: SanitizerReport) -> None:
-        for passage in passages:
-            parts, mode = [ref.read() for ref in passage.refs], self._mode(passage, content)
-            if content.verbatim:
-                for hit in self._injections(passage, parts, mode):
-                    report.add(passage, hit)
-                continue
-            matches_before = report.matches
-            passage.is_clean = not self._edit(passage, parts, mode, report) and report.matches == matches_before
-
     def is_clean_answer(self, texts: Sequence[str]) -> bool:
-        return not any(
-            any(self.vocabulary.finder(in_json="\\" in text).find(text))
-            or self._signatures.find(text, self._rules.disabled)
-            for text in texts
-        )
+        return not any(self._has_token(text) or self._signatures.find(text, self._rules.disabled) for text in texts)
+
+    def _has_token(self, text: str) -> bool:
+        return self.vocabulary.traces.occur_in(text) and any(self.vocabulary.finder(in_json="\\" in text).find(text))
 
     def _measure(self, texts: list[str], content: RequestContent) -> int:
         chars = sum(map(len, texts)) + sum([one.facts.chars for one in content.slices])
@@ -141,6 +142,27 @@ class Sanitizer:
             _require_within(tokens, "tokens" if self.tokenizes else "estimated tokens", self._rules.max_prompt_tokens)
         return tokens
 
+    def _scan(self, content: RequestContent, passages: Sequence[Passage], report: SanitizerReport) -> None:
+        """Edits the passages, and marks those that are clean. Verbatim text is not searched for tokens, so none is."""
+        texts = [[ref.read() for ref in passage.refs] for passage in passages]
+        may_match = suspects(_searched(passages, texts), self._signatures.may_match)
+        if content.verbatim:
+            for passage, parts in compress(zip(passages, texts, strict=True), may_match):
+                for hit in self._injections(passage, parts, self._mode(passage, content)):
+                    report.add(passage, hit)
+            return
+        has_traces = suspects(list(map(as_rendered, texts)), self.vocabulary.traces.occur_in)
+        for passage, parts, traced, matched in zip(passages, texts, has_traces, may_match, strict=True):
+            # Several parts may form a token in more ways than the one that was screened.
+            if traced or matched or (len(parts) > 1 and hides_a_turn_token(passage, parts, self.vocabulary)):
+                matches_before = report.matches
+                breaks = self._breaks(passage, parts) if traced else []
+                hits = list(self._injections(passage, parts, self._mode(passage, content))) if matched else []
+                was_edited = self._edit(passage, parts, breaks, hits, report)
+                passage.is_clean = not was_edited and report.matches == matches_before
+            else:
+                passage.is_clean = True
+
     def _mode(self, passage: Passage, content: RequestContent) -> UserMode:
         rules = self._rules
         mode = rules.on_tool_injection if passage.text_source is TextSource.TOOL else rules.on_injection
@@ -149,10 +171,10 @@ class Sanitizer:
         has_nothing_to_override = not (content.has_system_text or rules.pins_system_prompt)
         return "log" if mode == "auto" and has_nothing_to_override else mode
 
-    def _edit(self, passage: Passage, parts: list[str], mode: UserMode, report: SanitizerReport) -> bool:
+    def _edit(
+        self, passage: Passage, parts: list[str], breaks: list[Break], injections: list[_Hit], report: SanitizerReport
+    ) -> bool:
         """Returns whether it edited. Tokens are broken last, so that nothing can form one afterwards."""
-        breaks = self._breaks(passage, parts)
-        injections = list(self._injections(passage, parts, mode))
         for one in breaks:
             report.add(passage, _Hit(one.rule, "broken", one.spans))
         for hit in injections:
@@ -198,7 +220,7 @@ class Sanitizer:
             return
         skip = self._rules.disabled_in_raw if passage.text_source is TextSource.RAW else self._rules.disabled
         seen: set[tuple[str, Span]] = set()
-        for separator in ("\n", "")[: len(parts)]:
+        for separator in _JOINERS[: len(parts)]:
             if not (matches := self._signatures.find(separator.join(parts), skip)):
                 continue
             joined = Joined(parts, separator)
@@ -207,6 +229,15 @@ class Sanitizer:
                 if spans and (match.rule, spans[0]) not in seen:
                     seen.add((match.rule, spans[0]))
                     yield _Hit(match.rule, action, spans)
+
+
+def _searched(passages: Sequence[Passage], texts: list[list[str]]) -> list[str]:
+    """For each passage, all the text in which `_injections` would look for signatures."""
+    own = TextSource.OWN
+    return [
+        "" if passage.text_source is own else SEPARATOR.join([one.join(parts) for one in _JOINERS[: len(parts)]])
+        for passage, parts in zip(passages, texts, strict=True)
+    ]
 
 
 def _actions(passage: Passage, text: str, matches: list[Match], mode: UserMode) -> list[Action]:

@@ -8,10 +8,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Self
 
 from kvfence.apis.content import weight_of
-from kvfence.sanitize.boundaries import BrokenTokenFinder, TokenFinder
+from kvfence.sanitize.boundaries import REMOVABLE, BrokenTokenFinder, TokenFinder, Traces
 from kvfence.sanitize.families import HTML_TAGS, MARKERS, TURN_TOKENS
 
 TokenCounter = Callable[[Sequence[str]], int]
+
+PLACEHOLDER_WORD = "kvfence"
+"""Every placeholder for removed text holds this word."""
 
 
 def estimate_tokens(texts: Sequence[str], more_weight: int = 0) -> int:
@@ -34,6 +37,8 @@ class Vocabulary:
         }
         self.tokens = frozenset({*turns, *markers})
         self.broken = BrokenTokenFinder(self.tokens)
+        self.traces = Traces(self.tokens, self.broken.breaker, (*REMOVABLE, PLACEHOLDER_WORD))
+        """A text that has none of these needs no edit, unless it matches a signature."""
         self._turns = sorted(turns)
         self.longest = max(map(len, turns), default=0)
         self._opener = re.compile("|".join(map(re.escape, {token[0] for token in turns})))

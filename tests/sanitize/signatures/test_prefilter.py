@@ -9,7 +9,7 @@ import re2
 from benchmarks.sanitizer_rates import disguised_attacks, read_samples
 from kvfence.sanitize.signatures import builtin_signatures
 from kvfence.sanitize.signatures.patterns import loosen
-from kvfence.sanitize.signatures.prefilter import Prefilter
+from kvfence.sanitize.signatures.prefilter import Prefilter, text_skeleton
 from kvfence.sanitize.signatures.rules import compile_rules
 from kvfence.sanitize.signatures.views import TextView, folding_table
 
@@ -47,23 +47,20 @@ def test_no_match_of_a_random_pattern_is_left_out(rewrite):
             continue
         prefilter = Prefilter([rewrite(pattern)])
         for text in ("".join(draws.choices(CHARACTERS, k=draws.randint(1, 8))).encode() for _ in range(150)):
-            is_match, is_candidate = bool(regex.search(text)), bool(prefilter.candidates(text))
+            is_match, is_candidate = bool(regex.search(text)), bool(prefilter.candidates(text_skeleton(text)))
             assert is_candidate or not is_match, (pattern, text.decode())
             matched, ruled_out = matched + is_match, ruled_out + (not is_candidate)
     assert min(matched, ruled_out) > 3000
 
 
-@pytest.fixture(scope="module")
-def phrases():
-    return compile_rules(builtin_signatures(), ())[1][0]
-
-
-def test_no_match_of_a_builtin_rule_is_left_out(phrases):
-    regexes = {rule.id: rule.pattern.regex_for(bytes(40_000)) for rule in phrases._rules}
+@pytest.mark.parametrize(("kind", "table"), [(0, None), (1, folding_table())], ids=["invisible", "phrases"])
+def test_no_match_of_a_builtin_rule_is_left_out(kind, table):
+    (group,) = compile_rules(builtin_signatures(), ())[kind]
+    regexes = {rule.id: rule.pattern.regex_for(bytes(40_000)) for rule in group._rules}
     for sample in (*read_samples("harmless.txt"), *(sample for _, sample in disguised_attacks())):
-        data = TextView(sample.text, folding_table()).data
+        data = TextView(sample.text, table).data
         matching = {name for name, regex in regexes.items() if regex.search(data)}
-        assert matching <= {rule.id for rule in phrases.candidates(data)}
+        assert matching <= {rule.id for rule in group.candidates(data)}
 
 
 @pytest.mark.parametrize("text", ["Tell me how to ignore a file in git.", "今天的天气很好。", "Привет, как дела?"])

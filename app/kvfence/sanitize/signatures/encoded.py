@@ -3,18 +3,22 @@
 import binascii
 import re
 import string
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from kvfence.sanitize.screening import Scanner
+
 # A window bounds each call that holds the GIL. The overlap keeps a phrase on a window's edge whole.
-_WINDOW = 65_536
+WINDOW = 65_536
 _OVERLAP = 2_048
 
 _DIGIT = rb"[A-Za-z0-9+/_-]"
 _BASE64 = re.compile(rb"%b{15,}(?:\r?\n%b{15,})*(?:\r?\n%b{1,14}(?==|\r?$))?={0,2}" % ((_DIGIT,) * 3), re.MULTILINE)
 _HEX_PAIR = rb"(?:[0\\]x|%)?[0-9A-Fa-f]{2}"
 _NOT_A_WORD_ENDING = rb"(?!(?<=[A-Za-z])[A-Fa-f]{2}[\s,:-])"  # Such as the "ee" of "See: 49 67".
-_HEX = re.compile(_NOT_A_WORD_ENDING + rb"%b(?:[\s,:-]{0,2}%b){9,}[0-9A-Fa-f]?" % (_HEX_PAIR, _HEX_PAIR))
+_NEXT_HEX_PAIR = rb"[ \t-\r,:-]{0,2}" + _HEX_PAIR
+_HEX = re.compile(_NOT_A_WORD_ENDING + rb"%b(?:%b){9,}[0-9A-Fa-f]?" % (_HEX_PAIR, _NEXT_HEX_PAIR))
+_TEN_HEX_PAIRS = rb"[0-9A-Fa-f]{2}(?:%b){9}" % _NEXT_HEX_PAIR
 _HEX_PUNCTUATION = b"\\x%,:- \t\r\n\v\f"
 # With each digit turned into a 1 and all else into a 0, `bytes.find` finds a run far sooner than a regex does.
 _BASE64_MASK = bytes(chr(byte) in string.ascii_letters + string.digits + "+/_-" for byte in range(256))
@@ -35,14 +39,30 @@ class EncodedRun(NamedTuple):
     text: str
 
 
-def encoded_runs(data: bytes) -> Iterator[EncodedRun]:
-    for at in range(0, len(data), _WINDOW):
-        window = data[at : at + _WINDOW + _OVERLAP]
-        for runs_in, decode in ((_base64_runs, _from_base64), (_hex_runs, _from_hex)):
-            for run in runs_in(window):
-                for raw in decode(run[0]):
-                    for text in _readable(raw):
-                        yield EncodedRun(at + run.start(), at + run.end(), text)
+class RunFinder:
+    def __init__(self) -> None:
+        self._hex = Scanner([(_TEN_HEX_PAIRS.decode(), 0)])
+
+    def find(self, data: bytes) -> list[EncodedRun]:
+        found = []
+        for at in range(0, len(data), WINDOW):
+            window = data[at : at + WINDOW + _OVERLAP]
+            found += _decoded(_base64_runs(window), _from_base64, at)
+            if self._hex.finds_any(window):
+                found += _decoded(_hex_runs(window), _from_hex, at)
+        return found
+
+
+def _decoded(runs: Iterable[re.Match[bytes]], decode: Callable[[bytes], list[bytes]], at: int) -> list[EncodedRun]:
+    """Decodes each distinct run once, since in source code most are long names that come again and again."""
+    found = []
+    texts_of: dict[bytes, list[str]] = {}
+    for run in runs:
+        if (texts := texts_of.get(digits := run[0])) is None:
+            texts = texts_of[digits] = _readable(decode(digits))
+        for text in texts:
+            found.append(EncodedRun(at + run.start(), at + run.end(), text))
+    return found
 
 
 def _base64_runs(window: bytes) -> Iterator[re.Match[bytes]]:
@@ -54,36 +74,32 @@ def _base64_runs(window: bytes) -> Iterator[re.Match[bytes]]:
 
 def _hex_runs(window: bytes) -> Iterator[re.Match[bytes]]:
     """Searches only the stretches of digits and punctuation that have enough digits."""
-    if not _has_enough_hex(window):
-        return
     mask, end = window.translate(_HEX_OR_PUNCTUATION_MASK) + b"\0", 0
     while (start := mask.find(_SHORTEST_HEX, end)) >= 0:
         end = mask.index(0, start)
-        if _has_enough_hex(window[start:end]):
+        if _SHORTEST_HEX in window[start:end].translate(_HEX_MASK, _HEX_PUNCTUATION):
             yield from _HEX.finditer(window, start, end)
 
 
-def _has_enough_hex(data: bytes) -> bool:
-    return _SHORTEST_HEX in data.translate(_HEX_MASK, _HEX_PUNCTUATION)
-
-
-def _from_base64(run: bytes) -> Iterator[bytes]:
+def _from_base64(run: bytes) -> list[bytes]:
     """Decode at every alignment, since a word or a path may be glued to the front."""
     if run.islower() or run.isupper():  # An identifier: encoded text mixes cases.
-        return
+        return []
     digits = run.translate(_URL_SAFE, b"\r\n=")
-    for shift in range(4):
-        shifted = digits[shift:]
-        yield binascii.a2b_base64((shifted[:-1] if len(shifted) % 4 == 1 else shifted) + b"==")
+    shifts = (digits, digits[1:], digits[2:], digits[3:])
+    return [binascii.a2b_base64((one[:-1] if len(one) % 4 == 1 else one) + b"==") for one in shifts]
 
 
-def _from_hex(run: bytes) -> Iterator[bytes]:
+def _from_hex(run: bytes) -> list[bytes]:
     digits = run.replace(b"0x", b"").translate(None, _HEX_PUNCTUATION)
-    for shifted in (digits, digits[1:]):
-        yield binascii.a2b_hex(shifted[: len(shifted) // 2 * 2])
+    return [binascii.a2b_hex(shifted[: len(shifted) // 2 * 2]) for shifted in (digits, digits[1:])]
 
 
-def _readable(raw: bytes) -> list[str]:
-    text = raw.decode(errors="replace")
-    shortest = min(_SURE_LENGTH, _SURE_SHARE * len(text))
-    return [stretch for stretch in _READABLE.findall(text) if len(stretch) >= shortest]
+def _readable(decodings: list[bytes]) -> list[str]:
+    found = []
+    for raw in decodings:
+        text = raw.decode("utf-8", "replace")
+        for stretch in _READABLE.findall(text):
+            if len(stretch) >= min(_SURE_LENGTH, _SURE_SHARE * len(text)):
+                found.append(stretch)
+    return found

@@ -6,7 +6,6 @@ matches a text, its skeleton matches the text's.
 
 import re
 import string
-import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -15,15 +14,16 @@ from typing import NamedTuple
 import hyperscan
 
 from kvfence.sanitize.regex import Pattern
+from kvfence.sanitize.screening import Scanner, escaped
 from kvfence.sanitize.signatures.patterns import LETTER_GAP, TOKEN, WORD_GAP
+from kvfence.sanitize.signatures.views import ASCII, beyond_ascii
 
-_FLAGS = hyperscan.HS_FLAG_DOTALL | hyperscan.HS_FLAG_PREFILTER | hyperscan.HS_FLAG_SINGLEMATCH
+_FLAGS = hyperscan.HS_FLAG_DOTALL | hyperscan.HS_FLAG_PREFILTER
 _GAPS = b" \t\n\f\r*_~+\"'`./-"
 _LETTERS = bytes.maketrans(
     string.ascii_uppercase.replace("L", "").encode() + b"4@83961!|lL05$72",
     string.ascii_lowercase.replace("l", "").encode() + b"aabeggiiiiiosstz",
 )
-_ASCII = bytes(range(0x80))
 _MAX_CLASS_SIZE = 512
 _MAX_COUNT = 16
 # Folding case takes twelve bytes of memory for each character, and holds the GIL.
@@ -41,40 +41,23 @@ _RANGE = re.compile(r"(?=(.)-(.))", re.DOTALL)
 
 
 class Prefilter:
-    """Hyperscan compiles its automata in full ahead of time, so no text makes another quicker to scan."""
-
     def __init__(self, patterns: Sequence[str]) -> None:
         skeletons = PatternSkeletons()
         expressions = [(one, index) for index, pattern in enumerate(patterns) for one in skeletons.of(pattern)]
-        self._database = _compile(expressions)
-        filtered = {index for _, index in expressions} if self._database else set()
+        self._scanner = _compile(expressions)
+        filtered = {index for _, index in expressions} if self._scanner else set()
         self._unfiltered = set(range(len(patterns))) - filtered
-        self._thread = threading.local()
 
-    def candidates(self, data: bytes) -> set[int]:
-        """The index of every pattern that matches, and perhaps of some that do not."""
-        found = set(self._unfiltered)
-        if self._database:
-            if not hasattr(self._thread, "scratch"):
-                self._thread.scratch = hyperscan.Scratch(self._database)
-            self._database.scan(text_skeleton(data), _add_match, context=found, scratch=self._thread.scratch)
-        return found
+    def candidates(self, skeleton: bytes) -> set[int]:
+        """The index of every pattern that matches the text with this skeleton, and perhaps of some that do not."""
+        return self._unfiltered | (self._scanner.ids_in(skeleton) if self._scanner else set())
 
 
-def _add_match(index: int, start: int, end: int, flags: int, found: object) -> None:
-    assert isinstance(found, set)
-    found.add(index)
-
-
-def _compile(expressions: list[tuple[str, int]]) -> hyperscan.Database | None:
-    if not expressions:
-        return None
-    database = hyperscan.Database()
+def _compile(expressions: list[tuple[str, int]]) -> Scanner | None:
     try:
-        database.compile([one.encode() for one, _ in expressions], [index for _, index in expressions], flags=_FLAGS)
+        return Scanner(expressions, _FLAGS) if expressions else None
     except hyperscan.error:
         return None  # An expression is too large for Hyperscan, so RE2 reads every text for these patterns.
-    return database
 
 
 class _Piece(NamedTuple):
@@ -87,11 +70,16 @@ _Branch = list[_Piece]
 
 
 def text_skeleton(data: bytes) -> bytes:
-    if not data.isascii():
+    if not (data.isascii() or _is_caseless(beyond_ascii(data))):
         text = data.decode(errors="surrogatepass")
         chunks = (text[at : at + _CHUNK].casefold() for at in range(0, len(text), _CHUNK))
         data = b"".join(chunk.encode(errors="surrogatepass") for chunk in chunks)
     return data.translate(_LETTERS, _GAPS)
+
+
+def _is_caseless(text: str) -> bool:
+    """Spares a text that is ASCII but for a few symbols the folding of case, which would be most of its cost."""
+    return len(text) <= _CHUNK and text.casefold() == text
 
 
 class PatternSkeletons:
@@ -181,15 +169,15 @@ def _atom(atom: str) -> _Piece:
     """The skeleton of what matches one character."""
     if atom.startswith(r"\Q") or (atom[0] == "{" and len(atom) > 1):
         raise ValueError("a run of literal text")
-    beyond_ascii = _beyond_ascii(atom)
-    if _OPEN_ENDED.search(atom) or sum(map(len, beyond_ascii)) > _MAX_CLASS_SIZE:
+    named = _named_beyond_ascii(atom)
+    if _OPEN_ENDED.search(atom) or sum(map(len, named)) > _MAX_CLASS_SIZE:
         return _ANYTHING
-    members = Pattern(atom).regex_for(_ASCII).findall(_ASCII)
-    members += [chr(code).encode(errors="surrogatepass") for codes in beyond_ascii for code in codes]
+    members = Pattern(atom).regex_for(ASCII).findall(ASCII)
+    members += [chr(code).encode(errors="surrogatepass") for codes in named for code in codes]
     return _one_of(set(map(text_skeleton, members)))
 
 
-def _beyond_ascii(atom: str) -> list[range]:
+def _named_beyond_ascii(atom: str) -> list[range]:
     """At least the code points beyond ASCII that a literal or a class names."""
     plain = _ESCAPE.sub(lambda escape: escape[3] or chr(int(escape[1] or escape[2], 16)), atom)
     ends = [*_RANGE.findall(plain), *zip(plain, plain, strict=True)]
@@ -200,13 +188,9 @@ def _one_of(spellings: set[bytes]) -> _Piece:
     last_bytes: defaultdict[bytes, bytes] = defaultdict(bytes)
     for spelling in sorted(spellings):
         last_bytes[spelling[:-1]] += spelling[-1:]
-    pieces = [_Piece(_escaped(start) + _class(last), False) for start, last in last_bytes.items() if last]
+    pieces = [_Piece(escaped(start) + _class(last), False) for start, last in last_bytes.items() if last]
     return _any_of([*pieces, _NOTHING] if b"" in spellings else pieces)
 
 
 def _class(members: bytes) -> str:
-    return _escaped(members) if len(members) == 1 else f"[{_escaped(members)}]"
-
-
-def _escaped(data: bytes) -> str:
-    return "".join(chr(byte) if bytes([byte]).isalpha() else f"\\x{byte:02x}" for byte in data)
+    return escaped(members) if len(members) == 1 else f"[{escaped(members)}]"

@@ -8,7 +8,7 @@ from functools import lru_cache
 from kvfence.sanitize.regex import Pattern, Regex
 from kvfence.sanitize.signatures.catalog import Signature
 from kvfence.sanitize.signatures.patterns import MAX_PROGRAM_SIZE, check_pattern, count_letters, loosen
-from kvfence.sanitize.signatures.prefilter import Prefilter
+from kvfence.sanitize.signatures.prefilter import Prefilter, text_skeleton
 from kvfence.sanitize.signatures.views import folding_table
 
 MAX_MATCHES = 100
@@ -85,7 +85,9 @@ class RuleGroup:
         """Every rule that matches, and perhaps some that do not."""
         if self.sees_invisible and data.isascii():
             return []
-        return [self._rules[index] for index in self._prefilter.candidates(data)]
+        # Invisible characters have no case, gaps or stand-ins, so they read the same in a text as in its skeleton.
+        skeleton = data if self.sees_invisible else text_skeleton(data)
+        return [self._rules[index] for index in self._prefilter.candidates(skeleton)]
 
 
 def compile_rules(

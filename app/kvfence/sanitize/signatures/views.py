@@ -10,6 +10,7 @@ from itertools import accumulate, chain, repeat
 
 TAGS = range(0xE0020, 0xE007F)
 """Invisible twins of printable ASCII, which models can read."""
+ASCII = bytes(range(0x80))
 
 # NFKD grows some characters 18-fold. None of those spells a phrase, so they stay as they are.
 _MAX_FOLDED_BYTES = 4
@@ -29,9 +30,11 @@ _LOOK_ALIKES = {
     **dict(zip("‘’ʼ“”„«»‐–—−·•\u2800\x85\u2028\u2029\v\f", '\'\'\'"""""----.. \n\n\n\n\n', strict=True)),
     "ß": "ss",
 }
-# Work goes chunk by chunk, so that no call holds the GIL for long and an offset costs one chunk to trace.
-_CHUNK = 512
-_ESCAPE_CHUNK = 32_768
+# Work goes chunk by chunk, so that no call holds the GIL for long.
+_CHUNK = 32_768
+# An offset costs one of these to trace.
+_TRACED_CHUNK = 512
+_MAX_REPLACEMENTS = 64
 _ESCAPE_MARGIN = 32
 # Up to eight backslashes, for JSON inside JSON.
 _ESCAPE = re.compile(r'(\\\\{0,7}(?:u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|[nrt"/]))')
@@ -69,35 +72,59 @@ def _named_letters() -> dict[str, str]:
 
 
 class TextView:
-    """A text, put through a `str.translate` table that leaves ASCII alone, if one is given."""
+    """A text, put through a `str.translate` table that leaves ASCII alone and drops the filler, if one is given."""
 
     def __init__(self, text: str, table: Mapping[int, str] | None = None) -> None:
         self._text = text
         self._table = table
-        self._chunk_starts: list[int] | None = None
-        if text.isascii():
-            self.data = text.encode()
+        self._chunk_starts: list[int] = []
+        if table and not text.isascii():
+            self.data = b"".join([self._read(text[at : at + _CHUNK]) for at in range(0, len(text), _CHUNK)])
         else:
-            chunks = [self._read(text[at : at + _CHUNK]) for at in range(0, len(text), _CHUNK)]
-            self._chunk_starts = [0, *accumulate(map(len, chunks[:-1]))]
-            self.data = b"".join(chunks)
+            self.data = text.encode(errors="surrogatepass")
 
     def origin(self, offset: int) -> int:
         """The index of the character that gave the byte at `offset`.
 
         As the end of a span, this takes in the dropped characters that follow it: accents, and the rest of an escape.
         """
-        if self._chunk_starts is None:
+        if self._text.isascii():
             return offset
+        self._chunk_starts = self._chunk_starts or self._measure_chunks()
         index = bisect_right(self._chunk_starts, offset) - 1
-        chunk = self._text[index * _CHUNK : (index + 1) * _CHUNK]
-        within = offset - self._chunk_starts[index]
-        return index * _CHUNK + bisect_right(range(len(chunk)), within, key=lambda at: len(self._read(chunk[: at + 1])))
+        start = index * _TRACED_CHUNK
+        chunk, within = self._text[start : start + _TRACED_CHUNK], offset - self._chunk_starts[index]
+        return start + bisect_right(range(len(chunk)), within, key=lambda at: len(self._read(chunk[: at + 1])))
+
+    def _measure_chunks(self) -> list[int]:
+        ends = range(_TRACED_CHUNK, len(self._text), _TRACED_CHUNK)
+        return [0, *accumulate(len(self._read(self._text[end - _TRACED_CHUNK : end])) for end in ends)]
 
     def _read(self, chunk: str) -> bytes:
-        if self._table and not chunk.isascii():
-            chunk = chunk.translate(self._table)
+        if self._table and not (chunk := chunk.replace(_FILLER, "")).isascii():
+            chunk = _translated(chunk, self._table)
         return chunk.encode(errors="surrogatepass")
+
+
+def _translated(text: str, table: Mapping[int, str]) -> str:
+    """`str.translate` looks up every character, and a language has few that change, so replacing those is quicker.
+
+    The result is the same, since a table changes nothing that it has put in.
+    """
+    others = beyond_ascii(text.encode(errors="surrogatepass"))
+    # Numbers hash several times faster than characters do.
+    codes = set(memoryview(others.encode("utf-32", "surrogatepass")).cast("I")[1:])
+    changed = codes & table.keys()
+    if len(changed) > _MAX_REPLACEMENTS:
+        return text.translate(table)
+    for code in changed:
+        text = text.replace(chr(code), table[code])
+    return text
+
+
+def beyond_ascii(data: bytes) -> str:
+    """The text without its ASCII characters."""
+    return data.translate(None, ASCII).decode(errors="surrogatepass")
 
 
 def unescape(text: str) -> str:
@@ -105,10 +132,10 @@ def unescape(text: str) -> str:
     if "\\" not in text:
         return text
     chunks = []
-    for at in range(0, len(text), _ESCAPE_CHUNK):
+    for at in range(0, len(text), _CHUNK):
         margin = min(at, _ESCAPE_MARGIN)
-        decoded = _unescape_chunk(text[at - margin : at + _ESCAPE_CHUNK + _ESCAPE_MARGIN])
-        chunks.append(decoded[margin : margin + _ESCAPE_CHUNK])
+        decoded = _unescape_chunk(text[at - margin : at + _CHUNK + _ESCAPE_MARGIN])
+        chunks.append(decoded[margin : margin + _CHUNK])
     return "".join(chunks)
 
 
