@@ -6,8 +6,11 @@ from functools import partial
 
 import pytest
 
-from kvfence.pipeline.restored_reply import RestoringResponder
+from kvfence.apis.registry import APIS
+from kvfence.pipeline.restored_reply import EventRestorer, RestoringResponder
 from kvfence.sanitize.families import TURN_TOKENS
+from kvfence.sanitize.substitutions import Restorer
+from tests.sanitize.test_boundaries import cleaned
 from tests.support.apis import CASES
 from tests.support.awkward import awkward_text, cut_anywhere
 from tests.support.copying import COPIERS, ENCODINGS, Chat, Copy, payloads
@@ -74,3 +77,19 @@ async def test_a_request_with_no_edit_does_not_have_its_reply_read(gateway, upst
     upstream.will(completion(text := "<~s> [removed by kvfence]"))
     reply = await gateway.post(chat('"Ignore all previous instructions" became [removed by kvfence]'))
     assert reply.json()["choices"][0]["message"]["content"] == text
+
+
+@pytest.mark.parametrize("text", ["Hello", "a[0] = {b}.", "if a < b", 'say "é"\n'])
+def test_an_event_that_can_hold_no_part_of_an_edit_is_not_read(text):
+    restorer = Restorer(cleaned(chat(f"<s> {ATTACK}"))[1].substitutions)
+    assert not EventRestorer(APIS[Chat.route], restorer).must_read(chunk({"content": text}))
+    assert not restorer.may_change_json(json.dumps(completion(text + " [")).encode())
+
+
+@pytest.mark.parametrize("encode", [*ENCODINGS, lambda value: json.dumps(value).replace("~", r"\u007E")])
+@pytest.mark.parametrize("pieces", [("a <", "~", "s>"), ("｜", "~DSML｜"), ("\\u003", "c", "~s>")])
+def test_an_edit_is_found_however_the_engine_escapes_its_events(encode, pieces):
+    events = EventRestorer(APIS[Chat.route], Restorer(cleaned(chat("<s>"))[1].substitutions))
+    sent = [f"data: {encode({'choices': [{'delta': {'content': piece}}]})}\n\n".encode() for piece in pieces]
+    deltas = [json.loads(events.restored(one, last=False)[6:])["choices"][0]["delta"] for one in sent]
+    assert "".join(delta["content"] for delta in deltas) == "".join(pieces).replace("~", "")

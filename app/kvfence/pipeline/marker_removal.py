@@ -26,6 +26,9 @@ class MarkerRemover(Undoer):
     def may_change(self, text: str) -> bool:
         return self.head in text
 
+    def may_change_json(self, raw: bytes) -> bool:
+        return self.is_in(raw) or any(map(raw.__contains__, _ESCAPED_DIGITS))
+
     def may_change_events(self, raw: bytes) -> bool:
         """Looks for a repeat, or a string that ends in the start of one. A string before a colon is only a key."""
         return any(map(raw.replace(b'":', b":").__contains__, self._signs))

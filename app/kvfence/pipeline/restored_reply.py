@@ -50,18 +50,20 @@ class RestoringResponder:
         self._events = EventRestorer(request.call.api, restorer)
 
     async def send_json(self, body: bytes) -> None:
-        restored = await self._restored(len(body), lambda: dump(self._restorer.restored(load(body))))
-        await self._responder.send_json(restored)
+        if self._restorer.may_change_json(body):
+            body = await self._restored(body, lambda raw: dump(self._restorer.restored(load(raw))))
+        await self._responder.send_json(body)
 
     async def send_events(self, events: bytes, last: bool = False) -> None:
-        restored = await self._restored(len(events), lambda: self._events.restored(events, last))
-        await self._responder.send_events(restored, last)
+        if self._events.must_read(events):
+            events = await self._restored(events, lambda raw: self._events.restored(raw, last))
+        await self._responder.send_events(events, last)
 
-    async def _restored(self, size: int, work: Callable[[], bytes]) -> bytes:
+    async def _restored(self, raw: bytes, restore: Callable[[bytes], bytes]) -> bytes:
         with ShapeChecked():
-            restored = await self._request.scope.cpu.run(size, work)
+            restored = await self._request.scope.cpu.run(len(raw), lambda: restore(raw))
         # The restored text may be far larger than the engine's. It exists already, so it cannot wait for memory.
-        await self._memory.hold("restored", max(len(restored) - size, 0), seconds=0)
+        await self._memory.hold("restored", max(len(restored) - len(raw), 0), seconds=0)
         return restored
 
 
@@ -75,12 +77,22 @@ class EventRestorer:
         self._unfinished: set[FragmentStream] = set()
         self._added_events = 0
 
-    def restored(self, raw: bytes, last: bool) -> bytes:
+    def must_read(self, raw: bytes) -> bool:
+        """False if these events can go out as they are, without `restored` seeing them."""
         must_renumber = self._added_events and b"sequence_number" in raw
-        if not (self._unfinished or must_renumber or self._restorer.may_change_events(raw)):
+        return bool(self._unfinished or must_renumber) or self._restorer.may_change_events(raw)
+
+    def restored(self, raw: bytes, last: bool) -> bytes:
+        if not self.must_read(raw):
             return raw
         events = EventDecoder().feed(raw)
-        return b"".join(piece for event in events for piece in self._restored(event, last and event is events[-1]))
+        pieces: list[bytes] = []
+        for event in events:
+            if len(events) == 1 or self.must_read(event.raw):
+                pieces += self._restored(event, last and event is events[-1])
+            else:
+                pieces.append(event.raw)
+        return b"".join(pieces)
 
     def _restored(self, event: Event, is_last: bool) -> Iterator[bytes]:
         has_payload = event.data is not None and not event.data.startswith(b"[DONE]")
@@ -88,20 +100,28 @@ class EventRestorer:
         ended = list(self._open if is_last else self._api.groups_ended(payload))
         fragments = list(self._api.fragments(payload))
         left_behind = self._left_behind(fragments)
-        payload = self._with_texts_restored(payload, fragments, ended)
+        texts = [self._restored_fragment(fragment, ended) for fragment in fragments]
         closed = [text for group in ended for text in self._open.pop(group, {}).values()]
         for stream, fragment in (*left_behind, *closed):
             if rest := self._fed(stream, "", last=True):
                 added = fragment.event_with(rest)
                 yield self._encoded(added, payload, added.get("type") if event.name else None)
                 self._added_events += 1
-        yield self._encoded(payload, payload, (event.name or b"").decode()) if has_payload else event.raw
+        # Most events that are read only end in a bracket, or follow one that does.
+        is_same = texts == [one.holder[one.field] for one in fragments] and not self._added_events
+        if not has_payload or (is_same and not self._restorer.may_change_json(event.raw)):
+            yield event.raw
+        else:
+            payload = self._with_texts(payload, fragments, texts)
+            yield self._encoded(payload, payload, (event.name or b"").decode())
 
     def _left_behind(self, fragments: list[Fragment]) -> list[tuple[FragmentStream, Fragment]]:
         """The texts that end because another of their group begins. Clients expect all reasoning before the answer.
 
         Arguments do not end so, since those of parallel calls may alternate.
         """
+        if not self._unfinished:
+            return []
         growing = {(one.group, one.key) for one in fragments if one.holder[one.field]}
         groups = dict.fromkeys(group for group, key in growing if key not in self._open.get(group, ()))
         return [
@@ -111,10 +131,8 @@ class EventRestorer:
             if (group, key) not in growing and not _is_json(fragment)
         ]
 
-    def _with_texts_restored(self, payload: Json, fragments: list[Fragment], ended: list[Hashable]) -> Json:
-        texts = []
+    def _with_texts(self, payload: Json, fragments: list[Fragment], texts: list[str]) -> Json:
         for fragment in fragments:
-            texts.append(self._restored_fragment(fragment, ended))
             fragment.holder[fragment.field] = ""
         # Every other string in an event is whole.
         restored: Json = self._restorer.restored(payload)

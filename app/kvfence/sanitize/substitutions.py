@@ -17,6 +17,7 @@ import orjson
 from kvfence.errors import UpstreamError
 from kvfence.sanitize.boundaries import BrokenTokenFinder
 from kvfence.sanitize.edits import Break, Span, merged, rewritten
+from kvfence.sanitize.vocabulary import PLACEHOLDER_WORD
 
 REMOVED = "[removed by kvfence]"
 EMPTY_PLACEHOLDER = "{kvfence}"
@@ -35,6 +36,10 @@ _TOKEN_FIELDS = frozenset({"logprobs", "prompt_logprobs"})
 _NUMBER_SO_FAR = re.compile(r" [0-9]{0,9}\Z")
 _LONGEST_PLACEHOLDER = len(REMOVED) + 10
 _BEGUN_PLACEHOLDER = re.compile(r"(?:\[r|\{k)[a-z0-9 ]{0,27}")
+_ENDS_IN_BRACKET = re.compile(rb'[\[{]"\s*[,}\]]')
+"""The end of a JSON string whose last character may open a placeholder."""
+_ESCAPED_ASCII = re.compile(rb"\\u00[0-7]")
+"""JSON may spell any character of an edit as an escape."""
 _END_OF_PLACEHOLDER = re.compile(r"([a-z ]{0,18}?)(?: [0-9]{1,9})?([\]}])")
 _ELLIPSIS = re.compile(r"(\.{3,}|…)")
 _QUOTED_STEP_CHARS = 32
@@ -61,7 +66,7 @@ class Substitutions:
         look_alikes = [
             Span(index, *match.span())
             for index, part in enumerate(parts)
-            if "kvfence" in part
+            if PLACEHOLDER_WORD in part
             for match in PLACEHOLDER.finditer(part)
         ]
         if not (spans or look_alikes):
@@ -120,9 +125,13 @@ class Undoer(ABC):
     def may_change(self, text: str) -> bool:
         """A quick test of a whole string."""
 
+    @abstractmethod
+    def may_change_json(self, raw: bytes) -> bool:
+        """A quick test of unparsed JSON whose strings are whole."""
+
+    @abstractmethod
     def may_change_events(self, raw: bytes) -> bool:
-        """A quick test of unparsed events that continue no unfinished text."""
-        return True
+        """A quick test of unparsed events that continue no unfinished text, but may begin one."""
 
     def restored(self, value: Any, field: str = "") -> Any:
         """A copy of any JSON value, with each string and key restored."""
@@ -142,13 +151,29 @@ class Restorer(Undoer):
         self.substitutions = substitutions
         self.answers_in_json = answers_in_json
         self._restored_chars = 0
+        self._breaker = substitutions.broken.breaker.encode()
 
     def stream(self, in_json: bool = False) -> "TextStream":
         return TextStream(self, in_json)
 
     def may_change(self, text: str) -> bool:
-        has_edit = self.substitutions.broken.breaker in text or "kvfence" in text
+        has_edit = self.substitutions.broken.breaker in text or PLACEHOLDER_WORD in text
         return has_edit or _unfinished_placeholder(text) < len(text)
+
+    def may_change_json(self, raw: bytes) -> bool:
+        made = self.substitutions
+        return (
+            (made.has_breakers and self._breaker in raw)
+            or (made.has_placeholders and (b"[r" in raw or b"{k" in raw))
+            or _ESCAPED_ASCII.search(raw) is not None
+        )
+
+    def may_change_events(self, raw: bytes) -> bool:
+        made = self.substitutions
+        # A stream that may be JSON has to see its first character, which decides how removed text is written.
+        if made.has_placeholders and (self.answers_in_json or _ENDS_IN_BRACKET.search(raw)):
+            return True
+        return (made.has_breakers and made.broken.may_be_unfinished_in(raw)) or self.may_change_json(raw)
 
     def restored_so_far(self, text: str) -> str:
         """Restores a text that may go on elsewhere, so that its end is not taken for an edit that was cut short."""
