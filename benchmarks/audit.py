@@ -11,16 +11,17 @@ import tempfile
 import time
 from pathlib import Path
 
-from kvfence.telemetry.audit import AuditLog, AuditRecord
+from kvfence.telemetry.audit import AuditRecord
 from kvfence.telemetry.chain import public_key_of
 from kvfence.telemetry.logs import open_log
+from kvfence.telemetry.reporter import Reporter
 
 SEED, PROCESSES, TENANTS = bytes(32), 4, 200
 
 
 def write_log(path, count):
     """Several processes share the file, and every third request is a hit on what the one before it stored."""
-    logs, stored = [AuditLog(path, open_log(), [SEED]) for _ in range(PROCESSES)], None
+    logs, stored = [Reporter(open_log(), path, lambda: None, [SEED]) for _ in range(PROCESSES)], None
     common = {"route": "/v1/chat/completions", "model": "m", "upstream": "main", "status": 200, "ttl_seconds": 3600}
     for number in range(count):
         record = AuditRecord(tenant=f"customer-{number // 3 % TENANTS}", cache="miss", scope="tenant", **common)
@@ -30,7 +31,7 @@ def write_log(path, count):
         logs[number % PROCESSES].request(record)
     for log in logs:
         log.close()
-    assert not any(log.dropped for log in logs)
+    assert not any(log.audit.dropped for log in logs)
 
 
 def measure(*arguments):

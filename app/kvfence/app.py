@@ -117,6 +117,7 @@ class Gateway:
         registry.follower.on_restore = lambda found: self._reporter.database_restored(found.tenants, found.erases)
         registry.follower.start()
         self._reporter.count_usage = registry.ledger.add
+        registry.ledger.catch_up = self._reporter.catch_up
         return registry
 
     def _build_public(self, settings: Settings, clock: Clock) -> None:

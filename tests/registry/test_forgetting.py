@@ -70,10 +70,10 @@ async def test_only_the_withdrawal_is_remembered(site, sqlite_url, either_store)
         assert ("gone-" in metrics, 'tenant="b"' in metrics) == (False, True)
 
 
-async def test_a_request_that_outlasts_its_tenant_leaves_no_series(site, sqlite_url):
+async def test_a_request_that_outlasts_its_tenant_leaves_no_series(site, sqlite_url, monkeypatch):
     async with site.gateway(database_url=sqlite_url) as gateway:
         records, report = [], gateway.app._reporter.request
-        gateway.app._reporter.count_usage = records.append
+        monkeypatch.setattr(gateway.app._reporter, "request", records.append)
         await gateway.post(chat(), headers=await sign_up(gateway, "acme"))
         await gateway.admin("DELETE", "/tenants/acme")
         gateway.clock.skipped += 86_400

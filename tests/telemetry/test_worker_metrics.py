@@ -1,19 +1,20 @@
-from prometheus_client import generate_latest
-
 from kvfence.telemetry import worker_metrics
 from kvfence.telemetry.audit import AuditRecord
+from kvfence.telemetry.exposition import MetricFamily
 from kvfence.telemetry.metrics import Metrics
-from kvfence.telemetry.worker_metrics import MetricFamily, MetricsHub
+from kvfence.telemetry.tally import tally_of
+from kvfence.telemetry.worker_metrics import MetricsHub
 from tests.support.gateway import eventually
 
-COUNTER, GAUGE = MetricFamily("asked", "", "counter", "livesum"), MetricFamily("busy", "", "gauge", "livesum")
+COUNTER, GAUGE = MetricFamily("asked_total", "", "counter"), MetricFamily("busy", "", "gauge")
 
 
 async def test_any_worker_answers_for_all():
-    hub, workers = MetricsHub(), [Metrics(), Metrics()]
+    hub, workers = MetricsHub(), [Metrics(lambda: None) for _ in range(2)]
     for number, metrics in enumerate(workers):
         hub.connect().share(metrics)
-        metrics.observe(AuditRecord(tenant="a", status=200, cache="hit"))
+        records = [AuditRecord(tenant="a", status=200, cache="hit")]
+        metrics.add(records, tally_of(records))
         metrics.store_up.set(number)
         metrics.policy_stale.set(number)
         metrics.usage_waiting.set(3)
@@ -33,10 +34,10 @@ async def test_a_silent_worker_counts_and_a_dead_one_keeps_its_counters_until_th
     hub = MetricsHub()
     dying, living = hub.connect()._reports, hub.connect()._reports
     for worker in (dying, living):
-        worker.send((False, {COUNTER: {("asked_total", (("tenant", "a"),)): 1}, GAUGE: {("busy", ()): 1}}))
+        worker.send((False, {COUNTER: {'asked_total{tenant="a"}': 1}, GAUGE: {"busy": 1}}))
 
     def figures():
-        return [line for line in generate_latest(hub).decode().splitlines() if not line.startswith("#")]
+        return [line for line in hub.render().decode().splitlines() if not line.startswith("#")]
 
     await eventually(lambda: figures() == ['asked_total{tenant="a"} 2.0', "busy 2.0"])
     dying.close()

@@ -37,7 +37,7 @@ class Departures:
             self.memory.forget(tenant.id)
             for queue in self.queues.by_upstream.values():
                 queue.forget(tenant.id)
-        self.reporter.counts.pending.pop(subject, None)
+        self.reporter.counts.take(subject)
         snapshot.plans.pop(subject, None)
         self.slice_tables.by_subject.pop(subject, None)
         self.semantic.forget(tenant)

@@ -37,10 +37,11 @@ class GaugeSampler:
             await asyncio.sleep(SAMPLE_SECONDS)
 
     def sample(self) -> None:
+        self._reporter.catch_up()
         metrics, health, dropped = self._reporter.metrics, self._store.health, self._reporter.audit.dropped
         metrics.store_up.set(not health.is_down)
-        metrics.store_errors.inc(health.errors - self._store_errors)
-        metrics.audit_dropped.inc(dropped - self._audit_dropped)
+        metrics.store_errors.add(health.errors - self._store_errors)
+        metrics.audit_dropped.add(dropped - self._audit_dropped)
         self._store_errors, self._audit_dropped = health.errors, dropped
         if self._registry:
             metrics.database_down.set(not self._registry.is_working)
@@ -53,10 +54,10 @@ class GaugeSampler:
         self._upstreams.update(states)
         for name in self._upstreams:
             queue = self._queues.by_upstream[name]
-            metrics.queued.labels(name).set(queue.waiting)
-            metrics.running.labels(name).set(queue.running)
+            metrics.queued.set(queue.waiting, name)
+            metrics.running.set(queue.running, name)
             for state in STATES:
-                metrics.replicas.labels(name, state).set(states.get(name, Counter())[state])
+                metrics.replicas.set(states.get(name, Counter())[state], name, state)
 
 
 class MetricsRenderer:

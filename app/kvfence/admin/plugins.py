@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from kvfence.pipeline.snapshot import PolicySnapshot
-from kvfence.telemetry.metrics import GaugeSeries
 from kvfence.telemetry.reporter import Reporter
 from kvfence.upstream.plugin import PluginStatus, partitioned_on
 from kvfence.upstream.pool import UpstreamPool
@@ -19,9 +18,6 @@ class PluginReports:
         self._current = current
         self._pool = pool
         self._reporter = reporter
-        metrics = reporter.metrics
-        self._active, self._unmet = GaugeSeries(metrics.plugin_active), GaugeSeries(metrics.partitions_unmet)
-        self._resident = GaugeSeries(metrics.resident_tokens)
         self._sampled: object = None
         self._alerted: set[tuple[str, str]] = set()
 
@@ -57,9 +53,10 @@ class PluginReports:
             if reason and where not in self._alerted:
                 self._reporter.partitions_unmet(*where, reason)
         self._alerted = {where for where, is_unmet in unmet.items() if is_unmet}
-        self._active.replace(active)
-        self._unmet.replace(unmet)
-        self._resident.replace(resident)
+        metrics = self._reporter.metrics
+        metrics.plugin_active.replace(active)
+        metrics.partitions_unmet.replace(unmet)
+        metrics.resident_tokens.replace(resident)
 
     def why_unmet(self, replicas: ReplicaSet, status: PluginStatus) -> str | None:
         snapshot = self._current()

@@ -17,7 +17,7 @@ from kvfence.limits.queue import UpstreamQueues
 from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.store.contract import Store
 from kvfence.store.limits import LimitRequest, month_of
-from kvfence.telemetry.counts import COUNTS, TenantCounts, hit_rate
+from kvfence.telemetry.tally import COUNTS, TenantCounts, hit_rate
 from kvfence.upstream.pool import UpstreamPool
 from kvfence.upstream.replicas import Replica
 from kvfence.upstream.routing import Upstream
@@ -54,8 +54,9 @@ class AdminReports:
 
     async def publish(self, most: int | None = None) -> None:
         """Adds this process's counts to those in the store."""
-        directory, pending, tenants = self._current().directory, self._local_counts.pending, []
-        for subject in list(pending)[:most]:
+        directory = self._current().directory
+        tenants = []
+        for subject in self._local_counts.subjects(most):
             if (tenant := directory.find(split_subject(subject)[0])) and tenant.subject == subject:
                 tenants.append(tenant)
             else:
@@ -111,12 +112,11 @@ class AdminReports:
         ]
 
     async def _counts(self, tenant: Tenant) -> dict[str, int]:
-        pending = dict(self._local_counts.pending.pop(tenant.subject, {}))
+        pending = self._local_counts.take(tenant.subject)
         try:
             return await self._store.add_counts(Scope(tenant), pending)
         except StoreUnavailableError:
-            for name, amount in pending.items():
-                self._local_counts.pending[tenant.subject][name] += amount
+            self._local_counts.put_back(tenant.subject, pending)
             raise
 
 

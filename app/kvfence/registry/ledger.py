@@ -5,18 +5,21 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from datetime import date
 from itertools import islice
 from operator import add
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec import Struct
+from msgspec.structs import replace
 from sqlalchemy import BigInteger, Connection, cast, func, select, tuple_
 
 from kvfence.auth.registration import split_subject, subject_of
 from kvfence.errors import DatabaseUnavailableError
 from kvfence.registry.database import Database, WriteLock, next_revision, upsert
 from kvfence.registry.schema import FLUSHES, MONTHS, USAGE
-from kvfence.telemetry.audit import AuditRecord
 from kvfence.telemetry.logs import Log, describe_crash
+from kvfence.telemetry.tally import RequestSums, Tally
 
 FLUSH_SECONDS = 0.5
 CLOSE_SECONDS = 4
@@ -27,11 +30,11 @@ MAX_WAITING_ROWS = 200_000
 OTHER_MODELS = "(other)"
 AMOUNTS = ("requests", "hits", "prompt_tokens", "cached_tokens", "completion_tokens", "saved_tokens")
 _MOST_TOKENS = 2**40
-"""No request has this many, and an engine's mad count must not overflow a column and so block every flush."""
+"""No batch of requests has this many, and an engine's mad count must not overflow a column and so block every flush."""
 
 
-class _RowKey(NamedTuple):
-    day: str
+class _RowKey(Struct, frozen=True, gc=False):
+    day: date
     subject: str
     model: str
     key_id: str
@@ -44,6 +47,8 @@ class Ledger:
         self._database, self._log = database, log
         self.confirmed: Callable[[str], str] = lambda incarnation: incarnation
         """Returns the incarnation to bill, for one that a tenant had while the database was away."""
+        self.catch_up: Callable[[], None] = lambda: None
+        """Adds the requests that have ended, and are not counted yet."""
         self._writer = secrets.token_hex(12)
         self._waiting: dict[_RowKey, tuple[int, ...]] = {}
         self._batch: list[dict[str, Any]] = []
@@ -57,27 +62,26 @@ class Ledger:
 
     @property
     def waiting_rows(self) -> int:
+        self.catch_up()
         return len(self._waiting) + len(self._batch)
 
-    def add(self, record: AuditRecord) -> None:
-        """Counts a request that was answered, or that cost the engine tokens."""
-        if record.cache is None or (record.prompt_tokens is None and record.status != 200):
-            return
-        tokens = (record.prompt_tokens, record.cached_tokens, record.completion_tokens)
-        prompt, cached, completion = (min(count or 0, _MOST_TOKENS) for count in tokens)
-        amounts = (
-            (1, 1, 0, 0, 0, prompt + completion) if record.cache == "hit" else (1, 0, prompt, cached, completion, 0)
-        )
-        day = record.measurements.ended.date().isoformat()
-        key = _RowKey(day, record.measurements.subject, record.model or "", record.key_id or "")
+    def add(self, tally: Tally) -> None:
+        """Counts the requests that were answered, or that cost the engine tokens."""
         with self._lock:
-            if key not in self._waiting and len(self._waiting) >= MAX_WAITING_ROWS:
-                key = key._replace(model=OTHER_MODELS)
-            before = self._waiting.get(key)
-            self._waiting[key] = tuple(map(add, before, amounts)) if before else amounts
+            for kind, sums in tally.items():
+                if kind.cache is not None and (kind.has_prompt_tokens or kind.status == 200):
+                    key = _RowKey(kind.day, kind.subject, kind.model or "", kind.key_id or "")
+                    self._add_row(key, _amounts_of(sums, is_hit=kind.cache == "hit"))
+
+    def _add_row(self, key: _RowKey, amounts: tuple[int, ...]) -> None:
+        if len(self._waiting) >= MAX_WAITING_ROWS and key not in self._waiting:
+            key = replace(key, model=OTHER_MODELS)
+        before = self._waiting.get(key)
+        self._waiting[key] = tuple(map(add, before, amounts)) if before else amounts
 
     def close(self) -> list[dict[str, Any]]:
         """Returns the rows that the database has not confirmed."""
+        self.catch_up()
         self._deadline = time.monotonic() + CLOSE_SECONDS
         self._closing.set()
         self._thread.join(CLOSE_SECONDS)
@@ -110,6 +114,7 @@ class Ledger:
 
     def flush(self) -> int:
         """Returns how many rows it has written."""
+        self.catch_up()
         with self._lock:
             if not self._batch and self._waiting:
                 keys = list(islice(self._waiting, ROWS_PER_FLUSH))
@@ -136,11 +141,19 @@ class Ledger:
         upsert(connection, MONTHS, totals, adding=("tokens",))
 
 
+def _amounts_of(sums: RequestSums, is_hit: bool) -> tuple[int, ...]:
+    """Returns them in the order of `AMOUNTS`."""
+    if is_hit:
+        return sums.requests, sums.requests, 0, 0, 0, min(sums.prompt_tokens + sums.completion_tokens, _MOST_TOKENS)
+    tokens = sums.prompt_tokens, sums.cached_tokens, sums.completion_tokens
+    return sums.requests, 0, *[min(count, _MOST_TOKENS) for count in tokens], 0
+
+
 def _row(key: _RowKey, amounts: tuple[int, ...]) -> dict[str, Any]:
     tenant, incarnation = split_subject(key.subject)
     labels = {"model": _storable(key.model[:256]), "key_id": _storable(key.key_id[:128])}
     return {
-        "day": key.day,
+        "day": key.day.isoformat(),
         "tenant": tenant,
         "incarnation": incarnation,
         **labels,

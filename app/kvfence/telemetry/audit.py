@@ -1,19 +1,21 @@
 """The audit log: one JSON line for each request, and for each change that an auditor would ask about."""
 
 import os
-import secrets
 import socket
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import orjson
+from msgspec import Struct, field
+from msgspec.structs import astuple
 
 from kvfence.sanitize.sanitizer import Finding
 from kvfence.telemetry.chain import AuditChain
-from kvfence.telemetry.logs import Log
+from kvfence.telemetry.logs import Log, describe_crash
 from kvfence.telemetry.sink import LineSink
 
 FORMAT_VERSION = 1
@@ -22,8 +24,7 @@ MAX_CLIENT_ID_CHARS = 128
 CLIENT_LEFT = 499
 
 
-@dataclass(slots=True)
-class Measurements:
+class Measurements(Struct):
     """Per-request data for metrics and traces that is not in the audit log. Timestamps are from `perf_counter`."""
 
     started: float = field(default_factory=time.perf_counter)
@@ -38,14 +39,14 @@ class Measurements:
     subject: str = ""
     """The tenant's name and incarnation."""
     ended: datetime = datetime.min
-    """The record's `time`, once it has been written."""
+    """The record's `time`. It is set when the record is reported, and so is `seconds`."""
+    seconds: float = 0
 
 
-@dataclass
-class AuditRecord:
+class AuditRecord(Struct):
     """The server fills in who asked and how it ended, and `StepResults.add_to` the rest."""
 
-    request_id: str = field(default_factory=lambda: "req_" + secrets.token_hex(12))
+    request_id: str = field(default_factory=lambda: "req_" + os.urandom(12).hex())
     client_request_id: str | None = None
     client_address: str | None = None
     tenant: str | None = None
@@ -71,8 +72,20 @@ class AuditRecord:
     measurements: Measurements = field(default_factory=Measurements)
 
 
+_RequestLine = msgspec.defstruct(
+    "_RequestLine", ["event", "v", "time", "replica", *AuditRecord.__struct_fields__[:-1], "duration_ms"], gc=False
+)
+"""A record as the log has it. `duration_ms` takes the place of its last field, the measurements."""
+
+
 class AuditLog:
-    def __init__(self, path: Path | None, log: Log, signing_seeds: Sequence[bytes]) -> None:
+    def __init__(
+        self, path: Path | None, log: Log, signing_seeds: Sequence[bytes], catch_up: Callable[[], None] = lambda: None
+    ) -> None:
+        """`catch_up` writes the requests that have ended, so that no event comes before one of them."""
+        self._log = log
+        self._catch_up = catch_up
+        self._encode = msgspec.json.Encoder().encode
         self._replica = f"{socket.gethostname()}:{os.getpid()}"
         self._sink = LineSink(path, log, AuditChain(signing_seeds, self._event_line))
 
@@ -84,21 +97,33 @@ class AuditLog:
     def is_failing(self) -> bool:
         return self._sink.is_failing
 
-    def request(self, record: AuditRecord) -> None:
-        record.measurements.ended = now = datetime.now(UTC)
-        line = {**self._head("request", now), **vars(record), "findings": record.findings[:MAX_FINDINGS]}
-        line["duration_ms"] = round((time.perf_counter() - line.pop("measurements").started) * 1000, 2)
-        self._sink.write(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_UTC_Z))
+    def requests(self, records: Iterable[AuditRecord]) -> list[AuditRecord]:
+        """Returns the records that could be encoded. One that cannot be must not take other tenants' with it."""
+        lines, encoded = [], []
+        for record in records:
+            try:
+                lines.append(self._request_line(record))
+                encoded.append(record)
+            except (TypeError, ValueError) as error:
+                self._log.error("request_crashed", request_id=record.request_id, **describe_crash(error))
+        self._sink.write(*lines)
+        return encoded
 
     def event(self, name: str, /, **fields: object) -> None:
         """Any thread may call this."""
-        self._sink.write(self._event_line(name, **fields) + b"\n")
+        self._catch_up()
+        self._sink.write(self._event_line(name, **fields))
+
+    def _request_line(self, record: AuditRecord) -> bytes:
+        measured = record.measurements
+        line: Any = _RequestLine("request", FORMAT_VERSION, measured.ended, self._replica, *astuple(record))
+        line.findings = record.findings[:MAX_FINDINGS]
+        line.duration_ms = round(measured.seconds * 100_000) / 100
+        return self._encode(line) + b"\n"
 
     def _event_line(self, name: str, /, **fields: object) -> bytes:
-        return orjson.dumps(self._head(name, datetime.now(UTC)) | fields, option=orjson.OPT_UTC_Z)
-
-    def _head(self, event: str, now: datetime) -> dict[str, object]:
-        return {"event": event, "v": FORMAT_VERSION, "time": now, "replica": self._replica}
+        head = {"event": name, "v": FORMAT_VERSION, "time": datetime.now(UTC), "replica": self._replica}
+        return orjson.dumps(head | fields, option=orjson.OPT_UTC_Z) + b"\n"
 
     def close(self) -> None:
         self._sink.close()

@@ -61,18 +61,18 @@ class AuditChain:
         """Whether there is something to write even with no new record."""
         return not self._count or dropped > self._dropped or time.monotonic() - self._signed_at >= HEARTBEAT_SECONDS
 
-    def extend(self, lines: bytes, dropped: int, is_last: bool, follows: dict[str, object] | None) -> bytes:
+    def extend(self, lines: Sequence[bytes], dropped: int, is_last: bool, follows: dict[str, object] | None) -> bytes:
         """Returns what to write for these lines, after the record `follows`.
 
         `dropped` counts all the records that have not reached the chain.
         """
         link = {"follows": follows} if follows and follows["chain"] != self._id else {}
-        records = lines.splitlines()
+        records = list(lines)
         if dropped > self._dropped:
             records.append(self._event_line("gap", dropped=dropped - self._dropped))
             self._dropped = dropped
         written = [] if self._count else [self._checkpoint(final=False, records=0, **link)]
-        written += [self._add(self._linked(line)) for line in records]
+        written += map(self._add, map(self._linked, records))
         if records or is_last or not written:
             written.append(self._checkpoint(final=is_last, records=len(records), **link))
         return b"\n".join([*written, b""])
@@ -83,8 +83,10 @@ class AuditChain:
         return self._add(with_signatures(line, {name: key.sign(line).hex() for name, key in self._keys.items()}))
 
     def _linked(self, line: bytes) -> bytes:
-        return self._link % (line[:-1], self._count, self._last_hash.encode())
+        """Takes a line with its line end, and returns it without."""
+        return self._link % (line[:-2], self._count, self._last_hash.encode())
 
     def _add(self, line: bytes) -> bytes:
-        self._count, self._last_hash = self._count + 1, hash_of(line)
+        self._count += 1
+        self._last_hash = hash_of(line)
         return line

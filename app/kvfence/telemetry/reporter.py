@@ -1,6 +1,8 @@
 """A single entry point to the audit log, metrics, counts, traces and alerts."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 
 from kvfence.policy.live import Rejection
@@ -9,9 +11,10 @@ from kvfence.policy.withdrawal import tombstone_of
 from kvfence.sanitize.boundaries import EVERYDAY_TOKEN
 from kvfence.telemetry.alerts import Alert, Alerts
 from kvfence.telemetry.audit import AuditLog, AuditRecord
-from kvfence.telemetry.counts import TenantCounts
+from kvfence.telemetry.batches import RecordBatches
 from kvfence.telemetry.logs import Log
 from kvfence.telemetry.metrics import Metrics
+from kvfence.telemetry.tally import Tally, TenantCounts, tally_of
 from kvfence.telemetry.traces import Traces
 
 
@@ -20,25 +23,39 @@ class Reporter:
         self, log: Log, audit_log: Path | None, webhook_url: Callable[[], str | None], signing_seeds: Sequence[bytes]
     ) -> None:
         self.log = log
-        self.audit = AuditLog(audit_log, log, signing_seeds)
-        self.count_usage: Callable[[AuditRecord], None] | None = None
-        self.metrics = Metrics()
-        self.counts = TenantCounts()
+        self.audit = AuditLog(audit_log, log, signing_seeds, self.catch_up)
+        self.count_usage: Callable[[Tally], None] | None = None
+        self.metrics = Metrics(self.catch_up)
+        self.counts = TenantCounts(self.catch_up)
         self._traces = Traces.if_configured(log)
         self.alerts = Alerts(webhook_url, log)
+        self._batches = RecordBatches(self._fold, log)
 
     def request(self, record: AuditRecord) -> None:
-        self.audit.request(record)
+        """Any thread may call this. The record is read later, so the caller must not change it any more."""
+        measurements = record.measurements
+        measurements.ended = datetime.now(UTC)
+        measurements.seconds = time.perf_counter() - measurements.started
+        self._batches.add(record)
+
+    def catch_up(self) -> None:
+        """Whatever reads figures calls this first, and so sees every request that has ended."""
+        self._batches.catch_up()
+
+    def _fold(self, records: list[AuditRecord]) -> None:
+        records = self.audit.requests(records)
+        tally = tally_of(records)
         if self.count_usage:
-            self.count_usage(record)
-        self.metrics.observe(record)
-        self.counts.add(record)
-        if self._traces:
-            self._traces.add(record)
-        if record.measurements.met_broken_seal:
-            self._broken_seal(record)
-        if record.findings and (rules := {found.rule for found in record.findings} - {EVERYDAY_TOKEN}):
-            self.alerts.add(Alert.FINDINGS, str(record.tenant), rules, record.request_id)
+            self.count_usage(tally)
+        self.metrics.add(records, tally)
+        self.counts.add(tally)
+        for record in records:
+            if self._traces:
+                self._traces.add(record)
+            if record.measurements.met_broken_seal:
+                self._broken_seal(record)
+            if record.findings and (rules := {found.rule for found in record.findings} - {EVERYDAY_TOKEN}):
+                self.alerts.add(Alert.FINDINGS, str(record.tenant), rules, record.request_id)
 
     def policy_reload(self, fingerprint: str) -> None:
         self.metrics.policy_stale.set(0)
@@ -74,7 +91,7 @@ class Reporter:
         self.alerts.add(Alert.DATABASE_RESTORED, "database")
 
     def _broken_seal(self, record: AuditRecord) -> None:
-        self.metrics.broken_seals.inc()
+        self.metrics.broken_seals.add(1)
         self.log.error("broken_seal", tenant=record.tenant, request_id=record.request_id)
         self.alerts.add(Alert.BROKEN_SEAL, str(record.tenant), (), record.request_id)
 
@@ -92,6 +109,7 @@ class Reporter:
         self.alerts.add(Alert.PARTITIONS_UNMET, upstream, [url])
 
     def close(self) -> None:
+        self._batches.close()
         if self._traces:
             self._traces.close()
         self.alerts.close()

@@ -35,8 +35,7 @@ class LineWriter:
         self._max_backlog = max_backlog
         self._close_seconds = close_seconds
         self._on_written = on_written
-        # Lines are copied into one buffer, since each line from orjson keeps the larger allocation it was built in.
-        self._queued = bytearray()
+        self._queued: list[bytes] = []
         self._unwritten = b""
         self._backlog = self._taken = self._taken_lines = 0
         self._append_lock = AppendLock()
@@ -48,15 +47,18 @@ class LineWriter:
         self._thread = threading.Thread(target=self._run, name="kvfence-log", daemon=True)
         self._thread.start()
 
-    def write(self, line: bytes) -> None:
+    def write(self, *lines: bytes) -> None:
+        lost = 0
         with self._lock:
-            fits = self._backlog + len(line) <= self._max_backlog
-            if fits:
-                self._queued += line
-                self._backlog += len(line)
-        if not fits:
-            self._lose()
-        elif not self._waiting.is_set():
+            for line in lines:
+                if (backlog := self._backlog + len(line)) <= self._max_backlog:
+                    self._backlog = backlog
+                    self._queued.append(line)
+                else:
+                    lost += 1
+        if lost:
+            self._lose(lost)
+        if not self._waiting.is_set():
             self._waiting.set()
 
     def close(self) -> None:
@@ -65,8 +67,9 @@ class LineWriter:
         self._waiting.set()
         self._thread.join(self._close_seconds)
         with self._lock:
-            self.dropped += self._taken_lines + self._queued.count(b"\n")
-            self._queued, self._taken_lines = bytearray(), 0
+            self.dropped += self._taken_lines + len(self._queued)
+            self._queued = []
+            self._taken_lines = 0
 
     def _run(self) -> None:
         while not self._closing.is_set():
@@ -86,9 +89,10 @@ class LineWriter:
             with self._append_lock.held(self._descriptor) if is_file else nullcontext():
                 self._write_unwritten(is_file)
                 with self._lock:
-                    lines, self._queued = self._queued, bytearray()
-                    self._taken, self._taken_lines = len(lines), lines.count(b"\n")
-                self._unwritten = self._finished(bytes(lines), is_last)
+                    lines, self._queued = self._queued, []
+                    self._taken = sum(map(len, lines))
+                    self._taken_lines = len(lines)
+                self._unwritten = self._finished(lines, is_last)
                 self._write_unwritten(is_file)
         except OSError as error:
             self._on_failure(error.strerror or type(error).__name__)
@@ -147,16 +151,16 @@ class LineWriter:
         """Runs in the thread, and returns what must come between the file's end and a batch."""
         return b""
 
-    def _finished(self, lines: bytes, is_last: bool) -> bytes:
+    def _finished(self, lines: list[bytes], is_last: bool) -> bytes:
         """Runs in the thread, and returns what to write for the queued lines."""
-        return lines
+        return b"".join(lines)
 
     def _on_failure(self, reason: str) -> None:
         """Runs in the thread, after a write has failed."""
 
-    def _lose(self) -> None:
+    def _lose(self, count: int) -> None:
         with self._lock:
-            self.dropped += 1
+            self.dropped += count
 
 
 class LineSink(LineWriter):
@@ -228,8 +232,10 @@ class LineSink(LineWriter):
         """Ends a line that a crash or another writer left torn."""
         return b"" if self._tail(1) in (b"", b"\n") else b"\n"
 
-    def _finished(self, lines: bytes, is_last: bool) -> bytes:
-        return self._chain.extend(lines, self.dropped, is_last, last_record(self._tail)) if self._chain else lines
+    def _finished(self, lines: list[bytes], is_last: bool) -> bytes:
+        if self._chain is None:
+            return super()._finished(lines, is_last)
+        return self._chain.extend(lines, self.dropped, is_last, last_record(self._tail))
 
     def _recover(self) -> None:
         self._is_losing = self.is_failing = False
@@ -239,8 +245,8 @@ class LineSink(LineWriter):
             self.is_failing = True
             self._log.error("audit_write_failed", reason=reason)
 
-    def _lose(self) -> None:
-        super()._lose()
+    def _lose(self, count: int) -> None:
+        super()._lose(count)
         if not self._is_losing:
             self._is_losing = True
             self._log.error("audit_records_lost", reason="they cannot be written fast enough", lost_so_far=self.dropped)

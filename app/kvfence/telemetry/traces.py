@@ -71,7 +71,7 @@ class Traces:
             self._tracer.start_span(
                 "upstream", api.set_span_in_context(span), api.SpanKind.CLIENT, start_time=start
             ).end(end)
-        span.end()
+        span.end(at(measurements.started + measurements.seconds))
 
     def close(self) -> None:
         self._provider.shutdown()

@@ -7,34 +7,20 @@ requests, so that its counts outlive it.
 import operator
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import NamedTuple
 
-from prometheus_client import Metric, generate_latest
-
+from kvfence.telemetry.exposition import Figures, exposition_of, tenant_label_of
 from kvfence.telemetry.metrics import Metrics
 
 REPORT_SECONDS = 2
 SCRAPE_SECONDS = 10
 _PAUSE_FACTOR = 200
 """After an unasked report, a worker pauses this many times as long as the report took."""
-_COMBINE: dict[str, Callable[[float, float], float]] = {"livemin": min, "livemax": max, "livesum": operator.add}
-
-Series = tuple[str, tuple[tuple[str, str], ...]]
-
-
-class MetricFamily(NamedTuple):
-    name: str
-    meaning: str
-    kind: str
-    across_workers: str
-
-
-Figures = dict[MetricFamily, dict[Series, float]]
+_COMBINE: dict[str, Callable[[float, float], float]] = {"min": min, "max": max, "sum": operator.add}
 
 
 class WorkerLink:
@@ -51,7 +37,7 @@ class WorkerLink:
 
         def report(was_asked: bool) -> None:
             with lock:
-                self._reports.send((was_asked, _figures_of(metrics)))
+                self._reports.send((was_asked, metrics.figures()))
 
         def answer() -> None:
             with suppress(EOFError, OSError):
@@ -113,29 +99,25 @@ class MetricsHub:
     def _note(self, worker: Connection, was_asked: bool, figures: Figures) -> None:
         with self._reported:
             last = self._live.setdefault(worker, _LastReport({}))
-            if self._of_the_dead:
-                self._forget(_tenants_in(last.figures) - _tenants_in(figures))
+            if self._of_the_dead and (gone := _tenants_gone(last.figures, figures)):
+                self._forget(gone)
             last.figures = figures
             last.is_awaited &= not was_asked
             self._reported.notify_all()
 
-    def _forget(self, tenants: set[tuple[str, str]]) -> None:
+    def _forget(self, tenants: set[str]) -> None:
         """A tenant that a living worker has forgotten must not stay in the counts of dead ones."""
         for values in self._of_the_dead.values():
-            for series in [series for series in values if not tenants.isdisjoint(series[1])]:
+            for series in [series for series in values if tenant_label_of(series) in tenants]:
                 del values[series]
 
     def _serve(self, worker: Connection) -> None:
         with suppress(EOFError, OSError), worker:
             while worker.recv():
-                worker.send_bytes(generate_latest(self))
+                worker.send_bytes(self.render())
 
-    def collect(self) -> Iterator[Metric]:
-        for family, values in self._gather().items():
-            metric = Metric(family.name, family.meaning, family.kind)
-            for (name, labels), value in values.items():
-                metric.add_sample(name, dict(labels), value)
-            yield metric
+    def render(self) -> bytes:
+        return exposition_of(self._gather())
 
     def _gather(self) -> Figures:
         """A worker that does not answer in time counts with its last report."""
@@ -149,17 +131,6 @@ class MetricsHub:
             return _summed([self._of_the_dead, *(last.figures for last in self._live.values())])
 
 
-def _figures_of(metrics: Metrics) -> Figures:
-    return {
-        MetricFamily(one.name, one.documentation, one.type, metrics.across_workers.get(one.name, "livesum")): {
-            (sample.name, tuple(sample.labels.items())): sample.value
-            for sample in one.samples
-            if sample.name != f"{one.name}_created"
-        }
-        for one in metrics.collect()
-    }
-
-
 def _summed(reports: Iterable[Figures]) -> Figures:
     total: Figures = {}
     for figures in reports:
@@ -170,6 +141,7 @@ def _summed(reports: Iterable[Figures]) -> Figures:
     return total
 
 
-def _tenants_in(figures: Figures) -> set[tuple[str, str]]:
-    counters = (values for family, values in figures.items() if family.kind == "counter")
-    return {label for values in counters for _, labels in values for label in labels if label[0] == "tenant"}
+def _tenants_gone(before: Figures, after: Figures) -> set[str]:
+    """A counter loses a series only when its tenant is forgotten."""
+    counters = (family for family in before if family.kind == "counter")
+    return {tenant_label_of(series) for family in counters for series in before[family].keys() - after.get(family, ())}

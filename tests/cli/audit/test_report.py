@@ -7,9 +7,10 @@ from typer.testing import CliRunner
 
 from kvfence.cli.audit.proof import proof_times
 from kvfence.cli.main import build_app
-from kvfence.telemetry.audit import AuditLog, AuditRecord
+from kvfence.telemetry.audit import AuditRecord
 from kvfence.telemetry.chain import public_key_of
 from kvfence.telemetry.logs import open_log
+from kvfence.telemetry.reporter import Reporter
 from tests.support.gateway import ADMIN_KEY, CHAT, base_policy, chat, eventually, merged, running_gateway
 
 NAME = "<script>alert(1)</script>"
@@ -57,7 +58,7 @@ async def test_one_tenants_page_has_its_evidence_and_nothing_of_another(report, 
 
 
 def test_a_hit_of_a_wrong_or_unknown_origin_is_shown_whatever_the_order_of_records(report, tmp_path):
-    log = AuditLog(path := tmp_path / "audit", open_log(), [bytes(32)])
+    log = Reporter(open_log(), path := tmp_path / "audit", lambda: None, [bytes(32)])
     for request_id, tenant, stored_by in [
         ("h1", "a", "s1"),
         ("h2", "a", "s2"),
