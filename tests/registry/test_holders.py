@@ -25,9 +25,10 @@ async def test_a_token_and_a_bill_are_for_one_holder_of_a_name(site, sqlite_url,
             rows = await usage_of(gateway)
             return sum(row["requests"] for row in rows) == 3 and rows
 
-        rows = await eventually(all_rows)
+        await eventually(all_rows)
+        totals = await usage_of(gateway, group_by="tenant")
     capsys.readouterr()
-    print_usage(rows)
+    print_usage(totals)
     assert sorted(line.split()[-6] for line in capsys.readouterr().out.splitlines() if "acme" in line) == ["1", "2"]
 
 

@@ -65,7 +65,7 @@ def _add_state(api: APIRouter, policy: LivePolicy[PolicySnapshot], reports: Admi
     async def upstreams() -> Json:
         return {"upstreams": reports.upstreams()}
 
-    @api.get("/usage", summary="The ledger's rows", openapi_extra=documented(UsageQuery))
+    @api.get("/usage", summary="The ledger's rows, or their totals", openapi_extra=documented(UsageQuery))
     async def ledger(request: Request) -> Response:
         return await usage.for_operator(query_of(request, UsageQuery))
 

@@ -1,15 +1,17 @@
-"""Sends the ledger's rows as JSON or CSV, a page at a time, so that a total is never of a part of them."""
+"""Sends the ledger's rows, or their totals, as JSON or CSV, in one streamed reply, so that no bill is of a part."""
 
+import asyncio
 import csv
 import io
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from datetime import UTC, date, datetime, timedelta
-from typing import TYPE_CHECKING, Literal, Self
+from itertools import starmap
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-import orjson
+import msgspec
 from fastapi.responses import StreamingResponse
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from kvfence.admin.inputs import AdminInput
 from kvfence.apis.content import Json
@@ -19,21 +21,38 @@ from kvfence.policy.values import Day, TenantName
 
 if TYPE_CHECKING:
     from kvfence.registry.registry import Registry
+    from kvfence.registry.usage import UsagePage
 
-COLUMNS = (
-    *("day", "tenant", "model", "key_id", "requests", "hits"),
-    *("prompt_tokens", "cached_tokens", "completion_tokens", "saved_tokens", "incarnation"),
-)
 RECENT_DAYS = 30
-_CONVERTED = re.compile(r"(?i)(?![1-9]\d{0,10}$)[$(.]?\d[\d .,:/e%)+-]*|true|false")
+GROUPS = ("day", "month", "tenant", "model", "key_id")
+_ROWS_PER_PIECE = 1000
+"""Requests run between the pieces of a reply."""
+_FORMULA = r" *[-=+@\t\r\n＝＋－＠]"
+_CONVERTED = r"(?i:(?![1-9]\d{0,10}$)[$(.]?\d[\d .,:/e%)+-]*|true|false)\Z"
 """What a spreadsheet reads as a number, a date or a truth value, and shows in another form."""
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "＝", "＋", "－", "＠")
+_RISKY_TEXT, _RISKY_TENANT = re.compile(_FORMULA), re.compile(f"{_FORMULA}|{_CONVERTED}")
+
+Rows = Sequence[Sequence[Any]]
+Only = Mapping[str, Sequence[str]]
+
+
+def _known_groups(text: str) -> str:
+    if not set(text.split(",")) <= set(GROUPS):
+        raise ValueError(f"must be any of {', '.join(GROUPS)}, with commas and no spaces")
+    return text
+
+
+_ANY_GROUP = f"({'|'.join(GROUPS)})"
+GroupBy = Annotated[
+    str, AfterValidator(_known_groups), Field(json_schema_extra={"pattern": f"^{_ANY_GROUP}(,{_ANY_GROUP})*$"})
+]
 
 
 class OwnUsageQuery(AdminInput):
     first: Day = Field(date.min, alias="from")
     last: Day = Field(date.max, alias="to")
     format: Literal["json", "csv"] = "json"
+    group_by: GroupBy | None = None
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:
@@ -52,63 +71,73 @@ class UsageReports:
         self.has_ledger = registry is not None
 
     async def for_operator(self, query: UsageQuery) -> StreamingResponse:
-        return await _response(self._pages(query, {"tenant": query.tenant} if query.tenant else {}), query.format)
+        return await self._response(query, {"tenant": [query.tenant]} if query.tenant else {})
 
     async def for_tenant(self, tenant: Tenant, query: OwnUsageQuery) -> StreamingResponse:
-        return await _response(self._pages(query, own_rows(tenant), tenant.subject), query.format)
+        return await self._response(query, own_rows(tenant), tenant.subject)
 
-    async def recent_totals(self, by: tuple[str, ...], only: dict[str, str]) -> list[Json]:
-        if self._registry is None:
-            raise needs_database()
+    async def recent_totals(self, group_by: str, only: Only) -> list[Json]:
         first_day = datetime.now(UTC).date() - timedelta(days=RECENT_DAYS - 1)
-        return await self._registry.usage_totals(first_day.isoformat(), by, only)
+        pages = self._pages(first_day, date.max, only, [group_by])
+        return [dict(zip(page.columns, row, strict=True)) async for page in pages for row in page.rows]
+
+    async def _response(self, query: OwnUsageQuery, only: Only, caller: str | None = None) -> StreamingResponse:
+        """The first page is read before the status is sent. A later failure breaks the connection."""
+        pages = self._pages(query.first, query.last, only, query.group_by.split(",") if query.group_by else (), caller)
+        first = await anext(pages)
+        pieces = _pieces(first, pages)
+        if query.format == "csv":
+            headers = {"content-disposition": 'attachment; filename="usage.csv"'}
+            return StreamingResponse(_as_csv(first.columns, pieces), headers=headers, media_type="text/csv")
+        return StreamingResponse(_as_json(first.columns, pieces), media_type="application/json")
 
     def _pages(
-        self, query: OwnUsageQuery, only: dict[str, str], caller: str | None = None
-    ) -> AsyncIterator[list[Json]]:
+        self, first: date, last: date, only: Only, group_by: Sequence[str], caller: str | None = None
+    ) -> AsyncIterator["UsagePage"]:
         if self._registry is None:
             raise needs_database()
-        return self._registry.usage(query.first.isoformat(), query.last.isoformat(), only, caller)
+        from kvfence.registry.usage import UsageSelection
+
+        return self._registry.usage(UsageSelection(first.isoformat(), last.isoformat(), only, group_by), caller)
 
 
-def own_rows(tenant: Tenant) -> dict[str, str]:
+def own_rows(tenant: Tenant) -> Only:
     """An earlier holder of the name has another incarnation."""
-    return {"tenant": tenant.id, "incarnation": tenant.holder.incarnation}
+    return {"tenant": [tenant.id], "incarnation": [tenant.holder.incarnation]}
 
 
-async def _response(pages: AsyncIterator[list[Json]], kind: str) -> StreamingResponse:
-    """The first page is read before the status is sent. A later failure breaks the connection."""
-    first = await anext(pages)
-    if kind == "csv":
-        headers = {"content-disposition": 'attachment; filename="usage.csv"'}
-        return StreamingResponse(_as_csv(first, pages), headers=headers, media_type="text/csv")
-    return StreamingResponse(_as_json(first, pages), media_type="application/json")
+async def _pieces(page: "UsagePage | None", rest: AsyncIterator["UsagePage"]) -> AsyncIterator[Rows]:
+    """No piece is empty."""
+    while page:
+        for start in range(0, len(page.rows), _ROWS_PER_PIECE):
+            yield page.rows[start : start + _ROWS_PER_PIECE]
+            await asyncio.sleep(0)
+        page = await anext(rest, None)
 
 
-async def _as_json(first: list[Json], rest: AsyncIterator[list[Json]]) -> AsyncIterator[bytes]:
-    def items(rows: list[Json]) -> bytes:
-        return orjson.dumps([{name: row[name] for name in COLUMNS} for row in rows])[1:-1]
-
-    yield b'{"data":[' + items(first)
-    async for rows in rest:
-        yield b"," * bool(rows) + items(rows)
+async def _as_json(columns: Sequence[str], pieces: AsyncIterator[Rows]) -> AsyncIterator[bytes]:
+    row_type = msgspec.defstruct("Row", columns, gc=False)
+    separator = b""
+    yield b'{"data":['
+    async for rows in pieces:
+        yield separator + msgspec.json.encode(list(starmap(row_type, rows)))[1:-1]
+        separator = b","
     yield b"]}"
 
 
-async def _as_csv(first: list[Json], rest: AsyncIterator[list[Json]]) -> AsyncIterator[str]:
-    def lines(rows: list[Json]) -> str:
+async def _as_csv(columns: Sequence[str], pieces: AsyncIterator[Rows]) -> AsyncIterator[str]:
+    yield ",".join(columns) + "\r\n"
+    async for rows in pieces:
         text = io.StringIO()
-        csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(
-            [_cell(name, row[name]) for name in COLUMNS] for row in rows
-        )
-        return text.getvalue()
-
-    yield ",".join(COLUMNS) + "\r\n" + lines(first)
-    async for rows in rest:
-        yield lines(rows)
+        cells = map(_cells, columns, zip(*rows, strict=True))
+        csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(zip(*cells, strict=True))
+        yield text.getvalue()
 
 
-def _cell(column: str, value: str | int) -> str | int:
+def _cells(column: str, values: Sequence[Any]) -> Iterable[Any]:
     """An apostrophe keeps a spreadsheet from running text as a formula, or from turning the tenant 007 into 7."""
-    is_formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
-    return f"'{value}" if is_formula or (column == "tenant" and _CONVERTED.fullmatch(str(value))) else value
+    if not isinstance(values[0], str):
+        return values
+    is_risky = (_RISKY_TENANT if column == "tenant" else _RISKY_TEXT).match
+    quoted = {value: f"'{value}" for value in filter(is_risky, set(values))}
+    return map(quoted.get, values, values)

@@ -1,5 +1,6 @@
 """Calls the admin API with the gateway's own settings."""
 
+import json
 import ssl
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -53,7 +54,7 @@ class AdminClient:
         headers: Mapping[str, str] | None = None,
     ) -> dict[str, Any]:
         try:
-            return dict(self.send(method, path, query, body, headers).json())
+            return dict(json.loads(b"".join(self.download(method, path, query, body, headers))))
         except (ValueError, TypeError):
             raise self._not_the_admin_port() from None
 
@@ -64,26 +65,27 @@ class AdminClient:
             yield from page[items]
             after = page["next"]
 
-    def send(
+    def download(
         self,
         method: str,
         path: str,
         query: Mapping[str, str | None] | None = None,
         body: object = None,
         headers: Mapping[str, str] | None = None,
-    ) -> httpx.Response:
+    ) -> list[bytes]:
+        """Returns the whole reply, in pieces, since joining a large one would double its memory."""
         given = {name: value for name, value in (query or {}).items() if value is not None}
         try:
             headers = {**self._headers, **(headers or {})}
-            reply = self._http.request(method, self._base + path, params=given, json=body, headers=headers)
-            if not reply.is_success:
-                raise self._refusal(reply.status_code, reply.json()["error"])
+            with self._http.stream(method, self._base + path, params=given, json=body, headers=headers) as reply:
+                if not reply.is_success:
+                    raise self._refusal(reply.status_code, json.loads(reply.read())["error"])
+                return list(reply.iter_bytes())
         except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
             fix = "Check that the gateway is running."
             raise ConfigError(f"Cannot reach the admin API at {self._base} ({error}). {fix}") from None
         except (ValueError, LookupError, TypeError):
             raise self._not_the_admin_port() from None
-        return reply
 
     def _refusal(self, status: int, error: Mapping[str, str]) -> ConfigError:
         if status == 401:

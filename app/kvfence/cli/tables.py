@@ -1,7 +1,8 @@
 """Prints lists."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from operator import itemgetter
 from typing import Any
 
 from rich.console import Console
@@ -16,22 +17,16 @@ def print_rows(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table))
 
 
-def print_usage(rows: Iterable[dict[str, Any]]) -> None:
-    """Each holder of a name has a line of its own. `rows` are in the order of their days."""
-    totals: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    days: dict[tuple[str, str], tuple[str, str]] = {}
-    for row in rows:
-        holder = row["tenant"], row["incarnation"]
-        totals[holder].update({name: row[name] for name in _AMOUNTS})
-        days[holder] = days.get(holder, (row["day"],))[0], row["day"]
-    holders = Counter(tenant for tenant, _ in totals)
+def print_usage(totals: Sequence[dict[str, Any]]) -> None:
+    """Takes the totals by tenant, in which each holder of a name has a row of its own."""
+    holders = Counter(row["tenant"] for row in totals)
 
-    def label(tenant: str, incarnation: str) -> str:
-        first, last = days[tenant, incarnation]
-        return tenant if holders[tenant] == 1 else f"{tenant} ({incarnation or 'first'}, {first} to {last})"
+    def label(row: dict[str, Any]) -> str:
+        which = f" ({row['incarnation'] or 'first'}, {row['first_day']} to {row['last_day']})"
+        return f"{row['tenant']}{which if holders[row['tenant']] > 1 else ''}"
 
-    in_order = sorted(totals, key=lambda holder: (holder[0], days[holder]))
-    lines = [(label(*holder), *(f"{totals[holder][name]:,}" for name in _AMOUNTS)) for holder in in_order]
+    in_order = sorted(totals, key=itemgetter("tenant", "first_day", "last_day"))
+    lines = [(label(row), *(f"{row[name]:,}" for name in _AMOUNTS)) for row in in_order]
     print_rows(["TENANT", *map(str.upper, _AMOUNTS)], lines)
 
 

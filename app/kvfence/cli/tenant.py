@@ -99,12 +99,14 @@ def usage(
 
     if as_json and as_csv:
         raise ConfigError("Give --json or --csv, and not both.")
-    query = {"tenant": tenant, "from": first, "to": last, "format": "csv" if as_csv else "json"}
-    reply = AdminClient(url, ca_file).send("GET", "/usage", query)
+    client = AdminClient(url, ca_file)
+    query = {"tenant": tenant, "from": first, "to": last}
     if as_json or as_csv:
-        sys.stdout.buffer.write(reply.content + b"\n" * as_json)
+        # Nothing is printed until all has come, so that a part of the rows cannot pass for a bill.
+        pieces = client.download("GET", "/usage", query | {"format": "csv" if as_csv else "json"})
+        sys.stdout.buffer.writelines([*pieces, b"\n" * as_json])
     else:
-        print_usage(reply.json()["data"])
+        print_usage(client.call("GET", "/usage", query | {"group_by": "tenant"})["data"])
 
 
 def _write(method: str, tenant: str, body: dict[str, Any], url: Url, ca_file: CaFile) -> None:

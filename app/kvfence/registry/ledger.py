@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
-from sqlalchemy import BigInteger, Connection, cast, func, select, tuple_
+from sqlalchemy import Connection, select
 
 from kvfence.auth.registration import split_subject, subject_of
 from kvfence.errors import DatabaseUnavailableError
@@ -24,7 +24,6 @@ from kvfence.telemetry.tally import RequestSums, Tally
 FLUSH_SECONDS = 0.5
 CLOSE_SECONDS = 4
 ROWS_PER_FLUSH = 2000
-ROWS_PER_PAGE = 1000
 MAX_WAITING_ROWS = 200_000
 """Past this many, a new row is counted under `OTHER_MODELS`, since some engines answer to any model name."""
 OTHER_MODELS = "(other)"
@@ -164,25 +163,3 @@ def _row(key: _RowKey, amounts: tuple[int, ...]) -> dict[str, Any]:
 def _storable(text: str) -> str:
     """PostgreSQL's text cannot hold a NUL."""
     return text.replace("\0", "\ufffd")
-
-
-def usage_page(
-    database: Database, first_day: str, last_day: str, only: dict[str, str], after: dict[str, Any] | None
-) -> list[dict[str, Any]]:
-    """Returns the rows that follow the row `after`, of those whose columns are as in `only`."""
-    key = list(USAGE.primary_key)
-    rows = select(USAGE).filter_by(**only).where(USAGE.c.day.between(first_day, last_day))
-    if after:
-        rows = rows.where(tuple_(*key) > tuple(after[column.name] for column in key))
-    with database.reading() as connection:
-        return [row._asdict() for row in connection.execute(rows.order_by(*key).limit(ROWS_PER_PAGE))]
-
-
-def usage_totals(database: Database, first_day: str, by: tuple[str, ...], only: dict[str, str]) -> list[dict[str, Any]]:
-    groups = [USAGE.c[name] for name in by]
-    sums = [cast(func.sum(USAGE.c[name]), BigInteger).label(name) for name in AMOUNTS]
-    totals = (
-        select(*groups, *sums).select_from(USAGE).filter_by(**only).where(USAGE.c.day >= first_day).group_by(*groups)
-    )
-    with database.reading() as connection:
-        return [row._asdict() for row in connection.execute(totals)]

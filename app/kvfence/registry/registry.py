@@ -15,8 +15,9 @@ from kvfence.errors import DatabaseUnavailableError
 from kvfence.registry.database import Database
 from kvfence.registry.erasures import record_erasure
 from kvfence.registry.follower import RosterFollower
-from kvfence.registry.ledger import ROWS_PER_PAGE, Ledger, usage_page, usage_totals
+from kvfence.registry.ledger import Ledger
 from kvfence.registry.tenants import TenantTable
+from kvfence.registry.usage import UsagePage, UsageSelection, usage_page
 from kvfence.telemetry.logs import Log
 
 CALL_SECONDS = 10
@@ -66,21 +67,13 @@ class Registry:
             self.follower.catch_up()
         return result
 
-    async def usage(
-        self, first_day: str, last_day: str, only: dict[str, str], caller: str | None = None
-    ) -> AsyncIterator[list[dict[str, Any]]]:
-        """Yields at least one page."""
+    async def usage(self, selection: UsageSelection, caller: str | None = None) -> AsyncIterator[UsagePage]:
+        """Yields at least one page. Any of them may be empty."""
         after = None
         while True:
-            yield (
-                rows := await self._call(partial(usage_page, self._database, first_day, last_day, only, after), caller)
-            )
-            if len(rows) < ROWS_PER_PAGE:
+            yield (page := await self._call(partial(usage_page, self._database, selection, after), caller))
+            if (after := page.next_after) is None:
                 return
-            after = rows[-1]
-
-    async def usage_totals(self, first_day: str, by: tuple[str, ...], only: dict[str, str]) -> list[dict[str, Any]]:
-        return await self._call(partial(usage_totals, self._database, first_day, by, only))
 
     def close(self) -> list[dict[str, Any]]:
         """Returns the usage that could not be saved."""

@@ -8,7 +8,7 @@ from pydantic import Field
 from kvfence.admin.inputs import AdminInput
 from kvfence.admin.reports import AdminReports
 from kvfence.admin.tenants import TenantAdmin
-from kvfence.admin.usage import UsageReports
+from kvfence.admin.usage import Only, UsageReports
 from kvfence.apis.content import Json
 from kvfence.auth.directory import TenantDirectory
 from kvfence.errors import BadRequestError, DatabaseUnavailableError, StoreUnavailableError
@@ -37,19 +37,23 @@ class TenantList:
         names = sorted(
             name for name, plan in plans.items() if wanted in name.casefold() or wanted == (plan or "").casefold()
         )
-        ledger = await self._ledger_tokens(directory)
+        is_by_tokens = search.sort == "tokens"
+        ledger = await self._ledger_tokens(directory, {}) if is_by_tokens else None
         values = plans if search.sort == "plan" else await self._values(names, search.sort, ledger)
         names = _in_order(names, values, search.order == "desc")
         last_page = max(1, -(-len(names) // PAGE_SIZE))
         page = min(search.page, last_page)
-        rows = await self._rows(names[(page - 1) * PAGE_SIZE : page * PAGE_SIZE], ledger)
+        shown = names[(page - 1) * PAGE_SIZE : page * PAGE_SIZE]
+        if not is_by_tokens:
+            ledger = await self._ledger_tokens(directory, {"tenant": shown})
+        rows = await self._rows(shown, ledger)
         paging = {"page": page, "last_page": last_page, "matches": len(names), "total": len(plans)}
         return {"search": search, "rows": rows, "has_ledger": ledger is not None, **paging}
 
-    async def _ledger_tokens(self, directory: TenantDirectory) -> dict[str, int] | None:
+    async def _ledger_tokens(self, directory: TenantDirectory, only: Only) -> dict[str, int] | None:
         if self._usage.has_ledger:
             with suppress(DatabaseUnavailableError):
-                totals = await self._usage.recent_totals(("tenant", "incarnation"), {})
+                totals = await self._usage.recent_totals("tenant", only)
                 return {
                     row["tenant"]: row["prompt_tokens"] + row["completion_tokens"]
                     for row in totals

@@ -48,7 +48,7 @@ class TenantPage:
             view |= {"figures": await self._reports.tenant(tenant)}
         if self._usage.has_ledger:
             with suppress(DatabaseUnavailableError):
-                rows = await self._usage.recent_totals(("day",), own_rows(tenant))
+                rows = await self._usage.recent_totals("day", own_rows(tenant))
                 view |= {"charts": _charts({row["day"]: row for row in rows})}
         return {
             **view,
