@@ -3,11 +3,11 @@
 import json
 
 import pytest
-from tests.sanitize.test_restoring import streamed
 
 from kvfence.sanitize.substitutions import REMOVED, Restorer
 from kvfence.upstream.refusals import MAX_MESSAGE_CHARS
 from tests.sanitize.test_boundaries import cleaned
+from tests.sanitize.test_substitutions import streamed
 from tests.support.apis import CASES
 from tests.support.copying import COPIERS, ENCODINGS, Copy, payloads
 from tests.support.gateway import chat

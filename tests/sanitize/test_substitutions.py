@@ -6,7 +6,7 @@ import random
 import pytest
 
 from kvfence.errors import UpstreamError
-from kvfence.sanitize import substitutions as substitutions_module
+from kvfence.sanitize import substitutions
 from kvfence.sanitize.substitutions import Restorer
 from kvfence.sanitize.vocabulary import Vocabulary
 from tests.sanitize.test_boundaries import cleaned, parts_of, with_parts
@@ -74,7 +74,7 @@ def test_only_what_may_be_an_edit_is_held_back():
 
 
 def test_a_placeholder_cannot_be_repeated_without_end(monkeypatch):
-    monkeypatch.setattr(substitutions_module, "MAX_RESTORED_CHARS", 10 * len(ATTACK))
+    monkeypatch.setattr(substitutions, "MAX_RESTORED_CHARS", 10 * len(ATTACK))
     body, report = cleaned(chat(ATTACK))
     with pytest.raises(UpstreamError, match="repeats removed text"):
         Restorer(report.substitutions).restored(body["messages"][0]["content"] * 11)
