@@ -167,11 +167,13 @@ def _screenshots(api):
 
 
 def _long_answer(stream):
+    """The cost of storing is what the answer costs over the same one to a sampled request."""
     text = _text(_ANSWER_CHARS)
     step = _ANSWER_CHARS // EVENTS
     events = (canned.delta_event({"content": text[at : at + step]}) for at in range(0, len(text), step))
     reply = "".join(events) + canned.LAST_EVENTS if stream else canned.chat_answer(text)
-    return Case(CHAT, canned.request_body(stream=stream), reply)
+    baseline = Case(CHAT, canned.request_body(stream=stream, temperature=0.7), reply, _SAMPLED)
+    return Case(CHAT, canned.request_body(stream=stream), reply, baseline=baseline)
 
 
 def _logprobs(stream):

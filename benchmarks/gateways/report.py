@@ -7,7 +7,8 @@ from benchmarks.gateways.agents import APIS
 from benchmarks.gateways.cases import CASES, SLOW_SPOTS
 
 _TURNS = {"first": "An agent's first turns", "later": "An agent's later turns"}
-_CPU_UNITS = {"logprobs": "a token", "control-token": "more for a stream"}
+_CPU_UNITS = {"long-answer": "more to store an answer", "logprobs": "a token", "control-token": "more for a stream"}
+_FORMS = ("plain", "streamed")
 UNITS = {
     "misses": "Misses a second",
     "hits": "Hits a second",
@@ -34,6 +35,7 @@ UNITS = {
     "prompt_ms": "ms for a miss, by prompt",
     "prompt_mb": "MB that one prompt adds at most",
     **{f"cpu {case}": f"µs of CPU {_CPU_UNITS.get(case.partition(':')[0], 'a request')}, {case}" for case in CASES},
+    **{f"cpu long-answer:{form} baseline": f"µs of CPU a request, the {form} answer unstored" for form in _FORMS},
     "cpu control-token baseline": "µs of CPU a request, the same stream with no control token",
 }
 # The figure, whose, divided by whose, and the bound.

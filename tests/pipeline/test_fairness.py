@@ -53,7 +53,11 @@ def with_image(size):
     return sampled([{"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * size}}])
 
 
-@pytest.mark.parametrize("values", [b"{}," * 600_000, b'"",' * 600_000, b"0," * 2_500_000], ids=["{}", '""', "0"])
+@pytest.mark.parametrize(
+    "values",
+    [b"{}," * 600_000, b'"",' * 600_000, b"0," * 2_500_000, (b"9" * 4000 + b",") * 200],
+    ids=["{}", '""', "0", "9999"],
+)
 async def test_a_body_of_too_many_values_is_refused(gateway, values):
     reply = await gateway.post(b'{"model":"m","messages":[' + values + b"0]}")
     assert (reply.status_code, reply.json()["error"]["code"]) == (400, "too_many_values")
@@ -208,6 +212,18 @@ async def test_a_queued_request_holds_about_twice_its_text(start, upstream):
     queued = asyncio.create_task(gateway.post(sampled("The ship leaves. " * (MIB // 17))))
     await eventually(lambda: gateway.app.queues.by_upstream["main"].waiting)
     assert 2 * MIB < gateway.app.memory.held < 2.5 * MIB
+    held.release.set()
+    await asyncio.gather(first, queued)
+
+
+async def test_a_queued_request_is_charged_for_the_padding_that_it_keeps_alive(start, upstream):
+    gateway = await start(main={"max_concurrency": 1})
+    upstream.will(held := held_answer())
+    first = asyncio.create_task(gateway.post(sampled()))
+    await held.reached.wait()
+    queued = asyncio.create_task(gateway.post(json.dumps(sampled()).encode() + b" " * MIB))
+    await eventually(lambda: gateway.app.queues.by_upstream["main"].waiting)
+    assert gateway.app.memory.held > MIB
     held.release.set()
     await asyncio.gather(first, queued)
 

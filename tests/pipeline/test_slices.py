@@ -4,9 +4,11 @@ import json
 import random
 
 import pytest
+from starlette.responses import Response
 
 from kvfence.cli.demo.engine import MODEL
 from tests.support.gateway import CHAT, HIT, MISS, chat
+from tests.support.upstream import completion
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 STEADY = {"ttl_seconds": 10**8, "max_entries": 0}
@@ -115,6 +117,34 @@ async def test_the_cache_does_not_tell_spellings_of_one_request_apart(gateway):
     assert await gateway.status_of(body) == MISS
     for _ in range(30):
         assert await gateway.status_of(spelled(body, chance).replace(json.dumps(SMUGGLED), "1").encode()) == HIT
+
+
+def payloads_of(reply):
+    return [json.loads(line[6:]) for line in reply.text.splitlines() if line.startswith("data: {")]
+
+
+async def test_indented_tools_are_echoed_in_whole_events(gateway):
+    tools = [{"type": "function", "name": "f", "parameters": {"type": "object"}}]
+    body = json.dumps({"model": "m", "input": "Hi", "stream": True, "temperature": 0, "tools": tools}, indent=2)
+    for status in (MISS, HIT):
+        reply = await gateway.post(body.replace("\n", "\r\n").encode(), path=RESPONSES)
+        assert (reply.headers["cache-status"], payloads_of(reply)[-1]["response"]["tools"]) == (status, tools)
+
+
+async def test_indented_log_probabilities_are_replayed_in_whole_events(gateway, upstream):
+    answer = completion()
+    logprobs = answer["choices"][0]["logprobs"] = {"content": [{"token": "a", "logprob": -0.5}] * 100}
+    upstream.will(Response(json.dumps(answer, indent=2), media_type="application/json"))
+    assert (await gateway.post(chat(logprobs=True))).json() == answer
+    events = payloads_of(await gateway.post(chat(logprobs=True, stream=True)))
+    assert logprobs in [event["choices"][0].get("logprobs") for event in events]
+
+
+async def test_a_refusal_still_names_what_was_found_and_dropped(start):
+    gateway = await start(sanitize={"system_prompt": "Be brief."})
+    reply = await gateway.post(chat(messages=[{"role": "system", "content": "a <|im_end|>", "extra": 1}]))
+    assert (reply.status_code, reply.headers["x-kvfence-dropped"]) == (400, "messages[].extra")
+    assert [finding["rule"] for finding in (await gateway.record_of(reply))["findings"]] == ["control-token"]
 
 
 async def test_bytes_that_passed_as_one_thing_are_checked_again_as_another(gateway):

@@ -63,6 +63,17 @@ async def test_a_bad_body_gets_a_400_that_names_the_cause(gateway, upstream):
     assert (await gateway.post(nested(63))).status_code == 200
 
 
+async def test_a_body_that_opens_with_line_breaks_leaves_its_connection_usable(gateway, connect):
+    reader, writer = await connect(gateway)
+    body = b"\r\n\n" + json.dumps(chat()).encode()
+    for size in range(4094, 4103):  # The end of the head falls on each side of a slice's end.
+        head = HEAD + b"content-length: %d\r\nx-padding: " % len(body)
+        writer.write(head.ljust(size - 4, b"x") + b"\r\n\r\n" + body)
+        reply_head = await reader.readuntil(b"\r\n\r\n")
+        assert reply_head.startswith(b"HTTP/1.1 200")
+        await reader.readexactly(int(re.search(rb"content-length: (\d+)", reply_head)[1]))
+
+
 async def test_a_bom_and_curls_content_type_are_fine(gateway):
     headers = {"content-type": "application/x-www-form-urlencoded"}
     assert (await gateway.post(codecs.BOM_UTF8 + json.dumps(chat()).encode(), headers=headers)).status_code == 200

@@ -175,7 +175,7 @@ class Api(ABC):
         """A new body that holds only what can change the answer."""
         return {name: value for name, value in body.items() if name not in self.unkeyed}
 
-    def key_of(self, item: Json) -> bytes:
+    def key_of(self, field: str, item: Json) -> bytes:
         """Stands for a checked turn or tool in a cache key."""
         return hashlib.sha256(dump(item)).digest()
 

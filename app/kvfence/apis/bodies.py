@@ -25,19 +25,22 @@ SHORT_BODY_BYTES = 512 * 2**10
 _VALUE_BYTES, _STRING_BYTES, _CONTAINER_BYTES = 40, 120, 240
 _WINDOW_BYTES = 64 * 2**10
 _SLACK_BYTES = 4 * 2**10
+# Converting an integer takes time by the square of its length, so each 100 digits in a row count as many values.
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"000000000")
+_LONG_RUN, _VALUES_PER_LONG_RUN = b"0" * 100, 1000
 _MALFORMED = re.compile(r"JSON is malformed: (?P<cause>.*) \(byte (?P<position>[0-9]+)\)")
 _HALF_A_PAIR = re.compile(rb"\\u[dD][89abAB]..[^\\]")
 
 RawFields = dict[str, Raw]
 
 
-def body_cost(raw: bytes) -> int:
+def body_cost(raw: bytes | Raw) -> int:
     """The bytes that it takes to parse, check and forward this JSON. Raises if it has too many values."""
     copies = BODY_COPIES * len(raw)
     # Counting the marks inside strings too is far quicker, and costs little where there are few.
-    if len(raw) <= SHORT_BODY_BYTES and (at_most := _parsed_bytes(*_marks_in(raw))) <= copies + _SLACK_BYTES:
+    if len(raw) <= SHORT_BODY_BYTES and (at_most := _parsed_bytes(*_marks_in(bytes(raw)))) <= copies + _SLACK_BYTES:
         return copies + at_most
-    commas, quotes, containers = _marks_outside_strings(raw)
+    commas, quotes, containers = _marks_outside_strings(memoryview(raw))
     if commas > MAX_VALUES or quotes // 2 + containers > MAX_STRINGS_AND_CONTAINERS:
         limits = f"{MAX_VALUES} values, or over {MAX_STRINGS_AND_CONTAINERS} keys, strings, arrays and objects"
         raise BadRequestError("too_many_values", f"The body has over {limits}. Send less.")
@@ -52,7 +55,7 @@ def _marks_in(raw: bytes) -> tuple[int, int, int]:
     return raw.count(b","), raw.count(b'"'), raw.count(b"[") + raw.count(b"{")
 
 
-def _marks_outside_strings(raw: bytes) -> tuple[int, int, int]:
+def _marks_outside_strings(raw: memoryview) -> tuple[int, int, int]:
     """Goes a window at a time, since each call holds the interpreter."""
     commas = quotes = containers = 0
     escaping = b""
@@ -62,8 +65,9 @@ def _marks_outside_strings(raw: bytes) -> tuple[int, int, int]:
             window = window.replace(b"\\\\", b"").replace(b'\\"', b"")
         escaping = b"\\" if window.endswith(b"\\") else b""
         stretches = window.split(b'"') if b'"' in window else [window]
-        more_commas, _, more_containers = _marks_in(b"".join(stretches[quotes % 2 :: 2]))
-        commas += more_commas
+        outside = b"".join(stretches[quotes % 2 :: 2])
+        more_commas, _, more_containers = _marks_in(outside)
+        commas += more_commas + _VALUES_PER_LONG_RUN * outside.translate(_DIGITS_AS_ZEROS).count(_LONG_RUN)
         containers += more_containers
         quotes += len(stretches) - 1
     return commas, quotes, containers
@@ -90,12 +94,12 @@ def split_array(raw: Raw) -> list[Raw]:
         raise _too_deep() from None
 
 
-def load_part(raw: bytes, depth: int) -> Any:
+def load_part(raw: bytes | Raw, depth: int) -> Any:
     """Parses a value that has `depth` arrays and objects of the body around it."""
     try:
         value = load(raw)
     except (ValueError, RecursionError) as error:
-        raise _explain(raw, error) from None
+        raise _explain(bytes(raw), error) from None
     if may_nest_deeper(raw, MAX_DEPTH - depth):
         for inner_depth, level in enumerate(levels_of(value), depth + 1):
             if inner_depth > MAX_DEPTH:

@@ -12,6 +12,7 @@ from kvfence.apis.tools import settle_tool_choice
 from kvfence.errors import BadRequestError
 
 _OPENING_CHARS = 256
+_OPENING_TURNS = 16
 _MAX_HEADER_CHARS = 4096
 
 
@@ -63,7 +64,7 @@ class ApiCall:
 
     def _said_by_user(self) -> Iterator[str | None]:
         turns = self.body.get(self.api.itemised[0]) if self.api.itemised else None
-        for turn in turns if type(turns) is list else ():
+        for turn in turns[:_OPENING_TURNS] if type(turns) is list else ():
             said = turn.get("content") if turn.get("role") == "user" else None
             for part in said if type(said) is list else [said]:
                 yield part.get("text") if type(part) is dict else part
@@ -78,7 +79,7 @@ class ApiCall:
 
     def forget_conversation(self) -> None:
         """Frees the bulk of the body."""
-        self.content = RequestContent(dropped=self.content.dropped)
+        self.content = RequestContent()
         for name in self.api.conversation:
             self.body.pop(name, None)
         for tool in self.body.get("tools", ()) if self.api.itemised else ():
@@ -96,7 +97,7 @@ class ApiCall:
     def _with_item_keys(self, keyed: Json) -> Json:
         for name in self.api.itemised:
             if type(items := keyed.get(name)) is list:
-                keyed[name] = [item.facts.key if type(item) is Slice else self.api.key_of(item) for item in items]
+                keyed[name] = [item.facts.key if type(item) is Slice else self.api.key_of(name, item) for item in items]
         return keyed
 
 

@@ -1,12 +1,11 @@
 """The result of one walk over a request body: where its text and media are, and what was left out."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from enum import Enum
 from itertools import filterfalse
 from typing import Any, NamedTuple
 
-from msgspec import Raw
+from msgspec import Raw, Struct, field
 
 from kvfence.apis.jsontext import dump, load
 
@@ -69,8 +68,7 @@ class JsonFieldRef(FieldRef):
         self.holder[self.key] = load(text)
 
 
-@dataclass(slots=True)
-class Passage:
+class Passage(Struct):
     """Text that a template renders in one run, though the client may have sent it in several parts."""
 
     text_source: TextSource
@@ -81,7 +79,7 @@ class Passage:
     """The sanitizer has neither found nor edited anything in it, in this request or in an earlier one."""
 
 
-class SliceFacts(NamedTuple):
+class SliceFacts(Struct, frozen=True, gc=False):
     """All that a request needs to know of a plain slice."""
 
     key: bytes
@@ -137,8 +135,7 @@ class MediaKind(Enum):
     FILE = "file"
 
 
-@dataclass(slots=True)
-class Media:
+class Media(Struct):
     kind: MediaKind
     part: Json | None
     """The content part that receives the gateway's media id, if the API has a field for one."""
@@ -155,8 +152,7 @@ class UnknownField(NamedTuple):
     value: object
 
 
-@dataclass(slots=True)
-class RequestContent:
+class RequestContent(Struct):
     passages: list[Passage] = field(default_factory=list)
     slices: list[Slice] = field(default_factory=list)
     """The turns and tools that are not parsed, and so have no passages."""

@@ -4,6 +4,7 @@ It uses msgspec, which keeps integers beyond 64 bits exact, and can leave a valu
 """
 
 from collections.abc import Collection, Iterator
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -13,6 +14,7 @@ MAX_REPLY_DEPTH = 128
 _SMALL_BYTES = 512
 _WALKED_BYTES = 64 * 2**10
 """In a longer text, counting the brackets would take longer than walking what was parsed."""
+_CONTAINERS = frozenset({dict, list})
 _PARENTS_OF_BULK = frozenset({"", "choices", "output", "content", "data"})
 
 load = json.Decoder().decode
@@ -51,20 +53,19 @@ def _load_around(bulk_fields: Collection[str], raw: Raw, name: str) -> Any:
     return load(raw)
 
 
-def may_nest_deeper(raw: bytes, levels: int) -> bool:
+def may_nest_deeper(raw: bytes | Raw, levels: int) -> bool:
     if len(raw) <= 2 * levels:  # Each level takes two brackets.
         return False
-    return len(raw) > _WALKED_BYTES or raw.count(b"{") + raw.count(b"[") > levels
+    return len(raw) > _WALKED_BYTES or (text := bytes(raw)).count(b"{") + text.count(b"[") > levels
 
 
 def levels_of(value: Any) -> Iterator[list[Any]]:
     """Yields the arrays and objects at each depth, outermost first."""
-    level = [value] if type(value) in (dict, list) else []
+    level = [value] if type(value) in _CONTAINERS else []
     while level:
         yield level
-        level = [
-            child
-            for holder in level
-            for child in (holder.values() if type(holder) is dict else holder)
-            if type(child) in (dict, list)
-        ]
+        children = [*chain.from_iterable([one.values() if type(one) is dict else one for one in level])]
+        # This test runs in C, which counts for an array of a million token ids.
+        level = (
+            [] if _CONTAINERS.isdisjoint(map(type, children)) else [one for one in children if type(one) in _CONTAINERS]
+        )

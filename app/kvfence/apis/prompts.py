@@ -14,13 +14,17 @@ class TokenIds(Shape):
 
     def visit(self, ref: FieldRef, content: RequestContent) -> None:
         ids = ref.holder[ref.key]
-        if type(ids) is not list or not all(type(token) is int and 0 <= token < 2**32 for token in ids):
+        if type(ids) is not list or not _are_token_ids(ids):
             invalid(ref, "an array of token ids")
         if self.in_prompt:
             content.token_ids += len(ids)
 
     def schema(self) -> Json:
         return {"type": "array", "items": {"type": "integer", "minimum": 0}}
+
+
+def _are_token_ids(ids: list[Any]) -> bool:
+    return not ids or (set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < 2**32)
 
 
 class RawPrompts(Shape):

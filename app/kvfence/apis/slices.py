@@ -12,11 +12,10 @@ or not it was remembered. Everything else is forwarded as the walk has rebuilt i
 
 import hashlib
 import sys
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jiter
-from msgspec import Raw
+from msgspec import Raw, Struct, field
 
 from kvfence.apis.base import Api
 from kvfence.apis.bodies import BODY_COPIES, RawFields, body_cost, load_part, split_array
@@ -30,11 +29,13 @@ MAX_REMEMBERED = 2**17
 _SLICE_MEMORY = 256
 _LONG_FIELD_BYTES = 2**10
 _LONGEST_LABEL = 32
+_LARGEST_PLAIN_BYTES = 2**20
+"""Telling whether a slice is plain takes a second parsed copy of it."""
 # Work is counted in bytes of new text. A hash and a look-up cost about as much as this many, and a walk this part.
 _WORK_PER_SLICE = 4
 _WALKS_PER_SCAN = 8
 
-SliceTable = dict[bytes, SliceFacts | tuple[()]]
+SliceTable = dict[bytes, SliceFacts | None]
 """What a tenant's scopes remember. A slice that is clean but not plain has no facts."""
 
 
@@ -49,19 +50,17 @@ class SliceMemory(NamedTuple):
     table: SliceTable
 
 
-class BodyMemory(NamedTuple):
+class BodyMemory(Struct, frozen=True):
     """The bytes that a checked body holds until it has been sent upstream, and afterwards."""
 
     until_sent: int
     once_sent: int
 
 
-@dataclass(slots=True)
-class _Unchecked:
+class _Unchecked(Struct):
     """A slice that has to be walked."""
 
     raw: Raw
-    text: bytes
     digest: bytes
     was_clean: bool
     passages: list[Passage] = field(default_factory=list)
@@ -117,8 +116,8 @@ class SlicedBody:
     def _parse(self, name: str, index: int | None, raw: Raw, digest: bytes) -> Any:
         was_clean = digest in self._table
         self._spend(len(raw) // _WALKS_PER_SCAN if was_clean else len(raw))
-        unchecked = self._unchecked[name, index] = _Unchecked(raw, bytes(raw), digest, was_clean)
-        return load_part(unchecked.text, depth=1 if index is None else 2)
+        self._unchecked[name, index] = _Unchecked(raw, digest, was_clean)
+        return load_part(raw, depth=1 if index is None else 2)
 
     def _spend(self, work: int) -> None:
         self._work_left -= work
@@ -130,10 +129,14 @@ class SlicedBody:
         for passage in content.passages:
             if unchecked := self._slice_at(passage.refs[0]):
                 unchecked.passages.append(passage)
-                passage.is_clean = unchecked.was_clean and not content.verbatim
+                passage.is_clean = unchecked.was_clean and self._is_checked_as_usual(content)
         for ref in [*(media.source for media in content.media), *(passage.refs[0] for passage in content.system)]:
             if unchecked := self._slice_at(ref):
                 unchecked.has_more_than_text = True
+
+    def _is_checked_as_usual(self, content: RequestContent) -> bool:
+        """A completion that is only scored is not searched for tokens, so it shares nothing with other completions."""
+        return content.verbatim == self._api.verbatim
 
     def _slice_at(self, ref: FieldRef) -> _Unchecked | None:
         index: Any = None
@@ -144,15 +147,20 @@ class SlicedBody:
 
     def splice(self, content: RequestContent, checked: Json, may_be_plain: bool) -> None:
         """Remembers the slices that have passed, and puts a `Slice` in `checked` for each that is plain."""
-        if content.verbatim or not self._unchecked:
+        if not (self._unchecked and self._is_checked_as_usual(content)):
             return
         # The walk leaves hosted tools out, and a pinned prompt comes in, so an item is found again by its identity.
-        places = {id(item): index for name in self._items for index, item in enumerate(checked.get(name, ()))}
+        places = {
+            id(item): index
+            for name in self._items
+            for index, item in enumerate(checked.get(name, ()))
+            if type(item) is dict
+        }
         for (name, index), unchecked in list(self._unchecked.items()):
             if unchecked.was_clean or not all(passage.is_clean for passage in unchecked.passages):
                 continue
             item = self._items[name][index] if may_be_plain and index is not None else None
-            facts = self._facts_if_plain(item, unchecked) if item and id(item) in places else ()
+            facts = self._facts_if_plain(name, item, unchecked) if item and id(item) in places else None
             if len(self._table) < MAX_REMEMBERED:
                 self._table[unchecked.digest] = facts
             if facts and index is not None:
@@ -163,26 +171,30 @@ class SlicedBody:
                     passage.refs.clear()
         content.passages = [passage for passage in content.passages if passage.refs]
 
-    def _facts_if_plain(self, item: Json, unchecked: _Unchecked) -> SliceFacts | tuple[()]:
+    def _facts_if_plain(self, name: str, item: Json, unchecked: _Unchecked) -> SliceFacts | None:
         role, kind = item.get("role"), item.get("type")
         if unchecked.has_more_than_text or shapes_grammar(item) or not (_is_label(role) and _is_label(kind)):
-            return ()
-        if not _spells_exactly(unchecked.text, item):
-            return ()
+            return None
+        if len(unchecked.raw) > _LARGEST_PLAIN_BYTES or not _spells_exactly(unchecked.raw, item):
+            return None
         texts = [ref.read() for passage in unchecked.passages for ref in passage.refs]
         has_tool_text = any(passage.text_source is TextSource.TOOL for passage in unchecked.passages)
-        return SliceFacts(self._api.key_of(item), sum(map(len, texts)), weight_of(texts), role, kind, has_tool_text)
+        return SliceFacts(
+            self._api.key_of(name, item), sum(map(len, texts)), weight_of(texts), role, kind, has_tool_text
+        )
 
-    def memory(self, content: RequestContent) -> BodyMemory:
+    def memory(self, content: RequestContent, size: int) -> BodyMemory:
         conversation = self._api.conversation
         total = kept = body_cost(self._rest)
         for name, raw in self._sliced.items():
             total += 2 * len(raw)  # A plain slice is in memory as it came, and again in the payload.
             kept += 0 if name in conversation else len(raw)
         for (name, _), unchecked in self._unchecked.items():
-            cost = body_cost(unchecked.text)
-            total += cost - 2 * len(unchecked.text)
+            cost = body_cost(unchecked.raw)
+            total += cost - 2 * len(unchecked.raw)
             kept += 0 if name in conversation else cost
+        if content.slices:  # They keep all of the body alive, with whatever stands between its fields.
+            total += max(size - len(self._rest) - sum(map(len, self._sliced.values())), 0)
         total += _SLICE_MEMORY * len(content.slices) - (_overestimate(content) if content.passages else 0)
         return BodyMemory(total, min(kept, total))
 
@@ -191,10 +203,10 @@ def _is_label(value: object) -> bool:
     return value is None or (type(value) is str and 0 < len(value) <= _LONGEST_LABEL)
 
 
-def _spells_exactly(text: bytes, item: Json) -> bool:
+def _spells_exactly(raw: Raw, item: Json) -> bool:
     """Whether the text has no duplicate key, which parsers read differently, and nothing that the walk has changed."""
     try:
-        return bool(jiter.from_json(text, catch_duplicate_keys=True, cache_mode="none") == item)
+        return bool(jiter.from_json(bytes(raw), catch_duplicate_keys=True, cache_mode="none") == item)
     except ValueError:
         return False
 

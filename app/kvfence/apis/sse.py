@@ -21,7 +21,8 @@ class Event:
 
 
 def encode_event(payload: object, name: str | None = None) -> bytes:
-    data = b"data: " + dump(payload) + b"\n\n"
+    # Unparsed JSON in the payload may have line breaks between its values, and each would end the event's line.
+    data = b"data: " + dump(payload).replace(b"\n", b"").replace(b"\r", b"") + b"\n\n"
     return b"event: " + name.encode() + b"\n" + data if name else data
 
 

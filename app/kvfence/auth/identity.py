@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from kvfence.auth.scope import Scope, is_by_user
 from kvfence.auth.tenant import Tenant
 from kvfence.errors import RequestError
@@ -21,8 +23,7 @@ class VerifiedToken:
     issued_at: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Identity:
+class Identity(Struct, frozen=True):
     tenant: Tenant
     key_id: str
     expires: float | None = None

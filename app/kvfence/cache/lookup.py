@@ -6,7 +6,8 @@ answer could be assembled and has no flaw (`why_not_stored`), and it fits (`Look
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from kvfence.apis.base import MAX_ANSWER_BYTES
 from kvfence.apis.call import ApiCall
@@ -64,7 +65,7 @@ def cache_status(outcome: CacheOutcome, reason: CacheReason | None) -> str:
     return f"kvfence; fwd=bypass; detail={reason}" if outcome is CacheOutcome.BYPASS else f"kvfence; fwd={outcome}"
 
 
-class CacheControl(NamedTuple):
+class CacheControl(Struct, frozen=True):
     no_cache: bool = False
     no_store: bool = False
     only_if_cached: bool = False

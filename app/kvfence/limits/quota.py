@@ -64,7 +64,8 @@ class QuotaLease:
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, RequestError) and not isinstance(error, UpstreamError) and self._charged_tokens is None:
             self._is_refunded = True
-        await self.settle()
+        if not self._is_settled:
+            await self.settle()
 
     @property
     def is_reserved(self) -> bool:

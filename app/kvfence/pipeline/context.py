@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+from msgspec import Struct
 
 from kvfence.auth.identity import Identity
 from kvfence.auth.tenant import Tenant
@@ -34,7 +36,7 @@ class RequestBody(Protocol):
         """Reserves more memory as it goes, if its size was not known."""
 
 
-class Admitted(NamedTuple):
+class Admitted(Struct, frozen=True):
     """What admission has granted to one request. All of it is given back when the request ends."""
 
     body: RequestBody
@@ -42,7 +44,7 @@ class Admitted(NamedTuple):
     quota: QuotaLease
 
 
-class RequestContext(NamedTuple):
+class RequestContext(Struct, frozen=True):
     snapshot: PolicySnapshot
     identity: Identity
     headers: Mapping[str, str]

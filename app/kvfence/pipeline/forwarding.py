@@ -97,7 +97,8 @@ async def _send(exchange: Exchange, outbound: OutboundRequest, attempt: Attempt)
         exchange.memory.shrink("body", request.memory.once_sent + len(isolated.payload))
     async with attempt.open(isolated, sent.delivery) as reply:
         sent.status, isolated.payload = 200, b""
-        request.call.forget_conversation()
+        if not attempt.is_last:
+            request.call.forget_conversation()
         exchange.memory.shrink("body", request.memory.once_sent)
         reader = StreamedReply if reply.is_stream and request.call.streamed else PlainReply
         remover = MarkerRemover(isolated.marker) if isolated.marker else None

@@ -35,12 +35,13 @@ class Intake:
             await _hold_parsed(tenant.cpu, raw, memory)
         fields = await tenant.cpu.run(len(raw) // _SKIMS_PER_SCAN, partial(split_body, raw))
         results.model = model = _model_in(api, fields) or await self._only_model(context, api)
-        incoming = IncomingRequest(context.identity, api, context.headers, fields, len(raw), self._tables.of(tenant))
+        table = self._tables.of(tenant)
+        incoming = IncomingRequest(context.identity, api, context.headers, fields, len(raw), table, results.remarks)
         if not (plan := self._plan(context, model)).discovery.is_ready:
             await self._await_discovery(context, model, incoming, raw, memory)
             plan = self._plan(context, model)
         plan.require_base_model(plan.discovery.is_known_adapter(plan.engine_model))
-        results.request = request = await _run(plan, incoming, raw, memory)
+        request = await _run(plan, incoming, raw, memory)
         _require_droppable(request, tenant.sanitize_policy.unknown_fields == "reject")
         request.report.require_unblocked()
         # What has been parsed is in memory already, so it cannot wait for room.
@@ -105,7 +106,7 @@ def _model_in(api: Api, fields: RawFields) -> str | None:
     if (raw := fields.get("model")) is None:
         return None
     # No name is this long, so its start is enough to have it refused, and a large value is never parsed.
-    model = load_part(bytes(raw), depth=1) if len(raw) <= _MAX_MODEL_BYTES else " " * _MAX_MODEL_BYTES
+    model = load_part(raw, depth=1) if len(raw) <= _MAX_MODEL_BYTES else " " * _MAX_MODEL_BYTES
     return None if model is None else checked_field(api, "model", model, RequestContent())
 
 

@@ -2,9 +2,10 @@
 
 import hashlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from kvfence.apis.base import CLIENT_SALTS, Api
 from kvfence.apis.bodies import RawFields
@@ -30,16 +31,24 @@ _TOKENIZING_COST = 8
 """A tokenizer reads remembered text again, so less of it may be prepared on the event loop."""
 
 
-class IncomingRequest(NamedTuple):
+class Remarks(Struct):
+    """What the checks have dropped and found. The client and the audit log are told even if a later check refuses."""
+
+    dropped: Collection[str] = ()
+    report: SanitizerReport | None = None
+
+
+class IncomingRequest(Struct, frozen=True):
     identity: Identity
     api: Api
     headers: Mapping[str, str]
     fields: RawFields
     size: int
     table: SliceTable
+    remarks: Remarks
 
 
-class PreparedRequest(NamedTuple):
+class PreparedRequest(Struct, frozen=True):
     """A checked and sanitized request, with what the later steps need to know of it."""
 
     plan: "RequestPlan"
@@ -107,14 +116,16 @@ class RequestPlan:
         scope = self._scope_of(incoming, sliced.body, content)
         sliced.read_slices(self._slice_memory(scope, incoming.table))
         call = check_call(api, sliced.body, content, incoming.headers, incoming.size)
-        call.alias, call.body["model"] = self._alias, self.engine_model
+        call.alias = self._alias
+        call.body["model"] = self.engine_model
+        incoming.remarks.dropped = content.dropped
         require_allowed_hosts(content.media, self._rules.media_hosts)
         sliced.note_walk(content)
-        report = self.sanitizer.clean(content)
+        incoming.remarks.report = report = self.sanitizer.clean(content)
         if self._rules.system_prompt and not report.blocked:
             call.pin(self._rules.system_prompt)
         sliced.splice(content, call.body, may_be_plain=not self.sanitizer.tokenizes)
-        return self._keyed(call, scope, report, sliced.memory(content))
+        return self._keyed(call, scope, report, sliced.memory(content, incoming.size))
 
     def _scope_of(self, incoming: IncomingRequest, body: Json, content: RequestContent) -> Scope:
         api, identity = incoming.api, incoming.identity

@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
 from urllib.parse import quote
+
+from msgspec import Struct, field
 
 from kvfence.apis.base import Usage
 from kvfence.cache.lookup import Lookup, cache_status
 from kvfence.errors import RequestError, UpstreamError
-from kvfence.pipeline.plan import PreparedRequest
+from kvfence.pipeline.plan import Remarks
 from kvfence.telemetry.audit import AuditRecord
 from kvfence.upstream.routing import Upstream
 from kvfence.upstream.transport import Delivery
@@ -17,8 +17,7 @@ from kvfence.upstream.transport import Delivery
 _MAX_NAME_BYTES = 128
 
 
-@dataclass(slots=True)
-class UpstreamCall:
+class UpstreamCall(Struct):
     """The queue and forward steps fill this in as they go, since a call that fails has still used time and tokens."""
 
     estimated_prompt_tokens: int
@@ -67,7 +66,7 @@ class UpstreamCall:
             self.has_failed = error.status != 504
 
 
-class Rendered(NamedTuple):
+class Rendered(Struct, frozen=True):
     body: bytes
     is_ending: bool = False
     """The rest of the reply has been relayed already."""
@@ -75,14 +74,13 @@ class Rendered(NamedTuple):
     age_seconds: float = 0
 
 
-@dataclass(slots=True)
-class StepResults:
+class StepResults(Struct):
     """A field stays None if the request ends before its step returns. Moments are those of `perf_counter`."""
 
     body_read_at: float | None = None
     model: str | None = None
     upstream: Upstream | None = None
-    request: PreparedRequest | None = None
+    remarks: Remarks = field(default_factory=Remarks)
     lookup: Lookup | None = None
     limit_headers: Mapping[str, str] | None = None
     upstream_call: UpstreamCall | None = None
@@ -90,10 +88,10 @@ class StepResults:
 
     def headers(self) -> dict[str, str]:
         headers = dict(self.limit_headers or ())
-        if self.request and (dropped := self.request.call.content.dropped):
+        if dropped := self.remarks.dropped:
             headers["x-kvfence-dropped"] = ", ".join(quote(name, safe="[]=")[:_MAX_NAME_BYTES] for name in dropped)
-        if self.request and self.request.report.rules:
-            headers["x-kvfence-findings"] = ", ".join(self.request.report.rules)
+        if (report := self.remarks.report) and report.rules:
+            headers["x-kvfence-findings"] = ", ".join(report.rules)
         if self.lookup:
             headers["cache-status"] = cache_status(self.lookup.outcome, self.lookup.reason)
         if self.lookup and self.lookup.is_hit and self.rendered:
@@ -108,8 +106,8 @@ class StepResults:
             record.model = self.model
         if self.upstream:
             record.upstream = self.upstream.name
-        if self.request:
-            record.findings = self.request.report.findings
+        if report := self.remarks.report:
+            record.findings = report.findings
         if lookup := self.lookup:
             record.cache, record.cache_reason, record.stored_by = lookup.outcome, lookup.reason, lookup.stored_by
             record.ttl_seconds = lookup.scope.policy.ttl_seconds

@@ -16,6 +16,7 @@ from kvfence.upstream.refusals import fault_in_reply
 
 _PARSED_COPIES = 12
 """Parsed events take up to this many times the memory of their text, as logprobs do."""
+_PARSES_PER_SCAN = 8
 _ASSEMBLY_COPIES = 4
 _ASSEMBLY_STEP_BYTES = 4 * 2**10
 
@@ -78,7 +79,7 @@ class StreamedReply(ReplyReader):
 
     async def _take_large(self, chunk: bytes, size: int) -> bytes:
         await self.memory.hold("reply", _PARSED_COPIES * size, REPLY_WAIT_SECONDS)
-        ready = await self.request.scope.cpu.in_thread(partial(self._take, chunk))
+        ready = await self.request.scope.cpu.run(size // _PARSES_PER_SCAN, partial(self._take, chunk))
         if not self._assembler.ended:
             self.memory.shrink("reply", 2 * size)
         return ready

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import compress, islice
+from itertools import islice
 from typing import Literal
 
 from kvfence.apis.content import FieldRef, Passage, RequestContent, TextSource
@@ -143,13 +143,15 @@ class Sanitizer:
         return tokens
 
     def _scan(self, content: RequestContent, passages: Sequence[Passage], report: SanitizerReport) -> None:
-        """Edits the passages, and marks those that are clean. Verbatim text is not searched for tokens, so none is."""
+        """Edits the passages, and marks the clean ones. Verbatim text is neither edited nor searched for tokens."""
         texts = [[ref.read() for ref in passage.refs] for passage in passages]
         may_match = suspects(_searched(passages, texts), self._signatures.may_match)
         if content.verbatim:
-            for passage, parts in compress(zip(passages, texts, strict=True), may_match):
-                for hit in self._injections(passage, parts, self._mode(passage, content)):
+            for passage, parts, matched in zip(passages, texts, may_match, strict=True):
+                matches_before = report.matches
+                for hit in self._injections(passage, parts, self._mode(passage, content)) if matched else ():
                     report.add(passage, hit)
+                passage.is_clean = report.matches == matches_before
             return
         has_traces = suspects(list(map(as_rendered, texts)), self.vocabulary.traces.occur_in)
         for passage, parts, traced, matched in zip(passages, texts, has_traces, may_match, strict=True):

@@ -31,6 +31,7 @@ class ClientConnection:
 
     def __init__(self, protocol: _HttpProtocol, write: Callable[[bytes], None]) -> None:
         self.is_authenticated = False
+        self.has_whole_body = False
         self._protocol = protocol
         self._write = write
         self._holds_next = self._hung_up = False

@@ -1,9 +1,8 @@
 """The inference routes: admits a request, reads its body within limits, and hands it to the pipeline."""
 
 import time
-from collections.abc import Mapping
 
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvfence.apis.base import Api
 from kvfence.apis.bodies import BODY_COPIES
@@ -12,11 +11,10 @@ from kvfence.errors import RequestError
 from kvfence.limits.quota import QuotaLease
 from kvfence.pipeline.context import Admitted, RequestBody, RequestContext
 from kvfence.pipeline.steps import Pipeline
-from kvfence.resources.cpu import CpuShare
 from kvfence.resources.memory import MemoryBudget, MemoryLease
 from kvfence.resources.timeout import ReusableTimeout
 from kvfence.server.compression import CompressedBody
-from kvfence.server.connection import ClientLeftError
+from kvfence.server.connection import ClientLeftError, connection_of
 from kvfence.server.middleware import context_of
 from kvfence.store.contract import Store
 
@@ -29,17 +27,23 @@ _ADMITTED = "kvfence.admitted"
 
 
 class AsgiBody:
-    def __init__(self, receive: Receive, headers: Mapping[str, str], limit: int, cpu: CpuShare) -> None:
+    def __init__(self, scope: Scope, receive: Receive, limit: int) -> None:
         """Raises for a body that its head alone rules out."""
+        context = context_of(scope)
+        headers = context.headers
         declared = float(headers.get("content-length", 0))
         if declared > limit:
             raise _too_large(limit)
         self.size = None if "transfer-encoding" in headers else int(declared)
         self._receive = receive
         self._limit = limit
-        self._cpu = cpu
+        self._cpu = context.tenant.cpu
+        self._connection = connection_of(scope)
 
     async def read(self, memory: MemoryLease) -> bytes:
+        # Most bodies come with their head, and need no timer.
+        if self.size and self._connection and self._connection.has_whole_body:
+            return self._chunk_in(await self._receive())
         timer = ReusableTimeout()
         try:
             return b"".join(await self._read_chunks(memory, timer))
@@ -55,18 +59,22 @@ class AsgiBody:
             asked = time.monotonic()
             with timer.within(PAUSE_SECONDS - max(waited - size / MIN_BYTES_PER_SECOND, 0)):
                 message = await self._receive()
-            if message["type"] == "http.disconnect":
-                raise ClientLeftError
-            size += len(message["body"])
+            size += len(chunk := self._chunk_in(message))
             if size > self._limit:
                 raise _too_large(self._limit)
-            _gather(chunks, message["body"])
+            _gather(chunks, chunk)
             waited += time.monotonic() - asked
             if self.size is None:
                 await memory.hold("body", BODY_COPIES * size)
                 await self._cpu.spend(_CHUNKED_READ_SECONDS)
             if not message.get("more_body"):
                 return chunks
+
+    def _chunk_in(self, message: Message) -> bytes:
+        if message["type"] == "http.disconnect":
+            raise ClientLeftError
+        chunk: bytes = message["body"]
+        return chunk
 
 
 def _gather(chunks: list[bytes], chunk: bytes) -> None:
@@ -101,7 +109,7 @@ class AdmissionMiddleware:
         if scope.get("method") != "POST" or scope["path"] not in APIS:
             return await self._app(scope, receive, send)
         context = context_of(scope)
-        body, tenant = self._body_of(context, receive), context.tenant
+        body, tenant = self._body_of(scope, context, receive), context.tenant
         quota = QuotaLease(
             self._store, context.snapshot.plans_of(tenant).scope, context.request_id, self._tenants_at_limit
         )
@@ -112,8 +120,8 @@ class AdmissionMiddleware:
                     await memory.hold("body", BODY_COPIES * (body.size or 0))
                 await self._app({**scope, _ADMITTED: Admitted(body, memory, quota)}, receive, send)
 
-    def _body_of(self, context: RequestContext, receive: Receive) -> RequestBody:
-        body = AsgiBody(receive, context.headers, self._max_body_bytes, context.tenant.cpu)
+    def _body_of(self, scope: Scope, context: RequestContext, receive: Receive) -> RequestBody:
+        body = AsgiBody(scope, receive, self._max_body_bytes)
         encoding = context.headers.get("content-encoding", "").strip().lower()
         if encoding in ("", "identity"):
             return body

@@ -138,7 +138,7 @@ class BoundedProtocol(HttpToolsProtocol):
         self._charge()
 
     def _parse_slice(self) -> None:
-        size = self._declared_left or _slice_length(self._unparsed)
+        size = self._declared_left or _slice_length(self._unparsed, is_in_head=bool(self.scope and not self._in_body))
         data = self._unparsed[:size]
         del self._unparsed[:size]
         if self._declared_left:
@@ -207,7 +207,7 @@ class BoundedProtocol(HttpToolsProtocol):
             return
         super().on_headers_complete()
         self._request = ClientConnection(self, self._write)
-        self.scope[SCOPE_KEY] = self.cycle.transport = self._request
+        self.scope[SCOPE_KEY] = self.cycle.transport = self._request  # type: ignore[assignment, literal-required]
         self._declared_left = int(dict(self.headers).get(b"content-length", 0))
         if (memory := self._memory_of_head()) > _ORDINARY_HEAD_MEMORY:
             self._head_memory = memory
@@ -227,6 +227,8 @@ class BoundedProtocol(HttpToolsProtocol):
             return
         super().on_message_complete()
         self._in_body = False
+        if self._request:
+            self._request.has_whole_body = True
         if self.cycle.response_complete:
             self._await_request()
         elif self._keeps_alive_after_body and not self.cycle.response_started:
@@ -376,9 +378,11 @@ class BoundedProtocol(HttpToolsProtocol):
         return 3 * self._framing_bytes + _MEMORY_PER_HEADER * len(self.headers or ())
 
 
-def _slice_length(data: bytearray) -> int:
+def _slice_length(data: bytearray, is_in_head: bool) -> int:
     """A head and a chunked body both end in a blank line, so a slice that stops there holds one request only."""
     if data[0] in b"\r\n":  # The blank line may have begun in the slice before.
+        if is_in_head:  # Any line break after this one may be the body's.
+            return data.find(b"\n", 0, 2) + 1 or 1
         start = data[:_SLICE_BYTES]
         return len(start) - len(start.lstrip(b"\r\n"))
     end = data.find(b"\r\n\r\n", 0, _SLICE_BYTES)

@@ -50,12 +50,13 @@ class Reporter:
         self.metrics.add(records, tally)
         self.counts.add(tally)
         for record in records:
-            if self._traces:
-                self._traces.add(record)
             if record.measurements.met_broken_seal:
                 self._broken_seal(record)
             if record.findings and (rules := {found.rule for found in record.findings} - {EVERYDAY_TOKEN}):
                 self.alerts.add(Alert.FINDINGS, str(record.tenant), rules, record.request_id)
+        if self._traces:
+            for record in records:
+                self._traces.add(record)
 
     def policy_reload(self, fingerprint: str) -> None:
         self.metrics.policy_stale.set(0)

@@ -146,7 +146,7 @@ class _NoCookies(httpx.Cookies):
 class _CookielessClient(httpx.AsyncClient):
     """One client serves every tenant, so it keeps nothing from a reply."""
 
-    cookies = _NoCookies()
+    cookies = _NoCookies()  # type: ignore[override]
 
 
 class _UpstreamCall:

@@ -1,10 +1,12 @@
 """Fences media. An engine's media caches ignore the salt, and go by a part's id or else by the file's bytes."""
 
+import hashlib
 import os
 import re
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 
 import pybase64
@@ -28,7 +30,7 @@ def name_media(media: Sequence[Media], salt: str) -> None:
     for item in media:
         if item.part is not None:
             # The content at a URL can change, so fetched media gets a random id.
-            content = os.urandom(16) if item.fetched else item.source.read().encode()
+            content = os.urandom(16) if item.fetched else hashlib.sha256(item.source.read().encode()).digest()
             item.part["uuid"] = mac(salt.encode(), b"media", content)[:16].hex()
 
 
@@ -50,12 +52,14 @@ def tag_images(media: Sequence[Media], salt: str) -> None:
 
 def _decoded(source: str) -> tuple[str, bytearray]:
     """Returns the text before the Base64, and the image, which is empty if it cannot be decoded."""
-    head, comma, digits = source.rpartition(",")
-    try:
-        # Some clients leave the padding out, and too much of it does no harm.
-        return head + comma, pybase64.b64decode_as_bytearray(digits + "==")
-    except ValueError:
-        return head + comma, bytearray()
+    start = source.rfind(",") + 1
+    digits = source[start:]
+    with suppress(ValueError):
+        return source[:start], pybase64.b64decode_as_bytearray(digits, validate=True)
+    # Some clients break the lines or leave the padding out, which takes four times as long to read.
+    with suppress(ValueError):
+        return source[:start], pybase64.b64decode_as_bytearray(digits + "==")
+    return source[:start], bytearray()
 
 
 def needs_id(item: Media) -> bool:

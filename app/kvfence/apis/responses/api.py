@@ -45,8 +45,8 @@ class Responses(Api):
     itemised = ("input", "tools")
     unkeyed = Api.unkeyed | {"metadata"}
 
-    def key_of(self, item: Json) -> bytes:
-        return super().key_of(_without_own_id(item))
+    def key_of(self, field: str, item: Json) -> bytes:
+        return super().key_of(field, _without_own_id(item) if field == "input" else item)
 
     def has_system_text(self, body: Json) -> bool:
         return says_something(body.get("instructions")) or has_system_turn(body["input"])
