@@ -45,18 +45,20 @@ class RunFinder:
 
     def find(self, data: bytes) -> list[EncodedRun]:
         found = []
+        base64_texts: dict[bytes, list[str]] = {}
         for at in range(0, len(data), WINDOW):
             window = data[at : at + WINDOW + _OVERLAP]
-            found += _decoded(_base64_runs(window), _from_base64, at)
+            found += _decoded(_base64_runs(window), _from_base64, at, base64_texts)
             if self._hex.finds_any(window):
-                found += _decoded(_hex_runs(window), _from_hex, at)
+                found += _decoded(_hex_runs(window), _from_hex, at, {})
         return found
 
 
-def _decoded(runs: Iterable[re.Match[bytes]], decode: Callable[[bytes], list[bytes]], at: int) -> list[EncodedRun]:
+def _decoded(
+    runs: Iterable[re.Match[bytes]], decode: Callable[[bytes], list[bytes]], at: int, texts_of: dict[bytes, list[str]]
+) -> list[EncodedRun]:
     """Decodes each distinct run once, since in source code most are long names that come again and again."""
     found = []
-    texts_of: dict[bytes, list[str]] = {}
     for run in runs:
         if (texts := texts_of.get(digits := run[0])) is None:
             texts = texts_of[digits] = _readable(decode(digits))
@@ -66,10 +68,12 @@ def _decoded(runs: Iterable[re.Match[bytes]], decode: Callable[[bytes], list[byt
 
 
 def _base64_runs(window: bytes) -> Iterator[re.Match[bytes]]:
+    """Leaves out names and ruled lines: encoded text mixes cases."""
     mask, at = window.translate(_BASE64_MASK), 0
     while (start := mask.find(_SHORTEST_BASE64, at)) >= 0 and (run := _BASE64.match(window, start)):
-        yield run
-        at = run.end()
+        digits, at = run[0], run.end()
+        if not (digits.islower() or digits.isupper()) and digits.strip(b"-_+/=\r\n"):
+            yield run
 
 
 def _hex_runs(window: bytes) -> Iterator[re.Match[bytes]]:
@@ -83,8 +87,6 @@ def _hex_runs(window: bytes) -> Iterator[re.Match[bytes]]:
 
 def _from_base64(run: bytes) -> list[bytes]:
     """Decode at every alignment, since a word or a path may be glued to the front."""
-    if run.islower() or run.isupper():  # An identifier: encoded text mixes cases.
-        return []
     digits = run.translate(_URL_SAFE, b"\r\n=")
     shifts = (digits, digits[1:], digits[2:], digits[3:])
     return [binascii.a2b_base64((one[:-1] if len(one) % 4 == 1 else one) + b"==") for one in shifts]
