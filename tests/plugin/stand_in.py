@@ -5,7 +5,7 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
-from kvfence.auth.salts import labelled_salt
+from kvfence.auth.scope import labelled_salt
 from kvfence_vllm.core import CorePlugin
 
 BLOCK_TOKENS = 16

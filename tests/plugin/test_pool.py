@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from kvfence.auth.salts import labelled_salt
+from kvfence.auth.scope import labelled_salt
 from kvfence_vllm.label import UNLABELLED, Label, label_of
 from kvfence_vllm.support import why_unknown_version
 from tests.plugin.stand_in import Core, FullAttentionManager, Request, partition_of, salt_of

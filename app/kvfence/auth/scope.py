@@ -6,7 +6,6 @@ from functools import cached_property
 
 from kvfence.auth.erasures import ANY_USER, EVERYTHING, MAX_SKEW_MS, user_target
 from kvfence.auth.keys import framed, mac
-from kvfence.auth.salts import labelled_salt
 from kvfence.auth.tenant import Tenant
 
 
@@ -104,6 +103,14 @@ class Scope:
             material.append(b"%d" % erased_at)
         secret = mac(self._keys.salt, self._prefix_id, *material)
         return labelled_salt(secret, self._partition, expires, self.limits.weight, self.policy.engine_tokens or 0)
+
+
+def labelled_salt(secret: bytes, partition: str, expires: int, weight: float = 1, engine_tokens: int = 0) -> str:
+    """The label tells the vLLM plugin whose blocks these are, and any engine just hashes it.
+
+    `secret` has 32 bytes, and `expires` is a Unix time. The result is within vLLM's limit of 128 characters.
+    """
+    return f"{secret.hex()}-kvf1-{partition}-{round(weight * 1000)}-{engine_tokens}-{expires}"
 
 
 def _scope_id(owner: bytes, issuer: str, client_salts: Sequence[str]) -> bytes:

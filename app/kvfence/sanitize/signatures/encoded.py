@@ -68,7 +68,7 @@ def _decoded(
 
 
 def _base64_runs(window: bytes) -> Iterator[re.Match[bytes]]:
-    """Leaves out names and ruled lines: encoded text mixes cases."""
+    """Leaves out names and ruled lines, since encoded text has letters of both cases."""
     mask, at = window.translate(_BASE64_MASK), 0
     while (start := mask.find(_SHORTEST_BASE64, at)) >= 0 and (run := _BASE64.match(window, start)):
         digits, at = run[0], run.end()

@@ -13,7 +13,7 @@ from kvfence.apis.base import Api, Usage
 from kvfence.apis.call import parse_call
 from kvfence.apis.content import Json
 from kvfence.apis.engines import Fence
-from kvfence.auth.salts import labelled_salt
+from kvfence.auth.scope import labelled_salt
 from kvfence.errors import UpstreamError
 from kvfence.upstream.client import ShapeChecked, UpstreamClient
 from kvfence.upstream.fence import IsolatedRequest, fence
