@@ -125,15 +125,15 @@ async def test_a_named_tokenizer_gives_exact_tokens_and_counts(start, upstream):
 
 
 async def test_a_large_prompt_does_not_hold_up_another_tenant(gateway, monkeypatch):
-    entered, finish, scan = threading.Event(), threading.Event(), Sanitizer.scan
+    entered, finish, scan = threading.Event(), threading.Event(), Sanitizer._scan
 
-    def slowly(self, unscanned):
-        if len(unscanned.texts[0]) > 100_000:
+    def slowly(self, content, passages, report):
+        if len(passages[0].refs[0].read()) > 100_000:
             entered.set()
             assert finish.wait(30)
-        return scan(self, unscanned)
+        return scan(self, content, passages, report)
 
-    monkeypatch.setattr(Sanitizer, "scan", slowly)
+    monkeypatch.setattr(Sanitizer, "_scan", slowly)
     large = asyncio.create_task(gateway.post(chat("x" * 200_000)))
     assert await asyncio.to_thread(entered.wait, 30)
     assert await gateway.status_of(chat(stream=True), "b") == MISS

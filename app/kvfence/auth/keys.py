@@ -22,7 +22,12 @@ def framed(*parts: bytes) -> bytes:
 
 
 def mac(key: bytes, *parts: bytes) -> bytes:
-    return hmac.digest(key, framed(*parts), "sha256")
+    return hmac.digest(key, framed(*parts), _sha256)
+
+
+def _sha256(data: bytes = b"") -> "hashlib._Hash":
+    """With this, `hmac` avoids OpenSSL's one-shot call, which lets a busy thread take the interpreter."""
+    return hashlib.sha256(data)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,18 +1,17 @@
 """Opens and seals the entries of a lookup. The pipeline makes the store's two calls, since limits share them."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 
-from kvfence.auth.scope import Scope
 from kvfence.cache.lookup import Lookup
 from kvfence.cache.seal import Entry, seal, unseal
-from kvfence.resources.cpu import Result
+from kvfence.resources.cpu import INLINE_BYTES
 from kvfence.store.contract import Clock, ReadResult, Store, VectorRecord
 
 SMALL_ANSWER_BYTES = 16 * 2**10
 """Up to this size, answers are fetched with no memory reserved."""
-_CRYPTS_PER_SCAN = 64
+_SEALS_PER_SCAN = 16
 """Encrypting a byte is at least this many times quicker than scanning one."""
-_WORK_PER_ENTRY = 16
+_WORK_PER_ENTRY = 256
 _FETCHED_COPIES = 3
 
 
@@ -48,7 +47,7 @@ class ResponseCache:
                 for entry_id, payload in zip(ids, payloads, strict=True)
             }
 
-        sealed = await _crypt(scope, payloads, seal_all)
+        sealed = seal_all() if _work_of(payloads) <= INLINE_BYTES else await scope.cpu.in_thread(seal_all)
         return sealed, lookup.make_vector_record(now) if lookup.make_vector_record else None
 
     async def _opened(
@@ -65,9 +64,9 @@ class ResponseCache:
                 if sealed is not None
             }
 
-        return read, await _crypt(lookup.scope, read.values, open_all)
+        is_small = _work_of(read.values) <= INLINE_BYTES
+        return read, open_all() if is_small else await lookup.scope.cpu.in_thread(open_all)
 
 
-def _crypt(scope: Scope, values: Sequence[bytes | None], work: Callable[[], Result]) -> Awaitable[Result]:
-    size = sum(map(len, filter(None, values)))
-    return scope.cpu.run(size // _CRYPTS_PER_SCAN + _WORK_PER_ENTRY * len(values), work)
+def _work_of(values: Sequence[bytes | None]) -> int:
+    return sum(map(len, filter(None, values))) // _SEALS_PER_SCAN + _WORK_PER_ENTRY * len(values)

@@ -12,7 +12,7 @@ SWEEP_SECONDS = 1
 TENANTS_PER_SWEEP = 64
 
 
-class _TenantTable(NamedTuple):
+class _DatedTable(NamedTuple):
     tenant: Tenant
     slices: SliceTable
     expires: float
@@ -29,14 +29,14 @@ class SliceTables:
     """A table is dropped whole, so a request that began before an erase adds only to one that nobody reads."""
 
     def __init__(self, store: Store, clock: Clock) -> None:
-        self.by_subject: dict[str, _TenantTable] = {}
+        self.by_subject: dict[str, _DatedTable] = {}
         self._store = store
         self._clock = clock
 
     def of(self, tenant: Tenant) -> SliceTable:
         table, now = self.by_subject.get(tenant.subject), self._clock()
         if table is None or not table.is_for(tenant) or table.has_ended(now):
-            table = _TenantTable(tenant, {}, now + tenant.cache_policy.ttl_seconds, tenant.erasures.latest)
+            table = _DatedTable(tenant, {}, now + tenant.cache_policy.ttl_seconds, tenant.erasures.latest)
             self.by_subject[tenant.subject] = table
         return table.slices
 

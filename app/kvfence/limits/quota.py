@@ -29,7 +29,7 @@ from kvfence.store.limits import (
 )
 
 RENEW_SECONDS = 4
-SMALL_BODY_BYTES = 64 * 2**10
+SMALL_BODY_BYTES = 512 * 2**10
 OPEN_ANSWER_TOKENS = 16_384
 """What an answer with no `max_tokens` holds of the month. Few are longer, so together they seldom overshoot it."""
 _REFUSALS = {

@@ -117,7 +117,7 @@ class BrokenTokenFinder:
         return at < len(self._tokens) and self._tokens[at].startswith(text)
 
 
-class Traces:
+class TokenTraces:
     """Tells in one pass that a text holds no token, plain, in JSON or broken, and none of some other `words`."""
 
     def __init__(self, tokens: Collection[str], breaker: str, words: Collection[str]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Self
 
 from kvfence.apis.content import weight_of
-from kvfence.sanitize.boundaries import REMOVABLE, BrokenTokenFinder, TokenFinder, Traces
+from kvfence.sanitize.boundaries import REMOVABLE, BrokenTokenFinder, TokenFinder, TokenTraces
 from kvfence.sanitize.families import HTML_TAGS, MARKERS, TURN_TOKENS
 
 TokenCounter = Callable[[Sequence[str]], int]
@@ -37,7 +37,7 @@ class Vocabulary:
         }
         self.tokens = frozenset({*turns, *markers})
         self.broken = BrokenTokenFinder(self.tokens)
-        self.traces = Traces(self.tokens, self.broken.breaker, (*REMOVABLE, PLACEHOLDER_WORD))
+        self.traces = TokenTraces(self.tokens, self.broken.breaker, (*REMOVABLE, PLACEHOLDER_WORD))
         """A text that has none of these needs no edit, unless it matches a signature."""
         self._turns = sorted(turns)
         self.longest = max(map(len, turns), default=0)

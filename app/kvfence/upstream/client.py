@@ -149,7 +149,7 @@ class _CookielessClient(httpx.AsyncClient):
     cookies = _NoCookies()  # type: ignore[override]
 
 
-class _UpstreamCall:
+class _OpenCall:
     """Sends a request when it is entered, and closes the reply when it is left."""
 
     def __init__(
@@ -238,7 +238,7 @@ class UpstreamClient:
         request.read()
         if headers:
             request.headers = httpx.Headers(headers, encoding="utf-8")
-        return _UpstreamCall(self._http, request, timeouts, secrets)
+        return _OpenCall(self._http, request, timeouts, secrets)
 
     async def close(self) -> None:
         await self._http.aclose()

@@ -56,7 +56,7 @@ class EngineDiscovery:
         """Keyed by token sample, so that adapters share their base model's vocabulary."""
         self._listing: asyncio.Task[UpstreamError | None] | None = None
         self._listed_at = 0.0
-        self._is_recognised = upstream.policy.engine != AUTO
+        self.is_recognised = upstream.policy.engine != AUTO
         self._ready = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
         self._on_new_engine: Callable[[], None] = lambda: None
@@ -94,12 +94,12 @@ class EngineDiscovery:
 
     async def recognise(self) -> None:
         """Returns once the kind of engine is known. Raises `UpstreamError` if the engine is unreachable."""
-        if not self._is_recognised:
+        if not self.is_recognised:
             await self._list()
 
     async def is_adapter(self, model: str) -> bool:
         """A name that is not in the list may be an adapter that has just been loaded, so the engine is asked."""
-        may_have_adapters = self.upstream.engine.has_adapters or not self._is_recognised
+        may_have_adapters = self.upstream.engine.has_adapters or not self.is_recognised
         if may_have_adapters and model not in self.models:
             with suppress(UpstreamError):
                 if self.models or time.monotonic() - self._listed_at > RELIST_SECONDS:
@@ -161,7 +161,7 @@ class EngineDiscovery:
             listed = await models_everywhere(self._client, self.upstream, self.weights.on_listed)
         except UpstreamError as error:
             return error
-        self._listed_at, self._is_recognised = time.monotonic(), True
+        self._listed_at, self.is_recognised = time.monotonic(), True
         if not listed:
             return None  # One failed listing does not make it another engine.
         self.models = list(dict.fromkeys(model["id"] for model in listed if self.upstream.serves(model["id"])))

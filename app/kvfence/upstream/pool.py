@@ -70,8 +70,9 @@ class UpstreamPool:
 
         It uses the upstream's current policy, so that after a reload its new key goes only to its new hosts.
         """
-        with suppress(UpstreamError):
-            await self.discovery_of(chosen).recognise()
+        if not self.discovery_of(chosen).is_recognised:
+            with suppress(UpstreamError):
+                await self.discovery_of(chosen).recognise()
         if chosen.policy.dedicated_to:
             await self._addresses_compared.wait()
         if not self._replicas(chosen).looked_up.is_set():

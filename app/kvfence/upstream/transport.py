@@ -55,14 +55,14 @@ class PooledTransport(httpx.AsyncBaseTransport):
         self._unused_context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        exchange = _Exchange(self._session, request)
+        trip = _RoundTrip(self._session, request)
         # httpx-aiohttp passes no extensions on to its session, so each request gets a stand-in that adds them.
-        adapter = AiohttpTransport(self._unused_context, client=lambda: cast(aiohttp.ClientSession, exchange))
+        adapter = AiohttpTransport(self._unused_context, client=lambda: cast(aiohttp.ClientSession, trip))
         response = await adapter.handle_async_request(request)
-        response.stream = exchange
-        response.extensions["read_chunk"] = exchange.reply.content.readany
+        response.stream = trip
+        response.extensions["read_chunk"] = trip.reply.content.readany
         for name in _HIDDEN_HEADERS:
-            if name in exchange.reply.headers:
+            if name in trip.reply.headers:
                 del response.headers[name]
         return response
 
@@ -71,7 +71,7 @@ class PooledTransport(httpx.AsyncBaseTransport):
         await self._pool.fresh.close()
 
 
-class _Exchange(httpx.AsyncByteStream):
+class _RoundTrip(httpx.AsyncByteStream):
     """One request and its reply. It is the session that httpx-aiohttp calls, and the body that httpx reads."""
 
     connection: "_HeldConnection"
@@ -93,7 +93,7 @@ class _Exchange(httpx.AsyncByteStream):
             method,
             url,
             headers=headers.multi_items(),
-            data=data and _Body(data),
+            data=data and _BytesPayload(data),
             timeout=timeout,
             ssl=self._ssl_context or True,
             allow_redirects=False,
@@ -116,7 +116,7 @@ class _Exchange(httpx.AsyncByteStream):
 
     async def _send(self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
         """Raises httpx's errors: after its own aiohttp repeats a GET, and httpx-aiohttp says `ConnectError` of most."""
-        cast(_EngineRequest, request).exchange = self
+        cast(_EngineRequest, request).trip = self
         try:
             self.reply = await self._send_at_most_twice(request, send)
         except aiohttp.ConnectionTimeoutError as error:
@@ -144,10 +144,10 @@ class _Exchange(httpx.AsyncByteStream):
 
 class _EngineRequest(aiohttp.ClientRequest):
     DEFAULT_HEADERS = {}  # noqa: RUF012
-    exchange: _Exchange
+    trip: _RoundTrip
 
 
-class _Body(aiohttp.Payload):
+class _BytesPayload(aiohttp.Payload):
     """Given plain bytes, aiohttp warns of each large body, and the warning refers to the body."""
 
     def __init__(self, content: bytes) -> None:
@@ -173,21 +173,21 @@ class _Pool(aiohttp.TCPConnector):
         self._used: WeakSet[object] = WeakSet()
 
     async def connect(self, req: aiohttp.ClientRequest, *args: Any, **options: Any) -> Connection:
-        exchange = cast(_EngineRequest, req).exchange
-        connect = self.fresh.connect if exchange.needs_new_connection else super().connect
+        trip = cast(_EngineRequest, req).trip
+        connect = self.fresh.connect if trip.needs_new_connection else super().connect
         connection = await connect(req, *args, **options)
-        exchange.connection = _HeldConnection(connection, exchange.delivery)
+        trip.connection = _HeldConnection(connection, trip.delivery)
         protocol = connection.protocol
         if protocol in self._used:
-            exchange.reused_at = time.monotonic()
+            trip.reused_at = time.monotonic()
         else:
             self._used.add(protocol)
         if protocol is None or protocol.should_close:
             # It has received something while it was idle, which must not pass for the reply to this request.
-            exchange.connection.close()
+            trip.connection.close()
             raise aiohttp.ServerDisconnectedError
-        exchange.delivery.is_sent = True
-        return cast(Connection, exchange.connection)
+        trip.delivery.is_sent = True
+        return cast(Connection, trip.connection)
 
 
 class _HeldConnection:
