@@ -30,6 +30,8 @@ class Row(NamedTuple):
     open_files: int | None = None
     redis_memory: str | None = None
     upstream: dict | None = None
+    data_bytes: int | None = None
+    """A cap on the memory that the process may ask for, whether or not it uses it."""
 
 
 async def _on_both_ports(client, pieces):
@@ -187,6 +189,13 @@ async def everything_at_once(client):
     await asyncio.gather(*acts, *(client.ask(body, tenant) for body in bodies * 2 for tenant in FILLERS))
 
 
+async def largest_bodies(client):
+    """Half are images, and half hold their bulk in a field that is forwarded unread."""
+    bulk = asking(temperature=1)[:-1] + b',"moderation":"' + b"a" * (32 * MIB - 1000) + b'"}'
+    bodies = [_with_images(1, 32 * MIB - 1000), bulk] * 12
+    await asyncio.gather(*map(client.ask, bodies, itertools.cycle(FILLERS)))
+
+
 async def request_with_images(client):
     await client.ask(_with_images(6, 5_000_000))
 
@@ -254,6 +263,7 @@ ROWS = {
     "full-store": Row(full_quotas, {"200", RATE}),
     "full-redis": Row(full_quotas, {"200", RATE}, redis_memory="512mb"),
     "all-at-once": Row(everything_at_once, {"200", "hit", MEMORY}),
+    "capped-memory": Row(largest_bodies, {"200", MEMORY}, data_bytes=1280 * MIB),
     # The rest are ordinary work, of which nothing may be refused.
     "30-mb-request": Row(request_with_images, {"200"}),
     "1000-turns": Row(thousand_turns, {"200", "hit"}),

@@ -56,7 +56,8 @@ def run_row(name, engine_url, offenders, seconds):
     policy = base_policy(engine_url, [OFFENDER, LIMITED, BYSTANDER, *FILLERS])
     policy["upstreams"]["main"] = {"url": engine_url, **(row.upstream or {})}
     policy["limit_policy"] = {LIMITED: {"requests_per_minute": 1}}
-    prefix = ["prlimit", f"--nofile={row.open_files}"] if row.open_files else []
+    caps = [f"--{name}={most}" for name, most in (("nofile", row.open_files), ("data", row.data_bytes)) if most]
+    prefix = ["prlimit", *caps] if caps else []
     settings = {"admin_listen": "127.0.0.1:0"}
     with ExitStack() as stack:
         if row.redis_memory:
