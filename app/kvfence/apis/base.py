@@ -32,6 +32,8 @@ _CALL_ID_PREFIX = re.compile(r"(?:[A-Za-z]{1,16}[-_]){0,2}")
 _NUMBERED_CALL_ID = re.compile(r"functions\.[^:]+:[0-9]+")
 _SHORTEST_CALL_ID = 9
 _ASK_FOR_LOGPROBS = ("logprobs", "top_logprobs", "prompt_logprobs")
+_ASKS = frozenset(ask for asks in ON_REQUEST.values() for ask in asks)
+_ALL_HIDDEN = ENGINE_INTERNALS.union(ON_REQUEST)
 _TIMES = ("created", "created_at", "completed_at")
 CLIENT_SALTS = ("cache_salt", "prompt_cache_key")
 """Only the first narrows the engine's salt. Agents set the second anew for each conversation."""
@@ -245,6 +247,8 @@ class Api(ABC):
         answer.update((name, int(now)) for name in _TIMES if answer.get(name) is not None)
 
     def hidden_fields(self, body: Json) -> frozenset[str]:
+        if body.keys().isdisjoint(_ASKS):
+            return _ALL_HIDDEN
         unasked = [field for field, asks in ON_REQUEST.items() if all(body.get(ask, False) is False for ask in asks)]
         return ENGINE_INTERNALS.union(unasked)
 

@@ -1,5 +1,6 @@
 """Passes an upstream's stream on event by event, and assembles its answer if that is to be stored."""
 
+import asyncio
 import time
 from functools import partial
 
@@ -35,7 +36,8 @@ class StreamedReply(ReplyReader):
 
     async def read(self) -> Answer:
         try:
-            ending = await self._relay()
+            # In a task of its own, an event resumes three coroutines, and not each of the two dozen above this one.
+            ending = await asyncio.create_task(self._relay())
         finally:
             self._report_usage()
         return (await self._vetted())._replace(ending=ending)
