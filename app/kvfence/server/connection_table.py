@@ -22,7 +22,7 @@ class Sheddable(Protocol):
 
 
 @dataclass(slots=True)
-class _Share:
+class _OpenConnections:
     memory: int = 0
     connections: OrderedDict[Sheddable, int] = field(default_factory=OrderedDict)
     """The memory of each, from the least recently used."""
@@ -35,7 +35,7 @@ class ConnectionTable:
         self.memory = 0
         self._max_files = _files_for_connections()
         self._owners: dict[Sheddable, str | None] = {}
-        self._shares: defaultdict[str | None, _Share] = defaultdict(_Share)
+        self._shares: defaultdict[str | None, _OpenConnections] = defaultdict(_OpenConnections)
 
     def update(self, connection: Sheddable, owner: str | None, memory: int) -> None:
         """Records what a connection holds now, which may shed any, including this one. A keyless one has no owner."""
@@ -68,7 +68,7 @@ class ConnectionTable:
         if not share.connections:
             del self._shares[owner]
 
-    def _shed_one(self, held_by: Callable[[_Share], int], limit: int) -> None:
+    def _shed_one(self, held_by: Callable[[_OpenConnections], int], limit: int) -> None:
         keyless = self._shares[None]
         if held_by(keyless) > limit * _KEYLESS_SHARE:
             # These go by age alone, or those that look busy would push out every new one.

@@ -68,12 +68,10 @@ def _decoded(
 
 
 def _base64_runs(window: bytes) -> Iterator[re.Match[bytes]]:
-    """Leaves out names and ruled lines, since encoded text has letters of both cases."""
     mask, at = window.translate(_BASE64_MASK), 0
     while (start := mask.find(_SHORTEST_BASE64, at)) >= 0 and (run := _BASE64.match(window, start)):
-        digits, at = run[0], run.end()
-        if not (digits.islower() or digits.isupper()) and digits.strip(b"-_+/=\r\n"):
-            yield run
+        yield run
+        at = run.end()
 
 
 def _hex_runs(window: bytes) -> Iterator[re.Match[bytes]]:
@@ -87,6 +85,8 @@ def _hex_runs(window: bytes) -> Iterator[re.Match[bytes]]:
 
 def _from_base64(run: bytes) -> list[bytes]:
     """Decode at every alignment, since a word or a path may be glued to the front."""
+    if run.islower() or run.isupper() or not run.strip(b"-_+/=\r\n"):
+        return []  # A name or a ruled line: encoded text has letters of both cases.
     digits = run.translate(_URL_SAFE, b"\r\n=")
     shifts = (digits, digits[1:], digits[2:], digits[3:])
     return [binascii.a2b_base64((one[:-1] if len(one) % 4 == 1 else one) + b"==") for one in shifts]
