@@ -1,3 +1,5 @@
+import json
+
 import httpx
 import openai
 import pytest
@@ -10,9 +12,8 @@ async def test_two_tenants_share_the_engine_and_no_cache(gateway, vllm_url, mode
     sent, fence = [], isolation.fence
 
     def recording(*args):
-        """Keeps a copy of the body, since the gateway frees the conversation once it is sent."""
         isolated = fence(*args)
-        sent.append(dict(isolated.body))
+        sent.append(json.loads(isolated.payload))
         return isolated
 
     monkeypatch.setattr(isolation, "fence", recording)
