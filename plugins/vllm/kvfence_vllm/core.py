@@ -1,102 +1,104 @@
 """The plugin's part in one engine core: it expires and erases blocks, and reports on them."""
 
 import logging
-import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
-from kvfence_vllm.grammars import GrammarCaches
-from kvfence_vllm.pool import LOGGER, PartitionedPool
-from kvfence_vllm.scheduling import FairScheduling
-from kvfence_vllm.support import why_unknown_engine
-from kvfence_vllm.worker import end_shared_suffix_tree, zero_blocks
+from kvfence_vllm.adapter import engine
+from kvfence_vllm.adapter.grammars import GrammarCaches
+from kvfence_vllm.adapter.worker import zero_blocks
+from kvfence_vllm.guard import LOGGER, Guard
+from kvfence_vllm.label import SaltWatch
+from kvfence_vllm.selftest import self_test
 
 SWEEP_SECONDS = 1
+OFFLOAD_SECONDS = 2
+"""A connector may still be copying a block that has just been freed, and must not be made to store zeros."""
 
 
 class CorePlugin:
     """Every method runs on the core's own thread, between two steps."""
 
     def __init__(self, core: Any) -> None:
-        self._core = core
-        self._pool: PartitionedPool | None = None
-        self._block_tokens = self._pool_tokens = 0
-        self._can_zero = True
-        self._grammars = GrammarCaches(core.structured_output_manager)
-        speculation = core.vllm_config.speculative_config
-        if speculation and speculation.method == "suffix":
-            core.collective_rpc(end_shared_suffix_tree)
-        self._why_unknown = why_unknown_engine(core.scheduler)
-        if self._why_unknown:
-            logging.getLogger(LOGGER).warning("The kvfence plugin leaves the KV cache alone: %s.", self._why_unknown)
-        else:
-            self._partition_pool(core.scheduler)
+        self._core, self._salts, self._can_zero = core, SaltWatch(), True
+        self._generates, self._connectors = engine.generates(core), engine.connectors_of(core)
+        self._guard = Guard("the KV cache")
+        self._fences = {name: Guard(name) for name in ("grammars", "unsalted requests", "suffix decoding's drafts")}
+        grammars, unsalted, suffixes = self._fences.values()
+        self._grammars = grammars.set_up(lambda: GrammarCaches(core.structured_output_manager, grammars))
+        unsalted.set_up(engine.salt_unsalted_requests, core, self._salts, unsalted)
+        suffixes.set_up(engine.require_no_shared_suffixes, core)
+        self._guard.set_up(self._partition_pool)
 
-    def _partition_pool(self, scheduler: Any) -> None:
-        blocks = scheduler.kv_cache_manager.block_pool
-        self._block_tokens = blocks.hash_block_size
-        self._pool_tokens = (len(blocks.blocks) - 1) * self._block_tokens
-        self._pool = PartitionedPool(blocks, self._block_tokens)
-        FairScheduling(scheduler, self._pool)
-        logging.getLogger(LOGGER).info("The kvfence plugin shares out a KV cache of %d tokens.", self._pool_tokens)
+    def sweep_regularly(self) -> None:
+        self._guard.set_up(engine.call_regularly, self._core, SWEEP_SECONDS, self.sweep)
 
     def status(self) -> dict[str, Any]:
-        model, partitions = self._core.vllm_config.model_config, self._pool.ledger.partitions if self._pool else {}
-        reason = self._pool.fault if self._pool else self._why_unknown
+        figures, unsalted_at = self._guard.run(self._figures) or {}, self._salts.unsalted_at
         return {
-            "active": reason is None,
-            "reason": reason,
-            "generates": model.runner_type == "generate",
-            "block_tokens": self._block_tokens,
-            "pool_tokens": self._pool_tokens,
-            "max_request_tokens": model.max_model_len,
-            "resident_tokens": {name: one.held * self._block_tokens for name, one in partitions.items() if not reason},
+            **self._state(),
+            **figures,
+            "generates": self._generates,
+            "unfenced": {name: one.obstacle.remedy for name, one in self._fences.items() if one.obstacle},
+            "unsalted_requests": self._salts.unsalted_requests,
+            "unsalted_seconds_ago": unsalted_at and time.time() - unsalted_at,
         }
 
     def erase(self, partition: str) -> dict[str, Any]:
-        self._grammars.drop(lambda label: label.partition == partition)
-        pool = self._pool
-        freed = pool.guarded(self._drop, pool, lambda: pool.ledger.erase(partition)) if pool else None
-        status = self.status()
-        return {
-            "erased": freed is not None,
-            "reason": status["reason"],
-            "freed_tokens": (freed or 0) * self._block_tokens,
-            "running_tokens": status["resident_tokens"].get(partition, 0),
-            "zeroed": freed is not None and self._may_zero(),
-        }
+        if self._grammars:
+            self._grammars.drop(lambda label: label.partition == partition)
+        return (self._guard.run(self._erase, partition) or {"erased": False}) | self._state()
 
     def sweep(self) -> None:
-        now, pool = time.time(), self._pool
-        self._grammars.drop(lambda label: label.expires <= now)
-        if pool:
-            pool.guarded(self._drop, pool, lambda: pool.ledger.expire(now))
+        now = time.time()
+        if self._grammars:
+            self._grammars.drop(lambda label: label.expires <= now)
+        self._guard.run(self._expire, now)
 
-    def _drop(self, pool: PartitionedPool, choose: Callable[[], list[int]]) -> int:
-        pool.uncache(dropped := choose())
-        if self._may_zero() and (blocks := pool.take_expired()):
+    def _partition_pool(self) -> None:
+        engine.require_prefix_cache(self._core)
+        self_test(self._core)
+        self._pool, self._scheduling = engine.partition_pool(self._core, self._guard)
+        tokens = self._pool.layout.tokens_in(self._pool.blocks)
+        logging.getLogger(LOGGER).info("The kvfence plugin shares out a KV cache of %d tokens.", tokens)
+
+    def _state(self) -> dict[str, Any]:
+        reason, remedy = self._guard.obstacle or (None, None)
+        return {"active": reason is None, "reason": reason, "remedy": remedy, "connectors": self._connectors}
+
+    def _figures(self) -> dict[str, Any]:
+        layout, running = self._pool.layout, self._running_tokens()
+        self._pool.ledger.trim()
+        return {
+            "block_tokens": layout.block_tokens,
+            "pool_tokens": layout.tokens_in(self._pool.blocks),
+            "max_request_tokens": layout.tokens_in(layout.blocks_to_run(engine.longest_request(self._core))),
+            "partition_cost": layout.partition_cost,
+            "resident_tokens": {
+                name: one.cached_tokens + running[name] for name, one in self._pool.ledger.partitions.items()
+            },
+        }
+
+    def _running_tokens(self) -> dict[str, int]:
+        """Tokens count a shared prefix once for each request, and blocks count windows and states, so both are high."""
+        computed, partitions = self._scheduling.computed_tokens(), self._pool.ledger.partitions
+        return {name: min(computed[one], self._pool.layout.tokens_in(one.running)) for name, one in partitions.items()}
+
+    def _erase(self, partition: str) -> dict[str, Any]:
+        freed = self._pool.ledger.erase(partition)
+        self._zero_expired(time.time())
+        running = self._running_tokens().get(partition, 0)
+        return {"erased": True, "freed_tokens": freed, "running_tokens": running, "zeroed": self._may_zero()}
+
+    def _expire(self, now: float) -> None:
+        self._pool.ledger.trim()
+        self._pool.ledger.expire(now, self._scheduling.partitions_in_use())
+        self._zero_expired(now)
+
+    def _zero_expired(self, now: float) -> None:
+        if self._may_zero() and (blocks := self._pool.take_expired(now - OFFLOAD_SECONDS * bool(self._connectors))):
             self._can_zero = all(self._core.collective_rpc(zero_blocks, args=(blocks,)))
-        return len(dropped)
 
     def _may_zero(self) -> bool:
         """A sleeping engine may have given the cache's memory back."""
         return self._can_zero and not self._core.is_sleeping()
-
-
-def sweep_regularly(core: Any, plugin: CorePlugin, wakeup: object) -> None:
-    """An idle core blocks on its input queue, so a thread wakes it through that."""
-    handle = core._handle_client_request
-
-    def handle_and_sweep(kind: object, request: object) -> None:
-        handle(kind, request)
-        if kind is wakeup:
-            plugin.sweep()
-
-    def keep_waking() -> None:
-        while True:
-            time.sleep(SWEEP_SECONDS)
-            core.input_queue.put_nowait((wakeup, None))
-
-    core._handle_client_request = handle_and_sweep
-    threading.Thread(target=keep_waking, name="kvfence-sweep", daemon=True).start()

@@ -2,9 +2,13 @@
 
 import math
 import re
+import secrets
+import time
 from typing import NamedTuple
 
-_LABELLED_SALT = re.compile(r"[0-9a-f]{64}-kvf1-([0-9a-f]{16})-([1-9]\d{0,6})-(\d{1,10})-(\d{1,11})", re.ASCII)
+# Some of vLLM's schedulers put text of their own before the salt.
+_LABELLED_SALT = re.compile(r"[0-9a-f]{64}-kvf1-([0-9a-f]{16})-([1-9]\d{0,6})-(\d{1,10})-(\d{1,11})\Z", re.ASCII)
+_UNSALTED_PARTITION = "f" * 16
 
 
 class Label(NamedTuple):
@@ -23,5 +27,27 @@ UNLABELLED = Label("unlabelled", 1000, 0, math.inf)
 
 
 def label_of(salt: str | None) -> Label:
-    match = _LABELLED_SALT.fullmatch(salt or "")
+    match = _LABELLED_SALT.search(salt or "")
     return Label(match[1], int(match[2]), int(match[3]), int(match[4])) if match else UNLABELLED
+
+
+def new_salt(partition: str, expires: int) -> str:
+    return f"{secrets.token_hex(32)}-kvf1-{partition}-1000-0-{expires}"
+
+
+class SaltWatch:
+    """Fails closed. Once a gateway uses the engine, a request with no salt may be a tenant's, stripped by a router."""
+
+    def __init__(self) -> None:
+        self.unsalted_requests = 0
+        self.unsalted_at: float | None = None
+        self._has_seen_label = False
+
+    def salt_for(self, salt: str | None) -> str | None:
+        """Returns the salt to use. In place of none, that is one which has expired and which nobody else has."""
+        if salt or not self._has_seen_label:
+            self._has_seen_label = self._has_seen_label or label_of(salt) is not UNLABELLED
+            return salt
+        self.unsalted_requests += 1
+        self.unsalted_at = time.time()
+        return new_salt(_UNSALTED_PARTITION, 0)

@@ -1,276 +1,265 @@
 """The eviction policy, over plain block numbers. It knows nothing of vLLM.
 
-A block is running while a request uses it, idle while it is only cached, and otherwise blank.
+A block is running while a request uses it, idle while it is only cached, and otherwise blank. Idle blocks are kept by
+prefix, which is warm at first, and turns cold when it has long been unused.
 
-- Blank blocks are used first. After those, an idle block comes from the tenant that holds most for its weight.
-- A tenant's share is its weight's part of the pool. Idle blocks within a share are withheld from a flood, which waits
-  instead. At most half of the pool is withheld, so that idle tenants cannot stall a busy one.
-- A hard partition keeps its newest idle blocks up to its size, and those are withheld from everyone. Its share of the
-  rest of the pool is only for running.
+Blank blocks are used first, then the coldest prefix, and then the oldest of the tenant that holds most for its weight.
+A prefix is cut from its end, so that what stays can still be hit.
 """
 
-import heapq
-import itertools
+import math
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
+from itertools import groupby
+from typing import Protocol
 
-from kvfence_vllm.label import Label
+from kvfence_vllm.holdings import MOST_WARM_SECONDS, Partition, Period, Prefix
+from kvfence_vllm.label import UNLABELLED, Label
+from kvfence_vllm.layout import Layout, Place
+from kvfence_vllm.shares import Shares
 
-_STALE_ENTRIES_PER_PARTITION = 4
-_WEIGHT_DRIFT = 1 / 64
-
-
-@dataclass(eq=False, slots=True)
-class Partition:
-    weight: int
-    reserved: int = 0
-    share: int = 0
-    running: int = 0
-    idle: OrderedDict[int, None] = field(default_factory=OrderedDict)
-    """The least recently used block is first."""
-    withheld: int = 0
-    periods: dict[float, "Period"] = field(default_factory=dict)
-    """Those that are not over, by their expiry."""
-    heap_entry: int = -1
-
-    @property
-    def held(self) -> int:
-        return self.running + len(self.idle)
+_EVICTED_AT_ONCE = 1 / 1024
+"""Of the pool. Requests mostly ask for one block, and choosing a victim for each would cost more than the rest."""
 
 
-@dataclass(eq=False, slots=True)
-class Period:
-    """A tenant's requests and blocks that expire together."""
+class BlockCache(Protocol):
+    """The engine's table of cached blocks."""
 
-    label: Label
-    partition: Partition
-    is_over: bool = False
-    blanks: set[int] = field(default_factory=set)
-    """Blocks that are not cached, but still hold what these requests wrote."""
+    def places_of(self, blocks: Iterable[int]) -> list[Place]: ...
+
+    def tokens_of(self, blocks: list[int]) -> dict[int, int]: ...
+
+    def uncache(self, blocks: list[int]) -> None: ...
 
 
 class BlockLedger:
-    def __init__(self, blocks: int, block_tokens: int) -> None:
+    def __init__(self, blocks: int, layout: Layout, cache: BlockCache) -> None:
         """Blocks are numbered from 1 to `blocks`."""
         self.partitions: dict[str, Partition] = {}
-        self.idle_blocks = 0
-        self._blocks, self._block_tokens = blocks, block_tokens
-        self._periods: list[Period | None] = [None] * (blocks + 1)
-        self._expired: set[int] = set()
-        self._largest_first: list[tuple[float, int, Partition]] = []
-        self._entries = itertools.count()
-        self._withheld_for_shares = self._withheld_for_reserves = self._shared_blocks = 0
-        self._weights = self._joined_weights = 0
-        self._shares_are_stale = False
+        self.shares = Shares(blocks)
+        self._layout, self._cache = layout, cache
+        self._batch = int(blocks * _EVICTED_AT_ONCE)
+        self._now = 0.0
+        nobody = Partition(UNLABELLED.weight)
+        self._writers = [Prefix(Period(UNLABELLED, nobody), nobody)] * (blocks + 1)
+        self._zeroed = list(range(blocks, 0, -1))
+        self._blank: dict[int, int] = {}
+        """Blank blocks that still hold what was written. Evicted ones can be hit until they are reused."""
+        self._cold: OrderedDict[Prefix, None] = OrderedDict()
+        self._to_trim: set[Partition] = set()
+        self._has_expired_blanks = False
 
-    def period_of(self, label: Label, now: float) -> Period:
+    def admit(self, label: Label, now: float) -> Prefix:
         """Registers a request. The newest label sets its tenant's weight and size."""
-        partition = self._join(label)
-        self._configure(partition, label)
+        self._now, partition = now, self._partition_for(label)
         if label.expires <= now:
-            return Period(label, partition, is_over=True)
+            return Prefix(Period(label, partition, is_over=True), partition)
         if label.expires not in partition.periods:
             partition.periods[label.expires] = Period(label, partition)
-        return partition.periods[label.expires]
+        return Prefix(partition.periods[label.expires], partition)
 
-    @property
-    def withheld(self) -> int:
-        return min(self._withheld_for_shares, self._shared_blocks // 2) + self._withheld_for_reserves
-
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self._block_tokens)
-
-    def withheld_from(self, period: Period, wanted: int, hits: int) -> int:
-        """Returns how many idle blocks must stay, once `wanted` more are running. `hits` of those are idle now."""
-        partition = self._partition_of(period)
-        shares = self._withheld_for_shares
-        if not partition.reserved:
-            own = min(len(partition.idle) - hits, partition.share - partition.running - wanted)
-            shares += max(own, 0) - partition.withheld
-        return min(shares, self._shared_blocks // 2) + self.reserves_withheld_from(partition, hits)
-
-    def reserves_withheld_from(self, partition: Partition, hits: int) -> int:
-        return max(self._withheld_for_reserves - (hits if partition.reserved else 0), 0)
-
-    def make_room(self, period: Period, wanted: int, blank: int) -> list[int]:
-        """Counts `wanted` more blocks as running, and returns the idle ones to evict for them."""
-        partition = self._partition_of(period)
-        victims: list[int] = []
+    def allocate(self, prefix: Prefix, wanted: int) -> list[int]:
+        """Chooses the blocks that a request gets."""
+        partition, blank, writers = prefix.partition, self._blank, self._writers
         partition.running += wanted
-        self._changed(partition)
-        while (missing := wanted - blank - len(victims)) > 0 and self.idle_blocks:
-            donor, most = self._next_donor(partition)
-            victims += self._take_oldest(donor, min(missing, most))
-        return victims
-
-    def on_allocated(self, period: Period, blocks: Iterable[int]) -> None:
-        periods = self._periods
+        self.shares.changed.add(partition)
+        if prefix.idle:
+            self._refresh(prefix)  # What has left a running request's window must last as long as the rest.
+        if wanted > len(blank) + len(self._zeroed):
+            self._make_room(partition, wanted)
+        blocks = [blank.popitem()[0] if blank else self._zeroed.pop() for _ in range(wanted)]
         for block in blocks:
-            former, periods[block] = periods[block], period
-            if former is not None:
-                former.blanks.discard(block)
-        if self._expired:
-            self._expired.difference_update(blocks)
+            writers[block] = prefix
+        return blocks
 
-    def on_hit(self, blocks: Sequence[int]) -> None:
-        """These idle blocks are running again."""
-        for period, run in self._by_period(blocks):
-            partition = period.partition
-            for block in run:
-                del partition.idle[block]
+    def on_hit(self, asker: Prefix | None, blocks: list[int]) -> None:
+        """These free blocks are running again: for the request that is being scheduled, or for a connector."""
+        for prefix, group in groupby(blocks, self._writers.__getitem__):
+            run, partition = list(group), prefix.partition
+            self._remove(prefix, [block for block in run if self._blank.pop(block, None) is None])
             partition.running += len(run)
-            self.idle_blocks -= len(run)
-            self._changed(partition)
+            self.shares.join(partition)
+            if asker and asker.period is prefix.period:
+                self._move(run, asker)
+                longer = min(2 * (self._now - prefix.used_at), MOST_WARM_SECONDS)
+                partition.warm_seconds = max(partition.warm_seconds, longer)
 
-    def on_released(self, cached: Sequence[int], blank: Sequence[int]) -> list[int]:
-        """No request uses these blocks any more. Returns the blocks that must now leave the cache."""
-        dropped = []
-        for period, run in self._by_period(blank):
-            period.partition.running -= len(run)
-            (self._expired if period.is_over else period.blanks).update(run)
-            self._changed(period.partition)
-        for period, run in self._by_period(cached):
-            partition = period.partition
-            partition.running -= len(run)
-            if period.is_over:
-                self._expired.update(run)
-                dropped += run
+    def on_released(self, blocks: list[int], is_cached: bool) -> None:
+        """No request uses these blocks any more. They come from the end of a prompt to its start."""
+        last = None
+        for prefix, group in groupby(blocks, self._writers.__getitem__):
+            run = list(group)
+            # A prompt's start, which several requests shared, must not be older than the last of them.
+            if last and last.period is prefix.period:
+                self._move(run, prefix := last)
+            last, prefix.used_at = prefix, self._now
+            prefix.partition.running -= len(run)
+            self.shares.changed.add(prefix.partition)
+            if is_cached and not prefix.period.is_over:
+                self._keep(prefix, run)
             else:
-                idle = partition.idle
-                for block in run:
-                    idle[block] = None
-                self.idle_blocks += len(run)
-                dropped += self._trim(partition)
-            self._changed(partition)
-        return dropped
+                self._discard(prefix, run, is_cached)
 
     def on_reset(self) -> None:
         """Nothing is cached any more."""
         for partition in self.partitions.values():
-            self._blank_oldest(partition, len(partition.idle))
+            for period in partition.periods.values():
+                self._evict_all(period)
 
-    def expire(self, now: float) -> list[int]:
-        """Ends the periods that have run out, and returns the blocks that must leave the cache."""
-        dropped = []
+    def trim(self) -> None:
+        """Cuts hard partitions down to their size. A request's groups are released one by one, so this comes after."""
+        while self._to_trim:
+            partition = self._to_trim.pop()
+            while (excess := self._excess_of(partition)) > 0:
+                self._cache.uncache(self._shorten(next(iter(partition.warm_prefixes)), excess))
+
+    def expire(self, now: float, in_use: Collection[Partition]) -> None:
+        """Ends the periods that have run out, and cools prefixes. `in_use` are the partitions of unfinished requests."""
+        self._now, ended = now, []
         for name, partition in list(self.partitions.items()):
-            dropped += self._end(partition, [one for one in partition.periods.values() if one.label.expires <= now])
-            dropped += self._trim(partition)
-            if not (partition.periods or partition.held):
-                del self.partitions[name]
-                self._shares_are_stale = True
-        return dropped
+            ended += [period for expires, period in partition.periods.items() if expires <= now]
+            if not partition.reserved:
+                self._cool(partition)
+            if not (partition.held or partition in in_use or (partition.reserved and partition.periods)):
+                self.shares.leave(partition)
+                if not partition.periods:
+                    del self.partitions[name]
+        self._end(ended)
 
-    def erase(self, name: str) -> list[int]:
-        """Ends all of a tenant's periods. The blocks of its unfinished requests are dropped as those end."""
-        partition = self.partitions.get(name)
-        return self._end(partition, list(partition.periods.values())) if partition else []
+    def erase(self, name: str) -> int:
+        """Returns the tokens freed. The blocks of the tenant's unfinished requests are dropped as those end."""
+        if (partition := self.partitions.get(name)) is None:
+            return 0
+        tokens = partition.cached_tokens
+        self._end(list(partition.periods.values()))
+        return tokens
 
-    def take_expired(self) -> list[int]:
-        """Returns, once, the blank blocks that still hold what an expired or erased period wrote."""
-        expired, self._expired = self._expired, set()
-        return sorted(expired)
+    def take_expired(self, released_by: float) -> list[int]:
+        """Returns, once, the blank blocks that hold what an expired or erased period wrote. They must be zeroed."""
+        expired = self._expired_blanks() if self._has_expired_blanks else []
+        due = [block for block in expired if self._writers[block].used_at <= released_by]
+        self._has_expired_blanks = len(due) < len(expired)
+        for block in due:
+            del self._blank[block]
+        self._zeroed += due
+        return due
 
-    def _join(self, label: Label) -> Partition:
-        """Among many tenants, a newcomer barely changes the others' shares, so those are revised only now and then."""
-        if label.partition not in self.partitions:
-            partition = self.partitions[label.partition] = Partition(label.weight)
-            self._joined_weights += label.weight
-            if self._joined_weights > self._weights * _WEIGHT_DRIFT:
-                self._shares_are_stale = True
-            else:
-                partition.share = self._shared_blocks * label.weight // self._weights
-            self._configure(partition, label)
-        return self.partitions[label.partition]
+    def _partition_for(self, label: Label) -> Partition:
+        partition = self.partitions.get(label.partition) or Partition(label.weight)
+        tokens = math.ceil(label.reserved_tokens / self._layout.block_tokens) * self._layout.block_tokens
+        if (partition.weight, partition.reserved_tokens) != (label.weight, tokens):
+            self.shares.leave(partition)
+            partition.weight, partition.reserved_tokens = label.weight, tokens
+            partition.reserved = self._layout.blocks_to_keep(tokens)
+            for period in partition.periods.values():
+                for prefix in [one for one in period.prefixes if one.is_cold]:
+                    self._evict(prefix, list(prefix.idle))
+            self._to_trim.add(partition)
+        self.partitions[label.partition] = partition
+        self.shares.join(partition)
+        return partition
 
-    def _configure(self, partition: Partition, label: Label) -> None:
-        reserved = self.blocks_for(label.reserved_tokens)
-        if (partition.weight, partition.reserved) != (label.weight, reserved):
-            self._withhold(partition, 0)
-            partition.weight, partition.reserved, self._shares_are_stale = label.weight, reserved, True
+    def _excess_of(self, partition: Partition) -> int:
+        tokens = partition.cached_tokens - partition.reserved_tokens
+        blocks = max(partition.warm - partition.reserved, math.ceil(tokens / self._layout.block_tokens))
+        return blocks if partition.reserved else 0
 
-    def _partition_of(self, period: Period) -> Partition:
-        # A request can outlast its period, and its tenant may have left the ledger while it waited.
-        if period.is_over:
-            period.partition = self._join(period.label)
-        if self._shares_are_stale:
-            self._divide_pool()
-        return period.partition
+    def _make_room(self, asker: Partition, wanted: int) -> None:
+        self.trim()
+        while (missing := wanted - len(self._blank) - len(self._zeroed)) > 0:
+            self._shorten(*self._next_victim(asker, missing))
 
-    def _divide_pool(self) -> None:
-        partitions, self._shares_are_stale = self.partitions.values(), False
-        self._shared_blocks = max(self._blocks - sum(one.reserved for one in partitions), 0)
-        self._weights, self._joined_weights = sum(one.weight for one in partitions), 0
-        self._largest_first.clear()
-        for partition in partitions:
-            partition.share = self._shared_blocks * partition.weight // self._weights
-            self._changed(partition)
-
-    def _changed(self, partition: Partition) -> None:
-        idle, heap = len(partition.idle), self._largest_first
-        self._withhold(partition, min(idle, partition.reserved or max(partition.share - partition.running, 0)))
-        # The partition's older entries stay in the heap, and are skipped when they come up.
-        partition.heap_entry = next(self._entries)
-        if idle and not partition.reserved:
-            heapq.heappush(heap, (-(partition.running + idle) / partition.weight, partition.heap_entry, partition))
-        if len(heap) > _STALE_ENTRIES_PER_PARTITION * len(self.partitions):
-            heap[:] = [entry for entry in heap if entry[1] == entry[2].heap_entry]
-            heapq.heapify(heap)
-
-    def _withhold(self, partition: Partition, blocks: int) -> None:
-        if partition.reserved:
-            self._withheld_for_reserves += blocks - partition.withheld
+    def _next_victim(self, asker: Partition, missing: int) -> tuple[Prefix, int]:
+        """Returns the prefix to cut next, and by how many blocks before it is another's turn."""
+        if self._cold:
+            return next(iter(self._cold)), max(missing, self._batch)
+        if (donor := self.shares.largest()) is None:
+            # Only hard partitions are left, and this request could not run without their blocks.
+            donor, count = asker if asker.warm else next(one for one in self.partitions.values() if one.warm), missing
+        elif donor.held > donor.share:
+            count = min(max(missing, self._batch), donor.held - donor.share)
         else:
-            self._withheld_for_shares += blocks - partition.withheld
-        partition.withheld = blocks
+            count = min(missing, max(donor.held - donor.share // 2, 1))
+        return next(iter(donor.warm_prefixes)), count
 
-    def _next_donor(self, asker: Partition) -> tuple[Partition, int]:
-        """Returns who gives up idle blocks next, and how many before it is another's turn."""
-        largest = self._largest()
-        if largest is None:
-            donor = asker if asker.idle else next(one for one in self.partitions.values() if one.idle)
-            return donor, len(donor.idle)
-        floor = largest.share if largest.held > largest.share else largest.share // 2
-        return largest, max(largest.held - floor, 1)
+    def _shorten(self, prefix: Prefix, count: int) -> list[int]:
+        """Evicts a prefix's last blocks, and with them all that no hit could reach any more."""
+        if count >= len(prefix.idle):
+            return self._evict(prefix, list(prefix.idle))
+        if not prefix.is_sorted:
+            ordered = sorted(zip(self._cache.places_of(prefix.idle), prefix.idle, strict=True))
+            prefix.idle, prefix.is_sorted = {block: prefix.idle[block] for _, block in ordered}, True
+        blocks, kept = list(prefix.idle), len(prefix.idle) - count
+        if self._layout.checkpointed:
+            kept = self._layout.kept_of(self._cache.places_of(blocks[:kept]))
+        return self._evict(prefix, blocks[kept:])
 
-    def _largest(self) -> Partition | None:
-        heap = self._largest_first
-        while heap and heap[0][1] != heap[0][2].heap_entry:
-            heapq.heappop(heap)
-        return heap[0][2] if heap else None
-
-    def _take_oldest(self, partition: Partition, count: int) -> list[int]:
-        pop = partition.idle.popitem
-        blocks = [pop(False)[0] for _ in range(min(count, len(partition.idle)))]
-        self.idle_blocks -= len(blocks)
-        self._changed(partition)
+    def _evict(self, prefix: Prefix, blocks: list[int]) -> list[int]:
+        self._remove(prefix, blocks)
+        self._blank.update(dict.fromkeys(blocks, 0))
         return blocks
 
-    def _trim(self, partition: Partition) -> list[int]:
-        if not 0 < partition.reserved < len(partition.idle):
-            return []
-        return self._blank_oldest(partition, len(partition.idle) - partition.reserved)
+    def _evict_all(self, period: Period) -> None:
+        for prefix in list(period.prefixes):
+            self._evict(prefix, list(prefix.idle))
 
-    def _blank_oldest(self, partition: Partition, count: int) -> list[int]:
-        blocks = self._take_oldest(partition, count)
-        for period, run in self._by_period(blocks):
-            period.blanks.update(run)
-        return blocks
+    def _keep(self, prefix: Prefix, blocks: list[int]) -> None:
+        partition, tokens = prefix.partition, self._cache.tokens_of(blocks)
+        self._refresh(prefix)
+        prefix.idle.update(tokens)
+        prefix.is_sorted, prefix.period.prefixes[prefix] = False, None
+        partition.warm += len(blocks)
+        partition.cached_tokens += sum(tokens.values())
+        if partition.reserved:
+            self._to_trim.add(partition)
 
-    def _end(self, partition: Partition, periods: list[Period]) -> list[int]:
-        if not periods:
-            return []
+    def _discard(self, prefix: Prefix, blocks: list[int], is_cached: bool) -> None:
+        self._blank.update(dict.fromkeys(blocks, 0))
+        self._has_expired_blanks |= prefix.period.is_over
+        if is_cached:
+            self._cache.uncache(blocks)
+
+    def _remove(self, prefix: Prefix, blocks: list[int]) -> None:
+        partition = prefix.partition
+        partition.cached_tokens -= sum(map(prefix.idle.pop, blocks))
+        if not prefix.is_cold:
+            partition.warm -= len(blocks)
+            self.shares.changed.add(partition)
+        if blocks and not prefix.idle:
+            del prefix.period.prefixes[prefix]
+            del (self._cold if prefix.is_cold else partition.warm_prefixes)[prefix]
+            prefix.is_cold = False
+
+    def _move(self, blocks: list[int], prefix: Prefix) -> None:
+        writers = self._writers
+        for block in blocks:
+            writers[block] = prefix
+
+    def _refresh(self, prefix: Prefix) -> None:
+        partition = prefix.partition
+        if prefix.is_cold:
+            del self._cold[prefix]
+            partition.warm += len(prefix.idle)
+        prefix.used_at, prefix.is_cold, partition.warm_prefixes[prefix] = self._now, False, None
+        partition.warm_prefixes.move_to_end(prefix)
+
+    def _cool(self, partition: Partition) -> None:
+        prefixes = partition.warm_prefixes
+        while prefixes and (oldest := next(iter(prefixes))).used_at + partition.warm_seconds <= self._now:
+            del prefixes[oldest]
+            oldest.is_cold, self._cold[oldest] = True, None
+            partition.warm -= len(oldest.idle)
+            self.shares.changed.add(partition)
+
+    def _end(self, periods: list[Period]) -> None:
         for period in periods:
-            del partition.periods[period.label.expires]
-            self._expired |= period.blanks
-            period.is_over, period.blanks = True, set()
-        dropped = [block for period, run in self._by_period(list(partition.idle)) if period.is_over for block in run]
-        for block in dropped:
-            del partition.idle[block]
-        self._expired.update(dropped)
-        self.idle_blocks -= len(dropped)
-        self._changed(partition)
-        return dropped
+            del period.partition.periods[period.label.expires]
+            period.is_over = True
+            self._evict_all(period)
+        if periods:
+            self._cache.uncache(self._expired_blanks())
+            self._has_expired_blanks = True
 
-    def _by_period(self, blocks: Sequence[int]) -> list[tuple[Period, list[int]]]:
-        return [(period, list(run)) for period, run in itertools.groupby(blocks, self._periods.__getitem__) if period]
+    def _expired_blanks(self) -> list[int]:
+        writers = self._writers
+        return [block for block in self._blank if writers[block].period.is_over]

@@ -1,0 +1,1 @@
+"""All that touches vLLM's internals. It makes no decision of its own."""

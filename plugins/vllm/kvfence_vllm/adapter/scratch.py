@@ -1,0 +1,88 @@
+"""A small KV cache manager that is built like the engine's own, and has no memory behind it."""
+
+import copy
+import functools
+import secrets
+from types import SimpleNamespace
+from typing import Any
+
+from kvfence_vllm.adapter.pool import PartitionedPool, layout_of
+from kvfence_vllm.adapter.scheduler import FairScheduling
+from kvfence_vllm.guard import Guard
+
+_PROMPT_BLOCKS = 3
+
+
+def remember_arguments(manager_class: Any) -> None:
+    """The manager's arguments change with nearly every release, so the scratch one takes those of the real one."""
+    construct = manager_class.__init__
+
+    @functools.wraps(construct)
+    def remembering(manager: Any, *args: Any, **options: Any) -> None:
+        manager.kvfence_arguments = options
+        construct(manager, *args, **options)
+
+    manager_class.__init__ = remembering
+
+
+class ScratchEngine:
+    """It calls the manager as vLLM's scheduler does, through the plugin's hooks."""
+
+    def __init__(self, core: Any, prompts: int) -> None:
+        """The pool has room for so many prompts."""
+        real = core.scheduler.kv_cache_manager
+        self._hasher, self._step_tokens = core.request_block_hasher, core.scheduler.block_size
+        self._prompt_tokens = _PROMPT_BLOCKS * self._step_tokens + 1
+        layout, config = layout_of(real, self._step_tokens), copy.copy(real.kv_cache_config)
+        most = max(layout.blocks_to_keep(self._prompt_tokens), layout.blocks_to_run(self._prompt_tokens))
+        config.num_blocks = 1 + prompts * most
+        changes = {"kv_cache_config": config, "max_model_len": 2 * self._prompt_tokens, "metrics_collector": None}
+        self._manager = manager = type(real)(**real.kvfence_arguments | changes)
+        self._scheduler = SimpleNamespace(
+            kv_cache_manager=manager,
+            max_num_scheduled_tokens=self._step_tokens,
+            requests={},
+            running=[],
+            add_request=lambda request: self._scheduler.requests.update({request.request_id: request}),
+            schedule=self._schedule,
+        )
+        self.pool = PartitionedPool(manager.block_pool, layout_of(manager, self._step_tokens), Guard("its self-test"))
+        FairScheduling(self._scheduler, self.pool)
+
+    def cached_tokens(self, salt: str) -> int:
+        self._manager.new_step_starts()
+        return int(self._manager.get_computed_blocks(self._request(salt))[1])
+
+    def start(self, salt: str) -> bool:
+        """Computes the prompt under this salt, and keeps it running. Returns whether there was room for all of it."""
+        self._scheduler.add_request(request := self._request(salt))
+        while request.num_computed_tokens < self._prompt_tokens:
+            if not self._scheduler.schedule(request):
+                return False
+        return True
+
+    def finish_all(self) -> None:
+        for request in self._scheduler.requests.values():
+            self._manager.free(request)
+        self._scheduler.requests.clear()
+        self._scheduler.running.clear()
+
+    def _schedule(self, request: Any) -> bool:
+        from vllm.v1.request import RequestStatus
+
+        self._manager.new_step_starts()
+        tokens = min(self._step_tokens, self._prompt_tokens - request.num_computed_tokens)
+        if self._manager.allocate_slots(request, tokens) is None:
+            return False
+        if request.status != RequestStatus.RUNNING:
+            request.status = RequestStatus.RUNNING
+            self._scheduler.running.append(request)
+        request.num_computed_tokens += tokens
+        return True
+
+    def _request(self, salt: str) -> Any:
+        from vllm import SamplingParams
+        from vllm.v1.request import Request
+
+        prompt, parameters = [1] * self._prompt_tokens, SamplingParams(max_tokens=1)
+        return Request(secrets.token_hex(8), prompt, parameters, None, cache_salt=salt, block_hasher=self._hasher)
