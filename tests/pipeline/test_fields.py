@@ -5,7 +5,7 @@ import pydantic
 import pytest
 
 from kvfence.apis.omissions import NEVER_FORWARDED, UNSAFE
-from tests.support.gateway import HIT, chat
+from tests.support.gateway import HIT, chat, sampled
 from tests.support.upstream import DONE, chunk, completion, stream
 
 SCHEMA = {"type": "object", "properties": {"z": {"type": "string"}, "a": {"type": "integer"}}}
@@ -46,6 +46,9 @@ def unsalted(body):
         ("/v1/completions", {"model": "m", "prompt": "<|im_start|>user\n", "max_tokens": None}),
         ("/v1/completions", {"model": "m", "prompt": "x", "logprobs": 1, "logprob_token_ids": [100, 200]}),
         ("/v1/embeddings", {"model": "m", "input": [1, 2, 3], "dimensions": 8}),
+        ("/v1/completions", {"model": "m", "prompt": "x", "return_weight_versions": True}),
+        ("/v1/messages", chat(max_tokens=9, min_tokens=2)),
+        ("/v1/score", {"model": "m", "text_1": "a", "text_2": "b", "add_special_tokens": False}),
     ],
 )
 async def test_ordinary_requests_arrive_as_they_were_sent(gateway, upstream, path, body):
@@ -143,6 +146,29 @@ async def test_engine_internals_are_stripped_unless_asked_for_and_harmless(gatew
     assert '"content":"x"' in events
     assert "routed_experts" not in events
     assert "token_ids" not in events
+
+
+async def test_responses_takes_vllms_sampling_fields(gateway, upstream):
+    fields = {"min_tokens": 2, "thinking_token_budget": 8, "spaces_between_special_tokens": False}
+    await gateway.status_of({"model": "m", "input": "x", **fields}, path="/v1/responses")
+    assert upstream.last.items() >= fields.items()
+
+
+async def test_tokenize_takes_what_shapes_a_chats_prompt(gateway, upstream):
+    body = sampled(reasoning_effort="low", documents=[{"text": "a"}], response_format={"type": "json_object"})
+    upstream.will({"count": 1, "tokens": [1]})
+    await gateway.status_of(body, path="/tokenize")
+    assert unsalted(upstream.last) == body
+
+
+async def test_weight_versions_are_passed_on_and_a_hit_streams_them_last(gateway, upstream):
+    answer, spans = completion(), [{"version": "7", "start": 0, "end": 4}]
+    answer["choices"][0]["weight_versions"] = spans
+    upstream.will(answer)
+    assert (await gateway.post(chat(return_weight_versions=True))).json() == answer
+    asking = chat(stream=True, extra_body={"return_weight_versions": True})
+    chunks = [one.choices[0].model_dump() async for one in await gateway.sdk().chat.completions.create(**asking)]
+    assert (len(upstream.received), [one.get("weight_versions") for one in chunks]) == (1, [None, None, spans])
 
 
 async def test_the_prompt_limit_counts_tools_and_gives_both_figures(start):

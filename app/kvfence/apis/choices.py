@@ -33,7 +33,7 @@ from kvfence.apis.template_fields import TRUNCATION
 MAX_CHOICES = 128
 _IN_EVERY_CHUNK = ("id", "object", "created", "model", "system_fingerprint", "service_tier")
 DONE = b"data: [DONE]\n\n"
-ENDINGS = ("finish_reason", "stop_reason", "matched_stop")
+ENDINGS = ("finish_reason", "stop_reason", "matched_stop", "weight_versions")
 JSON_FORMATS = ("json_object", "json_schema")
 _FAILED_ENDINGS = (None, "", "abort", "error", "content_filter")
 
@@ -87,6 +87,7 @@ SAMPLING: Mapping[str, Shape] = MappingProxyType(
         "return_tokens_as_token_ids": Flag(),
         "return_prompt_text": Flag(),
         "return_token_offsets": Flag(),
+        "return_weight_versions": Flag(),
         "logprob_token_ids": TokenIds(),
         "length_penalty": Number(-100, 100),
         "watermarking": Flag(),

@@ -94,7 +94,6 @@ ENGINES = MappingProxyType(
             },
             stripped="metrics kv_transfer_params ec_transfer_params routed_experts cache_salt",
             owners="vllm",
-            own_fields=own_fields.VLLM,
             always_reports_on="/v1/responses",
             has_adapters=True,
             has_plugin=True,

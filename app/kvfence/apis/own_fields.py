@@ -17,8 +17,6 @@ def _no_default(names: str, within: str = "") -> dict[str, object]:
     return dict.fromkeys(within + name for name in names.split())
 
 
-VLLM: OwnFields = MappingProxyType({route: {"min_tokens": 0} for route in (_RESPONSES, _MESSAGES)})
-
 _SGLANG_SAMPLING = MappingProxyType(
     {**_no_default("regex ebnf stop_regex watermark images_config"), "no_stop_trim": False}
 )

@@ -19,6 +19,7 @@ _SCORING: MappingProxyType[str, Shape] = MappingProxyType(
         **POOLING,
         **dict.fromkeys(["max_tokens_per_query", "max_tokens_per_doc"], Integer(0)),
         "instruction": _TEXT,
+        "add_special_tokens": Flag(),
         "chat_template_kwargs": TEMPLATE_ARGUMENTS,
     }
 )

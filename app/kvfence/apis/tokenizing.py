@@ -2,7 +2,8 @@
 
 from kvfence.apis.base import Body, Usage, VerbatimApi
 from kvfence.apis.chat.api import Chat
-from kvfence.apis.chat.fields import MESSAGES, TOOLS
+from kvfence.apis.chat.fields import DOCUMENTS, MESSAGES, TOOLS
+from kvfence.apis.choices import OWN_TEXT, SAMPLING
 from kvfence.apis.content import Json, TextSource
 from kvfence.apis.prompts import TokenIds
 from kvfence.apis.shapes import Flag, Text
@@ -24,7 +25,16 @@ class Tokenize(_Tokenizing):
     route = "/tokenize"
     summary = "Turn a prompt or a conversation into token ids"
     body = Body(
-        {"prompt": Text(TextSource.RAW), "messages": MESSAGES, "tools": TOOLS, "return_token_strs": Flag(), **TEMPLATE},
+        {
+            "prompt": Text(TextSource.RAW),
+            "messages": MESSAGES,
+            "tools": TOOLS,
+            "documents": DOCUMENTS,
+            "reasoning_effort": OWN_TEXT,
+            "response_format": SAMPLING["response_format"],
+            "return_token_strs": Flag(),
+            **TEMPLATE,
+        },
         required=[],
         needs_model=False,
     )

@@ -132,10 +132,11 @@ MESSAGES = ListOf(
     fewest=1,
 )
 _AUDIO_VOICE = Either({str: Label(), dict: Record({}, omitted=refused(STORED, "id"))})
+DOCUMENTS = Either({list: Variables(TextSource.TOOL)})
 
 BODY = Body(
     {
-        "documents": Either({list: Variables(TextSource.TOOL)}),
+        "documents": DOCUMENTS,
         "messages": MESSAGES,
         "tools": TOOLS,
         "tool_choice": Either({str: OneOf("none", "auto", "required"), dict: _TOOL_CHOICE}),

@@ -184,7 +184,7 @@ BODY = Body(
         "metadata": Record({"user_id": Label()}),
         "inference_geo": Label(64),
         "server_timeout_minutes": Integer(0),
-        **{name: SAMPLING[name] for name in ("temperature", "top_p", "top_k", "stream", "watermarking")},
+        **{name: SAMPLING[name] for name in ("temperature", "top_p", "top_k", "min_tokens", "stream", "watermarking")},
     },
     required=["messages", "max_tokens"],
     omitted=_OMITTED,

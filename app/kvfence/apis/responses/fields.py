@@ -33,6 +33,7 @@ _SAMPLING_NAMES = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids", "ignore_eos", "logit_bias"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty", "structured_outputs", "include_reasoning"),
     *("skip_special_tokens", "include_stop_str_in_output", "stream", "user", "safety_identifier", "watermarking"),
+    *("min_tokens", "spaces_between_special_tokens", "thinking_token_budget"),
 )
 _OWN_JSON = FreeForm(TextSource.OWN)
 _SDK_FIELDS = ignored(REPLY_ONLY, "parsed_arguments", "created_by")
