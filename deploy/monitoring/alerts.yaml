@@ -62,6 +62,19 @@ groups:
         annotations:
           summary: "engine_tokens cannot be honoured on {{ $labels.replica }}. Run kvfence check."
 
+      - alert: KvfenceConnectorIgnoresSalt
+        expr: max by (upstream, replica) (kvfence_plugin_problems{kind="connector"}) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A KV connector of {{ $labels.replica }} ignores the salt. Run kvfence check."
+
+      - alert: KvfencePluginProblem
+        expr: max by (upstream, replica, kind) (kvfence_plugin_problems{kind!="connector"}) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The vLLM plugin on {{ $labels.replica }} reports a problem: {{ $labels.kind }}. Run kvfence check."
+
       - alert: KvfenceAuditRecordsLost
         expr: increase(kvfence_audit_dropped_total[15m]) > 0
         labels: {severity: warning}

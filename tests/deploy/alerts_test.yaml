@@ -26,3 +26,22 @@ tests:
           - exp_labels: {upstream: main, severity: critical}
             exp_annotations: {summary: main shares its cache between tenants. Run kvfence check.}
       - {eval_time: 2m, alertname: KvfenceUpstreamLeaking, exp_alerts: []}
+  - name: a connector that ignores the salt fires at once, and the plugin's other problems if they last
+    interval: 1m
+    input_series:
+      - {series: 'kvfence_plugin_problems{upstream="main", replica="r", kind="connector"}', values: 0 1 1 1 0}
+      - {series: 'kvfence_plugin_problems{upstream="main", replica="r", kind="inactive"}', values: 0 1 1 1 0}
+      - {series: 'kvfence_plugin_problems{upstream="main", replica="r", kind="unsalted"}', values: 0 0 0 0 0}
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: KvfenceConnectorIgnoresSalt
+        exp_alerts:
+          - exp_labels: {upstream: main, replica: r, severity: critical}
+            exp_annotations: {summary: A KV connector of r ignores the salt. Run kvfence check.}
+      - {eval_time: 1m, alertname: KvfencePluginProblem, exp_alerts: []}
+      - eval_time: 3m
+        alertname: KvfencePluginProblem
+        exp_alerts:
+          - exp_labels: {upstream: main, replica: r, kind: inactive, severity: warning}
+            exp_annotations: {summary: "The vLLM plugin on r reports a problem: inactive. Run kvfence check."}
+      - {eval_time: 4m, alertname: KvfencePluginProblem, exp_alerts: []}

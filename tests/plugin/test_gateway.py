@@ -1,60 +1,17 @@
-"""The gateway's side: the simulated engine answers requests, and the plugin's routes answer for a stand-in core."""
+"""The gateway's side of the plugin: labels, figures, erases, and what it leaves to the plugin to fence."""
 
-import asyncio
 import base64
-import sys
-from types import SimpleNamespace
 
-import httpx
 import pytest
-from starlette.applications import Starlette
 
 from kvfence.cli.check.run import results
 from kvfence.server.listener import listening
-from kvfence.upstream import plugin
+from kvfence_vllm.guard import Obstacle
 from kvfence_vllm.label import label_of
-from kvfence_vllm.routes import add_routes
-from tests.plugin.stand_in import Core, Request
-from tests.support.gateway import ANY_PORT, base_policy, eventually, merged, sampled, write_policy
+from tests.plugin.installed import Plugin, metrics_have, replica_of
+from tests.support.admin import kvfence
+from tests.support.gateway import ADMIN_KEY, ANY_PORT, base_policy, eventually, merged, sampled, write_policy
 from tests.support.upstream import JSONResponse
-
-ADMIN_KEY = "an-admin-key-that-is-long-enough"
-
-
-@pytest.fixture(autouse=True)
-def _quick_polls(monkeypatch):
-    monkeypatch.setattr(plugin, "POLL_SECONDS", 0.05)
-    monkeypatch.setattr(plugin, "POLL_ABSENT_SECONDS", 0.05)
-
-
-def install(upstream, ranks=1):
-    cores, routes, engine = [Core().with_plugin() for _ in range(ranks)], Starlette(), upstream.engine
-
-    async def call_utility_all_async(method, *args):
-        return [getattr(core.plugin, method.removeprefix("kvfence_"))(*args) for core in cores]
-
-    async def app(scope, receive, send):
-        await (routes if scope["path"].startswith("/v1/kvfence/") else engine)(scope, receive, send)
-
-    add_routes(routes)
-    routes.state.engine_client = SimpleNamespace(
-        engine_core=SimpleNamespace(call_utility_all_async=call_utility_all_async)
-    )
-    upstream.engine = app
-    return cores
-
-
-async def admin(gateway, path, method="GET"):
-    transport, headers = httpx.ASGITransport(gateway.app.admin), {"authorization": f"Bearer {ADMIN_KEY}"}
-    async with httpx.AsyncClient(transport=transport, base_url="http://admin", headers=headers) as client:
-        return await client.request(method, path)
-
-
-async def metrics_have(gateway, line, has=True):
-    async def check():
-        return (line in (await admin(gateway, "/metrics")).text) == has
-
-    await eventually(check)
 
 
 async def test_the_salt_names_the_tenant_its_weight_its_partition_and_its_expiry(start, upstream):
@@ -77,22 +34,23 @@ async def test_without_a_prefix_cache_the_blocks_have_expired_already(start, ups
 
 
 async def test_resident_tokens_show_and_an_erase_frees_them_on_every_rank(start, upstream, new_upstream):
-    cores, bare, private = install(upstream, ranks=2), await new_upstream(), await new_upstream()
+    plugin, bare, private = Plugin(upstream, ranks=2), await new_upstream(), await new_upstream()
     others = {"bare": {"url": bare.url, "models": ["x"]}, "private": {"url": private.url, "dedicated_to": "b"}}
     gateway = await start(
         {"upstreams": {name: {**one, "canary": False} for name, one in others.items()}}, admin_key=ADMIN_KEY
     )
     await gateway.post()
-    for core in cores:
-        core.run(Request(upstream.salts[0], 9))
+    for rank in plugin.ranks:
+        rank.hold(upstream.salts[0], 128)
     series = f'kvfence_engine_resident_tokens{{replica="{upstream.url}",tenant="a",upstream="main"}}'
     await metrics_have(gateway, f"{series} 256.0")
     await metrics_have(gateway, f'kvfence_plugin_active{{replica="{upstream.url}",upstream="main"}} 1.0')
     await metrics_have(gateway, f'kvfence_plugin_active{{replica="{bare.url}",upstream="bare"}} 0.0')
-    shown = (await admin(gateway, "/upstreams")).json()["upstreams"][0]["replicas"][0]["plugin"]
-    assert shown == {"active": True, "reason": None, "pool_tokens": 768, "resident_tokens": {"a": 256}}
+    shown = (await gateway.admin("GET", "/upstreams")).json()["upstreams"][0]["replicas"][0]["plugin"]
+    state = {"installed": True, "active": True, "reason": None, "connectors": [], "problems": []}
+    assert shown == {**state, "pool_tokens": 768, "resident_tokens": {"a": 256}}
 
-    receipt = (await admin(gateway, "/tenants/a/cache", "DELETE")).json()
+    receipt = (await gateway.admin("DELETE", "/tenants/a/cache")).json()
     assert (receipt["engine_replicas"], receipt["engine_replicas_confirmed"]) == (2, 1)
     assert [(one["url"], one["confirmed"]) for one in receipt["engines"]] == [(upstream.url, True), (bare.url, False)]
     assert (receipt["engines"][0]["freed_tokens"], receipt["engines"][0]["zeroed"]) == (256, True)
@@ -101,39 +59,33 @@ async def test_resident_tokens_show_and_an_erase_frees_them_on_every_rank(start,
 
 
 async def test_a_tenants_own_receipt_counts_the_replicas_and_names_none(gateway, upstream):
-    install(upstream)
+    Plugin(upstream)
     reply = await gateway.request("DELETE", "/v1/cache")
     assert (reply.json()["engine_replicas_confirmed"], "127.0.0.1" in reply.text) == (1, False)
 
 
 async def test_the_commands_show_the_plugin_and_fail_if_it_does_not_confirm(start, upstream, stack):
-    (core,), gateway = install(upstream), await start(admin_key=ADMIN_KEY)
+    plugin, gateway = Plugin(upstream), await start(admin_key=ADMIN_KEY)
     url = await stack.enter_async_context(listening(gateway.app.admin, ANY_PORT))
 
-    async def kvfence(*arguments):
-        options = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.STDOUT}
-        command = [sys.executable, "-m", "kvfence", *arguments, "--url", url]
-        process = await asyncio.create_subprocess_exec(*command, env={"KVFENCE_ADMIN_KEY": ADMIN_KEY}, **options)
-        return " ".join((await process.communicate())[0].decode().split()), process.returncode
-
     await gateway.post()
-    core.run(Request(upstream.salts[0], 9))
+    plugin.rank.hold(upstream.salts[0], 128)
     await metrics_have(gateway, 'tenant="a",upstream="main"} 128.0')
-    assert "active, with 768 tokens a 128" in (await kvfence("status"))[0]
-    assert (await kvfence("erase", "a"))[1] == 0
+    assert "active, with 768 tokens a 128" in " ".join((await kvfence("status", "--url", url)).stdout.split())
+    assert (await kvfence("erase", "a", "--url", url)).returncode == 0
     upstream.engine = JSONResponse({}, 503)
-    shown, status = await kvfence("erase", "a")
-    assert (f"{upstream.url} did not confirm" in shown, status) == (True, 1)
+    failed = await kvfence("erase", "a", "--url", url)
+    assert (f"{upstream.url} did not confirm" in failed.stderr, failed.returncode) == (True, 1)
 
 
 async def test_one_pods_word_does_not_confirm_an_erase_for_a_balanced_url(start, upstream, new_upstream):
     pods, turns = [await new_upstream() for _ in range(2)], iter(range(10**6))
     for pod in pods:
-        install(pod)
+        Plugin(pod)
     upstream.engine = balancer(lambda scope: pods[next(turns) % 2 if "chat" in scope["path"] else 0].engine)
     gateway = await start(main={"canary": True}, admin_key=ADMIN_KEY)
     await eventually(lambda: gateway.new_verdicts())
-    (engine,) = (await admin(gateway, "/tenants/a/cache", "DELETE")).json()["engines"]
+    (engine,) = (await gateway.admin("DELETE", "/tenants/a/cache")).json()["engines"]
     assert (engine["confirmed"], "about 2 pods" in engine["reason"]) == (False, True)
     assert await image_as_sent(gateway, upstream) != IMAGE
 
@@ -155,12 +107,19 @@ async def image_as_sent(gateway, upstream):
     return sent.body["messages"][-1]["content"][-1]["image_url"]["url"]
 
 
+async def schema_sends(gateway, upstream):
+    """A schema that is held is sent twice."""
+    schema = {"type": "json_schema", "json_schema": {"name": "secret", "schema": {"type": "object"}}}
+    await gateway.status_of({**sampled(response_format=schema), "model": "simulated"})
+    return sum(b"secret" in sent.raw for sent in upstream.received)
+
+
 @pytest.mark.parametrize(("has_plugin", "has_canary"), [(True, True), (True, False), (False, True)])
 async def test_an_image_goes_untagged_only_to_a_plugin_that_the_salt_is_proven_to_reach(
     start, upstream, has_plugin, has_canary
 ):
     if has_plugin:
-        install(upstream)
+        Plugin(upstream)
     gateway = await start(main={"canary": has_canary})
     await eventually(lambda: gateway.new_verdicts() or not has_canary)
     assert (await image_as_sent(gateway, upstream) == IMAGE) == (has_plugin and has_canary)
@@ -169,13 +128,34 @@ async def test_an_image_goes_untagged_only_to_a_plugin_that_the_salt_is_proven_t
 @pytest.mark.parametrize("has_plugin", [True, False])
 async def test_the_plugins_word_ends_the_hold_on_a_new_schema(start, upstream, has_plugin):
     if has_plugin:
-        install(upstream)
+        Plugin(upstream)
     gateway = await (await start(main={"canary": True}, admin_key=ADMIN_KEY)).ready()
-    schema = {"type": "json_schema", "json_schema": {"name": "secret", "schema": {"type": "object"}}}
-    await gateway.status_of({**sampled(response_format=schema), "model": "simulated"})
-    assert sum(b"secret" in sent.raw for sent in upstream.received) == (1 if has_plugin else 2)
-    grammar = (await admin(gateway, "/upstreams")).json()["upstreams"][0]["replicas"][0]["channels"][2]
+    assert await schema_sends(gateway, upstream) == (1 if has_plugin else 2)
+    grammar = (await gateway.admin("GET", "/upstreams")).json()["upstreams"][0]["replicas"][0]["channels"][2]
     assert ("install the plugin" in grammar["remedy"]) is not has_plugin
+
+
+@pytest.mark.parametrize("part", ["media", "grammars"])
+async def test_the_gateway_fences_the_part_that_the_plugin_no_longer_does(start, upstream, part):
+    plugin, gateway = Plugin(upstream), await (await start(main={"canary": True}, admin_key=ADMIN_KEY)).ready()
+    if part == "media":
+        plugin.media.obstacle = Obstacle("it has stopped", "Restart vLLM.")
+    else:
+        plugin.rank.unfenced["grammars"] = "Restart vLLM."
+    replica = await replica_of(gateway, lambda replica: replica["plugin"]["problems"])
+    assert (await image_as_sent(gateway, upstream) != IMAGE) == (part == "media")
+    assert await schema_sends(gateway, upstream) == (2 if part == "grammars" else 1)
+    by_plugin = ["The plugin" in channel["fence"] for channel in replica["channels"][1:3]]
+    assert by_plugin == [part != "media", part != "grammars"]
+
+
+@pytest.mark.parametrize(("tokens", "level"), [(96, "ok"), (97, "fault")])
+async def test_a_partition_takes_more_of_the_pool_on_a_sliding_window_model(tmp_path, upstream, tokens, level):
+    Plugin(upstream, partition_cost=2.5)
+    changes = {"cache_policy": {"default": {"engine_tokens": tokens}}}
+    write_policy(tmp_path / "policy.yaml", merged(base_policy(upstream.url), changes))
+    (found,) = [result async for result in results(tmp_path) if result.subject.endswith("KV cache")]
+    assert (found.level, "need 816 tokens" in found.finding) == (level, level == "fault")
 
 
 @pytest.mark.parametrize(
@@ -190,7 +170,7 @@ async def test_the_plugins_word_ends_the_hold_on_a_new_schema(start, upstream, h
 )
 async def test_check(tmp_path, upstream, has_plugin, tokens, models, level, finding):
     if has_plugin:
-        install(upstream)
+        Plugin(upstream)
     changes = {"cache_policy": {"default": {"engine_tokens": tokens}}, "tenants": {t: {"models": models} for t in "ab"}}
     write_policy(tmp_path / "policy.yaml", merged(base_policy(upstream.url), changes))
     (found,) = [result async for result in results(tmp_path) if result.subject.endswith("KV cache")]
@@ -212,7 +192,7 @@ async def test_engine_tokens_without_the_plugin_raise_an_alert_until_it_is_insta
     await eventually(lambda: hook.received)
     assert (hook.last["kind"], hook.last["details"]) == ("partitions_unmet", {upstream.url: 1})
     await metrics_have(gateway, f"{series} 1.0")
-    install(upstream)
+    Plugin(upstream)
     await metrics_have(gateway, f"{series} 0.0")
 
 

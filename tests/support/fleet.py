@@ -39,6 +39,8 @@ class Fleet(httpx.AsyncBaseTransport):
     """Only Responses reports cached tokens."""
     describes_itself: bool = True
     has_plugin: bool = False
+    salt_watch: object = None
+    """The plugin's own `SaltWatch`, for an engine that fails closed. It then keeps each salt's grammars apart too."""
     routing: str = "turns"
     """`turns`, or `least busy`, where each call may leave another rank the least busy."""
     churn: float = 0.3
@@ -87,6 +89,9 @@ class Fleet(httpx.AsyncBaseTransport):
         if route == "/v1/kvfence/status" and self.has_plugin:
             sizes = dict.fromkeys(["pool_tokens", "max_request_tokens"], 10**6) | {"block_tokens": self.block}
             rank = {"active": True, "generates": True, "resident_tokens": {}, **sizes}
+            if watch := self.salt_watch:
+                age = watch.unsalted_at and time.time() - watch.unsalted_at
+                rank |= {"unsalted_requests": watch.unsalted_requests, "unsalted_seconds_ago": age}
             return 200, {"protocol": 1, "ranks": [rank] * self.ranks}
         return 404, {}
 
@@ -98,13 +103,15 @@ class Fleet(httpx.AsyncBaseTransport):
         if tokens > self.fails_over:
             return 500, {}
         salt = body.get("cache_salt") if self.salts and route != self.drops_salt_on else None
+        salt = self.salt_watch.salt_for(salt) if self.salt_watch else salt
         cached = self._cached((self._next_rank(), tokens, text[:99], salt), tokens)
         self.calls, self.computed = self.calls + 1, self.computed + tokens - cached
         self.longest = max(self.longest, tokens)
         self.now += 0.02 + (tokens - cached) / 20_000 + self.queueing * self.draws.expovariate(1)
         if grammar := str(body.get("response_format", "")):
-            self.now += self.compile_seconds * (not self._sends[self.rank, grammar])
-            self._sends[self.rank, grammar] += 1
+            key = self.rank, grammar, self.salt_watch and salt
+            self.now += self.compile_seconds * (not self._sends[key])
+            self._sends[key] += 1
         details = {"cached_tokens": cached}
         if route == RESPONSES:
             return 200, {"usage": {"input_tokens": tokens, "input_tokens_details": details}}

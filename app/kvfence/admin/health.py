@@ -13,7 +13,9 @@ from kvfence.store.contract import Store
 from kvfence.telemetry.audit import AuditLog
 from kvfence.upstream.addresses import SHARED_FIX
 from kvfence.upstream.canary.verdict import LEAK_FIX, Channel, State
+from kvfence.upstream.plugin import PluginStatus
 from kvfence.upstream.pool import UpstreamPool
+from kvfence.upstream.replicas import ReplicaSet
 
 if TYPE_CHECKING:
     from kvfence.registry.registry import Registry
@@ -100,10 +102,14 @@ class Health:
                     yield Problem(
                         "warning", f"{where} is not proven to isolate tenants.", "Its prefix channel has the cause."
                     )
-                if reason := replica.plugin_status and self._plugins.why_unmet(replicas, replica.plugin_status):
-                    yield Problem(
-                        "fault", f"{where} cannot honour engine_tokens, since {reason}.", "Run kvfence check."
-                    )
+                if status := replica.plugin_status:
+                    yield from self._of_plugin(where, replicas, status)
+
+    def _of_plugin(self, where: str, replicas: ReplicaSet, status: PluginStatus) -> Iterator[Problem]:
+        for problem in status.problems:
+            yield Problem("fault", f"On {where}, {problem.reason}.", problem.remedy)
+        if reason := self._plugins.why_unmet(replicas, status):
+            yield Problem("fault", f"{where} cannot honour engine_tokens, since {reason}.", "Run kvfence check.")
 
 
 def _of_database(registry: "Registry") -> Iterator[Problem]:

@@ -12,6 +12,7 @@ from kvfence.apis.registry import APIS
 from kvfence.upstream.addresses import SHARED_FIX
 from kvfence.upstream.canary.target import CanaryTarget
 from kvfence.upstream.canary.verdict import LEAK_FIX, Channel, State
+from kvfence.upstream.plugin import GRAMMARS, MEDIA
 from kvfence.upstream.replicas import Replica
 from kvfence.upstream.routing import Upstream
 
@@ -86,8 +87,8 @@ def _prefix(upstream: Upstream, replica: Replica, worst: CanaryTarget | None) ->
     return Fencing("fenced", f"{own} {second}", remedy)
 
 
-def _plugin_partitions(replica: Replica) -> bool:
-    return replica.state == State.ISOLATED and replica.plugin_speaks_for_all
+def _plugin_partitions(replica: Replica, part: str) -> bool:
+    return replica.state == State.ISOLATED and replica.plugin_fences(part)
 
 
 def _media(upstream: Upstream, replica: Replica, worst: CanaryTarget | None) -> Fencing:
@@ -96,7 +97,7 @@ def _media(upstream: Upstream, replica: Replica, worst: CanaryTarget | None) -> 
             "unchecked", "Inline images get a secret tag. Other media are sent even if unfenced.", _CANARY_OFF
         )
     prove = "No canary checks this. To test it, run kvfence probe --only media_timing."
-    if _plugin_partitions(replica):
+    if _plugin_partitions(replica, MEDIA):
         return Fencing("fenced", "The plugin mixes the salt into each media hash.", prove)
     if upstream.engine.hashes_image_files:
         return Fencing("fenced", "Each image gets a secret tag. Other media get a secret id, or are refused.", prove)
@@ -113,7 +114,7 @@ def _media(upstream: Upstream, replica: Replica, worst: CanaryTarget | None) -> 
 def _grammar(upstream: Upstream, replica: Replica, worst: CanaryTarget | None) -> Fencing:
     if upstream.canary is None:
         return Fencing("unchecked", "Nothing hides whether a schema was compiled before.", _CANARY_OFF)
-    if _plugin_partitions(replica):
+    if _plugin_partitions(replica, GRAMMARS):
         prove = "No canary checks this. To test it, run kvfence probe --only grammar_timing."
         return Fencing("fenced", "The plugin keeps each salt's compiled grammars apart.", prove)
     if worst and worst.state is State.ISOLATED:
@@ -121,6 +122,8 @@ def _grammar(upstream: Upstream, replica: Replica, worst: CanaryTarget | None) -
     if worst and worst.state is State.UNCACHED:
         return Fencing("fenced", "The engine keeps no compiled grammar.", _why(worst))
     held = "A tenant's first use of a schema is held to a fixed time."
+    if remedy := replica.plugin_status and replica.plugin_status.unfenced.get(GRAMMARS):
+        return Fencing("fenced", held, f"The plugin could not fence grammars. {remedy}")
     if worst is None or worst.state is None:
         return Fencing("fenced", held, "It is checked once a tenant sends a schema.")
     if replica.plugin_status and replica.plugin_status.ranks:
@@ -142,5 +145,8 @@ def _eviction(upstream: Upstream, replica: Replica, worst: CanaryTarget | None) 
         return Fencing("fenced", "The plugin keeps each tenant's share of the KV cache.", prove)
     if not upstream.engine.has_plugin:
         return Fencing("shared", shared, "Use vLLM with kvfence's plugin, or dedicated_to.")
+    if status and status.ranks:
+        cause = f"The plugin is installed but off: {status.why_off}."
+        return Fencing("shared", shared, f"{cause} {status.remedy or 'This engine has no use for it.'}")
     cause = f"The plugin is off: {status.why_off}." if status else "The engine has not said whether it has the plugin."
     return Fencing("shared", shared, f"{cause} Install plugins/vllm beside vLLM, or use dedicated_to.")

@@ -1,4 +1,4 @@
-"""Reports what the vLLM plugin says of each replica, and alerts where `engine_tokens` cannot be honoured."""
+"""Reports what the vLLM plugin says of each replica, and alerts on its problems and on unmet `engine_tokens`."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from typing import Any
 
 from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.telemetry.reporter import Reporter
-from kvfence.upstream.plugin import PluginStatus, partitioned_on
+from kvfence.upstream.plugin import PluginStatus, ProblemKind, partitioned_on
 from kvfence.upstream.pool import UpstreamPool
 from kvfence.upstream.replicas import Replica, ReplicaSet
 
@@ -20,6 +20,7 @@ class PluginReports:
         self._reporter = reporter
         self._sampled: object = None
         self._alerted: set[tuple[str, str]] = set()
+        self._problems: set[tuple[str, str, ProblemKind, str]] = set()
 
     async def run(self) -> None:
         while True:
@@ -27,6 +28,7 @@ class PluginReports:
             state = self._current().fingerprint, answers
             if state != self._sampled:
                 self._sample()
+                self._sample_problems()
                 self._sampled = state
             await asyncio.sleep(SAMPLE_SECONDS)
 
@@ -37,7 +39,9 @@ class PluginReports:
         if (status := replica.plugin_status) is None:
             return None
         figures = {"pool_tokens": status.pool_tokens, "resident_tokens": self._by_tenant(status)}
-        return {"active": status.is_active, "reason": status.why_off, **figures}
+        state = {"installed": status.ranks > 0, "active": status.is_active, "reason": status.why_off}
+        problems = [problem._asdict() for problem in status.problems]
+        return {**state, **figures, "connectors": status.connectors, "problems": problems}
 
     def _answers(self) -> Iterator[tuple[ReplicaSet, Replica, PluginStatus]]:
         for replicas in self._pool.by_upstream.values():
@@ -57,6 +61,20 @@ class PluginReports:
         metrics.plugin_active.replace(active)
         metrics.partitions_unmet.replace(unmet)
         metrics.resident_tokens.replace(resident)
+
+    def _sample_problems(self) -> None:
+        counts: dict[tuple[str, str, ProblemKind], int] = {}
+        found = set()
+        for replicas, replica, status in self._answers():
+            where = replicas.upstream.name, replica.url
+            counts |= {(*where, kind): 0 for kind in ProblemKind}
+            for kind, reason, remedy in status.problems:
+                counts[*where, kind] += 1
+                found.add(problem := (*where, kind, reason))
+                if problem not in self._problems:
+                    self._reporter.plugin_problem(*problem, remedy)
+        self._problems = found
+        self._reporter.metrics.plugin_problems.replace(counts)
 
     def why_unmet(self, replicas: ReplicaSet, status: PluginStatus) -> str | None:
         snapshot = self._current()

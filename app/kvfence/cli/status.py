@@ -96,7 +96,8 @@ def _plugins(upstreams: list[Json]) -> list[Table]:
     table = Table("Replica", "vLLM plugin", "Tenant", "Resident tokens", box=box.SIMPLE_HEAD)
     for replica in (replica for upstream in upstreams for replica in upstream["replicas"]):
         if plugin := replica["plugin"]:
-            state = f"active, with {plugin['pool_tokens']:,} tokens" if plugin["active"] else f"off: {plugin['reason']}"
+            off = f"{'installed but off' if plugin.get('installed') else 'off'}: {plugin['reason']}"
+            state = f"active, with {plugin['pool_tokens']:,} tokens" if plugin["active"] else off
             table.add_row(Text(replica["url"]), Text(state))
             for tenant, tokens in Counter(plugin["resident_tokens"]).most_common(BUSIEST):
                 table.add_row("", "", Text(tenant), f"{tokens:,}")

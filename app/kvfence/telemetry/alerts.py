@@ -26,6 +26,7 @@ class Alert(StrEnum):
     UNPROVEN = "unproven"
     LEAK = "leak"
     PARTITIONS_UNMET = "partitions_unmet"
+    PLUGIN_PROBLEM = "plugin_problem"
     DATABASE_RESTORED = "database_restored"
 
 
@@ -35,6 +36,7 @@ _HEADLINES = {
     Alert.STALE_POLICY: "an edit of the policy was rejected, and the one in force is",
     Alert.BROKEN_SEAL: "entries in Redis were tampered with, for tenant",
     Alert.PARTITIONS_UNMET: "engine_tokens cannot be honoured, for want of the vLLM plugin or of room, on upstream",
+    Alert.PLUGIN_PROBLEM: "the vLLM plugin reports a problem on upstream",
     Alert.DATABASE_RESTORED: "changes were lost, as in a restore, and the known withdrawals written back to the",
     Alert.LEAK: "requests are being refused, since tenants are not isolated on upstream",
 }

@@ -39,6 +39,7 @@ class Metrics:
         self.running = self._gauge("upstream_requests", "Calls to the engine in flight", "sum", "upstream")
         self.replicas = self._gauge("replicas", "Replicas by canary verdict, or down", "max", "upstream", "state")
         self.plugin_active = self._gauge("plugin_active", "1 where the vLLM plugin is on", "max", *_REPLICA)
+        self.plugin_problems = self._gauge("plugin_problems", "What the vLLM plugin reports", "max", *_REPLICA, "kind")
         self.partitions_unmet = self._gauge("partitions_unmet", "1 where engine_tokens fails", "max", *_REPLICA)
         self.resident_tokens = self._gauge(
             "engine_resident_tokens", "Tokens in the engine's KV cache", "max", *_REPLICA, "tenant"

@@ -109,6 +109,10 @@ class Reporter:
         self.log.error("partitions_unmet", upstream=upstream, url=url, reason=reason)
         self.alerts.add(Alert.PARTITIONS_UNMET, upstream, [url])
 
+    def plugin_problem(self, upstream: str, url: str, kind: str, reason: str, remedy: str) -> None:
+        self.log.error("plugin_problem", upstream=upstream, url=url, kind=kind, reason=reason, fix=remedy)
+        self.alerts.add(Alert.PLUGIN_PROBLEM, upstream, [f"At {url}, {reason}. {remedy}"])
+
     def close(self) -> None:
         self._batches.close()
         if self._traces:

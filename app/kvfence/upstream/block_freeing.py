@@ -20,13 +20,19 @@ class EngineEraser:
 
     async def __call__(self, tenant: Tenant) -> list[Json]:
         """Returns each replica's part of the receipt."""
-        erases = [
-            self._erase(replicas.upstream, replica, tenant)
+        return await asyncio.gather(*(self._erase(*place, tenant) for place in self._replicas_for(tenant)))
+
+    def connectors_for(self, tenant: Tenant) -> set[str]:
+        """Returns the KV connectors that the plugin last named, on the replicas that the tenant can reach."""
+        return {name for _, replica in self._replicas_for(tenant) for name in replica.plugin.last_known.connectors}
+
+    def _replicas_for(self, tenant: Tenant) -> list[tuple[Upstream, Replica]]:
+        return [
+            (replicas.upstream, replica)
             for replicas in self._pool.by_upstream.values()
             if replicas.upstream.policy.dedicated_to in (None, tenant.id)
             for replica in replicas.by_url.values()
         ]
-        return await asyncio.gather(*erases)
 
     async def _erase(self, upstream: Upstream, replica: Replica, tenant: Tenant) -> Json:
         turn = self._locks.setdefault((tenant.id, replica.url), asyncio.Lock())
@@ -40,5 +46,7 @@ class EngineEraser:
                         break
         except TimeoutError:
             outcome = {"confirmed": False, "reason": "This tenant's earlier erases were still under way."}
-        has_plugin = outcome["confirmed"] or replica.plugin.was_active
-        return {"upstream": upstream.name, "url": replica.url, "has_plugin": has_plugin, **outcome}
+        known = replica.plugin.last_known
+        has_plugin, connectors = outcome["confirmed"] or known.is_active, outcome.get("connectors") or known.connectors
+        where = {"upstream": upstream.name, "url": replica.url}
+        return {**where, "has_plugin": has_plugin, **outcome, "connectors": list(connectors)}

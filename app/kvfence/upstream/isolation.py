@@ -19,6 +19,7 @@ from kvfence.upstream.fence import IsolatedRequest, fence, why_no_marker_fits
 from kvfence.upstream.grammars import hold_seconds
 from kvfence.upstream.media import needs_id, tag_images
 from kvfence.upstream.own_calls import despite_shedding
+from kvfence.upstream.plugin import GRAMMARS, MEDIA
 from kvfence.upstream.replicas import Replica
 from kvfence.upstream.routing import Upstream, model_not_found
 
@@ -56,9 +57,9 @@ async def isolate(attempt: Attempt, outbound: OutboundRequest) -> IsolatedReques
 
     if monitor := replica.monitor:
         marked = await _needs_marker(monitor, upstream, call, marked)
-    if call.content.media and not replica.plugin_partitions(call):
+    if call.content.media and not replica.plugin_partitions(call, MEDIA):
         await _fence_media(attempt, outbound)
-    if monitor and (request := call.api.grammar_request(call.body)) and not replica.plugin_partitions(call):
+    if monitor and (request := call.api.grammar_request(call.body)) and not replica.plugin_partitions(call, GRAMMARS):
         await _hold_grammar(attempt, monitor, outbound, request, compiling)
     fenced: IsolatedRequest = await outbound.offload(lambda: isolated(call, outbound.wanted))
     return fenced

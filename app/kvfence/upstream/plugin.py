@@ -3,10 +3,11 @@
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from enum import StrEnum
+from typing import Any, NamedTuple
 
 from kvfence.apis.content import Json
 from kvfence.auth.tenant import Tenant
@@ -18,28 +19,81 @@ from kvfence.upstream.routing import Router, Upstream
 PROTOCOL = 1
 POLL_SECONDS, POLL_ABSENT_SECONDS = 5, 30
 CALL_SECONDS = 20
+UNSALTED_SECONDS = 300
+"""For so long after a request with no salt, that is a problem."""
+MEDIA, GRAMMARS, _UNSALTED = "media", "grammars", "unsalted requests"
+"""Parts that the plugin may list as unfenced."""
+SALT_IGNORING_CONNECTORS = frozenset(
+    {"LMCacheConnectorV1", "LMCacheConnectorV1Dynamic", "HF3FSKVConnector"}
+    | {"ExampleConnector", "SharedStorageConnector"}
+)
 _ROUTES = "/v1/kvfence"
 _ONLY_VLLM = "it is only for vLLM"
-_NOT_INSTALLED = "it is not installed, does not know this vLLM, or is behind a router"
+_NOT_INSTALLED = "it is not installed, or is behind a router"
+_UPGRADE_FIX = "Upgrade the plugin."
+_CONNECTOR_FIX = "Use LMCacheMPConnector or vLLM's native offload, or run without a connector."
+_UNSALTED_FIX = (
+    "A router drops cache_salt, or a client reaches the engine directly. Mend the one, or shut out the other."
+)
+_MAX_CHARS, _MAX_NAMES = 300, 16
+
+
+class ProblemKind(StrEnum):
+    INACTIVE = "inactive"
+    UNFENCED = "unfenced"
+    CONNECTOR = "connector"
+    UNSALTED = "unsalted"
+
+
+class PluginProblem(NamedTuple):
+    kind: ProblemKind
+    reason: str
+    """A clause, with no capital and no full stop."""
+    remedy: str
 
 
 @dataclass(frozen=True)
 class PluginStatus:
     why_off: str | None
-    """Why it does not share out the KV cache. One that answers at all still partitions media and grammars."""
+    """Why it does not share out the KV cache. Its other parts work without that one."""
+    remedy: str | None = None
+    """None unless it is installed, is off, and would be of use to this engine."""
     ranks: int = 0
-    """The number of engine cores that answered."""
+    """The number of engine cores that answered. It is zero where the plugin is not installed."""
     generates: bool = True
     block_tokens: int = 0
     pool_tokens: int = 0
     """Of the smallest rank."""
     max_request_tokens: int = 0
+    partition_cost: float = 1
+    """The tokens of the pool that one token of a hard partition takes."""
     resident_tokens: Mapping[str, int] = field(default_factory=dict)
     """By partition id, summed over the ranks."""
+    connectors: Sequence[str] = ()
+    unfenced: Mapping[str, str] = field(default_factory=dict)
+    """The remedy for each part that it could not fence."""
+    fails_closed: bool = False
+    """Whether a request with no salt reuses nothing, once the engine has seen a gateway's salt."""
+    misses_salts: bool = False
+    """Whether such a request has come lately."""
 
     @property
     def is_active(self) -> bool:
         return self.why_off is None
+
+    @property
+    def why_distrusted(self) -> str | None:
+        """Why no canary's proof counts here. A connector may share only what has left the GPU, which none would see."""
+        names = " and ".join(sorted(SALT_IGNORING_CONNECTORS.intersection(self.connectors)))
+        return f"the KV connector {names} ignores the salt" if names else None
+
+    @property
+    def problems(self) -> list[PluginProblem]:
+        """All that the operator should hear of. Every command, page, metric and alert takes it from here."""
+        return list(self._problems())
+
+    def fences(self, part: str) -> bool:
+        return self.ranks > 0 and part not in self.unfenced
 
     def why_unmet(self, partitioned: Sequence[Tenant]) -> str | None:
         """Returns why these tenants do not get their `engine_tokens` here. A pooling model needs no partitions."""
@@ -47,10 +101,22 @@ class PluginStatus:
             return None
         if self.why_off:
             return f"the plugin is off: {self.why_off}"
-        blocks = sum(math.ceil((tenant.cache_policy.engine_tokens or 0) / self.block_tokens) for tenant in partitioned)
-        if (needed := blocks * self.block_tokens + self.max_request_tokens) > self.pool_tokens:
+        block = max(self.block_tokens, 1)
+        blocks = sum(math.ceil((tenant.cache_policy.engine_tokens or 0) / block) for tenant in partitioned)
+        if (needed := math.ceil(blocks * block * self.partition_cost) + self.max_request_tokens) > self.pool_tokens:
             return f"the partitions and one longest request need {needed:,} tokens, of a pool of {self.pool_tokens:,}"
         return None
+
+    def _problems(self) -> Iterator[PluginProblem]:
+        if reason := self.why_distrusted:
+            yield PluginProblem(ProblemKind.CONNECTOR, reason, _CONNECTOR_FIX)
+        if self.remedy:
+            yield PluginProblem(ProblemKind.INACTIVE, f"the plugin is installed but off: {self.why_off}", self.remedy)
+        for part, remedy in self.unfenced.items():
+            yield PluginProblem(ProblemKind.UNFENCED, f"the plugin could not fence {part}", remedy)
+        if self.misses_salts:
+            reason = f"requests with no salt reached the engine in the last {UNSALTED_SECONDS // 60} minutes"
+            yield PluginProblem(ProblemKind.UNSALTED, reason, _UNSALTED_FIX)
 
 
 async def plugin_status(client: UpstreamClient, upstream: Upstream, url: str) -> PluginStatus:
@@ -60,18 +126,46 @@ async def plugin_status(client: UpstreamClient, upstream: Upstream, url: str) ->
     if (ranks := await _ask(client, upstream, f"{url}{_ROUTES}/status")) is None:
         return PluginStatus(_NOT_INSTALLED)
     with ShapeChecked():
-        resident: Counter[str] = Counter()
-        for rank in ranks:
-            resident.update({name: int(tokens) for name, tokens in rank["resident_tokens"].items()})
-        return PluginStatus(
-            why_off=next((str(rank["reason"])[:300] for rank in ranks if not rank["active"]), None),
-            ranks=len(ranks),
-            generates=bool(ranks[0]["generates"]),
-            block_tokens=max(int(ranks[0]["block_tokens"]), 1),
-            pool_tokens=min(int(rank["pool_tokens"]) for rank in ranks),
-            max_request_tokens=int(ranks[0]["max_request_tokens"]),
-            resident_tokens=resident,
-        )
+        return _status_of(ranks)
+
+
+def _status_of(ranks: list[Any]) -> PluginStatus:
+    """A rank that is off may give no figures. An older plugin gives nothing but its reason and its figures."""
+    first, generates = ranks[0], bool(ranks[0].get("generates", True))
+    off = next((rank for rank in ranks if not rank["active"]), None)
+    remedy = off and off.get("remedy", _UPGRADE_FIX if generates else None)
+    unfenced = {
+        _text(part): _text(fix or _UPGRADE_FIX) for one in ranks for part, fix in one.get("unfenced", {}).items()
+    }
+    ages = [float(age) for rank in ranks if (age := rank.get("unsalted_seconds_ago")) is not None]
+    resident: Counter[str] = Counter()
+    for rank in ranks:
+        resident.update({name: int(tokens) for name, tokens in rank.get("resident_tokens", {}).items()})
+    return PluginStatus(
+        why_off=off and _text(off["reason"]),
+        remedy=_text(remedy) if remedy else None,
+        ranks=len(ranks),
+        generates=generates,
+        block_tokens=int(first.get("block_tokens", 0)),
+        pool_tokens=min(int(rank.get("pool_tokens", 0)) for rank in ranks),
+        max_request_tokens=int(first.get("max_request_tokens", 0)),
+        partition_cost=min(max(1, first.get("partition_cost", 1)), 10**6),
+        resident_tokens=resident,
+        connectors=_connectors_of(ranks),
+        unfenced=dict(list(unfenced.items())[:_MAX_NAMES]),
+        fails_closed=all("unsalted_requests" in rank for rank in ranks) and _UNSALTED not in unfenced,
+        misses_salts=any(age < UNSALTED_SECONDS for age in ages),
+    )
+
+
+def _connectors_of(ranks: list[Any]) -> list[str]:
+    names = {_text(name) for rank in ranks for name in rank.get("connectors", ())}
+    return sorted(names, key=lambda name: (name not in SALT_IGNORING_CONNECTORS, name))[:_MAX_NAMES]
+
+
+def _text(value: object) -> str:
+    """The plugin's words go to terminals and logs."""
+    return "".join(char if char.isprintable() else " " for char in str(value)[:_MAX_CHARS])
 
 
 async def erase_partition(client: UpstreamClient, upstream: Upstream, url: str, partition: str, pods: int) -> Json:
@@ -81,7 +175,7 @@ async def erase_partition(client: UpstreamClient, upstream: Upstream, url: str, 
     try:
         ranks = await _ask(client, upstream, f"{url}{_ROUTES}/partitions/{partition}/erase", b"{}")
         with ShapeChecked():
-            return _confirmation(ranks, pods)
+            return {**_confirmation(ranks, pods), "connectors": _connectors_of(ranks or [])}
     except UpstreamError as error:
         return {"confirmed": False, "reason": error.message}
 
@@ -89,8 +183,9 @@ async def erase_partition(client: UpstreamClient, upstream: Upstream, url: str, 
 def _confirmation(ranks: list[Any] | None, pods: int) -> Json:
     if ranks is None:
         return {"confirmed": False, "reason": f"The plugin is off: {_NOT_INSTALLED}."}
-    if reason := next((str(rank["reason"])[:300] for rank in ranks if not rank["erased"]), None):
-        return {"confirmed": False, "reason": f"The plugin is off: {reason}."}
+    if off := next((rank for rank in ranks if not rank["erased"]), None):
+        reason = f"The plugin is installed but off: {_text(off['reason'])}. {_text(off.get('remedy') or '')}"
+        return {"confirmed": False, "reason": reason.rstrip()}
     if pods > len(ranks):
         return {"confirmed": False, "reason": f"It reached one of about {pods} pods. List each replica's URL."}
     sums = {name: sum(int(rank[name]) for rank in ranks) for name in ("freed_tokens", "running_tokens")}
@@ -136,7 +231,9 @@ class PluginMonitor:
     ) -> None:
         self.status: PluginStatus | None = None
         """What the replica last said. It is None until it has answered, and again once it may have been replaced."""
-        self.was_asked = self.was_there = self.was_active = False
+        self.last_known = PluginStatus(_NOT_INSTALLED)
+        """The same, but kept through an outage."""
+        self.was_asked = False
         self._client, self._upstream, self._url, self._on_asked = client, upstream, url, on_asked
         self._woken = asyncio.Event()
 
@@ -148,8 +245,7 @@ class PluginMonitor:
         while True:
             self._woken.clear()
             with suppress(UpstreamError):
-                self.status = await plugin_status(self._client, self._upstream(), self._url)
-                self.was_there, self.was_active = self.status.ranks > 0, self.status.is_active
+                self.status = self.last_known = await plugin_status(self._client, self._upstream(), self._url)
             self.was_asked = True
             self._on_asked()
             with suppress(TimeoutError):

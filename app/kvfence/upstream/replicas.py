@@ -19,7 +19,7 @@ from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.discovery import EngineDiscovery
 from kvfence.upstream.grammars import WarmGrammars
 from kvfence.upstream.heartbeat import Heartbeat
-from kvfence.upstream.plugin import PluginMonitor, PluginStatus
+from kvfence.upstream.plugin import GRAMMARS, PluginMonitor, PluginStatus
 from kvfence.upstream.routing import Upstream, replica_urls
 
 STATES = ("leaking", "down", "unverified", "uncached", "isolated", "unchecked")
@@ -79,14 +79,14 @@ class Replica:
         """How many caches the canary has found behind the URL, or 0 if it has not counted them."""
         return self.monitor.pods if self.monitor else 0
 
-    @property
-    def plugin_speaks_for_all(self) -> bool:
+    def plugin_fences(self, part: str) -> bool:
         """Behind one URL there may be pods that the plugin's answer does not speak for."""
-        return self.plugin.status is not None and 0 < self.pods <= self.plugin.status.ranks
+        status = self.plugin.status
+        return status is not None and status.fences(part) and 0 < self.pods <= status.ranks
 
-    def plugin_partitions(self, call: ApiCall) -> bool:
-        """Whether the plugin keeps this call's media and grammars apart, which it does by the salt."""
-        if not (self.monitor and call.api.generates and self.plugin_speaks_for_all):
+    def plugin_partitions(self, call: ApiCall, part: str) -> bool:
+        """Whether the plugin keeps this call's media or grammars apart, which it does by the salt."""
+        if not (self.monitor and call.api.generates and self.plugin_fences(part)):
             return False
         return self.monitor.verdict(call.model, call.api).state is State.ISOLATED
 
@@ -117,9 +117,9 @@ class Replica:
 
     def _start_checks(self) -> None:
         if self.monitor:
-            self.monitor.start_checks(
-                self.heartbeat.models, with_grammars=self.plugin.was_asked and not self.plugin.was_there
-            )
+            status = self.plugin.last_known
+            self.monitor.heed(status)
+            self.monitor.start_checks(self.heartbeat.models, self.plugin.was_asked and not status.fences(GRAMMARS))
 
     def _on_away(self) -> None:
         self.grammars.clear()

@@ -1,7 +1,7 @@
-"""Runs each upstream's canary once, and checks that the vLLM plugin is active where the policy needs it."""
+"""Runs each upstream's canary once, and reports the vLLM plugin's state and problems."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
@@ -83,7 +83,9 @@ async def _plugin(client: UpstreamClient, snapshot: PolicySnapshot, upstream: Up
         status = await plugin_status(client, upstream, url)
     except UpstreamError as error:
         return [CheckResult(subject, "fault" if partitioned else "warning", error.message, "See the engine's log.")]
-    return [_plugin_result(subject, status, partitioned, tenants)] if partitioned or upstream.engine.has_plugin else []
+    if faults := list(_plugin_faults(subject, status, partitioned)):
+        return faults
+    return [CheckResult(subject, "ok", _pool_finding(status, tenants))] if upstream.engine.has_plugin else []
 
 
 def _engine(upstream: Upstream) -> CheckResult:
@@ -149,16 +151,20 @@ def _result(subject: str, verdict: Verdict, upstream: Upstream) -> CheckResult:
     return CheckResult(subject, "fault" if required else "warning", f"unverified: {verdict.reason}. {outcome}", fix)
 
 
-def _plugin_result(
-    subject: str, status: PluginStatus, partitioned: list[Tenant], tenants: Collection[Tenant]
-) -> CheckResult:
-    """`partitioned` has those of the tenants that have `engine_tokens` on this replica."""
-    if reason := status.why_unmet(partitioned):
-        fix = _FIT_FIX if status.is_active else _INSTALL_FIX
-        return CheckResult(subject, "fault", f"engine_tokens cannot be honoured, since {reason}.", fix)
+def _plugin_faults(subject: str, status: PluginStatus, partitioned: list[Tenant]) -> Iterator[CheckResult]:
+    """`partitioned` has the tenants that have `engine_tokens` on this replica."""
+    for _, reason, remedy in status.problems:
+        yield CheckResult(subject, "fault", f"{reason[0].upper()}{reason[1:]}.", remedy)
+    if why := status.why_unmet(partitioned):
+        fix = _FIT_FIX if status.is_active else status.remedy or _INSTALL_FIX
+        yield CheckResult(subject, "fault", f"engine_tokens cannot be honoured, since {why}.", fix)
+
+
+def _pool_finding(status: PluginStatus, tenants: Collection[Tenant]) -> str:
+    if status.ranks and not status.is_active:
+        return f"The plugin is installed, and has no KV cache to share out: {status.why_off}."
     if not status.is_active:
-        return CheckResult(subject, "ok", f"Tenants share one KV pool, since the plugin is off: {status.why_off}.")
+        return f"Tenants share one KV pool, since the plugin is off: {status.why_off}."
     resident = sorted(((status.resident_tokens.get(one.partition, 0), one.id) for one in tenants), reverse=True)
     largest = ", ".join(f"{name} {tokens:,}" for tokens, name in resident[:_TENANTS_SHOWN] if tokens)
-    finding = f"The plugin is active, with a pool of {status.pool_tokens:,} tokens. Most resident: {largest or 'none'}."
-    return CheckResult(subject, "ok", finding)
+    return f"The plugin is active, with a pool of {status.pool_tokens:,} tokens. Most resident: {largest or 'none'}."

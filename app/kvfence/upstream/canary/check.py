@@ -10,7 +10,7 @@ from kvfence.apis.engines import Fence
 from kvfence.apis.registry import APIS
 from kvfence.upstream.canary.client import CanaryClient
 from kvfence.upstream.canary.counts import count_verdict
-from kvfence.upstream.canary.facts import CacheFacts, facts_of
+from kvfence.upstream.canary.facts import CacheFacts, facts_of, plugin_behind
 from kvfence.upstream.canary.linking import linked_verdict
 from kvfence.upstream.canary.samples import random_format, random_image
 from kvfence.upstream.canary.search import EVERY_POD, LENGTHS, ONE_POD, PromptSearch, Step, verdict_if_reused
@@ -23,6 +23,8 @@ GROW_SECONDS = 6 * 3600
 """Where nothing is reused, the long prompts are tried again only this often, or after the engine has been away."""
 _SHORT_LENGTHS = LENGTHS[:2]
 _TIMED_COMPILES = 4
+_SALT_IS_LOST = "nothing was reused, and the plugin sees requests with no salt, as when a router drops cache_salt"
+"""A plugin that fails closed hides that. After a restart it sees no gateway's salt, and the engine shares all."""
 
 OnProgress = Callable[[Verdict], None]
 
@@ -48,7 +50,9 @@ async def check(
     elif channel is Channel.GRAMMAR:
         verdict = await _grammar_verdict(caller)
     else:
-        verdict = await _PromptCheck(caller, channel, await facts_of(caller), hints or Hints()).run(on_progress)
+        facts = await facts_of(caller)
+        verdict = await _PromptCheck(caller, channel, facts, hints or Hints()).run(on_progress)
+        verdict = verdict.overruled(facts.plugin.why_distrusted)
     if channel is Channel.UNMARKED and verdict.state is State.LEAKING:
         return Verdict(State.UNVERIFIED, "a prompt with no marker is reused for any caller", words=verdict.words)
     # Only a fence that the engine applies can stop working. A marker is part of the prompt.
@@ -97,13 +101,18 @@ class _PromptCheck:
         proof = await search.run(self._first_steps(search))
         if proof is None or proof.state is State.LEAKING:
             return proof
-        return await linked_verdict(caller, reporting, proof) if proof.is_proof else None
+        return await linked_verdict(caller, reporting, proof, self._facts.plugin) if proof.is_proof else None
 
     def _as_now(self, former: Verdict) -> Verdict:
         """What the engine says of its cache may have changed since then."""
         return replace(self._nothing_reused(former.covers), grown_at=former.grown_at)
 
     def _nothing_reused(self, covers: int) -> Verdict:
+        plugin = self._facts.plugin
+        is_salt_lost = plugin.misses_salts and not self._facts.caching_is_off
+        return self._as_measured(covers).overruled(plugin.why_distrusted or (_SALT_IS_LOST if is_salt_lost else None))
+
+    def _as_measured(self, covers: int) -> Verdict:
         """Where a marker fits, it is left out only if the engine itself says that it caches nothing."""
         tried = "of any length" if covers == ANY_LENGTH else f"of up to {covers:,} tokens"
         if self._takes_marker and not self._facts.caching_is_off:
@@ -146,4 +155,5 @@ async def _grammar_verdict(caller: CanaryClient) -> Verdict:
     if not trial.is_hit(await caller.ask(caller.request("a"))):
         return noisy
     reason = "no grammar was reused, even for its own caller"
-    return Verdict(State.UNCACHED, reason, is_weak=True, covers=ANY_LENGTH, times=times)
+    uncached = Verdict(State.UNCACHED, reason, is_weak=True, covers=ANY_LENGTH, times=times)
+    return uncached.overruled(_SALT_IS_LOST if (await plugin_behind(caller)).misses_salts else None)

@@ -21,26 +21,31 @@ class CacheFacts(NamedTuple):
 
     block_tokens: int
     max_tokens: int
-    ranks: int
+    plugin: PluginStatus
     caching_is_off: bool
 
 
 async def facts_of(caller: CanaryClient) -> CacheFacts:
     client, upstream, url = caller.client, caller.upstream, caller.url
-    config, plugin, models = b"", PluginStatus(None), []
+    config, models = b"", []
     if upstream.engine.has_plugin:
         with suppress(UpstreamError, TimeoutError):
             config = await despite_shedding(lambda: _cache_config(caller))
-        with suppress(UpstreamError):
-            plugin = await plugin_status(client, upstream, url)
+    plugin = await plugin_behind(caller)
     with suppress(UpstreamError):
         models = await despite_shedding(lambda: models_at(client, upstream, url))
     return CacheFacts(
         block_tokens=max([plugin.block_tokens, *map(int, re.findall(rb'\bblock_size="(\d{1,6})"', config))]),
         max_tokens=next((count(one.get("max_model_len")) or 0 for one in models if one["id"] == caller.model), 0),
-        ranks=plugin.ranks,
+        plugin=plugin,
         caching_is_off=set(re.findall(rb'\benable_prefix_caching="(\w+)"', config)) == {b"False"},
     )
+
+
+async def plugin_behind(caller: CanaryClient) -> PluginStatus:
+    with suppress(UpstreamError):
+        return await plugin_status(caller.client, caller.upstream, caller.url)
+    return PluginStatus("it did not answer")
 
 
 async def _cache_config(caller: CanaryClient) -> bytes:

@@ -7,6 +7,7 @@ from kvfence.upstream.canary.client import NO_SALT, CanaryClient
 from kvfence.upstream.canary.trial import CanaryTrial
 from kvfence.upstream.canary.verdict import Instrument, State, Verdict
 from kvfence.upstream.own_calls import despite_shedding
+from kvfence.upstream.plugin import PluginStatus
 
 _WRITES_PER_POD, _TRIES = 3, 5
 
@@ -17,19 +18,29 @@ class Reader(Enum):
     UNSALTED = auto()
 
 
-async def linked_verdict(caller: CanaryClient, reporting: CanaryClient, proof: Verdict) -> Verdict | None:
+def unsalted_readers(plugin: PluginStatus) -> list[Reader]:
+    """Where the plugin fails closed, a read with no salt could find nothing, and would be reported as a problem."""
+    return [] if plugin.fails_closed else [Reader.UNSALTED]
+
+
+async def linked_verdict(
+    caller: CanaryClient, reporting: CanaryClient, proof: Verdict, plugin: PluginStatus
+) -> Verdict | None:
     """Carries a proof over from the reporting route. Returns None if the two routes share no blocks.
 
     A read may find its own blocks if a proxy sends it twice, so each outcome must be seen twice, and the other never.
     """
     found: list[Reader] = []
+    unsalted, hits_needed = unsalted_readers(plugin), 2
     for _ in range(_TRIES):
-        trial, found_by = await link(caller, reporting, proof, [Reader.OWNER, Reader.UNSALTED])
+        trial, found_by = await link(caller, reporting, proof, [Reader.OWNER, *unsalted])
         found += [found_by] if found_by else []
+        # Without that reader, a miss is the only sign of a write that lost its salt.
+        hits_needed += not (found_by or unsalted)
         if found.count(Reader.UNSALTED) == 2:
             reason = f"a prompt sent with a salt was reused on {reporting.api.route} without one"
             return Verdict(State.LEAKING, reason, words=proof.words)
-        if found == [Reader.OWNER] * 2:
+        if found == [Reader.OWNER] * hits_needed:
             await trial.own()
             assert proof.watch
             reason = f"{reporting.api.route} reused this route's prompt for its own caller, and for no other"

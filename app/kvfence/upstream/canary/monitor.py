@@ -11,6 +11,7 @@ from kvfence.telemetry.tasks import start_supervised
 from kvfence.upstream.canary.runner import CanarySite, TargetRunner
 from kvfence.upstream.canary.target import FIRST_API, UNCHECKED, CanaryTarget
 from kvfence.upstream.canary.verdict import Channel, Instrument, State, Verdict
+from kvfence.upstream.plugin import GRAMMARS, PluginStatus
 from kvfence.upstream.routing import Upstream
 
 MODELS_AT_START = 4
@@ -26,6 +27,7 @@ class CanaryMonitor:
         self._runners: dict[TargetKey, TargetRunner] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._stopped = False
+        self._plugin = PluginStatus(None)
         site.on_leak = self._doubt_proofs
 
     @property
@@ -72,6 +74,16 @@ class CanaryMonitor:
         for key, runner in self._runners.items():
             runner.is_permanent = key in first
 
+    def heed(self, plugin: PluginStatus) -> None:
+        """Withdraws the proofs that the plugin's latest answer undoes."""
+        former, self._plugin = self._plugin, plugin
+        has_lost_grammars = former.fences(GRAMMARS) and not plugin.fences(GRAMMARS)
+        for (_, _, channel), runner in self._runners.items():
+            if channel is Channel.PREFIX and plugin.why_distrusted != former.why_distrusted:
+                runner.distrust(plugin.why_distrusted)
+            elif channel is Channel.GRAMMAR and has_lost_grammars:
+                runner.doubt()
+
     def doubt(self) -> None:
         """Suspends every verdict but a leak until it is borne out again, since the engine may have been replaced."""
         for runner in self._runners.values():
@@ -108,7 +120,10 @@ class CanaryMonitor:
     def _runner(self, key: TargetKey) -> TargetRunner | None:
         """Returns None if no target can be added."""
         if key not in self._runners and not self._stopped and self._has_room_for(key[0]):
-            self._runners[key] = runner = TargetRunner(self._site, CanaryTarget(key[0], APIS[key[1]], key[2]))
+            model, route, channel = key
+            why_distrusted = self._plugin.why_distrusted if channel is Channel.PREFIX else None
+            target = CanaryTarget(model, APIS[route], channel, why_distrusted=why_distrusted)
+            self._runners[key] = runner = TargetRunner(self._site, target)
 
             async def run() -> None:
                 await runner.run()

@@ -71,6 +71,11 @@ class TargetRunner:
         self.target.doubt(time.time())
         self.wake()
 
+    def distrust(self, reason: str | None) -> None:
+        self.target.distrust(reason, time.time())
+        self._report()
+        self.wake()
+
     def use(self) -> Verdict:
         target = self.target
         target.used_at, last_use = time.time(), target.used_at
@@ -184,7 +189,7 @@ class TargetRunner:
         target, began = self.target, time.time()
 
         def on_progress(verdict: Verdict) -> None:
-            target.progress = verdict
+            target.progress = verdict.overruled(target.why_distrusted)
 
         try:
             verdict = await check(

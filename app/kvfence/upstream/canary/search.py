@@ -84,7 +84,7 @@ class PromptSearch:
     async def _try_within_limit(self, step: Step) -> tuple[Step, Verdict | None]:
         trial = CanaryTrial.of_prompt(self._caller, step.words)
         try:
-            verdict = await verdict_if_reused(trial, step.sends, self._facts.ranks)
+            verdict = await verdict_if_reused(trial, step.sends, self._facts.plugin.ranks)
         except UpstreamError as error:
             if trial.owner_seconds or step.words <= self._accepted or not self._may_mean_too_long(error):
                 raise

@@ -42,6 +42,8 @@ class CanaryTarget:
     proven_at: float = 0
     is_gone: bool = False
     """Whether the engine no longer has the model."""
+    why_distrusted: str | None = None
+    """While it is set, every verdict but a leak is overruled, whichever process found it."""
     _check_by: float | None = None
     _not_before: float = 0
     _looked_at: float = 0
@@ -98,6 +100,15 @@ class CanaryTarget:
         if self.state is State.LEAKING:
             self._check_by = now
 
+    def distrust(self, reason: str | None, now: float) -> None:
+        """The overruled finding is dated now, so that it also replaces the proof that processes share."""
+        self.why_distrusted, self.progress = reason, None
+        if reason is None:
+            self.doubt(now)
+        elif self.finding and self.finding.verdict.state is not State.LEAKING:
+            self._take(CanaryFinding(self.finding.verdict.overruled(reason), now, now, now))
+        self.check_again(now)
+
     def hurry(self) -> None:
         self._not_before = 0
 
@@ -134,7 +145,7 @@ class CanaryTarget:
 
     def on_verdict(self, verdict: Verdict, began: float, now: float, interval: float) -> None:
         """Only evidence withdraws a proof. A leak ends with a proof, or a restart after which nothing is reused."""
-        standing = self.standing
+        standing, verdict = self.standing, verdict.overruled(self.why_distrusted)
         self.failure, self.progress = None, None
         self._wait(began, now, interval)
         if standing and standing.state is State.LEAKING and verdict.state is State.UNVERIFIED:
@@ -154,6 +165,8 @@ class CanaryTarget:
     def on_sight(self, sight: Sight, began: float, was_challenge: bool) -> None:
         assert self.finding
         self.failure, self._looked_at = None, began
+        if not self.finding.verdict.watch:
+            return None  # The proof was withdrawn during the look.
         # By the clock, load alone can hide the owner's hits.
         if sight is Sight.SHARED or (sight is Sight.LOST and self.finding.verdict.instrument is Instrument.COUNT):
             self.doubted_at = max(self.doubted_at, began)
@@ -175,6 +188,7 @@ class CanaryTarget:
         """Takes what another process has found, if that is newer."""
         if not finding.is_newer_than(self.finding):
             return
+        finding = replace(finding, verdict=finding.verdict.overruled(self.why_distrusted))
         if not self.standing and finding.verdict.watch and finding.seen_at < now - TRUSTED_SECONDS:
             self.doubted_at = now
         if self.finding and finding.checked_at == self.finding.checked_at:

@@ -94,6 +94,14 @@ class Verdict:
         """Whether a prompt of this length cannot be reused for another caller."""
         return self.state is State.ISOLATED or 0 < tokens <= self.covers
 
+    def overruled(self, reason: str | None) -> "Verdict":
+        """Given a reason to distrust what was measured, only a leak still counts, and no prompt is cleared."""
+        if reason is None or self.state is State.LEAKING:
+            return self
+        # The clock counts too many pods under load.
+        pods = 0 if self.instrument is Instrument.CLOCK else self.pods
+        return Verdict(State.UNVERIFIED, reason, words=self.words, pods=pods, grown_at=self.grown_at, times=self.times)
+
 
 def failed_verdict(error: UpstreamError) -> Verdict:
     reason = f"its call failed with {error.upstream_status or error.status}: {error.message[:300]}"

@@ -8,7 +8,8 @@ from enum import Enum, auto
 
 from kvfence.apis.registry import APIS
 from kvfence.upstream.canary.client import CanaryClient, CanaryReply
-from kvfence.upstream.canary.linking import Reader, link
+from kvfence.upstream.canary.facts import plugin_behind
+from kvfence.upstream.canary.linking import Reader, link, unsalted_readers
 from kvfence.upstream.canary.trial import CanaryTrial
 from kvfence.upstream.canary.verdict import Instrument, Verdict
 
@@ -56,8 +57,9 @@ async def look(caller: CanaryClient, proof: Verdict, with_stranger: bool) -> Sig
 
 async def _look_from_other_route(caller: CanaryClient, proof: Verdict) -> Sight:
     reporting = replace(caller, api=APIS[str(caller.upstream.engine.always_reports_on)])
+    readers = [*unsalted_readers(await plugin_behind(caller)), Reader.STRANGER, Reader.OWNER]
     for _ in range(_LINK_TRIES):
-        _, found_by = await link(caller, reporting, proof, [Reader.UNSALTED, Reader.STRANGER, Reader.OWNER])
+        _, found_by = await link(caller, reporting, proof, readers)
         if found_by:
             return Sight.HELD if found_by is Reader.OWNER else Sight.SHARED
     return Sight.LOST

@@ -1,0 +1,17 @@
+import pytest
+
+from kvfence.upstream import heartbeat, plugin
+from kvfence.upstream.canary import runner, target
+
+
+@pytest.fixture(autouse=True)
+def _quick_polls(monkeypatch):
+    monkeypatch.setattr(plugin, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(plugin, "POLL_ABSENT_SECONDS", 0.05)
+
+
+@pytest.fixture
+def _quick_looks(monkeypatch):
+    monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 0.02)
+    monkeypatch.setattr(runner, "TICK_SECONDS", 0.02)
+    monkeypatch.setattr(target, "LOOK_SECONDS", 0.05)
