@@ -18,11 +18,14 @@ from kvfence.errors import DatabaseUnavailableError, RequestError
 from kvfence.store.contract import CacheSize, Store
 from kvfence.telemetry.audit import AuditLog
 from kvfence.upstream.block_freeing import EngineEraser
+from kvfence.upstream.plugin import SALT_IGNORING_CONNECTORS
 
 RecordErasure = Callable[[str, str, int, bool], Awaitable[None]]
 """Writes a subject, a target and a time to the database. The last argument is whether the operator asked."""
 ADMIN = "admin"
 _PAUSE_FACTOR, _MAX_PAUSE_SECONDS = 9, 10
+_COPIES_UNREACHABLE = "Copies that a KV connector has offloaded become unreachable, and are not wiped."
+_COPIES_REACHABLE = "Copies that a KV connector has offloaded are not wiped, and stay reachable, since {}."
 
 
 def _request_id(text: str) -> str:
@@ -76,11 +79,21 @@ class Eraser:
             **what,
             "erased": ["responses", "vectors", *["engine_salt"] * (query.request_id is None)],
             **done,
+            "offloaded_copies": self._fate_of_copies(tenant, done["engines"], query.request_id is None),
             "recorded": self._record is not None,
             "erased_at": datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
         }
         self._audit.event("erase", by=by, **receipt)
         return receipt
+
+    def _fate_of_copies(self, tenant: Tenant, engines: list[dict[str, Any]], has_new_salt: bool) -> str | None:
+        """Returns None if no plugin has named a connector."""
+        connectors = self._engines.connectors_for(tenant).union(*(engine["connectors"] for engine in engines))
+        if not connectors:
+            return None
+        if connectors & SALT_IGNORING_CONNECTORS:
+            return _COPIES_REACHABLE.format("it ignores the salt")
+        return _COPIES_UNREACHABLE if has_new_salt else _COPIES_REACHABLE.format("the salt is unchanged")
 
     @asynccontextmanager
     async def _paced(self, tenant: Tenant) -> AsyncIterator[None]:

@@ -59,6 +59,8 @@ def show_receipt(receipt: dict[str, Any]) -> None:
     from kvfence.cache.receipt import unconfirmed_in
 
     echo(json.dumps(receipt, indent=2))
+    if copies := receipt.get("offloaded_copies"):
+        echo(copies, err=True)
     if failures := unconfirmed_in(receipt):
         echo("\n".join(failures), err=True)
         raise Exit(1)
