@@ -191,3 +191,12 @@ def test_unlabelled_requests_hit_and_are_preempted_as_without_the_plugin():
         return sum(one.hits for one in asks), sum(one.preemptions for one in asks)
 
     assert history(new_engine()) == pytest.approx(history(new_engine(has_plugin=False)), rel=0.05)
+
+
+def test_a_request_that_gives_way_to_a_higher_priority_does_not_hit_blocks_that_it_never_computed():
+    engine = new_engine(13, max_model_len=208, long_prefill_token_threshold=32, scheduling_policy="priority")
+    engine.run(ask(B, 13))
+    engine.add(Ask(B, 1, answer=9), lowly := ask(A, 10, priority=1))
+    engine.step(3)
+    engine.run(urgent := Ask(salt_of("c"), 2 * BLOCK_TOKENS, answer=9))
+    assert (lowly.preemptions, urgent.preemptions) == (1, 0)

@@ -9,7 +9,7 @@ from stub_engine.engine import Ask, Engine, partition_of, salt_of
 from kvfence_vllm.core import OFFLOAD_SECONDS
 from kvfence_vllm.label import label_of
 
-POOL, TTL, ACTIONS = 120, 700, 700
+POOL, TTL, ACTIONS = 120, 700, 250
 TENANTS = {"a": {}, "b": {}, "c": {"weight": 3}, "d": {"weight": 0.5}, "e": {"reserved_tokens": 96}}
 
 
@@ -79,9 +79,10 @@ def play(engine, clock, seed):
     clock.now = 10**9
     machine = Machine(engine, clock, seed)
     actions = [machine.arrive, machine.step, machine.abort, machine.tick, machine.erase]
-    for action in machine.draws.choices(actions, [25 + 15 * seed, 40, 3, 4, 1], k=ACTIONS):
-        action()
-        machine.check()
+    for arrivals in (15, 70, 15):
+        for action in machine.draws.choices(actions, [arrivals, 40, 3, 4, 2], k=ACTIONS):
+            action()
+            machine.check()
     engine.run()
     assert all(machine.seen[event] for event in ("granted", "refused", "evicted", "erased")), machine.seen
     for _ in range(2):
@@ -97,6 +98,7 @@ def test_no_block_is_lost_and_no_request_reads_anothers_or_a_zeroed_one(layout, 
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("layout", ["window", "state", "uneven"])
 @pytest.mark.parametrize("options", [{"prefix_match_unit": 4}, {"prefix_cache_retention_interval": None}], ids=str)
 def test_the_same_holds_with_partly_cached_blocks_and_with_every_checkpoint_kept(layout, clock, options, seed):
     play(Engine(layout, POOL, max_model_len=256, **options), clock, seed)

@@ -49,6 +49,6 @@ def _hash_of_an_image(renderer_class: Any, salt: str) -> str:
     media, renderer = {"image": [Image.new("RGB", (1, 1))]}, Mock()
     renderer._process_multimodal.return_value = {"type": "multimodal"}
     renderer_class._process_tokens(renderer, _salted({"prompt_token_ids": [1], "multi_modal_data": media}, salt))
-    options = renderer._process_multimodal.call_args.kwargs["media_io_kwargs"]
+    options = renderer._process_multimodal.call_args.kwargs["media_io_kwargs"] or {}
     inputs = ProcessorInputs([1], MultiModalDataParser().parse_mm_data(media), media_io_kwargs=options)
     return str(inputs.get_mm_hashes("model", "sha256")["image"][0])

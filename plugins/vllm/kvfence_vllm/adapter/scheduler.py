@@ -119,12 +119,15 @@ class FairScheduling:
 
 
 def _put_heaviest_last(running: list[Any]) -> None:
-    """vLLM preempts from the end of its list. A tenant's only request is spared, or a long one might never finish."""
+    """vLLM preempts from the end of its list. A tenant's only request is spared, or a long one might never finish.
+
+    With priorities it may preempt a request that it has just scheduled, whose new blocks then count as cached while
+    they still hold another's text. In this order, the request that it picks has not been scheduled yet.
+    """
     counts = Counter(map(_partition_of, running))
-    if 1 < len(counts) < len(running):
-        loads = {one: one.running / one.weight if count > 1 else 0 for one, count in counts.items()}
-        running.sort(key=lambda request: loads[_partition_of(request)])
-        _arrive_in_order(running)
+    loads = {one: one.running / one.weight if count > 1 else 0 for one, count in counts.items()}
+    running.sort(key=lambda request: (request.priority, loads[_partition_of(request)]))
+    _arrive_in_order(running)
 
 
 def _arrive_in_order(requests: list[Any]) -> None:

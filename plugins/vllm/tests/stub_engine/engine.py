@@ -132,14 +132,15 @@ class Engine:
             for memory in self._memory:
                 memory[copy.dst_block_id] = memory[copy.src_block_id]
         loading = [one for one in self.scheduler.requests.values() if one.status.name == "WAITING_FOR_REMOTE_KVS"]
-        for name, tokens in (dict.fromkeys([one.request_id for one in loading], 0) | computed).items():
-            self._compute(name, tokens)
+        self._compute(dict.fromkeys([one.request_id for one in loading], 0) | computed)
 
-    def _compute(self, name, computed):
-        """What a request reads must be what its own tenant wrote: neither zeroed, nor another's."""
-        mark = self._mark_of(self._asks[name].request.cache_salt)
-        for memory, group in zip(self._memory, self.manager.coordinator.single_type_managers, strict=True):
-            numbers = [block.block_id for block in group.req_to_blocks[name]]
-            read = computed // group.block_size
-            assert (memory[[number for number in numbers[:read] if number]] == mark).all()
-            memory[[number for number in numbers[read:] if number]] = mark
+    def _compute(self, computed):
+        """What a request reads, its own tenant must have written, if only in this step. It is not zeroed either."""
+        reads = []
+        for name, tokens in computed.items():
+            mark = self._mark_of(self._asks[name].request.cache_salt)
+            for memory, group in zip(self._memory, self.manager.coordinator.single_type_managers, strict=True):
+                numbers, read = [block.block_id for block in group.req_to_blocks[name]], tokens // group.block_size
+                memory[[number for number in numbers[read:] if number]] = mark
+                reads.append((memory, [number for number in numbers[:read] if number], mark))
+        assert all((memory[numbers] == mark).all() for memory, numbers, mark in reads), "It read another's block."

@@ -100,6 +100,10 @@ class StubExecutor(Executor):
     def sample_tokens(self, grammar_output, non_block=False):
         return self._output
 
+    def get_kv_connector_handshake_metadata(self):
+        """With any, NIXL's connector would listen on a fixed port."""
+        return []
+
     def check_health(self):
         pass
 

@@ -8,6 +8,7 @@ from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
 BLOCK_TOKENS, WINDOW_TOKENS, VOCABULARY = 16, 64, 49152
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYOUTS = {
     "full": ["full"],
     "window": ["window", "full"],
