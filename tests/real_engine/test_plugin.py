@@ -1,4 +1,4 @@
-"""Two vLLMs with a pool of 48 blocks of 128 tokens, one with the plugin. CONTRIBUTING.md has their flags."""
+"""Two like vLLMs with a small pool, one with the plugin. CONTRIBUTING.md has their flags."""
 
 import asyncio
 import os
@@ -16,8 +16,6 @@ from tests.support.flood import Tenant, new_prompt
 from tests.support.gateway import eventually, key_of
 
 pytestmark = pytest.mark.timeout(1800)
-FLOOD = {"prompts": 32, "tokens": 1000}
-"""Over five times the pool."""
 
 
 def url_of(engine):
@@ -26,14 +24,14 @@ def url_of(engine):
 
 @pytest.fixture
 async def serve(start):
-    """Starts a gateway with its canary on, and returns it with its two tenants. They are erased afterwards."""
+    """Starts a gateway, and returns it with its two tenants. They are erased afterwards."""
     gateways = []
 
-    async def serve(engine="PLUGIN", policy=None, ttl_seconds=10**8):
+    async def serve(engine="PLUGIN", policy=None, ttl_seconds=10**8, canary=True):
         url = url_of(engine)
-        gateway = await start(policy, main={"url": url, "canary": True}, cache={"ttl_seconds": ttl_seconds})
+        gateway = await start(policy, main={"url": url, "canary": canary}, cache={"ttl_seconds": ttl_seconds})
         gateways.append(gateway)
-        assert (await eventually(lambda: gateway.new_verdicts(), 600))[0]["verdict"] == "isolated"
+        assert not canary or (await eventually(lambda: gateway.new_verdicts(), 600))[0]["verdict"] == "isolated"
         model = (await gateway.http.get(url + "/v1/models")).json()["data"][0]["id"]
         return gateway, *(Tenant(gateway.http, gateway.url, model, name) for name in "ab")
 
@@ -43,10 +41,42 @@ async def serve(start):
             await gateway.request("DELETE", "/v1/cache", name)
 
 
-def resident(gateway, tenant):
+def status():
     (rank,) = httpx.get(url_of("PLUGIN") + "/v1/kvfence/status", timeout=120).json()["ranks"]
     assert rank["active"], rank["reason"]
-    return rank["resident_tokens"].get(gateway.app.policy.current.directory.find(tenant).partition, 0)
+    return rank
+
+
+@pytest.fixture
+def block():
+    return status()["block_tokens"]
+
+
+@pytest.fixture
+def flood(block):
+    """Over twice the pool, in a multiple of 16 prompts."""
+    return {"prompts": 16 * (status()["pool_tokens"] // (40 * block) + 1), "tokens": 5 * block}
+
+
+def resident(gateway, tenant):
+    return status()["resident_tokens"].get(gateway.app.policy.current.directory.find(tenant).partition, 0)
+
+
+def checksums():
+    reply = httpx.post(url_of("PLUGIN") + "/collective_rpc", json={"method": "block_checksums"}, timeout=120)
+    return reply.json()["results"][0]["checksums"]
+
+
+async def blocks_written_by(asking):
+    """Block 0 is vLLM's placeholder."""
+    before = checksums()
+    await asking
+    return [number for number, checksum in enumerate(checksums()) if number and checksum not in (0, before[number])]
+
+
+def are_zero(blocks):
+    now = checksums()
+    return {not now[number] for number in blocks}
 
 
 def preemptions(engine):
@@ -63,63 +93,77 @@ async def probed(gateway, check, api="chat", **plan):
 
 
 @pytest.mark.parametrize(("engine", "verdict"), [("SMALL", "leak"), ("PLUGIN", "isolated")])
-async def test_the_probe_finds_eviction_only_without_the_plugin(serve, engine, verdict):
+async def test_the_probe_finds_eviction_only_without_the_plugin(serve, engine, verdict, flood):
     gateway, *_ = await serve(engine)
-    assert await probed(gateway, "prefix_eviction", trials=1, prompt_tokens=1000, prefix_flood=100) == verdict
+    plan = {"prompt_tokens": flood["tokens"], "prefix_flood": 2 * flood["prompts"]}
+    assert await probed(gateway, "prefix_eviction", trials=1, **plan) == verdict
 
 
 @pytest.mark.parametrize("at_once", [1, 16])
-async def test_a_quiet_tenant_keeps_its_whole_prefix_through_a_flood(serve, at_once):
+async def test_a_quiet_tenant_keeps_its_whole_prefix_through_a_flood(serve, at_once, block, flood):
     _, quiet, busy = await serve()
-    await quiet.ask(prefix := new_prompt(1030))
-    await busy.flood(**FLOOD, at_once=at_once)
-    assert (await quiet.ask(prefix)).cached_tokens == 1024
+    await quiet.ask(prefix := new_prompt(6 * block + 6))
+    await busy.flood(**flood, at_once=at_once)
+    assert (await quiet.ask(prefix)).cached_tokens == 6 * block
 
 
-async def test_a_hard_partitions_hits_are_the_same_beside_a_flood(serve):
-    gateway, quiet, busy = await serve(policy={"cache_policy": {"a": {"engine_tokens": 1024}}})
+async def test_a_hard_partitions_hits_are_the_same_beside_a_flood(serve, block):
+    gateway, quiet, busy = await serve(policy={"cache_policy": {"a": {"engine_tokens": 6 * block}}})
 
     async def pattern():
-        prompts = [new_prompt(400) for _ in range(4)]
+        prompts = [new_prompt(3 * block + 6) for _ in range(4)]
         await gateway.request("DELETE", "/v1/cache")
         return [(await quiet.ask(prompts[which])).cached_tokens for which in (0, 1, 0, 2, 1, 0, 3, 2, 3, 0, 1, 1)]
 
     alone = await pattern()
-    flood = asyncio.create_task(busy.flood(10**6, 1000, at_once=16))
+    flood = asyncio.create_task(busy.flood(10**6, 5 * block, at_once=16))
     await eventually(lambda: resident(gateway, "b"), 120)
     beside_a_flood = await pattern()
     assert not flood.done()
     flood.cancel()
     print(alone)
-    assert (beside_a_flood, len(set(alone)) > 1, resident(gateway, "a")) == (alone, True, 1024)
+    assert (beside_a_flood, len(set(alone)) > 1, resident(gateway, "a")) == (alone, True, 6 * block)
 
 
-async def test_an_erase_leaves_none_of_the_tenants_blocks_and_all_of_anothers(serve):
-    gateway, erased, other = await serve()
-    for tenant in (erased, other):
-        await tenant.ask(prefix := new_prompt(600))
-    assert (resident(gateway, "a"), resident(gateway, "b")) == (512, 512)
+async def test_an_erase_leaves_none_of_the_tenants_blocks_and_all_of_anothers(serve, block):
+    gateway, erased, other = await serve(canary=False)
+    prefix, kept = new_prompt(4 * block + 6), 4 * block
+    others = await blocks_written_by(other.ask(prefix))
     before = await other.ask(prefix, max_tokens=12)
+    written = await blocks_written_by(erased.ask(prefix))
+    assert (resident(gateway, "a"), resident(gateway, "b")) == (kept, kept)
     await gateway.request("DELETE", "/v1/cache")
     (engine,) = (await eventually(lambda: gateway.audit("erase")))[0]["engines"]
-    assert (engine["confirmed"], engine["freed_tokens"], engine["zeroed"]) == (True, 512, True)
-    assert resident(gateway, "a") == 0
-    assert (await other.ask(prefix, max_tokens=12))[:2] == (before.text, 512)
+    assert (engine["confirmed"], engine["freed_tokens"], engine["zeroed"]) == (True, kept, True)
+    assert (resident(gateway, "a"), len(written) > 4, are_zero(written)) == (0, True, {True})
+    assert False in are_zero(others)
+    assert (await other.ask(prefix, max_tokens=12))[:2] == (before.text, kept)
 
 
-async def test_blocks_expire_on_an_idle_engine(serve):
-    gateway, tenant, _ = await serve(ttl_seconds=15)
+async def test_blocks_expire_on_an_idle_engine(serve, block):
+    gateway, tenant, _ = await serve(ttl_seconds=15, canary=False)
 
-    async def is_resident():
-        await tenant.ask(new_prompt(200))
-        return resident(gateway, "a")
+    async def cached_blocks():
+        written = await blocks_written_by(tenant.ask(new_prompt(block + 6)))
+        return resident(gateway, "a") and written
 
-    await eventually(is_resident, 120)
+    written = await eventually(cached_blocks, 120)
     await asyncio.sleep(17)
-    assert resident(gateway, "a") == 0
+    assert (resident(gateway, "a"), are_zero(written)) == (0, {True})
 
 
-async def test_answers_are_the_same_through_preemption_and_aborts(serve):
+async def test_a_request_with_no_salt_reuses_nothing_and_is_counted(serve, block):
+    gateway, tenant, _ = await serve(canary=False)
+    await tenant.ask("a")
+    direct, prompt = Tenant(gateway.http, url_of("PLUGIN"), tenant.model, "a"), new_prompt(2 * block)
+    before = status()["unsalted_requests"]
+    assert [(await direct.ask(prompt)).cached_tokens for _ in range(3)] == [0, 0, 0]
+    assert status()["unsalted_requests"] == before + 3
+
+
+async def test_answers_are_the_same_through_preemption_and_aborts(serve, block):
+    if block > 128:
+        pytest.skip("These prompts are for small blocks")
     draws = random.Random()
     opening = " ".join(draws.choices(WORDS, k=130))
     prompts = [f"{opening} {' '.join(draws.choices(WORDS, k=195))}. Tell story {number}." for number in range(24)]

@@ -22,12 +22,12 @@ class Answered(NamedTuple):
 
 class Tenant:
     def __init__(self, http, url, model, name):
-        self._http, self._url, self._model = http, url, model
+        self._http, self._url, self.model = http, url, model
         self._headers = {"x-api-key": key_of(name), "cache-control": "no-cache, no-store"}
 
     async def ask(self, prompt, max_tokens=1, **fields):
         messages, began = [{"role": "user", "content": prompt}], time.perf_counter()
-        body = {"model": self._model, "messages": messages, "max_tokens": max_tokens, "temperature": 0, **fields}
+        body = {"model": self.model, "messages": messages, "max_tokens": max_tokens, "temperature": 0, **fields}
         reply = await self._http.post(self._url + CHAT, json=body, headers=self._headers, timeout=900)
         assert reply.status_code == 200, reply.text
         text, usage = reply.json()["choices"][0]["message"]["content"], reply.json()["usage"]

@@ -43,7 +43,9 @@ class Guard:
         try:
             return work(*args)
         except Exception as error:
-            self._stop(error, "it has stopped after a fault of its own", "Restart vLLM, and report the trace in its log.")
+            self._stop(
+                error, "it has stopped after a fault of its own", "Restart vLLM, and report the trace in its log."
+            )
             return None
 
     def _stop(self, error: Exception, reason: str, remedy: str) -> None:

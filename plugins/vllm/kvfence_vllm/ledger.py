@@ -114,7 +114,7 @@ class BlockLedger:
                 self._cache.uncache(self._shorten(next(iter(partition.warm_prefixes)), excess))
 
     def expire(self, now: float, in_use: Collection[Partition]) -> None:
-        """Ends the periods that have run out, and cools prefixes. `in_use` are the partitions of unfinished requests."""
+        """Ends periods that have run out, and cools prefixes. `in_use` are the partitions of unfinished requests."""
         self._now, ended = now, []
         for name, partition in list(self.partitions.items()):
             ended += [period for expires, period in partition.periods.items() if expires <= now]

@@ -1,4 +1,4 @@
-"""Takes a scratch pool through a flood, an expiry and an erase. The plugin touches the real pool only if that passes."""
+"""Takes a scratch pool through a flood, an expiry and an erase. The real pool is touched only if that passes."""
 
 import time
 from typing import Any

@@ -70,6 +70,8 @@ def test_each_connector_of_a_multi_connector_is_named():
         {"kv_connector": "NixlConnector", "kv_role": "kv_both"},
         {"kv_connector": "ExampleConnector", "kv_role": "kv_both"},
     ]
-    config = KVTransferConfig(kv_connector="MultiConnector", kv_role="kv_both", kv_connector_extra_config={"connectors": parts})
+    config = KVTransferConfig(
+        kv_connector="MultiConnector", kv_role="kv_both", kv_connector_extra_config={"connectors": parts}
+    )
     status = Engine(kv_transfer_config=config).plugin.status()
     assert (status["active"], status["connectors"]) == (True, ["NixlConnector", "ExampleConnector"])

@@ -56,7 +56,8 @@ def test_a_long_answers_checkpoint_is_as_new_as_its_last_block(engine):
 
 def test_a_conversation_keeps_its_newest_turn_through_floods(engine):
     for tokens in (100, 200, 300, 400):
-        assert engine.cached(turn := Ask(A, tokens, "chat", answer=20)) >= (tokens - 100) // 32 * 32
+        turn = Ask(A, tokens, "chat", answer=20)
+        assert engine.cached(turn) >= (tokens - 100) // 32 * 32
         engine.run(turn)
         flood(engine, 8)
 
@@ -150,7 +151,11 @@ def test_a_request_with_no_salt_reuses_nothing_once_a_labelled_one_has_come(engi
     def repeat_hits(salt):
         return engine.run(Ask(salt, 70, "secret")) + engine.run(Ask(salt, 70, "secret"))
 
-    assert (repeat_hits(None), repeat_hits("mine"), engine.plugin.status()["unsalted_requests"]) == ([0, 64], [0, 64], 0)
+    assert (repeat_hits(None), repeat_hits("mine"), engine.plugin.status()["unsalted_requests"]) == (
+        [0, 64],
+        [0, 64],
+        0,
+    )
     engine.run(Ask(A, 20))
     assert (repeat_hits(None), repeat_hits(""), repeat_hits("mine")) == ([0, 0], [0, 0], [64, 64])
     status = engine.plugin.status()

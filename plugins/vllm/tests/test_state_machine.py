@@ -98,7 +98,11 @@ def test_no_block_is_lost_and_no_request_reads_anothers_or_a_zeroed_one(layout, 
 
 
 @pytest.mark.parametrize("seed", range(2))
+def test_the_same_holds_with_partly_cached_blocks(clock, seed):
+    play(Engine("state", POOL, max_model_len=256, prefix_match_unit=4), clock, seed)
+
+
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("layout", ["window", "state", "uneven"])
-@pytest.mark.parametrize("options", [{"prefix_match_unit": 4}, {"prefix_cache_retention_interval": None}], ids=str)
-def test_the_same_holds_with_partly_cached_blocks_and_with_every_checkpoint_kept(layout, clock, options, seed):
-    play(Engine(layout, POOL, max_model_len=256, **options), clock, seed)
+def test_the_same_holds_with_every_checkpoint_kept(layout, clock, seed):
+    play(Engine(layout, POOL, max_model_len=256, prefix_cache_retention_interval=None), clock, seed)

@@ -7,7 +7,6 @@ from kvfence_vllm.adapter.media import salt_media_hashes
 from kvfence_vllm.adapter.scratch import remember_arguments
 from kvfence_vllm.core import CorePlugin
 from kvfence_vllm.guard import Guard
-from kvfence_vllm.routes import add_routes
 
 
 def install() -> None:
@@ -58,6 +57,8 @@ def _end_shared_suffixes() -> None:
 def _install_in_server() -> None:
     """vLLM's group of endpoint plugins does not serve, since it loads only what VLLM_PLUGINS names."""
     from vllm.entrypoints.launchers import app as launcher
+
+    from kvfence_vllm.routes import add_routes
 
     register_routers, media = launcher.register_api_routers, Guard("the media caches")
 

@@ -34,7 +34,9 @@ class HashTable:
         found = map(self._pool.blocks.__getitem__, blocks)
         if self._counts_whole_blocks:
             return [(one.block_hash_num_tokens or 0, 0) for one in found]
-        return [(one.block_hash_num_tokens, self._group_of(one.block_hash)) if one.block_hash else (0, 0) for one in found]
+        return [
+            (one.block_hash_num_tokens, self._group_of(one.block_hash)) if one.block_hash else (0, 0) for one in found
+        ]
 
     def tokens_of(self, blocks: list[int]) -> dict[int, int]:
         size, counted = self._layout.block_tokens, self._layout.counted

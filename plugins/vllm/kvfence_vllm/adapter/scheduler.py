@@ -24,7 +24,7 @@ class FairScheduling:
         self._step_blocks = pool.layout.blocks_to_run(scheduler.max_num_scheduled_tokens)
         self._held_back: tuple[Partition, frozenset[Partition]] | None = None
         """The tenant whose request was refused in this step, and the floods."""
-        self._sorted_for = self._held_back
+        self._sorted_for: tuple[Partition, frozenset[Partition]] | None = None
         self._add_request, self._schedule = scheduler.add_request, scheduler.schedule
         self._allocate_slots = manager.allocate_slots
         scheduler.add_request, scheduler.schedule = self.add_request, self.schedule

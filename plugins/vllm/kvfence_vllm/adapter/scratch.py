@@ -38,7 +38,7 @@ class ScratchEngine:
         config.num_blocks = 1 + prompts * most
         changes = {"kv_cache_config": config, "max_model_len": 2 * self._prompt_tokens, "metrics_collector": None}
         self._manager = manager = type(real)(**real.kvfence_arguments | changes)
-        self._scheduler = SimpleNamespace(
+        self._scheduler: Any = SimpleNamespace(
             kv_cache_manager=manager,
             max_num_scheduled_tokens=self._step_tokens,
             requests={},

@@ -73,7 +73,9 @@ class StubWorker:
     def _finish_transfers(self, metadata):
         """Native offload's and NIXL's transfers end in the step in which they start, unless the reader is slow."""
         if hasattr(metadata, "load_jobs"):
-            jobs = OffloadingWorkerMetadata(completed_jobs=dict.fromkeys([*metadata.load_jobs, *metadata.store_jobs], 1))
+            jobs = OffloadingWorkerMetadata(
+                completed_jobs=dict.fromkeys([*metadata.load_jobs, *metadata.store_jobs], 1)
+            )
             loaded = {job.req_id for job in metadata.load_jobs.values()}
             return KVConnectorOutput(finished_recving=loaded, kv_connector_worker_meta=jobs)
         if hasattr(metadata, "reqs_to_send"):
