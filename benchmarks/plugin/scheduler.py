@@ -1,6 +1,6 @@
 """Runs vLLM's own scheduler with and without the plugin, over workers that compute nothing.
 
-scripts/with-vllm 0.36.0 -m benchmarks.plugin.scheduler [steps] [idle]
+scripts/with-vllm 0.36.0 -m benchmarks.plugin.scheduler [steps] [idle] [busy]
 """
 
 import gc
@@ -113,6 +113,29 @@ def idle():
     return min(ratios) >= LEAST_ADMITTED
 
 
+def finished_by_busy_tenants(layout, has_plugin, tenants):
+    """Together they always have twice as many requests as the pool can run. None is ever repeated."""
+    engine = Engine(layout, 2200, has_plugin, marks_memory=False, max_model_len=4096, max_num_batched_tokens=4096)
+    draws, asks, finished = random.Random(0), {}, 0
+    for _ in range(1000):
+        for slot in range(120):
+            if slot not in asks or asks[slot].request.is_finished():
+                finished += slot in asks
+                asks[slot] = Ask(salt_of(str(slot % tenants)), draws.randint(200, 800), answer=draws.randint(20, 180))
+                engine.add(asks[slot])
+        engine.step()
+    return finished
+
+
+def busy():
+    print("| Layout | Busy tenants | Requests finished, stock | Plugin | Ratio |\n|---|--:|--:|--:|--:|")
+    for layout in LAYOUTS:
+        for tenants in (3, 20):
+            stock, ours = (finished_by_busy_tenants(layout, has_plugin, tenants) for has_plugin in (False, True))
+            print(f"| {layout} | {tenants} | {stock} | {ours} | {ours / stock:.2f} |", flush=True)
+    return True
+
+
 install()
-PARTS = {"steps": steps, "idle": idle}
+PARTS = {"steps": steps, "idle": idle, "busy": busy}
 sys.exit(not all([PARTS[name]() for name in sys.argv[1:] or PARTS]))  # noqa: C419

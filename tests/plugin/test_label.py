@@ -15,7 +15,7 @@ def test_the_gateways_label_is_read_back_and_fits_at_its_longest():
 
 
 def test_a_label_is_read_behind_a_schedulers_own_text():
-    assert label_of(f"prefix-lm:{'0' * 64}:{SALT}") == label_of(SALT) != UNLABELLED
+    assert label_of(f"prefix-lm:{'0' * 64}:{SALT}") == label_of(f'["prefix", "{SALT}"]') == label_of(SALT) != UNLABELLED
 
 
 @pytest.mark.parametrize(

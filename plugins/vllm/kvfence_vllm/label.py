@@ -6,9 +6,11 @@ import secrets
 import time
 from typing import NamedTuple
 
-# Some of vLLM's schedulers put text of their own before the salt.
-_LABELLED_SALT = re.compile(r"[0-9a-f]{64}-kvf1-([0-9a-f]{16})-([1-9]\d{0,6})-(\d{1,10})-(\d{1,11})\Z", re.ASCII)
-_UNSALTED_PARTITION = "f" * 16
+# Some of vLLM's schedulers put text of their own before the salt, and one connector quotes it in JSON.
+_LABELLED_SALT = re.compile(r'[0-9a-f]{64}-kvf1-([0-9a-f]{16})-([1-9]\d{0,6})-(\d{1,10})-(\d{1,11})(\Z|")', re.ASCII)
+_CALL_ID = re.compile(r"(?<=\d)-p([\w-]{9})\Z", re.ASCII)
+"""With this after its label, a request may read public prefixes. It is no part of the salt."""
+_UNSALTED_PARTITION, PUBLIC_PARTITION = "f" * 16, "e" * 16
 
 
 class Label(NamedTuple):
@@ -31,6 +33,11 @@ def label_of(salt: str | None) -> Label:
     return Label(match[1], int(match[2]), int(match[3]), int(match[4])) if match else UNLABELLED
 
 
+def call_id_of(salt: str | None) -> str | None:
+    match = _CALL_ID.search(salt or "")
+    return match[1] if match and label_of(match.string[: match.start()]) is not UNLABELLED else None
+
+
 def new_salt(partition: str, expires: int) -> str:
     return f"{secrets.token_hex(32)}-kvf1-{partition}-1000-0-{expires}"
 
@@ -45,6 +52,8 @@ class SaltWatch:
 
     def salt_for(self, salt: str | None) -> str | None:
         """Returns the salt to use. In place of none, that is one which has expired and which nobody else has."""
+        if salt and call_id_of(salt):
+            salt = _CALL_ID.sub("", salt)
         if salt or not self._has_seen_label:
             self._has_seen_label = self._has_seen_label or label_of(salt) is not UNLABELLED
             return salt

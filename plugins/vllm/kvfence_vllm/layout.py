@@ -21,6 +21,11 @@ class Group(NamedTuple):
     def is_sparse(self) -> bool:
         return self.skipped(_FAR) > 0
 
+    @property
+    def reach(self) -> int:
+        """How many of a prompt's last tokens it needs."""
+        return _FAR - self.skipped(_FAR)
+
 
 class Layout:
     def __init__(self, groups: Sequence[Group], step_tokens: int) -> None:
@@ -52,14 +57,22 @@ class Layout:
         """Estimates the most blocks that a request holds, beside those of its `computed` tokens."""
         return sum(self._blocks_to_run(group, tokens, computed) for group in self.groups)
 
-    def kept_of(self, places: Sequence[Place]) -> int:
-        """Of one prompt's blocks in order, returns how many lead up to the last whole checkpoint."""
+    def checkpoint_stride(self, alignment: int) -> int:
+        """Returns how far apart checkpoints may be, if together they are to hold every block of every group."""
+        reaches = (math.ceil(one.reach / one.block_tokens) * one.block_tokens for one in self.checkpointed.values())
+        return max(min(reaches, default=_FAR) // alignment, 1) * alignment
+
+    def kept_of(self, places: Sequence[Place], most: int) -> int:
+        """Of one prompt's blocks in order, returns how many lead up to the last checkpoint that `most` can hold."""
         ends = defaultdict(set)
         for end, group in places:
             ends[group].add(end)
-        stops = (end for end, group in reversed(places) if group in self.checkpointed)
-        stop = next((end for end in stops if self._is_checkpoint(end, ends)), 0)
-        return sum(end <= self._block_end(stop, group) for end, group in places) if stop else 0
+        for stop, group in reversed(places[:most]):
+            if group in self.checkpointed and self._is_checkpoint(stop, ends):
+                kept = sum(end <= self._block_end(stop, number) for end, number in places)
+                if kept <= most:
+                    return kept
+        return 0
 
     def _block_end(self, position: int, group: int) -> int:
         size = self.groups[group].block_tokens
@@ -76,6 +89,6 @@ class Layout:
         blocks = math.ceil(tokens / group.block_tokens) - math.ceil(computed / group.block_tokens)
         if not group.is_sparse:
             return blocks if group.is_cached else min(blocks, 1)
-        reach = _FAR - group.skipped(_FAR)
+        reach = group.reach
         # A recurrent layer holds the state before a step and the one after it, and nothing in between.
         return min(blocks, 2 if reach == 1 else math.ceil((reach + self._step_tokens) / group.block_tokens) + 1)

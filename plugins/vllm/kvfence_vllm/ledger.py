@@ -42,6 +42,7 @@ class BlockLedger:
         self._now = 0.0
         nobody = Partition(UNLABELLED.weight)
         self._writers = [Prefix(Period(UNLABELLED, nobody), nobody)] * (blocks + 1)
+        self._public = Prefix(Period(UNLABELLED, nobody, is_over=True), nobody)
         self._zeroed = list(range(blocks, 0, -1))
         self._blank: dict[int, int] = {}
         """Blank blocks that still hold what was written. Evicted ones can be hit until they are reused."""
@@ -76,7 +77,10 @@ class BlockLedger:
         """These free blocks are running again: for the request that is being scheduled, or for a connector."""
         for prefix, group in groupby(blocks, self._writers.__getitem__):
             run, partition = list(group), prefix.partition
-            self._remove(prefix, [block for block in run if self._blank.pop(block, None) is None])
+            self._remove(prefix, idle := [block for block in run if block in prefix.idle])
+            for block in set(run).difference(idle):
+                if self._blank.pop(block, None) is None:
+                    self._zeroed.remove(block)
             partition.running += len(run)
             self.shares.join(partition)
             if asker and asker.period is prefix.period:
@@ -100,6 +104,20 @@ class BlockLedger:
             else:
                 self._discard(prefix, run, is_cached)
 
+    def is_free(self, block: int) -> bool:
+        """Of a cached block."""
+        return block in self._blank or block in self._writers[block].idle
+
+    def on_pinned(self, blocks: list[int]) -> None:
+        """These running blocks are public, and no part of any share. They are dropped when they are next released."""
+        for block in blocks:
+            partition = self._writers[block].partition
+            partition.running -= 1
+            self.shares.changed.add(partition)
+        self._move(blocks, self._public)
+        self._public.partition.running += len(blocks)
+        self.shares.resize(-len(blocks))
+
     def on_reset(self) -> None:
         """Nothing is cached any more."""
         for partition in self.partitions.values():
@@ -110,7 +128,11 @@ class BlockLedger:
         """Cuts hard partitions down to their size. A request's groups are released one by one, so this comes after."""
         while self._to_trim:
             partition = self._to_trim.pop()
-            while (excess := self._excess_of(partition)) > 0:
+            # A prompt that is too long goes first, as it may leave nothing, and would take the others with it.
+            newest = next(reversed(partition.warm_prefixes), None)
+            if newest and (excess := self._excess_of(partition, len(newest.idle), sum(newest.idle.values()))) > 0:
+                self._cache.uncache(self._shorten(newest, excess))
+            while (excess := self._excess_of(partition, partition.warm, partition.cached_tokens)) > 0:
                 self._cache.uncache(self._shorten(next(iter(partition.warm_prefixes)), excess))
 
     def expire(self, now: float, in_use: Collection[Partition]) -> None:
@@ -159,10 +181,9 @@ class BlockLedger:
         self.shares.join(partition)
         return partition
 
-    def _excess_of(self, partition: Partition) -> int:
-        tokens = partition.cached_tokens - partition.reserved_tokens
-        blocks = max(partition.warm - partition.reserved, math.ceil(tokens / self._layout.block_tokens))
-        return blocks if partition.reserved else 0
+    def _excess_of(self, partition: Partition, blocks: int, tokens: int) -> int:
+        by_tokens = math.ceil((tokens - partition.reserved_tokens) / self._layout.block_tokens)
+        return max(blocks - partition.reserved, by_tokens) if partition.reserved else 0
 
     def _make_room(self, asker: Partition, wanted: int) -> None:
         self.trim()
@@ -191,7 +212,7 @@ class BlockLedger:
             prefix.idle, prefix.is_sorted = {block: prefix.idle[block] for _, block in ordered}, True
         blocks, kept = list(prefix.idle), len(prefix.idle) - count
         if self._layout.checkpointed:
-            kept = self._layout.kept_of(self._cache.places_of(blocks[:kept]))
+            kept = self._layout.kept_of(self._cache.places_of(blocks), kept)
         return self._evict(prefix, blocks[kept:])
 
     def _evict(self, prefix: Prefix, blocks: list[int]) -> list[int]:

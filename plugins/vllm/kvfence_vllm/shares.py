@@ -7,6 +7,7 @@
 
 import heapq
 import itertools
+import math
 from collections import Counter
 from typing import NamedTuple
 
@@ -59,6 +60,10 @@ class Shares:
             self._withhold(partition, 0)
             self.changed.discard(partition)
             partition.heap_entry = -1
+
+    def resize(self, blocks: int) -> None:
+        self._blocks += blocks
+        self._drift = math.inf
 
     def withheld(self) -> int:
         """Returns the most that any request can be denied."""

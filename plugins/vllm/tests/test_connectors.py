@@ -75,3 +75,34 @@ def test_each_connector_of_a_multi_connector_is_named():
     )
     status = Engine(kv_transfer_config=config).plugin.status()
     assert (status["active"], status["connectors"]) == (True, ["NixlConnector", "ExampleConnector"])
+
+
+def test_a_connector_may_take_hold_of_blocks_that_have_been_zeroed():
+    """LMCache's lazy offload does, before it looks at their hashes."""
+    engine = Engine()
+    engine.run(replace(PREFIX))
+    blocks = engine.blocks_marked_by("a")
+    engine.plugin.erase(partition_of("a"))
+    engine.pool.touch(blocks)
+    engine.pool.free_blocks(blocks)
+    engine.run(*(Ask(B, 150) for _ in range(20)))
+    assert (engine.resident("a"), engine.resident("b") > 0) == (0, True)
+
+
+@pytest.mark.parametrize("is_erased", [False, True])
+def test_cached_blocks_that_a_connector_puts_first_in_the_queue_are_counted_once_and_erased(is_erased):
+    engine = Engine()
+    engine.run(replace(PREFIX))
+    blocks, queue = [block for block in engine.blocks_marked_by("a") if block.block_hash], engine.pool.free_block_queue
+    for block in blocks:
+        queue.remove(block)
+    queue.prepend_n(blocks)
+    engine.pool.touch(blocks)
+    if is_erased:
+        engine.plugin.erase(partition_of("a"))
+    for block in blocks:
+        block.ref_cnt -= 1
+    queue.prepend_n(blocks)
+    engine.plugin.sweep()
+    kept = (engine.resident("a"), engine.cached(PREFIX), bool(engine.blocks_marked_by("a")))
+    assert kept == ((0, 0, False) if is_erased else (320, 320, True))

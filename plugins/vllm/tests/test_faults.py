@@ -80,7 +80,7 @@ def test_without_prefix_caching_it_names_the_flag():
 )
 def test_after_a_fault_it_says_so_and_the_engine_goes_on(monkeypatch, owner, method):
     engine = Engine("window")
-    monkeypatch.setattr(owner, method, lambda *_: 1 / 0)
+    monkeypatch.setattr(owner, method, lambda *_, **__: 1 / 0)
     assert_serves(engine)
     engine.plugin.sweep()
     assert engine.plugin.erase(partition_of("a"))["erased"] is False

@@ -121,6 +121,14 @@ def test_a_prompt_that_fills_its_hard_partition_is_kept_and_its_answer_is_not(en
     assert (engine.resident("a"), engine.cached(ask)) == (256, 256)
 
 
+@pytest.mark.parametrize("tokens", [280, 300, 400])
+def test_all_that_a_hard_partition_keeps_after_a_longer_prompt_can_be_hit(engine, tokens):
+    asks = [Ask(salt_of("a", reserved_tokens=256), length) for length in (100, tokens)]
+    for ask in asks:
+        engine.run(ask)
+    assert engine.resident("a") == sum(map(engine.cached, asks)) > 0
+
+
 def test_an_expired_salts_blocks_are_freed_and_zeroed(engine, clock):
     engine.run(brief := Ask(salt_of("a", expires=clock.now + 60), 200), other := Ask(B, 200))
     engine.plugin.sweep()

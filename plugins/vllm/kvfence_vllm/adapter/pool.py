@@ -4,12 +4,15 @@ vLLM's own free queue and hash table still decide which block is free and what i
 and takes blocks out of the table, so a fault in the ledger can cost a hit, but cannot hand out a wrong block.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from kvfence_vllm.guard import Guard, UnsupportedError
 from kvfence_vllm.layout import Group, Layout, Place
 from kvfence_vllm.ledger import BlockLedger
+
+_OnBlocks = Callable[[list[Any]], None]
 
 
 def layout_of(manager: Any, step_tokens: int) -> Layout:
@@ -58,14 +61,15 @@ class PartitionedPool:
         """The request that is being scheduled."""
         self.withheld = 0
         """So many free blocks are hidden from it."""
-        self._blocks, self._queue = pool.blocks, pool.free_block_queue
+        self._pool, self._blocks, self._queue = pool, pool.blocks, pool.free_block_queue
+        self._pins: Counter[int] = Counter()
         self._get_new_blocks, self._touch, self._reset = pool.get_new_blocks, pool.touch, pool.reset_prefix_cache
         self._prepend, append = self._queue.prepend_n, self._queue.append_n
         pool.get_num_free_blocks, pool.get_new_blocks = self.get_num_free_blocks, self.get_new_blocks
         pool.touch, pool.reset_prefix_cache = self.touch, self.reset_prefix_cache
-        # Whichever way a block is freed, it ends up at one end of the queue: the back if it is worth keeping.
-        self._queue.prepend_n = self._releasing(self._prepend, is_cached=False)
-        self._queue.append_n = self._releasing(append, is_cached=True)
+        # Whichever way a block is freed, it ends up at one end of the queue.
+        self._queue.prepend_n = self._releasing(self._prepend, self._on_prepended)
+        self._queue.append_n = self._releasing(append, self._on_cached_released)
 
     @property
     def free(self) -> int:
@@ -92,6 +96,21 @@ class PartitionedPool:
             self.guard.run(self.ledger.on_reset)
         return was_reset
 
+    def pin(self, blocks: Collection[int]) -> None:
+        """Holds running blocks as a request would, until `unpin`. Prefixes with a common opening pin the same ones."""
+        if new := [block for block in blocks if not self._pins[block]]:
+            self._touch([self._blocks[block] for block in new])
+            self.guard.run(self.ledger.on_pinned, new)
+        self._pins.update(blocks)
+
+    def unpin(self, blocks: Collection[int]) -> None:
+        """They leave the hash table at once, even while requests are still reading them."""
+        self._pins.subtract(blocks)
+        gone = [block for block in blocks if not self._pins[block]]
+        self.ledger.shares.resize(len(gone))
+        self._pool.evict_blocks(set(gone))
+        self._pool.free_blocks([self._blocks[block] for block in gone])
+
     def take_expired(self, released_by: float) -> list[int]:
         """Returns blocks to zero. vLLM itself must agree that each is unused and uncached."""
         blocks = map(self._blocks.__getitem__, self.ledger.take_expired(released_by))
@@ -113,12 +132,17 @@ class PartitionedPool:
         free = dict.fromkeys([block.block_id for block in blocks if block.prev_free_block])
         self.ledger.on_hit(self.asker and self.asker.kvfence_prefix, list(free))
 
-    def _releasing(self, enqueue: Callable[[list[Any]], None], is_cached: bool) -> Callable[[list[Any]], None]:
-        def record(blocks: list[Any]) -> None:
-            self.ledger.on_released([block.block_id for block in blocks], is_cached)
-            if is_cached:
-                self.withheld += len(blocks) if self.asker else 0  # An upper bound, until the next exact count.
+    def _on_prepended(self, blocks: list[Any]) -> None:
+        """vLLM puts only uncached blocks there. A connector also puts cached ones, which may have been free already."""
+        self.ledger.on_released([block.block_id for block in blocks if not block.block_hash], is_cached=False)
+        if cached := [block for block in blocks if block.block_hash and not self.ledger.is_free(block.block_id)]:
+            self._on_cached_released(cached)
 
+    def _on_cached_released(self, blocks: list[Any]) -> None:
+        self.ledger.on_released([block.block_id for block in blocks], is_cached=True)
+        self.withheld += len(blocks) if self.asker else 0  # An upper bound, until the next exact count.
+
+    def _releasing(self, enqueue: _OnBlocks, record: _OnBlocks) -> _OnBlocks:
         def release(blocks: list[Any]) -> None:
             if blocks:
                 enqueue(blocks)
