@@ -2,14 +2,16 @@
 
 import logging
 import time
+from collections.abc import Callable
 from typing import Any
 
 from kvfence_vllm.adapter import engine
 from kvfence_vllm.adapter.grammars import GrammarCaches
+from kvfence_vllm.adapter.prefixes import PublicPrefixes
 from kvfence_vllm.adapter.worker import zero_blocks
 from kvfence_vllm.guard import LOGGER, Guard
 from kvfence_vllm.label import SaltWatch
-from kvfence_vllm.selftest import self_test
+from kvfence_vllm.selftest import self_test, self_test_prefixes
 
 SWEEP_SECONDS = 1
 OFFLOAD_SECONDS = 2
@@ -29,6 +31,9 @@ class CorePlugin:
         unsalted.set_up(engine.salt_unsalted_requests, core, self._salts, unsalted)
         suffixes.set_up(engine.require_no_shared_suffixes, core)
         self._guard.set_up(self._partition_pool)
+        self._public_guard = Guard("public prefixes")
+        if not self._guard.obstacle:
+            self._public_guard.set_up(self._share_prefixes)
 
     def sweep_regularly(self) -> None:
         self._guard.set_up(engine.call_regularly, self._core, SWEEP_SECONDS, self.sweep)
@@ -38,6 +43,7 @@ class CorePlugin:
         return {
             **self._state(),
             **figures,
+            "public": self._public(lambda: self._catalog.status()),
             "generates": self._generates,
             "unfenced": {name: one.obstacle.remedy for name, one in self._fences.items() if one.obstacle},
             "unsalted_requests": self._salts.unsalted_requests,
@@ -48,6 +54,12 @@ class CorePlugin:
         if self._grammars:
             self._grammars.drop(lambda label: label.partition == partition)
         return (self._guard.run(self._erase, partition) or {"erased": False}) | self._state()
+
+    def announce(self, wanted: dict[str, dict[str, Any]]) -> dict[str, Any]:
+        return self._public(lambda: self._catalog.announce(wanted, time.time()))
+
+    def reuse(self, call_ids: list[str]) -> dict[str, Any]:
+        return {} if self._guard.obstacle else self._public_guard.run(lambda: self._catalog.take_reuse(call_ids)) or {}
 
     def sweep(self) -> None:
         now = time.time()
@@ -61,6 +73,17 @@ class CorePlugin:
         self._pool, self._scheduling = engine.partition_pool(self._core, self._guard)
         tokens = self._pool.layout.tokens_in(self._pool.blocks)
         logging.getLogger(LOGGER).info("The kvfence plugin shares out a KV cache of %d tokens.", tokens)
+
+    def _share_prefixes(self) -> None:
+        self_test_prefixes(self._core)
+        room = engine.public_room(self._core)
+        self._catalog = PublicPrefixes(self._core, self._pool, room, self._public_guard).catalog
+
+    def _public(self, describe: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        figures = None if self._guard.obstacle else self._public_guard.run(describe)
+        reason, remedy = self._guard.obstacle or self._public_guard.obstacle or (None, None)
+        state = {"active": reason is None, "reason": reason, "remedy": remedy}
+        return state | (figures or {"room_tokens": 0, "prefixes": {}})
 
     def _state(self) -> dict[str, Any]:
         reason, remedy = self._guard.obstacle or (None, None)

@@ -1,4 +1,4 @@
-"""The gateway's two routes on vLLM's API server. They are under /v1, so that --api-key guards them."""
+"""The gateway's routes on vLLM's API server. They are under /v1, so that --api-key guards them."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -21,7 +21,7 @@ _DETACHED = {
 def add_routes(app: Any, call_each_rank: Callable[..., Awaitable[list[Any]]], media: Guard) -> None:
     """With data parallelism, each rank is a core with a pool of its own."""
 
-    async def ask(method: str, *args: str) -> list[Any]:
+    async def ask(method: str, *args: Any) -> list[Any]:
         try:
             return await call_each_rank(method, *args)
         except Exception as error:
@@ -38,5 +38,16 @@ def add_routes(app: Any, call_each_rank: Callable[..., Awaitable[list[Any]]], me
     async def erase(request: Request) -> JSONResponse:
         return JSONResponse({"protocol": PROTOCOL, "ranks": await ask("kvfence_erase", request.path_params["name"])})
 
+    async def announce(request: Request) -> JSONResponse:
+        offers = (await request.json())["prefixes"].items()
+        wanted = {name: {"salt": str(offer["salt"]), "error": offer.get("error")} for name, offer in offers}
+        return JSONResponse({"protocol": PROTOCOL, "ranks": await ask("kvfence_announce", wanted)})
+
+    async def reuse(request: Request) -> JSONResponse:
+        call_ids = list(map(str, (await request.json())["calls"]))
+        return JSONResponse({"protocol": PROTOCOL, "ranks": await ask("kvfence_reuse", call_ids)})
+
+    app.add_route("/v1/kvfence/prefixes", announce, methods=["POST"])
+    app.add_route("/v1/kvfence/reuse", reuse, methods=["POST"])
     app.add_route("/v1/kvfence/status", status, methods=["GET"])
     app.add_route("/v1/kvfence/partitions/{name}/erase", erase, methods=["POST"])

@@ -47,6 +47,15 @@ def partition_pool(core: Any, guard: Guard) -> tuple[PartitionedPool, FairSchedu
     return pool, FairScheduling(core.scheduler, pool)
 
 
+def public_room(core: Any) -> int:
+    """Returns the most blocks to pin: a quarter of the pool, unless the longest request would then never run."""
+    from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
+
+    config = core.scheduler.kv_cache_config
+    longest = round(config.num_blocks / get_max_concurrency_for_kv_cache_config(core.vllm_config, config))
+    return int(min((config.num_blocks - 1) // 4, config.num_blocks - 1 - longest))
+
+
 def salt_unsalted_requests(core: Any, watch: SaltWatch, guard: Guard) -> None:
     """It is done on the core's input thread, before a grammar is compiled or a connector hears of the request."""
     preprocess = core.preprocess_add_request

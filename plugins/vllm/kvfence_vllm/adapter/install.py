@@ -36,6 +36,7 @@ def _attach(core: Any) -> None:
     plugin = CorePlugin(core)
     plugin.sweep_regularly()
     core.kvfence_status, core.kvfence_erase = plugin.status, plugin.erase
+    core.kvfence_announce, core.kvfence_reuse = plugin.announce, plugin.reuse
 
 
 def _end_shared_suffixes() -> None:

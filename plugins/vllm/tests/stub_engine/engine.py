@@ -10,16 +10,17 @@ from pathlib import Path
 import torch
 from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
+from vllm.lora.request import LoRARequest
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.core import EngineCore
 
 from kvfence_vllm.core import CorePlugin
-from kvfence_vllm.label import label_of
+from kvfence_vllm.label import PUBLIC_PARTITION, label_of
 from stub_engine.executor import StubExecutor
 from stub_engine.model import BLOCK_TOKENS, VOCABULARY, write_model
 
 FAR_OFF = 10**10
-MAX_STEPS = 20_000
+MAX_STEPS, MAX_CALLS = 20_000, 1000
 
 
 def partition_of(tenant):
@@ -29,6 +30,14 @@ def partition_of(tenant):
 def salt_of(tenant, weight=1, reserved_tokens=0, expires=FAR_OFF, generation=0):
     secret = f"{tenant}/{generation}".encode().ljust(32).hex()
     return f"{secret}-kvf1-{partition_of(tenant)}-{round(weight * 1000)}-{reserved_tokens}-{expires}"
+
+
+def opted_in(salt, call_id=None):
+    return f"{salt}-p{call_id or secrets.token_urlsafe(9)[:9]}"
+
+
+def offers_of(names, gateway="g"):
+    return {name: {"salt": salt_of(gateway, expires=0, generation=name)} for name in names}
 
 
 @dataclass(eq=False)
@@ -41,6 +50,9 @@ class Ask:
     answer: int = 1
     priority: int = 0
     options: dict = field(default_factory=dict)
+    opening: tuple[str, int] = ("", 0)
+    """Its first so many tokens are those of another text."""
+    adapter: str | None = None
     hits: int | None = None
     """The tokens that it found cached, here or in a connector, once it has been scheduled."""
     request: object = None
@@ -83,8 +95,10 @@ class Engine:
     def prepared(self, ask):
         number = next(self._numbers)
         prompt = random.Random(ask.text).choices(range(VOCABULARY), k=ask.tokens)
+        prompt[: ask.opening[1]] = random.Random(ask.opening[0]).choices(range(VOCABULARY), k=ask.opening[1])
+        adapter = ask.adapter and LoRARequest(ask.adapter, 1, ask.adapter)
         parameters = SamplingParams(max_tokens=ask.answer, **ask.options)
-        sent = EngineCoreRequest(str(number), prompt, None, parameters, None, number, None, ask.salt, None)
+        sent = EngineCoreRequest(str(number), prompt, None, parameters, None, number, adapter, ask.salt, None)
         sent.priority = ask.priority
         return self.core.preprocess_add_request(sent)[0]
 
@@ -107,6 +121,16 @@ class Engine:
             self.step()
         raise AssertionError("The engine is stuck.")
 
+    def publish(self, gateway="g", **prefixes):
+        """Does as a gateway would, and returns each prefix's state. Each is given as the fields of an `Ask`."""
+        offers = offers_of(prefixes, gateway)
+        for _ in range(MAX_CALLS):
+            states = self.plugin.announce(offers)["prefixes"]
+            if not (due := [name for name, state in states.items() if state["wants_call"]]):
+                return states
+            self.run(Ask(offers[due[0]]["salt"], **prefixes[due[0]]))
+        raise AssertionError("Publishing makes no headway.")
+
     def cached(self, ask):
         """Returns the tokens that the pool itself could give this request, and changes nothing."""
         return self.manager.get_computed_blocks(self.prepared(ask))[1]
@@ -121,7 +145,7 @@ class Engine:
         return [block for block in self.pool.blocks if any((one[block.block_id] == mark).any() for one in self._memory)]
 
     def _mark_of(self, salt):
-        return self._marks.setdefault(label_of(salt).partition, len(self._marks) % 255 + 1)
+        return self._marks.setdefault(label_of(salt).partition, len(self._marks) % 254 + 1)
 
     def _on_step(self, step):
         computed = dict(zip(step.scheduled_cached_reqs.req_ids, step.scheduled_cached_reqs.num_computed_tokens))  # noqa: B905
@@ -135,12 +159,13 @@ class Engine:
         self._compute(dict.fromkeys([one.request_id for one in loading], 0) | computed)
 
     def _compute(self, computed):
-        """What a request reads, its own tenant must have written, if only in this step. It is not zeroed either."""
-        reads = []
+        """What a request reads, its own tenant or a gateway's call must have written, if only in this step."""
+        reads, public = [], self._marks.setdefault(PUBLIC_PARTITION, 255)
         for name, tokens in computed.items():
             mark = self._mark_of(self._asks[name].request.cache_salt)
             for memory, group in zip(self._memory, self.manager.coordinator.single_type_managers, strict=True):
                 numbers, read = [block.block_id for block in group.req_to_blocks[name]], tokens // group.block_size
                 memory[[number for number in numbers[read:] if number]] = mark
                 reads.append((memory, [number for number in numbers[:read] if number], mark))
-        assert all((memory[numbers] == mark).all() for memory, numbers, mark in reads), "It read another's block."
+        for memory, numbers, mark in reads:
+            assert ((memory[numbers] == mark) | (memory[numbers] == public)).all(), "It read another's block."
