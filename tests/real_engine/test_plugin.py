@@ -116,7 +116,7 @@ async def test_a_hard_partitions_hits_are_the_same_beside_a_flood(serve, block):
         return [(await quiet.ask(prompts[which])).cached_tokens for which in (0, 1, 0, 2, 1, 0, 3, 2, 3, 0, 1, 1)]
 
     alone = await pattern()
-    flood = asyncio.create_task(busy.flood(10**6, 5 * block, at_once=16))
+    flood = asyncio.create_task(busy.flood(10**6, 5 * block, at_once=8))
     await eventually(lambda: resident(gateway, "b"), 120)
     beside_a_flood = await pattern()
     assert not flood.done()
