@@ -46,8 +46,10 @@ async def test_a_leak_is_reported_three_ways_with_no_key_and_no_markup(tmp_path)
 
 @pytest.mark.parametrize("name", CheckName)
 async def test_only_makes_the_named_check(name, tmp_path):
+    (tmp_path / "p.json").write_text(json.dumps({"messages": [{"role": "system", "content": "Be brief and kind."}]}))
+    files = ["--prefix", tmp_path / "p.json", "--json", tmp_path / "r.json", "--html", tmp_path / "r.html"]
     async with listening(Rival(), ANY_PORT) as url:
-        await run(url, "--only", name, "--json", tmp_path / "r.json", "--html", tmp_path / "r.html", env=KEYS)
+        await run(url, "--only", name, *files, env=KEYS)
     assert [check["name"] for check in json.loads((tmp_path / "r.json").read_text())["checks"]] == [name]
     assert f"<dt>{name}" in (tmp_path / "r.html").read_text()
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Protocol
 
+from kvfence.cli.probe.opening import PublicOpening
 from kvfence.errors import KvfenceError
 
 Content = str | list[dict[str, Any]]
@@ -25,6 +26,8 @@ class ProbeQuestion:
     png: bytes | None = None
     """An image, sent after the text so that new text keeps it out of the prefix cache's reach."""
     schema: dict[str, Any] | None = None
+    opening: PublicOpening | None = None
+    """A public prefix, which the text follows."""
 
 
 @dataclass(frozen=True)

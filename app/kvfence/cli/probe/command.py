@@ -25,6 +25,8 @@ class CheckName(StrEnum):
     GRAMMAR_TIMING = auto()
     EVICTION = auto()
     PREFIX_EVICTION = auto()
+    PUBLIC_TAIL = auto()
+    PUBLIC_BRANCH = auto()
 
 
 def probe(
@@ -33,8 +35,16 @@ def probe(
         str | None, Option(envvar="KVFENCE_PROBE_KEY", help="One tenant's key. A bare engine needs none.")
     ] = None,
     other_key: Annotated[str | None, Option(envvar="KVFENCE_PROBE_OTHER_KEY", help="Another tenant's key.")] = None,
-    model: Annotated[str | None, Option(help="The model to ask.", show_default="the first one listed")] = None,
-    api: Annotated[Literal["chat", "completions", "responses", "messages"], Option(help="The API to ask.")] = "chat",
+    model: Annotated[
+        str | None, Option(help="The model to ask.", show_default="that of --prefix, or the first one listed")
+    ] = None,
+    api: Annotated[
+        Literal["chat", "completions", "responses", "messages"] | None,
+        Option(help="The API to ask.", show_default="that of --prefix, or chat"),
+    ] = None,
+    prefix: Annotated[
+        Path | None, Option(metavar="FILE", help="A public prefix's request. Checks that only it is shared.")
+    ] = None,
     only: Annotated[
         list[CheckName] | None, Option(metavar="CHECK", help="Make only this check, such as media_timing. Repeatable.")
     ] = None,
@@ -61,18 +71,27 @@ def probe(
     from kvfence.cli.probe import terminal
     from kvfence.cli.probe.api import APIS
     from kvfence.cli.probe.endpoint import Target
+    from kvfence.cli.probe.opening import read_opening
     from kvfence.cli.probe.page import page
     from kvfence.cli.probe.run import ProbePlan
 
     chosen = frozenset(only or ())
     floods_responses = CheckName.EVICTION in chosen or evict
     floods_prefixes = CheckName.PREFIX_EVICTION in chosen or (evict and not chosen)
-    plan = ProbePlan(trials, prompt_tokens, flood * floods_responses, chosen, flood * floods_prefixes)
     try:
+        opening = read_opening(prefix) if prefix else None
+        if opening and api and api not in opening.apis:
+            raise ConfigError(f"{prefix} is a request for --api {opening.apis[0]}. Leave --api out.")
+        if not opening and chosen & {CheckName.PUBLIC_TAIL, CheckName.PUBLIC_BRANCH}:
+            raise ConfigError("public_tail and public_branch need --prefix FILE.")
+        plan = ProbePlan(
+            trials, prompt_tokens, flood * floods_responses, chosen, flood * floods_prefixes, opening=opening
+        )
         for path in filter(None, (json_file, html_file)):
             _require_writable(path)
         typer.echo(f"The probe sends {terminal.cost_of(plan)}.")
-        target = Target(url, key, other_key, model, APIS[api])
+        usual_model, usual_api = (opening.model, opening.apis[0]) if opening else (None, "chat")
+        target = Target(url, key, other_key, model or usual_model, APIS[api or usual_api])
         report = asyncio.run(terminal.run_with_progress(target, plan, "Probing", log_lines=True))
         terminal.show(report)
         _write(json_file, json.dumps(report.as_json(), indent=2) + "\n")

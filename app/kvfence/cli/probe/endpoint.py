@@ -85,7 +85,10 @@ class Endpoint:
             raise ProbeError(f"{self.url}/v1/models lists no model. Name one with --model.") from None
 
     async def ask(self, caller: KeyHolder, question: ProbeQuestion) -> TimedReply:
-        body, headers, seconds = await self._call(caller, self._api.route, self._api.body(self.model, question))
+        request = self._api.body(self.model, question)
+        if question.opening:
+            request = question.opening.followed_by(request, question.text)
+        body, headers, seconds = await self._call(caller, self._api.route, request)
         try:
             answer = self._api.answer(body)
         except (LookupError, TypeError, AttributeError):

@@ -19,6 +19,12 @@ _METHODS = {
     "key, and a fresh prompt. A leak is judged by an exact sign test of the other key against the fresh prompt, at "
     "a level of 0.000001 that the timing checks share equally. Isolation needs the other key's median saving to be "
     "under a quarter of the same key's, with 99% confidence.",
+    "public_tail": "One key sends the public prefix and then random text. The other key's copy of that must reuse no "
+    "more than the prefix with fresh text does, while the first key's repeat reuses more. Reported counts decide, or "
+    "else the clock. Sharing the prefix itself is no leak.",
+    "public_branch": "One key leaves the public prefix half-way, three times, and then the other does so at the same "
+    "place. The second key's first try must reuse no more than the first key's did. A coin picks who leads at each "
+    "place.",
     "media_timing": "One key sends a random image. Three requests follow in random order, each with new text: the "
     "same key and the other key send that image, and the other key sends a fresh one. An exact sign test compares "
     "the other key's two, and the same key's repeat is the control.",

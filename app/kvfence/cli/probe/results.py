@@ -53,7 +53,7 @@ class ProbeReport:
 
     @property
     def checks_prefixes(self) -> bool:
-        return any(check.name.startswith("prefix_") for check in self.checks)
+        return any(check.name.startswith(("prefix_", "public_tail")) for check in self.checks)
 
     def as_json(self) -> dict[str, Any]:
         return {"verdict": self.verdict, **asdict(self)}

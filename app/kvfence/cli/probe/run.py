@@ -8,9 +8,10 @@ from functools import partial
 
 import httpx
 
-from kvfence.cli.probe import attachments, eviction, length, prefix, responses
+from kvfence.cli.probe import attachments, eviction, length, prefix, public, responses
 from kvfence.cli.probe.attachments import ATTACHMENTS, GRAMMAR, MEDIA, Attachment, check_attachment
 from kvfence.cli.probe.endpoint import CONNECT_SECONDS, Endpoint, ProbeClock, Target
+from kvfence.cli.probe.opening import PublicOpening
 from kvfence.cli.probe.responses import ResponseChecks
 from kvfence.cli.probe.results import ArmTimings, Check, ProbeReport
 from kvfence.cli.probe.timing import LEAK_P, PREFIX, judge_timings
@@ -19,6 +20,7 @@ from kvfence.cli.probe.trial import REQUESTS_PER_TRIAL, timings_of
 GREETING = "greeting"
 SEARCH = "search"
 PREFIX_TRIALS = "prefix"
+PUBLIC_WARM_UP = "public_warm_up"
 EVICTION = "eviction"
 _GREETINGS = 2
 _EVICTION_CONTROLS = 10
@@ -43,14 +45,18 @@ class ProbePlan:
     """The same as `flood`, for the prefix eviction check, whose prompts are long."""
     primed: bool = True
     """Whether a prefix trial spends one more request, which only a recurrent model needs."""
+    opening: PublicOpening | None = None
+    """A public prefix, without which its checks do not run."""
 
     def includes(self, name: str) -> bool:
+        if name in public.NAMES and not self.opening:
+            return False
         floods = {EVICTION: self.flood, eviction.NAME: self.prefix_flood}
         return floods[name] > 0 if name in floods else not self.only or name in self.only
 
     @property
     def searches(self) -> bool:
-        return self.prompt_tokens is None and any(map(self.includes, (*prefix.NAMES, eviction.NAME)))
+        return self.prompt_tokens is None and any(map(self.includes, (*prefix.NAMES, eviction.NAME, public.TAIL.name)))
 
     @property
     def attachment_trials(self) -> int:
@@ -59,7 +65,7 @@ class ProbePlan:
     @property
     def leak_p(self) -> float:
         """The significance level of each timing check, after Bonferroni correction."""
-        subjects = (PREFIX, *(attachment.subject for attachment in ATTACHMENTS))
+        subjects = (PREFIX, public.TAIL, public.BRANCH, *(attachment.subject for attachment in ATTACHMENTS))
         return LEAK_P / max(1, sum(self.includes(subject.name) for subject in subjects))
 
     @property
@@ -73,7 +79,14 @@ class ProbePlan:
             stages[SEARCH] = Cost(length.MAX_REQUESTS, length.search_tokens(prompt_tokens) // length.MAX_REQUESTS)
         if any(map(self.includes, prefix.NAMES)):
             stages[PREFIX_TRIALS] = Cost(self.trials * (REQUESTS_PER_TRIAL + self.primed), prompt_tokens + 1)
-        checks = {name: Cost(requests) for name, requests in responses.MAX_REQUESTS.items()}
+        opening_tokens = public.SHORT_TOKENS + (self.opening.tokens if self.opening else 0)
+        if any(map(self.includes, public.NAMES)):
+            stages[PUBLIC_WARM_UP] = Cost(public.WARM_UP_REQUESTS, opening_tokens)
+        checks = {
+            public.TAIL.name: Cost(self.trials * (REQUESTS_PER_TRIAL + 1), opening_tokens + prompt_tokens),
+            public.BRANCH.name: Cost(min(self.trials, public.MAX_PLACES) * public.REQUESTS_PER_PLACE, opening_tokens),
+            **{name: Cost(requests) for name, requests in responses.MAX_REQUESTS.items()},
+        }
         for attachment in ATTACHMENTS:
             tokens = attachments.PROMPT_TOKENS + attachment.tokens + 1
             checks[attachment.subject.name] = Cost(self.attachment_trials * REQUESTS_PER_TRIAL, tokens)
@@ -142,6 +155,13 @@ class _Run:
             EVICTION: partial(self._record, partial(stored.eviction, plan.flood)),
             eviction.NAME: self._flood_prefixes,
         }
+        if plan.opening:
+            shared = public.PublicChecks(endpoint, self._draws, plan.opening, plan.leak_p)
+            self.stages |= {
+                PUBLIC_WARM_UP: shared.warm_up,
+                public.TAIL.name: partial(self._record, lambda: shared.tail(plan.trials, self._length.tokens)),
+                public.BRANCH.name: partial(self._record, partial(shared.branch, plan.trials)),
+            }
 
     def report(self) -> ProbeReport:
         return ProbeReport(
