@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -52,6 +53,15 @@ def run_through_gateway(agent, upstream_url, folder):
             (folder / "gateway.log").write_text(gateway.log)
 
 
+def run_against_capture(agent, folder):
+    """Leaves prefixes/agent.json, and what the command printed in capture.log."""
+    command = [sys.executable, "-m", "kvfence", "prefix", "capture", "agent", "--policy", folder]
+    with subprocess.Popen([*command, "--wait", str(AGENT_SECONDS)], stderr=subprocess.PIPE, text=True) as capture:
+        status = run_agent(agent, re.search(r"http://\S+", capture.stderr.readline())[0], folder)
+        (folder / "capture.log").write_text(capture.stderr.read())
+    return status or capture.returncode
+
+
 async def serve_and_run(upstream, run, agent, folder):
     async with listening(upstream, ANY_PORT, grace_seconds=1) as url:
         return await asyncio.to_thread(run, agent, url, folder)
@@ -60,6 +70,8 @@ async def serve_and_run(upstream, run, agent, folder):
 def main(name, way, folder):
     bring_up_loopback()
     agent, folder = AGENTS[name], Path(folder)
+    if way == "capture":
+        return run_against_capture(agent, folder)
     upstream = CopyingUpstream(agent, folder / "project")
     run = {"direct": run_agent, "gateway": run_through_gateway}[way]
     try:

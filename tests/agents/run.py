@@ -32,7 +32,7 @@ class Run:
 
 
 def run_isolated(name, way, folder):
-    """`way` is "direct" or "gateway". What the agent prints goes to pytest, which shows it on a failure."""
+    """`way` is "direct", "gateway" or "capture". What the agent prints goes to pytest, which shows it on a failure."""
     folder.mkdir()
     # The driver gets no other variable, so that no key or proxy setting of the developer's can come into play.
     variables = {

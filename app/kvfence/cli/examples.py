@@ -23,6 +23,8 @@ EXAMPLES = {
     "audit verify": "Example: `kvfence audit verify audit.jsonl* --key ed25519:…`. It needs no secret.",
     "audit report": "Example: `kvfence audit report audit.jsonl* --tenant acme --from 2027-06-01 --html june.html`.",
     "audit key": "Give it to the auditor beforehand, for `kvfence audit verify FILE --key KEY`.",
+    "prefix": "Example: `kvfence prefix capture codex`. Then add the entry that it prints to the policy.",
+    "prefix capture": "Example: `kvfence prefix capture codex --port 8090`. It needs no gateway, and no engine.",
     "key": "Example: `kvfence key new tenant_b`. A running gateway picks up each change by itself.",
     "key new": "Example: `kvfence key new tenant_b --name ci`. The tenant sends it as 'Authorization: Bearer KEY'.",
     "key list": "To remove a key, give its id to `kvfence key revoke`.",

@@ -54,9 +54,7 @@ class CompressedBody:
 
     def __init__(self, sent: RequestBody, encoding: str, limit: int, cpu: CpuShare) -> None:
         """Raises for an unknown encoding, so that such a body is never read."""
-        if encoding not in _DECODERS:
-            message = "This Content-Encoding is not accepted. Send the body as gzip, as zstd, or uncompressed."
-            raise RequestError(415, "unsupported_encoding", message, headers={"accept-encoding": "gzip, zstd"})
+        _require_known(encoding)
         self._sent = sent
         self._encoding = encoding
         self._limit = limit
@@ -69,24 +67,39 @@ class CompressedBody:
         count, has_more = _FIRST_STEP_PIECES, True
         while has_more:
             await memory.hold("body", len(raw) + _EXPANDED_COPIES * (len(body) + count * _PIECE_BYTES))
-            has_more = await self._cpu.in_thread(partial(self._expand, body, pieces, count))
+            has_more = await self._cpu.in_thread(partial(_expand, self._encoding, self._limit, body, pieces, count))
             count = min(2 * count, _MOST_STEP_PIECES)
         return bytes(body)
 
-    def _expand(self, body: bytearray, pieces: Iterator[bytes], count: int) -> bool:
-        """Adds up to `count` pieces to the body, and returns whether there may be more."""
-        taken = 0
-        try:
-            for piece in islice(pieces, count):
-                body += piece
-                taken += 1
-                if len(body) > self._limit:
-                    message = f"The body expands to more than the limit of {self._limit} bytes. Send less."
-                    raise RequestError(413, "body_too_large", message)
-        except (zlib.error, zstd.ZstdError):
-            window = ", or needs a window of over 8 MiB" if self._encoding == "zstd" else ""
-            raise _broken(f"is not valid {self._encoding}{window}") from None
-        return taken == count
+
+def expanded(raw: bytes, encoding: str, limit: int) -> bytes:
+    """Expands a body in one go, for a caller that serves no tenants."""
+    _require_known(encoding)
+    body = bytearray()
+    _expand(encoding, limit, body, _pieces(raw, _DECODERS[encoding]), sys.maxsize)
+    return bytes(body)
+
+
+def _require_known(encoding: str) -> None:
+    if encoding not in _DECODERS:
+        message = "This Content-Encoding is not accepted. Send the body as gzip, as zstd, or uncompressed."
+        raise RequestError(415, "unsupported_encoding", message, headers={"accept-encoding": "gzip, zstd"})
+
+
+def _expand(encoding: str, limit: int, body: bytearray, pieces: Iterator[bytes], count: int) -> bool:
+    """Adds up to `count` pieces to the body, and returns whether there may be more."""
+    taken = 0
+    try:
+        for piece in islice(pieces, count):
+            body += piece
+            taken += 1
+            if len(body) > limit:
+                message = f"The body expands to more than the limit of {limit} bytes. Send less."
+                raise RequestError(413, "body_too_large", message)
+    except (zlib.error, zstd.ZstdError):
+        window = ", or needs a window of over 8 MiB" if encoding == "zstd" else ""
+        raise _broken(f"is not valid {encoding}{window}") from None
+    return taken == count
 
 
 def _pieces(raw: bytes, new_decoder: Callable[[], _Decoder]) -> Iterator[bytes]:

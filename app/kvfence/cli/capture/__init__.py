@@ -1,0 +1,1 @@
+"""`kvfence prefix capture`, which records the opening of a request."""
