@@ -230,12 +230,22 @@ def test_every_help_ends_with_a_command_that_exists():
         assert [line for line in shown if unknown_in(line, root)] == []
 
 
-@pytest.mark.parametrize(("page", "name"), [("docs/cli.md", "serve"), ("docs/probe.md", "probe")])
-def test_a_table_of_flags_has_those_of_its_command(page, name):
-    command = typer.main.get_command(build_app()).commands[name]
-    rows = [line for line in PAGES[page].splitlines() if line.startswith(("| `--", "| `KVFENCE_"))]
+@pytest.mark.parametrize(
+    ("page", "heading", "name"),
+    [
+        ("docs/cli.md", "Settings", "serve"),
+        ("docs/cli.md", "Capturing a prefix", "prefix capture"),
+        ("docs/probe.md", "The probe", "probe"),
+    ],
+)
+def test_a_table_of_flags_has_those_of_its_command(page, heading, name):
+    command = typer.main.get_command(build_app())
+    for word in name.split():
+        command = command.commands[word]
+    section = PAGES[page].partition(f"# {heading}\n")[2].partition("\n## ")[0]
+    rows = [line for line in section.splitlines() if line.startswith(("| `--", "| `KVFENCE_"))]
     shown = set(re.findall(r"`(--[a-z-]+)", "\n".join(rows)))
-    assert shown == {flag for option in command.params for flag in option.opts}
+    assert shown == {flag for option in command.params for flag in option.opts if flag.startswith("--")}
 
 
 def test_every_setting_is_documented():
