@@ -136,6 +136,7 @@ def busy():
     return True
 
 
-install()
-PARTS = {"steps": steps, "idle": idle, "busy": busy}
-sys.exit(not all([PARTS[name]() for name in sys.argv[1:] or PARTS]))  # noqa: C419
+if __name__ == "__main__":
+    install()
+    PARTS = {"steps": steps, "idle": idle, "busy": busy}
+    sys.exit(not all([PARTS[name]() for name in sys.argv[1:] or PARTS]))  # noqa: C419
