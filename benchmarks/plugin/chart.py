@@ -1,4 +1,4 @@
-"""The chart in the README: the quiet tenant's time to first token, as another tenant's flood goes on."""
+"""The charts of the plugin's benchmarks."""
 
 _LEFT, _TOP, _WIDTH, _HEIGHT = 64, 44, 620, 190
 _COLOURS = {"Stock vLLM": "#c0392b", "With the plugin": "#1769aa"}
@@ -31,5 +31,25 @@ def chart(series):
     lines += [
         f'<text x="{_LEFT + _WIDTH // 2}" y="{base + 38}" text-anchor="middle">Prompts from another tenant</text>'
     ]
-    head = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 800 284" width="800" font-family="sans-serif"'
+    return _svg(lines, 284)
+
+
+def bars(title, panels, rows):
+    """`panels` gives the format of each column's figures, by its title. The last row stands out."""
+    lines = [f'<text x="12" y="22" font-weight="bold">{title}</text>']
+    lines += [f'<text x="160" y="{80 + 30 * row}" text-anchor="end">{name}</text>' for row, name in enumerate(rows)]
+    for column, (heading, form) in enumerate(panels.items()):
+        x, values = 172 + 210 * column, [figures[column] for figures in rows.values()]
+        lines.append(f'<text x="{x}" y="52">{heading}</text>')
+        for row, value in enumerate(values):
+            width, colour = max(round(140 * value / max(values)), 1), "#1769aa" if row == len(rows) - 1 else "#999"
+            lines += [
+                f'<rect x="{x}" y="{65 + 30 * row}" width="{width}" height="20" fill="{colour}"/>',
+                f'<text x="{x + width + 6}" y="{80 + 30 * row}">{form.format(value)}</text>',
+            ]
+    return _svg(lines, 70 + 30 * len(rows))
+
+
+def _svg(lines, height):
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 800 {height}" width="800" font-family="sans-serif"'
     return "\n".join([f'{head} font-size="13">', '<rect width="100%" height="100%" fill="#fff"/>', *lines, "</svg>\n"])
