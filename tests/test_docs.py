@@ -189,6 +189,9 @@ def test_a_policy_example_loads(text, tmp_path):
     rest = base_policy("http://127.0.0.1:8000", tenants=("tenant_a", "tenant_b"))
     shown = yaml.safe_load(text)
     (tmp_path / "example.yaml").write_text(text, encoding="utf-8")
+    for request in filter(None, (entry.get("request") for entry in shown.get("public_prefixes", {}).values())):
+        (tmp_path / request).parent.mkdir(exist_ok=True)
+        (tmp_path / request).write_text('{"model": "m"}')
     write_policy(tmp_path / "rest.yaml", {name: rest[name] for name in rest.keys() - shown.keys()})
     assert load_policy(tmp_path).model_fields_set >= shown.keys()
 

@@ -21,6 +21,7 @@ from kvfence.cli.capture.opening import Opening, opening_of
 from kvfence.cli.capture.recorder import MAX_BODY_BYTES, Recorder
 from kvfence.errors import ConfigError
 from kvfence.policy.files import read_files
+from kvfence.policy.loader import load_policy
 from kvfence.server.compression import zstd
 from kvfence.server.listener import listening
 from tests.support.gateway import ANY_PORT, CHAT
@@ -197,6 +198,8 @@ async def test_the_command_writes_a_file_that_is_no_policy_and_prints_its_entry(
     assert (status, "No request" in err, json.loads(file.read_text())["model"]) == (1, True, "big")
     await captured(policy, "--force", bodies=[MAIN | {"model": "new"}])
     assert json.loads(file.read_text())["model"] == "new"
+    policy.write_text(out)
+    assert load_policy(policy).public_prefixes["mine"].body == json.loads(file.read_text())
 
 
 @pytest.mark.parametrize(("name", "folder", "cause"), [("../up", ".", "NAME must be"), ("mine", "absent", "no such")])

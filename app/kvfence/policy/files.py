@@ -15,6 +15,7 @@ from typing import NamedTuple, Self
 from kvfence.errors import ConfigError
 
 MAX_FILE_BYTES = 32 * 2**20
+MAX_REQUEST_BYTES = 2 * 2**20
 _HOW_TO_START = "point --policy or KVFENCE_POLICY at your policy, or write one with `kvfence init --upstream URL`"
 LOCK_WAIT_SECONDS = 60
 
@@ -66,6 +67,37 @@ def _read(path: Path) -> PolicyFile:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}:{line}: is not {error.encoding.upper()} text; save the file as UTF-8.") from None
+
+
+class NamedFiles:
+    """The request files that a policy has named, as they were when it was loaded."""
+
+    def __init__(self) -> None:
+        self._contents: dict[Path, bytes | str] = {}
+
+    def read(self, path: Path) -> bytes:
+        """Returns UTF-8. The message of a `ConfigError` goes on from the file's name."""
+        self._contents[path] = content = _request_or_fault(path)
+        if isinstance(content, str):
+            raise ConfigError(content)
+        return content
+
+    def changes(self) -> dict[Path, bytes | str]:
+        return {path: now for path, then in self._contents.items() if (now := _request_or_fault(path)) != then}
+
+
+def _request_or_fault(path: Path) -> bytes | str:
+    try:
+        if path.stat().st_size > MAX_REQUEST_BYTES:
+            return f"is over {MAX_REQUEST_BYTES >> 20} MiB; keep only the opening that tenants have in common"
+        if not path.is_file():
+            return "is not a plain file; save the request as one"
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data)).encode()
+    except UnicodeError:
+        return "is not text; save it as UTF-8"
+    except (OSError, ValueError) as error:
+        return f"cannot be read ({getattr(error, 'strerror', None) or error}); the path starts at the policy's folder"
 
 
 class PolicyContents(NamedTuple):

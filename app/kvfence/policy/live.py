@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 from structlog.typing import FilteringBoundLogger
 
 from kvfence.errors import ConfigError, KvfenceError
-from kvfence.policy.files import PolicyContents, read_contents, read_files
+from kvfence.policy.files import NamedFiles, PolicyContents, read_contents, read_files
 from kvfence.policy.loader import policy_and_places
 from kvfence.policy.models import Policy
 from kvfence.policy.withdrawal import withdraw, withdrawn
@@ -49,7 +49,8 @@ class LivePolicy(Generic[T]):
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
         self._last_seen = self._last_tried = PolicyContents(read_files(path))
-        self._accepted, self.tenant_files = policy_and_places(self._last_seen.files)
+        self._named, self._named_changes = NamedFiles(), dict[Path, bytes | str]()
+        self._accepted, self.tenant_files = policy_and_places(self._last_seen.files, self._named)
         self._in_force = self._accepted
         self.current = build(self._accepted)
         self.rejection: Rejection | None = None
@@ -74,11 +75,13 @@ class LivePolicy(Generic[T]):
     def poll(self) -> bool:
         """Looks at the files once, and says whether their policy was adopted."""
         previous, self._last_seen = self._last_seen, read_contents(self._path)
-        still_being_written = self._last_seen != previous
-        if still_being_written or (self._last_seen == self._last_tried and not self._reload_requested):
+        previous_changes, self._named_changes = self._named_changes, self._named.changes()
+        still_being_written = self._last_seen != previous or self._named_changes != previous_changes
+        has_changed = self._last_seen != self._last_tried or self._named_changes
+        if still_being_written or not (has_changed or self._reload_requested):
             return False
         self._reload_requested = False
-        self._last_tried = self._last_seen
+        self._last_tried, self._named, self._named_changes = self._last_seen, NamedFiles(), {}
         try:
             self._adopt(self._last_seen)
         except Exception as error:
@@ -88,7 +91,7 @@ class LivePolicy(Generic[T]):
     def _adopt(self, contents: PolicyContents) -> None:
         if contents.fault:
             raise ConfigError(contents.fault)
-        policy, tenant_files = policy_and_places(contents.files)
+        policy, tenant_files = policy_and_places(contents.files, self._named)
         self.current, self.tenant_files = self._build(policy), tenant_files
         self._accepted = self._in_force = policy
         self.rejection = None

@@ -10,8 +10,9 @@ from pydantic import ValidationError
 from kvfence.errors import ConfigError
 from kvfence.policy.advice import MAX_REPORTED, advise, did_you_mean, dotted, report
 from kvfence.policy.document import Document, KeyPath, Mistake
-from kvfence.policy.files import PolicyFile, read_files
+from kvfence.policy.files import NamedFiles, PolicyFile, read_files
 from kvfence.policy.models import Policy, SanitizePolicy
+from kvfence.policy.prefixes import PrefixLoader
 from kvfence.sanitize.boundaries import CONTROL_TOKEN, EVERYDAY_TOKEN
 from kvfence.sanitize.signatures import builtin_signatures, check_pattern
 
@@ -38,8 +39,8 @@ def policy_from(files: Iterable[PolicyFile]) -> Policy:
 
 
 @_collector_paused()
-def policy_and_places(files: Iterable[PolicyFile]) -> tuple[Policy, dict[str, str]]:
-    """Also returns the file that each tenant is in."""
+def policy_and_places(files: Iterable[PolicyFile], named: NamedFiles | None = None) -> tuple[Policy, dict[str, str]]:
+    """Also returns the file that each tenant is in. `named` keeps the request files that were read."""
     document = Document(files)
     mistakes = [*document.mistakes, *_unknown_tenants(document)]
     try:
@@ -50,6 +51,9 @@ def policy_and_places(files: Iterable[PolicyFile]) -> tuple[Policy, dict[str, st
         mistakes += [*_repeated_digests(policy, document), *_faulty_rules(policy, document)]
         mistakes += [*_faulty_dedications(policy, document), *_faulty_embedder(policy, document)]
         mistakes += _unknown_plans(policy, document)
+        # Their check runs the policy's own rules, which have to be sound first.
+        if policy.public_prefixes and not mistakes:
+            mistakes += PrefixLoader(policy, document, named or NamedFiles()).load()
     if mistakes:
         raise ConfigError(report(mistakes))
     return policy, {name: document.locate(("tenants", name))[0].file for name in policy.tenants}

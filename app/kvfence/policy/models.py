@@ -5,7 +5,16 @@ import json
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    field_validator,
+    model_validator,
+)
 
 from kvfence.apis.engines import AUTO
 from kvfence.policy import DEFAULT_ENTAILMENT_MODEL, DEFAULT_MODEL
@@ -38,6 +47,7 @@ Algorithm = Literal["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256
 
 Limit = Annotated[Whole, Field(ge=1, le=10**12)]
 _TEN_YEARS = 3650 * 86_400
+MAX_PUBLIC_PREFIXES = 64
 SECTIONS = ("cache_policy", "sanitize_policy", "limit_policy")
 
 
@@ -211,6 +221,33 @@ class AlertPolicy(Frozen):
     webhook_url: WebUrl | None = None
 
 
+class PublicPrefix(Frozen):
+    route: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"] = "/v1/chat/completions"
+    request: Annotated[str, Field(min_length=1)] | None = None
+    models: Many[ModelPattern] = ()
+    sanitize_policy: Name | None = None
+    plan: Name | None = None
+    _body: dict[str, Any] = PrivateAttr(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _has_one_meaning(self) -> Self:
+        if self.sanitize_policy and self.plan:
+            raise ValueError("takes its rules from either sanitize_policy or plan, and not both")
+        if self.request is None and not (self.models and (self.sanitize_policy or self.plan)):
+            raise ValueError(
+                "needs `request`; or, for a pinned system prompt, `models` and `sanitize_policy` or `plan`"
+            )
+        return self
+
+    @property
+    def body(self) -> dict[str, Any]:
+        """The request, which asks for one token. The loader reads it."""
+        return self._body
+
+    def load(self, body: dict[str, Any]) -> None:
+        self._body = body
+
+
 class Policy(Frozen):
     """A section whose name ends in `_policy` is keyed by tenant, or by `default`."""
 
@@ -225,12 +262,22 @@ class Policy(Frozen):
     signatures: Many[CustomSignature] = ()
     embedder: EmbedderPolicy = EmbedderPolicy()
     alerts: AlertPolicy = AlertPolicy()
+    public_prefixes: dict[Name, PublicPrefix] = {}
+
+    @field_validator("public_prefixes")
+    @classmethod
+    def _has_few_prefixes(cls, entries: dict[str, PublicPrefix]) -> dict[str, PublicPrefix]:
+        if len(entries) > MAX_PUBLIC_PREFIXES:
+            raise ValueError(f"has {len(entries)} entries; keep at most {MAX_PUBLIC_PREFIXES}")
+        return entries
 
     @cached_property
     def fingerprint(self) -> str:
         """Names this policy in the audit record. Comments, layout and the split into files do not count."""
         # A field set to its built-in value still overrides `default`, and the upstreams' order decides the routing.
         content = [self.model_dump(mode="json", exclude_unset=True), list(self.upstreams)]
+        # The order of a request's keys can change its prompt.
+        content += [json.dumps(entry.body) for _, entry in sorted(self.public_prefixes.items())]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
     def cache_policy_of(self, tenant: str) -> CachePolicy:
@@ -241,6 +288,13 @@ class Policy(Frozen):
 
     def sanitize_policy_of(self, tenant: str) -> SanitizePolicy:
         return self._layered(SanitizePolicy, "sanitize_policy", tenant)
+
+    def rules_for(self, prefix: PublicPrefix) -> SanitizePolicy:
+        """A pinned system prompt becomes public only where the entry names its rules."""
+        if prefix.plan:
+            return self.with_only("", TenantSettings(plan=prefix.plan)).sanitize_policy_of("")
+        rules = self.sanitize_policy_of(prefix.sanitize_policy or "default")
+        return rules if prefix.sanitize_policy else rules.model_copy(update={"system_prompt": None})
 
     def layers_of(self, section: str, tenant: str) -> dict[str, Any]:
         """Returns those of `default`, the plan and the tenant's own entry that exist. A later one overrides."""
