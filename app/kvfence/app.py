@@ -24,6 +24,7 @@ from kvfence.admin.departures import Departures
 from kvfence.admin.gauges import GaugeSampler, MetricsRenderer
 from kvfence.admin.health import Health
 from kvfence.admin.plugins import PluginReports
+from kvfence.admin.prefixes import PrefixReports
 from kvfence.admin.reports import AdminReports
 from kvfence.admin.tenants import TenantAdmin
 from kvfence.admin.usage import UsageReports
@@ -37,6 +38,7 @@ from kvfence.limits.queue import UpstreamQueues
 from kvfence.pipeline.caching import CacheSteps
 from kvfence.pipeline.forwarding import Forwarder
 from kvfence.pipeline.intake import Intake
+from kvfence.pipeline.prefixes import PrefixPlanner
 from kvfence.pipeline.snapshot import PolicySnapshot, SnapshotBuilder
 from kvfence.pipeline.steps import Pipeline
 from kvfence.policy.live import LivePolicy, Rejection
@@ -63,6 +65,7 @@ from kvfence.upstream.canary.sharing import SharedFindings
 from kvfence.upstream.catalog import ModelCatalog
 from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.pool import UpstreamPool
+from kvfence.upstream.public.reuse import ReuseCounter
 from kvfence.upstream.replicas import Services
 from kvfence.upstream.transport import PooledTransport
 from kvfence.upstream.weights import WeightsBoard
@@ -106,7 +109,8 @@ class Gateway:
         stack.push_async_callback(self._client.close)
         findings = SharedFindings(self._store, self._keyring.derive("canary findings"))
         weights = WeightsBoard(self._store, self._keyring.derive("model weights"))
-        self._pool = UpstreamPool(Services(self._client, findings, self._reporter), weights)
+        self._reuse = ReuseCounter(self._client, self._reporter.release)
+        self._pool = UpstreamPool(Services(self._client, findings, self._reporter, self._reuse), weights)
         stack.callback(self._pool.stop)
 
     def _open_registry(self, url: str, clock: Clock, stack: AsyncExitStack) -> "Registry":
@@ -145,16 +149,16 @@ class Gateway:
         store, pool, reporter = self._store, self._pool, self._reporter
         self.metrics = reporter.metrics
         self._gauges = GaugeSampler(store, self.queues, pool, reporter, self.registry)
-        self._plugins = PluginReports(self._current, pool, reporter)
+        self._plugins = PluginReports(self._current, pool, reporter, prefixes := PrefixReports(self._current, pool))
         forget = self._departures.forget
         self._reports = AdminReports(self._current, store, reporter.counts, self.queues, pool, self._plugins, forget)
         tenants = TenantAdmin(self.policy, self.registry, self._keyring, self._erase, reporter.audit, self._departures)
         reports, usage = self._reports, self._usage
-        health = Health(self.policy, store, self.registry, reporter.audit, pool, self._plugins)
+        health = Health(self.policy, store, self.registry, reporter.audit, pool, self._plugins, prefixes)
         sessions = Sessions(self._keyring, settings.admin_key.get_secret_value() if settings.admin_key else "")
         pages = TenantList(tenants, reports, usage), TenantPage(tenants, reports, usage), Actions(tenants)
-        self.console = Console(sessions, self._current, health, reports, *pages, usage.has_ledger)
-        self._admin_api = partial(admin_api, self.policy, health, reports, tenants, usage)
+        self.console = Console(sessions, self._current, health, reports, prefixes, *pages, usage.has_ledger)
+        self._admin_api = partial(admin_api, self.policy, health, reports, prefixes, tenants, usage)
 
     @cached_property
     def admin(self) -> FastAPI:
@@ -178,9 +182,12 @@ class Gateway:
             self.registry.follower.on_change = lambda names: loop.call_soon_threadsafe(self._adopt_tenants, names)
         self._adopt(self._current())
         stack.push_async_callback(self._reports.publish)
+        # The records that are held back must be let go before the counts and the ledger are saved.
+        stack.push_async_callback(self._reuse.close)
         stack.callback(self.semantic.close)
         keeper = ErasureKeeper(self._store, self._roster.erasures, lambda: self._current().directory, clock, forget)
-        upkeep = self._store, self._retention, keeper, self.semantic, self.slice_tables
+        planner = PrefixPlanner(self._current, self._pool)
+        upkeep = self._store, self._retention, keeper, self.semantic, self.slice_tables, planner
         for work in (*upkeep, self._gauges, self._plugins, self._reports):
             stack.callback(start_supervised(type(work).__name__, work.run, self.log).cancel)
         self.policy.on_replaced = self._reporter.keys_changed

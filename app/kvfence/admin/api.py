@@ -7,6 +7,7 @@ from pydantic import Field
 
 from kvfence.admin.health import Health
 from kvfence.admin.inputs import AdminInput, NoQuery, body_of, documented, query_of
+from kvfence.admin.prefixes import PrefixReports
 from kvfence.admin.reports import AdminReports
 from kvfence.admin.tenants import NewKey, TenantAdmin
 from kvfence.admin.usage import UsageQuery, UsageReports
@@ -36,6 +37,7 @@ def admin_api(
     policy: LivePolicy[PolicySnapshot],
     health: Health,
     reports: AdminReports,
+    prefixes: PrefixReports,
     tenants: TenantAdmin,
     usage: UsageReports,
 ) -> APIRouter:
@@ -45,6 +47,10 @@ def admin_api(
     @api.get("/problems", summary="What is wrong with this process now")
     async def problems() -> Json:
         return {"problems": health.problems()}
+
+    @api.get("/prefixes", summary="Each public prefix: its tokens, the engines that hold it, and what it has saved")
+    async def public_prefixes() -> Json:
+        return {"prefixes": prefixes.listed()}
 
     _add_state(api, policy, reports, usage)
     _add_keys(api, tenants)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from kvfence.admin.isolation import targets_of
 from kvfence.admin.plugins import PluginReports
+from kvfence.admin.prefixes import UNSERVED_FIX, PrefixReports
 from kvfence.apis.content import Json
 from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.policy.live import LivePolicy
@@ -38,14 +39,23 @@ class Health:
         audit: AuditLog,
         pool: UpstreamPool,
         plugins: PluginReports,
+        prefixes: PrefixReports,
     ) -> None:
         self._policy, self._store, self._registry = policy, store, registry
-        self._audit, self._pool, self._plugins = audit, pool, plugins
+        self._audit, self._pool, self._plugins, self._prefixes = audit, pool, plugins, prefixes
 
     def problems(self) -> list[Json]:
         """Faults come first."""
-        found = [*self._of_engines(), *self._of_policy(), *self._of_stores(), *self._of_restore()]
+        found = [*self._of_engines(), *self._of_prefixes(), *self._of_policy(), *self._of_stores(), *self._of_restore()]
         return [problem._asdict() for problem in sorted(found, key=lambda problem: problem.level)]
+
+    def _of_prefixes(self) -> Iterator[Problem]:
+        for upstream, replica, prefix, standing in self._prefixes.standings():
+            if standing.is_fault or standing.is_warning:
+                what = f"On {upstream} at {replica.url}, {standing.about(prefix)}."
+                yield Problem("fault" if standing.is_fault else "warning", what, standing.remedy or "")
+        for name in self._prefixes.unserved():
+            yield Problem("warning", f"No upstream serves a model of the public prefix {name}.", UNSERVED_FIX)
 
     def _of_policy(self) -> Iterator[Problem]:
         if rejection := self._policy.rejection:

@@ -44,8 +44,9 @@ def channels_of(upstream: Upstream, replica: Replica) -> list[Json]:
 
 
 def targets_of(replica: Replica, channel: str) -> list[CanaryTarget]:
+    """A leak after a public prefix is a leak of the prefix cache."""
     targets = replica.monitor.targets if replica.monitor else ()
-    return [target for target in targets if target.channel == channel]
+    return [one for one in targets if (Channel.PREFIX if one.sets_replica_state else one.channel) == channel]
 
 
 def _rank(state: State | None) -> float:

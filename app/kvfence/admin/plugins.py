@@ -1,12 +1,14 @@
 """Reports what the vLLM plugin says of each replica, and alerts on its problems and on unmet `engine_tokens`."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from kvfence.admin.prefixes import PrefixReports
 from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.telemetry.reporter import Reporter
-from kvfence.upstream.plugin import PluginStatus, ProblemKind, partitioned_on
+from kvfence.upstream.plugin import Holding, PluginProblem, PluginStatus, ProblemKind, partitioned_on
 from kvfence.upstream.pool import UpstreamPool
 from kvfence.upstream.replicas import Replica, ReplicaSet
 
@@ -14,7 +16,11 @@ SAMPLE_SECONDS = 1
 
 
 class PluginReports:
-    def __init__(self, current: Callable[[], PolicySnapshot], pool: UpstreamPool, reporter: Reporter) -> None:
+    def __init__(
+        self, current: Callable[[], PolicySnapshot], pool: UpstreamPool, reporter: Reporter, prefixes: PrefixReports
+    ) -> None:
+        self._prefixes = prefixes
+        self._warned: set[tuple[str, str, str, str | None]] = set()
         self._current = current
         self._pool = pool
         self._reporter = reporter
@@ -28,8 +34,8 @@ class PluginReports:
             state = self._current().fingerprint, answers
             if state != self._sampled:
                 self._sample()
-                self._sample_problems()
                 self._sampled = state
+            self._sample_problems(self._sample_prefixes())
             await asyncio.sleep(SAMPLE_SECONDS)
 
     def sample_again(self) -> None:
@@ -62,13 +68,32 @@ class PluginReports:
         metrics.partitions_unmet.replace(unmet)
         metrics.resident_tokens.replace(resident)
 
-    def _sample_problems(self) -> None:
+    def _sample_prefixes(self) -> dict[Replica, list[PluginProblem]]:
+        """Returns the faults, and logs each lesser problem once."""
+        pinned: Counter[tuple[str, str, str]] = Counter()
+        faults: dict[Replica, list[PluginProblem]] = {}
+        warned = set()
+        for upstream, replica, prefix, standing in self._prefixes.standings():
+            where = upstream, replica.url, prefix.name
+            pinned[where] += replica.publisher.held.prefixes.get(prefix.id, Holding()).pinned_tokens
+            if standing.is_fault:
+                problem = PluginProblem(ProblemKind.PUBLIC_PREFIX, standing.about(prefix), standing.remedy or "")
+                faults.setdefault(replica, []).append(problem)
+            elif standing.is_warning and (warning := (*where, standing.reason)) not in warned:
+                warned.add(warning)
+                if warning not in self._warned:
+                    self._reporter.prefix_unshared(*warning, standing.remedy)
+        self._warned = warned
+        self._reporter.metrics.pinned_tokens.replace(pinned)
+        return faults
+
+    def _sample_problems(self, prefix_faults: dict[Replica, list[PluginProblem]]) -> None:
         counts: dict[tuple[str, str, ProblemKind], int] = {}
         found = set()
         for replicas, replica, status in self._answers():
             where = replicas.upstream.name, replica.url
             counts |= {(*where, kind): 0 for kind in ProblemKind}
-            for kind, reason, remedy in status.problems:
+            for kind, reason, remedy in (*status.problems, *prefix_faults.get(replica, ())):
                 counts[*where, kind] += 1
                 found.add(problem := (*where, kind, reason))
                 if problem not in self._problems:

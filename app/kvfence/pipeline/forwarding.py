@@ -83,13 +83,15 @@ class Forwarder:
             token = self._signer.sign(context.identity, upstream.name, context.request_id, user)
             return isolated.with_secret_header(ASSERTION_HEADER, token)
 
-        return OutboundRequest(call, lookup.missing, request.scope.namespace, salt, signed, offload)
+        scope = request.scope
+        return OutboundRequest(call, lookup.missing, scope.namespace, salt, signed, offload, scope.policy.prefix_cache)
 
 
 async def _send(exchange: Exchange, outbound: OutboundRequest, attempt: Attempt) -> Answer:
     """The conversation is freed as soon as no other replica can need it, since an answer may take minutes."""
     request, sent = exchange.request, exchange.upstream_call
     isolated = await isolate(attempt, outbound)
+    sent.hold_record = attempt.record_holder(isolated.call_id) if isolated.call_id else None
     for name in request.call.api.conversation:
         isolated.body.pop(name, None)
     if attempt.is_last:

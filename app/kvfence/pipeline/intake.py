@@ -42,8 +42,7 @@ class Intake:
             plan = self._plan(context, model)
         plan.require_base_model(plan.discovery.is_known_adapter(plan.engine_model))
         request = await _run(plan, incoming, raw, memory)
-        _require_droppable(request, tenant.sanitize_policy.unknown_fields == "reject")
-        request.report.require_unblocked()
+        require_acceptable(request)
         # What has been parsed is in memory already, so it cannot wait for room.
         await memory.hold("body", request.memory.until_sent, seconds=0)
         return request
@@ -110,9 +109,11 @@ def _model_in(api: Api, fields: RawFields) -> str | None:
     return None if model is None else checked_field(api, "model", model, RequestContent())
 
 
-def _require_droppable(request: PreparedRequest, rejects_all: bool) -> None:
+def require_acceptable(request: PreparedRequest) -> None:
+    rejects_all = request.scope.tenant.sanitize_policy.unknown_fields == "reject"
     for field in request.call.content.unknown:
         if rejects_all or request.plan.discovery.would_read(request.call.api.route, field):
             path, why = field.ref.path, "" if rejects_all else ", and the engine would act on it"
             remedy = f"Leave it out, or ask the operator to list '{field.ref.pattern}' in extra_fields."
             raise BadRequestError("unknown_field", f"'{path}' is not a field that kvfence knows{why}. {remedy}", path)
+    request.report.require_unblocked()

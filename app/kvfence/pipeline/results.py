@@ -1,7 +1,7 @@
 """What the steps of one request returned. The reply's headers and the audit record are both made from it."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from urllib.parse import quote
 
 from msgspec import Struct, field
@@ -36,6 +36,8 @@ class UpstreamCall(Struct):
     """The engine refused the request, or said that it failed."""
     is_read: bool = False
     """The whole reply has come."""
+    hold_record: Callable[[AuditRecord], None] | None = None
+    """It is set if the call could read a public prefix."""
 
     @property
     def usage(self) -> Usage:
@@ -118,7 +120,7 @@ class StepResults(Struct):
             record.upstream_status = sent.status
             record.prompt_tokens, record.completion_tokens, record.cached_tokens, record.estimated = sent.usage
             measured.queue_wait, measured.first_event = sent.queue_seconds, sent.first_event_at
-            measured.forwarded = sent.queued_at, sent.ended_at
+            measured.forwarded, measured.hold = (sent.queued_at, sent.ended_at), sent.hold_record
             measured.waiting_seconds += sent.ended_at - sent.queued_at
         elif self.rendered:
             record.prompt_tokens, record.completion_tokens, *_ = self.rendered.usage

@@ -38,6 +38,9 @@ class Measurements(Struct):
     traceparent: str = ""
     subject: str = ""
     """The tenant's name and incarnation."""
+    hold: "Callable[[AuditRecord], None] | None" = None
+    """Takes the record for as long as its `public_tokens` are not known."""
+    public_prefix: str = ""
     ended: datetime = datetime.min
     """The record's `time`. It is set when the record is reported, and so is `seconds`."""
     seconds: float = 0
@@ -65,6 +68,7 @@ class AuditRecord(Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     cached_tokens: int | None = None
+    public_tokens: int | None = None
     estimated: bool = False
     ttl_seconds: int | None = None
     scope: str | None = None

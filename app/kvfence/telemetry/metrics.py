@@ -24,6 +24,7 @@ class Metrics:
         self._cache = self._counter("cache_outcomes", "What the cache did, and why", "tenant", "outcome", "reason")
         self._evictions = self._counter("evictions", "Entries that a tenant's own writes pushed out", "tenant")
         self._tokens = self._counter("tokens", "Tokens that the engine processed, or a hit saved", "tenant", "kind")
+        self._public = self._counter("public_tokens", "Prompt tokens read from a public prefix", "tenant", "prefix")
         self._findings = self._counter("findings", "Requests that a sanitizer rule matched", "tenant", "rule")
         self.broken_seals = self._counter("broken_seals", "Entries that had been tampered with")
         self.store_errors = self._counter("store_errors", "Store calls that failed")
@@ -44,6 +45,7 @@ class Metrics:
         self.resident_tokens = self._gauge(
             "engine_resident_tokens", "Tokens in the engine's KV cache", "max", *_REPLICA, "tenant"
         )
+        self.pinned_tokens = self._gauge("prefix_pinned_tokens", "A public prefix's tokens", "max", *_REPLICA, "prefix")
 
     def add(self, records: Iterable[AuditRecord], tally: Tally) -> None:
         with self._lock:
@@ -52,12 +54,14 @@ class Metrics:
             for record in records:
                 if record.cache:
                     self._time(record)
+                if record.public_tokens:
+                    self._public.add(record.public_tokens, record.tenant, record.measurements.public_prefix)
         self.changed.set()
 
     def forget(self, tenant: str) -> None:
         self._catch_up()
         with self._lock:
-            for counter in (self._requests, self._cache, self._evictions, self._tokens, self._findings):
+            for counter in (self._requests, self._cache, self._evictions, self._tokens, self._public, self._findings):
                 counter.forget(tenant)
         self.changed.set()
 

@@ -36,6 +36,10 @@ class Reporter:
         measurements = record.measurements
         measurements.ended = datetime.now(UTC)
         measurements.seconds = time.perf_counter() - measurements.started
+        (measurements.hold or self._batches.add)(record)
+
+    def release(self, record: AuditRecord) -> None:
+        """Takes back a record that was held."""
         self._batches.add(record)
 
     def catch_up(self) -> None:
@@ -112,6 +116,9 @@ class Reporter:
     def plugin_problem(self, upstream: str, url: str, kind: str, reason: str, remedy: str) -> None:
         self.log.error("plugin_problem", upstream=upstream, url=url, kind=kind, reason=reason, fix=remedy)
         self.alerts.add(Alert.PLUGIN_PROBLEM, upstream, [f"At {url}, {reason}. {remedy}"])
+
+    def prefix_unshared(self, upstream: str, url: str, name: str, reason: str | None, remedy: str | None) -> None:
+        self.log.warning("prefix_unshared", upstream=upstream, url=url, prefix=name, reason=reason, fix=remedy)
 
     def close(self) -> None:
         self._batches.close()

@@ -131,14 +131,14 @@ class EngineDiscovery:
         try:
             # A provider's API has none of these routes.
             while not self.upstream.engine.paid:
-                is_done = await self._round()
+                is_done = await self.learn()
                 self._ready.set()
                 await asyncio.sleep(INTERVAL_SECONDS if is_done else RETRY_SECONDS)
         finally:
             self._ready.set()
 
-    async def _round(self) -> bool:
-        """Asks the first replica that answers."""
+    async def learn(self) -> bool:
+        """Asks the first replica that answers, and returns whether one did."""
         with suppress(UpstreamError):
             await self._list()
             for url in () if self.upstream.engine.paid else self.upstream.policy.url:

@@ -25,6 +25,8 @@ class IsolatedRequest:
     headers: Mapping[str, str] = field(default_factory=dict)
     marker: str | None = field(default=None, repr=False)
     """The marker's digits, if the model may repeat them."""
+    call_id: str = field(default="", repr=False)
+    """It is set if the request may read public prefixes."""
 
     def with_secret_header(self, name: str, value: str) -> Self:
         return replace(self, secrets=[*self.secrets, value], headers={**self.headers, name: value})
@@ -33,14 +35,19 @@ class IsolatedRequest:
         return replace(self, body=body, payload=dump(body))
 
 
-def fence(call: ApiCall, wanted: Sequence[int], engine: Engine, salt: str, marked: bool) -> IsolatedRequest:
-    """Applies the engine's own fence, if it has one on this route, and a marker too if asked."""
+def fence(
+    call: ApiCall, wanted: Sequence[int], engine: Engine, salt: str, marked: bool, call_id: str = ""
+) -> IsolatedRequest:
+    """Applies the engine's own fence, if it has one on this route, and a marker too if asked.
+
+    With `call_id`, the salt gets a suffix by which the vLLM plugin lets it read public prefixes. That is not hashed.
+    """
     if engine.takes_media_ids:
         name_media(call.content.media, salt)
     body, secrets, headers = call.api.outbound(call.body, wanted), [salt, *call.added_text], call.headers
     match engine.fence_for(call.api.fenced_as):
         case Fence.SALT:
-            body["cache_salt"] = salt
+            body["cache_salt"] = f"{salt}-p{call_id}" if call_id else salt
             if engine.salt_header:
                 headers = {**headers, engine.salt_header: salt}
         case Fence.NO_CACHE:
@@ -50,7 +57,8 @@ def fence(call: ApiCall, wanted: Sequence[int], engine: Engine, salt: str, marke
         call.api.mark(body, f"[{marker}]\n")
     if engine.routing_field and call.api.generates:
         body[engine.routing_field] = _derived(salt, b"routing")
-    return IsolatedRequest(call.api.route, body, dump(body), secrets, headers, marker if call.api.generates else None)
+    repeatable = marker if call.api.generates else None
+    return IsolatedRequest(call.api.route, body, dump(body), secrets, headers, repeatable, call_id)
 
 
 def why_no_marker_fits(call: ApiCall) -> str | None:

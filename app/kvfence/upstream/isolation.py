@@ -20,6 +20,7 @@ from kvfence.upstream.grammars import hold_seconds
 from kvfence.upstream.media import needs_id, tag_images
 from kvfence.upstream.own_calls import despite_shedding
 from kvfence.upstream.plugin import GRAMMARS, MEDIA
+from kvfence.upstream.public.prefix import new_call_id
 from kvfence.upstream.replicas import Replica
 from kvfence.upstream.routing import Upstream, model_not_found
 
@@ -42,6 +43,7 @@ class OutboundRequest(NamedTuple):
     signed: Callable[[IsolatedRequest, Upstream], IsolatedRequest] = lambda isolated, upstream: isolated
     offload: Callable[[Callable[[], Any]], Awaitable[Any]] = _run_inline
     """Runs work whose cost grows with the size of the request."""
+    may_read_public: bool = False
 
 
 async def isolate(attempt: Attempt, outbound: OutboundRequest) -> IsolatedRequest:
@@ -49,8 +51,8 @@ async def isolate(attempt: Attempt, outbound: OutboundRequest) -> IsolatedReques
     call, upstream, replica = outbound.call, attempt.upstream, attempt.replica
     marked = upstream.engine.fence_for(call.api.fenced_as) is Fence.MARKER
 
-    def isolated(call: ApiCall, wanted: Sequence[int]) -> IsolatedRequest:
-        return outbound.signed(fence(call, wanted, upstream.engine, outbound.salt, marked), upstream)
+    def isolated(call: ApiCall, wanted: Sequence[int], call_id: str = "") -> IsolatedRequest:
+        return outbound.signed(fence(call, wanted, upstream.engine, outbound.salt, marked, call_id), upstream)
 
     def compiling(request: Json) -> IsolatedRequest:
         return isolated(replace(call, body=request, content=RequestContent()), [0])
@@ -61,8 +63,21 @@ async def isolate(attempt: Attempt, outbound: OutboundRequest) -> IsolatedReques
         await _fence_media(attempt, outbound)
     if monitor and (request := call.api.grammar_request(call.body)) and not replica.plugin_partitions(call, GRAMMARS):
         await _hold_grammar(attempt, monitor, outbound, request, compiling)
-    fenced: IsolatedRequest = await outbound.offload(lambda: isolated(call, outbound.wanted))
+    call_id = new_call_id() if _opens_public(replica, call) and outbound.may_read_public and not marked else ""
+    fenced: IsolatedRequest = await outbound.offload(lambda: isolated(call, outbound.wanted, call_id))
     return fenced
+
+
+def _opens_public(replica: Replica, call: ApiCall) -> bool:
+    """Raises if the text after a public prefix has been seen to leak."""
+    if not call.api.generates:
+        return False
+    if replica.monitor is None:
+        return call.model in replica.publisher.pinned
+    verdict = replica.monitor.public_verdict(call.model)
+    if verdict and verdict.state is State.LEAKING:
+        _require_no_leak(replica.monitor, verdict)
+    return verdict is not None and verdict.state is State.ISOLATED and call.model in replica.publisher.pinned
 
 
 async def _needs_marker(monitor: CanaryMonitor, upstream: Upstream, call: ApiCall, is_the_only_fence: bool) -> bool:

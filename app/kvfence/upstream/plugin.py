@@ -10,9 +10,10 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from kvfence.apis.content import Json
+from kvfence.apis.jsontext import dump
 from kvfence.auth.tenant import Tenant
 from kvfence.errors import UpstreamError
-from kvfence.upstream.client import ShapeChecked, UpstreamClient
+from kvfence.upstream.client import ShapeChecked, UpstreamClient, invalid_reply
 from kvfence.upstream.own_calls import despite_shedding
 from kvfence.upstream.routing import Router, Upstream
 
@@ -31,11 +32,13 @@ _ROUTES = "/v1/kvfence"
 _ONLY_VLLM = "it is only for vLLM"
 _NOT_INSTALLED = "it is not installed, or is behind a router"
 _UPGRADE_FIX = "Upgrade the plugin."
+_PUBLIC_FIX = "Install plugins/vllm beside vLLM, and list each replica's URL; or narrow the prefix's `models`."
 _CONNECTOR_FIX = "Use LMCacheMPConnector or vLLM's native offload, or run without a connector."
 _UNSALTED_FIX = (
     "A router drops cache_salt, or a client reaches the engine directly. Mend the one, or shut out the other."
 )
 _MAX_CHARS, _MAX_NAMES = 300, 16
+_HOLDING_STATES = ("no_room", "pending", "pinned")
 
 
 class ProblemKind(StrEnum):
@@ -43,6 +46,7 @@ class ProblemKind(StrEnum):
     UNFENCED = "unfenced"
     CONNECTOR = "connector"
     UNSALTED = "unsalted"
+    PUBLIC_PREFIX = "public_prefix"
 
 
 class PluginProblem(NamedTuple):
@@ -50,6 +54,40 @@ class PluginProblem(NamedTuple):
     reason: str
     """A clause, with no capital and no full stop."""
     remedy: str
+
+
+class Holding(NamedTuple):
+    """One public prefix, over all ranks."""
+
+    state: str = "pending"
+    """That of the rank which is furthest behind."""
+    tokens: int = 0
+    pinned_tokens: int = 0
+    """The most that any rank has pinned."""
+    saved_tokens: int = 0
+    error: str | None = None
+    ranks_waiting: Sequence[int] = ()
+    """Those that want a call from this process."""
+
+    @property
+    def is_readable(self) -> bool:
+        return self.state == "pinned" and self.tokens > 0
+
+
+@dataclass(frozen=True)
+class PublicStatus:
+    why_off: str | None = "this release of the plugin has no public prefixes"
+    remedy: str = _UPGRADE_FIX
+    room_tokens: int = 0
+    prefixes: Mapping[str, Holding] = field(default_factory=dict)
+    """By id, whichever gateway has announced them."""
+
+    @property
+    def is_active(self) -> bool:
+        return self.why_off is None
+
+    def why_no_room(self, needed: int) -> str:
+        return f"the public prefixes need {needed:,} tokens, and the engine has room for {self.room_tokens:,}"
 
 
 @dataclass(frozen=True)
@@ -76,6 +114,7 @@ class PluginStatus:
     """Whether a request with no salt reuses nothing, once the engine has seen a gateway's salt."""
     misses_salts: bool = False
     """Whether such a request has come lately."""
+    public: PublicStatus = field(default_factory=PublicStatus)
 
     @property
     def is_active(self) -> bool:
@@ -95,16 +134,32 @@ class PluginStatus:
     def fences(self, part: str) -> bool:
         return self.ranks > 0 and part not in self.unfenced
 
-    def why_unmet(self, partitioned: Sequence[Tenant]) -> str | None:
-        """Returns why these tenants do not get their `engine_tokens` here. A pooling model needs no partitions."""
+    def why_not_public(self, pods: int) -> tuple[str, str] | None:
+        """Returns why no prefix is published here, and the remedy. `pods` is how many caches the canary saw."""
+        if self.why_off:
+            return f"the plugin is off: {self.why_off}", self.remedy or _PUBLIC_FIX
+        if self.public.why_off:
+            return self.public.why_off, self.public.remedy
+        if pods > self.ranks:
+            return f"the plugin answers for only some of about {pods} pods behind this URL", "List each pod's URL."
+        return None
+
+    def why_unmet(self, partitioned: Sequence[Tenant], public_tokens: int = 0) -> str | None:
+        """Returns why these tenants do not get their `engine_tokens` here. A pooling model needs no partitions.
+
+        `public_tokens` counts where it is more than the public prefixes have pinned so far.
+        """
         if not (partitioned and self.generates):
             return None
         if self.why_off:
             return f"the plugin is off: {self.why_off}"
         block = max(self.block_tokens, 1)
         blocks = sum(math.ceil((tenant.cache_policy.engine_tokens or 0) / block) for tenant in partitioned)
-        if (needed := math.ceil(blocks * block * self.partition_cost) + self.max_request_tokens) > self.pool_tokens:
-            return f"the partitions and one longest request need {needed:,} tokens, of a pool of {self.pool_tokens:,}"
+        pinned = max(public_tokens, sum(one.pinned_tokens for one in self.public.prefixes.values()))
+        needed = math.ceil((blocks * block + pinned) * self.partition_cost) + self.max_request_tokens
+        if needed > self.pool_tokens:
+            parts = "the partitions, the public prefixes" if pinned else "the partitions"
+            return f"{parts} and one longest request need {needed:,} tokens, of a pool of {self.pool_tokens:,}"
         return None
 
     def _problems(self) -> Iterator[PluginProblem]:
@@ -155,7 +210,49 @@ def _status_of(ranks: list[Any]) -> PluginStatus:
         unfenced=dict(list(unfenced.items())[:_MAX_NAMES]),
         fails_closed=all("unsalted_requests" in rank for rank in ranks) and _UNSALTED not in unfenced,
         misses_salts=any(age < UNSALTED_SECONDS for age in ages),
+        public=_public_of([rank.get("public") for rank in ranks]),
     )
+
+
+def _public_of(ranks: list[Any]) -> PublicStatus:
+    if not all(ranks):
+        return PublicStatus()
+    if off := next((rank for rank in ranks if not rank["active"]), None):
+        return PublicStatus(_text(off["reason"]), _text(off.get("remedy") or _UPGRADE_FIX))
+    ids = dict.fromkeys(prefix_id for rank in ranks for prefix_id in rank["prefixes"])
+    prefixes = {_text(one): _holding_of([rank["prefixes"].get(one, {}) for rank in ranks]) for one in ids}
+    return PublicStatus(None, room_tokens=min(int(rank["room_tokens"]) for rank in ranks), prefixes=prefixes)
+
+
+def _holding_of(ranks: list[Any]) -> Holding:
+    return Holding(
+        state=min((rank.get("state", "pending") for rank in ranks), key=_HOLDING_STATES.index),
+        tokens=max(int(rank.get("tokens", 0)) for rank in ranks),
+        pinned_tokens=max(int(rank["tokens"]) if rank.get("state") == "pinned" else 0 for rank in ranks),
+        saved_tokens=sum(int(rank.get("saved_tokens", 0)) for rank in ranks),
+        error=next((_text(rank["error"]) for rank in ranks if rank.get("error")), None),
+        ranks_waiting=[index for index, rank in enumerate(ranks) if rank.get("wants_call")],
+    )
+
+
+async def announce_prefixes(client: UpstreamClient, upstream: Upstream, url: str, offers: Json) -> PublicStatus:
+    """`offers` has all that this process wants there. The plugin withdraws what no process has offered lately."""
+    ranks = await _post(client, upstream, f"{url}{_ROUTES}/prefixes", {"prefixes": offers})
+    with ShapeChecked():
+        return _public_of(ranks)
+
+
+async def public_reuse(
+    client: UpstreamClient, upstream: Upstream, url: str, call_ids: Sequence[str]
+) -> dict[str, tuple[str, int]]:
+    """Returns the prefix's id and the tokens for each call that read any. The plugin tells of each call only once."""
+    ranks = await _post(client, upstream, f"{url}{_ROUTES}/reuse", {"calls": call_ids})
+    reused: dict[str, tuple[str, int]] = {}
+    with ShapeChecked():
+        # The prompts of one batch may go to several ranks.
+        for call_id, one in (item for rank in ranks for item in rank.items()):
+            reused[call_id] = str(one["prefix"]), reused.get(call_id, ("", 0))[1] + max(int(one["tokens"]), 0)
+    return reused
 
 
 def _connectors_of(ranks: list[Any]) -> list[str]:
@@ -190,6 +287,12 @@ def _confirmation(ranks: list[Any] | None, pods: int) -> Json:
         return {"confirmed": False, "reason": f"It reached one of about {pods} pods. List each replica's URL."}
     sums = {name: sum(int(rank[name]) for rank in ranks) for name in ("freed_tokens", "running_tokens")}
     return {"confirmed": True, "pods": pods or None, **sums, "zeroed": all(rank["zeroed"] for rank in ranks)}
+
+
+async def _post(client: UpstreamClient, upstream: Upstream, url: str, body: Json) -> list[Any]:
+    if (ranks := await _ask(client, upstream, url, dump(body))) is None:
+        raise invalid_reply()
+    return ranks
 
 
 async def _ask(client: UpstreamClient, upstream: Upstream, url: str, payload: bytes | None = None) -> list[Any] | None:

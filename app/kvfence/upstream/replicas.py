@@ -20,6 +20,8 @@ from kvfence.upstream.discovery import EngineDiscovery
 from kvfence.upstream.grammars import WarmGrammars
 from kvfence.upstream.heartbeat import Heartbeat
 from kvfence.upstream.plugin import GRAMMARS, PluginMonitor, PluginStatus
+from kvfence.upstream.public.publisher import PrefixPublisher, PublisherSite
+from kvfence.upstream.public.reuse import ReuseCounter
 from kvfence.upstream.routing import Upstream, replica_urls
 
 STATES = ("leaking", "down", "unverified", "uncached", "isolated", "unchecked")
@@ -34,6 +36,7 @@ class Services(NamedTuple):
     client: UpstreamClient
     shared: SharedFindings
     reporter: Reporter
+    reuse: ReuseCounter
 
 
 class Replica:
@@ -41,13 +44,17 @@ class Replica:
         self.url, self.in_flight = url, 0
         self.monitor: CanaryMonitor | None = None
         self.grammars = WarmGrammars()
-        self.plugin = PluginMonitor(services.client, lambda: self._discovery.upstream, url, self._start_checks)
+        self.plugin = PluginMonitor(services.client, lambda: self._discovery.upstream, url, self._on_status)
+        self.publisher = PrefixPublisher(self._publisher_site(services))
+        self.reuse = services.reuse
         self.heartbeat = Heartbeat(services.client, url, self._start_checks, self._on_away, self._on_back)
         self._discovery, self._services = discovery, services
         log = services.reporter.log
         self._tasks = [
             start_supervised("Heartbeat", lambda: self.heartbeat.run(lambda: self._discovery), log),
             start_supervised("PluginMonitor", self.plugin.run, log),
+            start_supervised("Announcer", self.publisher.keep_announcing, log),
+            start_supervised("Publisher", self.publisher.keep_publishing, log),
         ]
 
     @property
@@ -102,7 +109,7 @@ class Replica:
         elif self.monitor:
             self.monitor.follow(upstream)
         elif upstream.canary:
-            client, shared, reporter = self._services
+            client, shared, reporter, _ = self._services
             self.monitor = CanaryMonitor(
                 CanarySite(client, upstream, self.url, shared, reporter, self.heartbeat.on_answer)
             )
@@ -115,7 +122,22 @@ class Replica:
         if self.monitor:
             self.monitor.stop()
 
+    def _publisher_site(self, services: Services) -> PublisherSite:
+        upstream, audit = lambda: self._discovery.upstream, services.reporter.audit
+        return PublisherSite(
+            services.client, upstream, self.url, self.plugin, lambda: self.pods, audit, self._check_public
+        )
+
+    def _on_status(self) -> None:
+        self.publisher.on_status()
+        self._start_checks()
+
+    def _check_public(self) -> None:
+        if self.monitor:
+            self.monitor.check_public(self.publisher.pinned, {one.model for one in self.publisher.wanted or ()})
+
     def _start_checks(self) -> None:
+        self._check_public()
         if self.monitor:
             status = self.plugin.last_known
             self.monitor.heed(status)
@@ -123,6 +145,7 @@ class Replica:
 
     def _on_away(self) -> None:
         self.grammars.clear()
+        self.publisher.forget()
         self.plugin.forget()
         if self.monitor:
             self.monitor.doubt()
@@ -149,6 +172,10 @@ class ReplicaSet:
     @property
     def models(self) -> list[str]:
         return self._discovery.models
+
+    @property
+    def discovery(self) -> EngineDiscovery:
+        return self._discovery
 
     def follow(self, discovery: EngineDiscovery) -> None:
         former, upstream = self.upstream, discovery.upstream

@@ -14,6 +14,7 @@ from kvfence.admin.console.tenant_list import TenantList, TenantSearch
 from kvfence.admin.console.tenant_page import TenantPage
 from kvfence.admin.health import Health
 from kvfence.admin.inputs import query_of, raw_body, validated
+from kvfence.admin.prefixes import PrefixReports
 from kvfence.admin.reports import AdminReports
 from kvfence.errors import BadRequestError, RequestError, admin_api_off
 from kvfence.pipeline.snapshot import PolicySnapshot
@@ -30,6 +31,7 @@ class Console:
     current: Callable[[], PolicySnapshot]
     health: Health
     reports: AdminReports
+    prefixes: PrefixReports
     tenant_list: TenantList
     tenant_page: TenantPage
     actions: Actions
@@ -105,7 +107,7 @@ class Console:
         return response
 
     async def _isolation(self, request: Request) -> Response:
-        return self._page(request, "isolation", upstreams=self.reports.upstreams())
+        return self._page(request, "isolation", upstreams=self.reports.upstreams(), prefixes=self.prefixes.listed())
 
     async def _tenants(self, request: Request) -> Response:
         view = await self.tenant_list.view(self.current().directory, query_of(request, TenantSearch))

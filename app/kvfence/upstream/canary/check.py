@@ -12,6 +12,7 @@ from kvfence.upstream.canary.client import CanaryClient
 from kvfence.upstream.canary.counts import count_verdict
 from kvfence.upstream.canary.facts import CacheFacts, facts_of, plugin_behind
 from kvfence.upstream.canary.linking import linked_verdict
+from kvfence.upstream.canary.public import public_verdict
 from kvfence.upstream.canary.samples import random_format, random_image
 from kvfence.upstream.canary.search import EVERY_POD, LENGTHS, ONE_POD, PromptSearch, Step, verdict_if_reused
 from kvfence.upstream.canary.timing import is_quicker
@@ -43,6 +44,8 @@ async def check(
     """Raises `UpstreamError` if a call fails. `on_progress` gets what a long check has found so far."""
     if channel is Channel.UNMARKED and caller.upstream.engine.always_shares:
         return Verdict(State.UNVERIFIED, "this engine reuses any caller's prompt")
+    if channel is Channel.PUBLIC:
+        return await public_verdict(caller, hints.words if hints else 0)
     has_marker = channel is Channel.PREFIX and caller.fence is Fence.MARKER and caller.api.generates
     caller = await replace(caller, marked=has_marker or channel is Channel.MEDIA).greeted()
     if channel is Channel.MEDIA:

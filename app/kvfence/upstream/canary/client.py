@@ -13,18 +13,20 @@ from kvfence.apis.base import Api, Usage
 from kvfence.apis.call import parse_call
 from kvfence.apis.content import Json
 from kvfence.apis.engines import Fence
+from kvfence.apis.openings import followed_by
 from kvfence.auth.scope import labelled_salt
 from kvfence.errors import UpstreamError
 from kvfence.upstream.client import ShapeChecked, UpstreamClient
 from kvfence.upstream.fence import IsolatedRequest, fence
 from kvfence.upstream.media import tag_images
 from kvfence.upstream.own_calls import despite_shedding
+from kvfence.upstream.public.prefix import OWN_PARTITION, PreparedPrefix, new_call_id
 from kvfence.upstream.routing import Upstream
 
 CALL_SECONDS = 120
 NO_SALT = ""
 """Stands for an owner's salt that a router has dropped."""
-_PARTITION, _SALT_SECONDS = "0" * 16, 600
+_SALT_SECONDS = 600
 _MARKER_SPREAD = 16
 """Two markers can differ by this many tokens."""
 
@@ -45,6 +47,9 @@ class CanaryClient:
     url: str
     api: Api
     model: str
+    prefix: PreparedPrefix | None = None
+    """Each prompt then follows this public prefix, and may read it."""
+    call_ids: list[str] = field(default_factory=list)
     marked: bool = False
     is_reasoning_model: bool = False
     header_tokens: int = 0
@@ -67,6 +72,8 @@ class CanaryClient:
         return replace(self, header_tokens=usage.prompt_tokens or 0, reports_reuse=usage.cached_tokens is not None)
 
     def request(self, prompt: str) -> Json:
+        if self.prefix:
+            return followed_by(self.api, self.prefix.body, prompt)
         smallest = self.api.smallest_request(prompt)
         return self.api.for_reasoning_model(smallest) if self.is_reasoning_model else smallest
 
@@ -82,7 +89,11 @@ class CanaryClient:
         return await self._send(self._isolated(request, owner))
 
     def _isolated(self, request: Json, owner: str | None) -> IsolatedRequest:
-        call, salt = parse_call(self.api, orjson.dumps({"model": self.model, **request})), owner or _new_salt()
+        salt = owner or _new_salt()
+        if self.prefix:
+            self.call_ids.append(call_id := new_call_id())
+            return fence(self.prefix.call_with(request), [0], self.upstream.engine, salt, False, call_id)
+        call = parse_call(self.api, orjson.dumps({"model": self.model, **request}))
         tag_images(call.content.media, salt)
         isolated = fence(call, [0], self.upstream.engine, salt, self.marked)
         if owner == NO_SALT:
@@ -102,10 +113,11 @@ class CanaryClient:
             raise UpstreamError(504, "upstream_timeout", f"The upstream did not answer in {CALL_SECONDS} s.") from None
         with ShapeChecked():
             usage = self.api.usage(answer)
-        reused = (usage.cached_tokens or 0) > self.header_tokens + _MARKER_SPREAD
+        # After a public prefix there is no marker, and even the first private block must not be shared.
+        reused = (usage.cached_tokens or 0) > self.header_tokens + (0 if self.prefix else _MARKER_SPREAD)
         return CanaryReply(time.perf_counter() - began, reused, usage)
 
 
 def _new_salt(extra_seconds: float = 0) -> str:
     """To the vLLM plugin the canary is one more tenant, whose blocks soon expire."""
-    return labelled_salt(secrets.token_bytes(32), _PARTITION, int(time.time() + _SALT_SECONDS + extra_seconds))
+    return labelled_salt(secrets.token_bytes(32), OWN_PARTITION, int(time.time() + _SALT_SECONDS + extra_seconds))

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 
 from kvfence.apis.base import Api
 from kvfence.apis.engines import Fence
@@ -12,6 +12,7 @@ from kvfence.upstream.canary.runner import CanarySite, TargetRunner
 from kvfence.upstream.canary.target import FIRST_API, UNCHECKED, CanaryTarget
 from kvfence.upstream.canary.verdict import Channel, Instrument, State, Verdict
 from kvfence.upstream.plugin import GRAMMARS, PluginStatus
+from kvfence.upstream.public.prefix import PreparedPrefix
 from kvfence.upstream.routing import Upstream
 
 MODELS_AT_START = 4
@@ -25,6 +26,8 @@ class CanaryMonitor:
     def __init__(self, site: CanarySite) -> None:
         self._site = site
         self._runners: dict[TargetKey, TargetRunner] = {}
+        self._public: dict[str, tuple[TargetRunner, asyncio.Task[None]]] = {}
+        """By model. No request waits for these, and none starts one."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._stopped = False
         self._plugin = PluginStatus(None)
@@ -32,7 +35,11 @@ class CanaryMonitor:
 
     @property
     def targets(self) -> list[CanaryTarget]:
-        return [runner.target for runner in self._runners.values() if runner.target.is_shown]
+        return [runner.target for runner in self._every_runner if runner.target.is_shown]
+
+    @property
+    def _every_runner(self) -> list[TargetRunner]:
+        return [*self._runners.values(), *(runner for runner, _ in self._public.values())]
 
     @property
     def is_settled(self) -> bool:
@@ -56,7 +63,7 @@ class CanaryMonitor:
         """Adopts a reloaded policy. Verdicts are kept, but are checked again if the policy or API key has changed."""
         former, self._site.upstream = self._site.upstream, upstream
         if (former.policy, former.api_key) != (upstream.policy, upstream.api_key):
-            for runner in self._runners.values():
+            for runner in self._every_runner:
                 runner.target.check_again(time.time())
                 runner.wake()
 
@@ -74,6 +81,28 @@ class CanaryMonitor:
         for key, runner in self._runners.items():
             runner.is_permanent = key in first
 
+    def check_public(self, pinned: Mapping[str, PreparedPrefix], wanted_models: Collection[str]) -> None:
+        """Checks each model's prefix while it is pinned. A leak stands until its model has no prefix in the policy."""
+        for model, (runner, task) in list(self._public.items()):
+            target = runner.target
+            if target.state is State.LEAKING and model in wanted_models:
+                target.prefix = pinned.get(model, target.prefix)
+            elif target.prefix != pinned.get(model) or task.done():
+                task.cancel()
+                del self._public[model]
+        for model in () if self._stopped else pinned.keys() - self._public.keys():
+            runner = TargetRunner(self._site, CanaryTarget(model, pinned[model].api, Channel.PUBLIC, pinned[model]))
+            runner.is_permanent = True
+            runner.doubt()  # A shared proof may be that of an engine which has been replaced since.
+            self._public[model] = runner, self._start(runner.run)
+
+    def public_verdict(self, model: str, is_use: bool = True) -> Verdict | None:
+        """A proof is looked at between checks only while requests use it."""
+        if model not in self._public:
+            return None
+        runner = self._public[model][0]
+        return runner.use() if is_use else runner.target.verdict
+
     def heed(self, plugin: PluginStatus) -> None:
         """Withdraws the proofs that the plugin's latest answer undoes."""
         former, self._plugin = self._plugin, plugin
@@ -86,11 +115,11 @@ class CanaryMonitor:
 
     def doubt(self) -> None:
         """Suspends every verdict but a leak until it is borne out again, since the engine may have been replaced."""
-        for runner in self._runners.values():
+        for runner in self._every_runner:
             runner.doubt()
 
     def hurry(self) -> None:
-        for runner in self._runners.values():
+        for runner in self._every_runner:
             runner.target.hurry()
             runner.wake()
 
@@ -129,9 +158,13 @@ class CanaryMonitor:
                 await runner.run()
                 del self._runners[key]
 
-            self._tasks.add(task := start_supervised("Canary", run, self._site.reporter.log))
-            task.add_done_callback(self._tasks.discard)
+            self._start(run)
         return self._runners.get(key)
+
+    def _start(self, run: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
+        self._tasks.add(task := start_supervised("Canary", run, self._site.reporter.log))
+        task.add_done_callback(self._tasks.discard)
+        return task
 
     def _has_room_for(self, model: str) -> bool:
         is_listed = self._site.is_listed

@@ -199,7 +199,7 @@ class TargetRunner:
             self._fail(error, began)
         else:
             target.is_gone = False
-            if verdict.words and self._site.is_listed(target.model):
+            if verdict.words and self._site.is_listed(target.model) and not target.prefix:
                 self._site.words.setdefault(target.model, verdict.words)
             target.on_verdict(verdict, began, time.time(), self._site.interval)
             self._site.on_answer()
@@ -224,8 +224,9 @@ class TargetRunner:
         where = {"url": site.url, "model": target.model, "route": target.api.route, "channel": target.channel}
         # An engine that is away has not lost its proof.
         if is_change := verdict.state is not self._reported and not target.is_pending:
-            # An unverified grammar channel refuses nothing and changes no prompt, so it raises no alert.
-            had_proof = self._reported in (State.ISOLATED, State.UNCACHED) and target.channel is not Channel.GRAMMAR
+            # Unverified, these channels refuse nothing and change no prompt, so they raise no alert.
+            is_quiet = target.channel in (Channel.GRAMMAR, Channel.PUBLIC)
+            had_proof = self._reported in (State.ISOLATED, State.UNCACHED) and not is_quiet
             site.reporter.canary(
                 site.upstream.name, verdict.state, verdict.reason, where, had_proof and not verdict.is_proof
             )
@@ -239,12 +240,20 @@ class TargetRunner:
 
     @property
     def _caller(self) -> CanaryClient:
-        site = self._site
-        return CanaryClient(site.client, site.upstream, site.url, self.target.api, self.target.model)
+        site, target = self._site, self.target
+        api = target.prefix.api if target.prefix else target.api
+        return CanaryClient(site.client, site.upstream, site.url, api, target.model, target.prefix)
 
     @property
     def _subject(self) -> bytes:
         """Processes share a finding only if they reach the engine in the same way."""
         upstream = self._site.upstream
-        parts = self._site.url, upstream.engine_name, upstream.policy.revision, upstream.api_key or "", *self.target.key
+        parts: tuple[str, ...] = (
+            self._site.url,
+            upstream.engine_name,
+            upstream.policy.revision,
+            upstream.api_key or "",
+            *self.target.key,
+        )
+        parts += (self.target.prefix.id,) if self.target.prefix else ()
         return framed(*(part.encode(errors="replace") for part in parts))

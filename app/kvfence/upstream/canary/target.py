@@ -9,6 +9,7 @@ from kvfence.upstream.canary.check import Hints
 from kvfence.upstream.canary.sharing import CanaryFinding
 from kvfence.upstream.canary.verdict import Channel, Instrument, State, Verdict, failed_verdict
 from kvfence.upstream.canary.watch import Sight
+from kvfence.upstream.public.prefix import PreparedPrefix
 
 FIRST_API = APIS["/v1/chat/completions"]
 RETRY_SECONDS = 5
@@ -31,6 +32,8 @@ class CanaryTarget:
     model: str
     api: Api
     channel: Channel
+    prefix: PreparedPrefix | None = None
+    """The one that the public channel is tested with."""
     finding: CanaryFinding | None = None
     failure: UpstreamError | None = None
     """Why the last check or look did not finish. That says nothing of isolation."""
@@ -66,7 +69,8 @@ class CanaryTarget:
 
     def hints(self, model_words: int = 0) -> Hints:
         """After a doubt, only the length at which reuse was seen is taken over."""
-        return Hints((self.finding.verdict.words if self.finding else 0) or model_words, self.standing)
+        words = self.finding.verdict.words if self.finding else 0
+        return Hints(words if self.prefix else words or model_words, self.standing)
 
     @property
     def state(self) -> State | None:
@@ -84,6 +88,9 @@ class CanaryTarget:
 
     @property
     def sets_replica_state(self) -> bool:
+        """Without its proof, a public prefix is merely not read."""
+        if self.channel is Channel.PUBLIC:
+            return self.state is State.LEAKING
         return self.channel is Channel.PREFIX and self.api.generates and self.is_shown
 
     @property

@@ -17,6 +17,8 @@ class Channel(StrEnum):
     """The prefix cache, with the engine's own fence applied."""
     UNMARKED = "unmarked"
     """The prefix cache of an engine whose only fence is a marker, for prompts that cannot take one."""
+    PUBLIC = "public"
+    """The text after a public prefix, in requests that may read that prefix."""
     MEDIA = "media"
     GRAMMAR = "grammar"
 

@@ -1,0 +1,1 @@
+"""Public prefixes: requests that the operator publishes, whose KV blocks every tenant may read."""
