@@ -3,14 +3,13 @@
 import html
 import time
 
-import httpx
 import pytest
 
 from kvfence.cli.check.run import results
 from kvfence.server.listener import listening
 from kvfence.upstream.plugin import UNSALTED_SECONDS, ProblemKind
 from kvfence_vllm.guard import OTHER_RELEASE, Obstacle
-from tests.plugin.installed import Plugin, metrics_have, replica_of
+from tests.plugin.installed import Plugin, console_page, metrics_have, replica_of
 from tests.support.admin import kvfence
 from tests.support.gateway import ADMIN_KEY, ANY_PORT, base_policy, eventually, merged, write_policy
 
@@ -40,12 +39,6 @@ def checked(tmp_path, upstream):
         return [one async for one in results(tmp_path / "policy.yaml") if one.subject.endswith("KV cache")]
 
     return checked
-
-
-async def console_page(gateway, path="/console"):
-    async with httpx.AsyncClient(transport=httpx.ASGITransport(gateway.app.admin), base_url="http://admin") as browser:
-        await browser.post("/console/sign-in", data={"key": ADMIN_KEY})
-        return (await browser.get(path, follow_redirects=True)).text
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ def status(
 
     client = AdminClient(url, ca_file)
     state = client.call("GET", "/problems") | client.call("GET", "/policy") | client.call("GET", "/upstreams")
+    state |= client.call("GET", "/prefixes")
     try:
         tenants = [client.call("GET", tenant_path(tenant))] if tenant else list(client.pages("/tenants", "tenants"))
     except ConfigError:

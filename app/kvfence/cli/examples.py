@@ -25,6 +25,7 @@ EXAMPLES = {
     "audit key": "Give it to the auditor beforehand, for `kvfence audit verify FILE --key KEY`.",
     "prefix": "Example: `kvfence prefix capture codex`. Then add the entry that it prints to the policy.",
     "prefix capture": "Example: `kvfence prefix capture codex --port 8090`. It needs no gateway, and no engine.",
+    "prefix list": "Example: `kvfence prefix list --url http://127.0.0.1:8081`. For remedies, run `kvfence status`.",
     "key": "Example: `kvfence key new tenant_b`. A running gateway picks up each change by itself.",
     "key new": "Example: `kvfence key new tenant_b --name ci`. The tenant sends it as 'Authorization: Bearer KEY'.",
     "key list": "To remove a key, give its id to `kvfence key revoke`.",

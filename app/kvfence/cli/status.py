@@ -8,7 +8,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from kvfence.cli.tables import wide_console
+from kvfence.cli.tables import PREFIX_HEADINGS, prefix_rows, wide_console
 
 BUSIEST = 20
 _COUNTS = {
@@ -45,7 +45,9 @@ def show_status(state: Json, tenants: list[Json], every: bool) -> None:
     show_problems(state)
     busiest = sorted(tenants, key=lambda one: -one["requests"])[: None if every else BUSIEST]
     console = wide_console()
-    console.print(_upstreams(state["upstreams"]), *_plugins(state["upstreams"]), _tenants(busiest))
+    console.print(
+        _upstreams(state["upstreams"]), *_plugins(state["upstreams"]), *_prefixes(state["prefixes"]), _tenants(busiest)
+    )
     if len(busiest) < len(tenants):
         console.print(Text(f"These are the {len(busiest)} busiest of {len(tenants):,} tenants. --all lists them all."))
 
@@ -90,6 +92,13 @@ def _upstreams(upstreams: list[Json]) -> Table:
             styled = [Text(state, _STYLES.get(state, "yellow")) for state in states]
             table.add_row(*load, Text(replica["url"]), *styled, Text(why))
     return table
+
+
+def _prefixes(prefixes: list[Json]) -> list[Table]:
+    table = Table("Public prefix", *PREFIX_HEADINGS[1:], box=box.SIMPLE_HEAD)
+    for row in prefix_rows(prefixes):
+        table.add_row(*map(Text, row))
+    return [table] if table.rows else []
 
 
 def _plugins(upstreams: list[Json]) -> list[Table]:

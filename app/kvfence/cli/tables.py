@@ -1,12 +1,13 @@
 """Prints lists."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
 from rich.console import Console
 
+PREFIX_HEADINGS = ("Name", "Route", "Model", "Replica", "State", "Tokens", "Saved", "Why")
 _AMOUNTS = ("requests", "hits", "prompt_tokens", "cached_tokens", "completion_tokens", "saved_tokens")
 
 
@@ -28,6 +29,16 @@ def print_usage(totals: Sequence[dict[str, Any]]) -> None:
     in_order = sorted(totals, key=itemgetter("tenant", "first_day", "last_day"))
     lines = [(label(row), *(f"{row[name]:,}" for name in _AMOUNTS)) for row in in_order]
     print_rows(["TENANT", *map(str.upper, _AMOUNTS)], lines)
+
+
+def prefix_rows(prefixes: Iterable[dict[str, Any]]) -> Iterator[tuple[str, ...]]:
+    for prefix in prefixes:
+        head = prefix["name"], prefix["route"]
+        for one in prefix["engines"]:
+            figures = f"{one['tokens']:,}", f"{one['saved_tokens']:,}"
+            yield *head, one["model"], one["url"], one["state"], *figures, one["reason"] or ""
+        if not prefix["engines"]:
+            yield *head, *"-" * 5, "no engine is known to serve its models"
 
 
 def wide_console() -> Console:

@@ -5,6 +5,7 @@ from urllib.parse import quote
 import pytest
 from typer.testing import CliRunner
 
+from kvfence.cli.audit.prefixes import public_spans
 from kvfence.cli.audit.proof import proof_times
 from kvfence.cli.main import build_app
 from kvfence.telemetry.audit import AuditRecord
@@ -77,6 +78,13 @@ def test_a_hit_of_a_wrong_or_unknown_origin_is_shown_whatever_the_order_of_recor
     assert (status, [words for words in expected if words not in text]) == (1, [])
     path.write_text(path.read_text().replace('"tenant":"b"', '"tenant":"a"').replace('"duration_ms"', '"x"', 1))
     assert "Altered" in report(path, "--key", public_key_of(bytes(32)))[1]
+
+
+def test_a_prefix_is_public_from_its_first_report_until_its_withdrawal_even_before_the_period():
+    events = [(1, True, "old"), (2, False, "old"), (3, True, "d"), (4, True, "d"), (20, False, "d"), (21, False, "d")]
+    events += [(25, True, "d"), (40, True, "late")]
+    spans = public_spans([(when, is_on, "n", digest, "m", "main", "url") for when, is_on, digest in events], 10, 30)
+    assert [(span.digest, span.began, span.ended) for span in spans] == [("d", 3, 20), ("d", 25, None)]
 
 
 def test_a_verdict_counts_until_the_next_or_until_it_lapses_and_the_worst_model_counts():

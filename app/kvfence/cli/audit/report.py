@@ -1,5 +1,6 @@
 """Sums up the records of one period and tenant as one page. What must be joined or sorted goes to a temporary file."""
 
+import math
 import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader
 
+from kvfence.cli.audit.prefixes import public_spans
 from kvfence.cli.audit.proof import ProofRow, proof_times
 from kvfence.cli.audit.verifier import Integrity, is_chained, seconds_of
 
@@ -24,6 +26,7 @@ _TABLES = {
     "stores": "id, tenant, began, ended, chained",
     "hits": "id, tenant, time, stored_by, chained",
     "canaries": "time, upstream, url, channel, target, verdict, interval",
+    "prefixes": "time, is_published, name, digest, model, upstream, url",
 }
 
 Record = dict[str, Any]
@@ -70,7 +73,7 @@ class Evidence:
         self.tenant, self.period = tenant, period
         self.outcomes: Counter[str] = Counter()
         self.traced, self.untraced, self.misattributed = CountedRows(), CountedRows(), CountedRows()
-        self.erases, self.changes = CountedRows(), CountedRows()
+        self.erases, self.changes, self.public = CountedRows(), CountedRows(), CountedRows()
         self.retention: dict[tuple[str, str], RetentionSpan] = {}
         self.upstreams: Counter[str] = Counter()
         self.proofs: list[ProofRow] = []
@@ -94,12 +97,15 @@ class Evidence:
                 self._flush(table)
             self._trace_hits()
             self._time_proofs()
+            self._time_prefixes()
 
     def _add(self, record: Record) -> None:
         event, when = record["event"], record["time"]
         self._span = [min(self._span[0], when), max(self._span[1], when)]
         if event == "canary":
             return self._add_canary(record)
+        if event in ("prefix_published", "prefix_withdrawn"):
+            return self._add_prefix(record)
         if event == "request" and record.get("cache") in ("miss", "request"):
             ended, who = seconds_of(when), (str(record["request_id"]), str(record["tenant"]))
             self._keep("stores", *who, ended - record["duration_ms"] / 1000, ended, is_chained(record))
@@ -131,6 +137,11 @@ class Evidence:
             where = (str(record[name]) for name in ("upstream", "url", "channel"))
             target, interval = f"{record['model']} {record['route']}", float(record["interval_seconds"])
             self._keep("canaries", seconds_of(record["time"]), *where, target, str(record["verdict"]), interval)
+
+    def _add_prefix(self, record: Record) -> None:
+        if is_chained(record):
+            what = (str(record[name]) for name in ("name", "digest", "model", "upstream", "url"))
+            self._keep("prefixes", seconds_of(record["time"]), record["event"] == "prefix_published", *what)
 
     def _keep(self, table: str, *row: object) -> None:
         self._rows[table].append(row)
@@ -165,6 +176,12 @@ class Evidence:
         rows = proof_times(self._file.execute("SELECT * FROM canaries ORDER BY time"), start, end)
         # One tenant's auditor learns nothing of the upstreams that only others use.
         self.proofs = [row for row in rows if self.tenant is None or row.upstream in self.upstreams]
+
+    def _time_prefixes(self) -> None:
+        events = self._file.execute("SELECT * FROM prefixes ORDER BY time")
+        for span in public_spans(events, *self.period.clipped(-math.inf, math.inf)):
+            if self.tenant is None or span.upstream in self.upstreams:
+                self.public.add(span)
 
 
 def report_page(evidence: Evidence, integrity: Integrity, paths: Collection[Path], keys: Collection[str]) -> str:

@@ -1,14 +1,16 @@
 """Runs each upstream's canary once, and reports the vLLM plugin's state and problems."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
+from kvfence.admin.prefixes import UNSERVED_FIX
 from kvfence.apis.engines import AUTO, recognised
 from kvfence.apis.registry import APIS
 from kvfence.auth.tenant import Tenant
+from kvfence.cli.check.prefixes import PrefixCheck, prefixes_for
 from kvfence.cli.check.result import CheckResult
 from kvfence.errors import UpstreamError
 from kvfence.pipeline.snapshot import PolicySnapshot
@@ -17,10 +19,11 @@ from kvfence.upstream.canary.check import Hints, check
 from kvfence.upstream.canary.client import CanaryClient
 from kvfence.upstream.canary.monitor import MODELS_AT_START
 from kvfence.upstream.canary.target import FIRST_API
-from kvfence.upstream.canary.verdict import LEAK_FIX, Channel, State, Verdict, failed_verdict
+from kvfence.upstream.canary.verdict import LEAK_FIX, Channel, Instrument, State, Verdict, failed_verdict
 from kvfence.upstream.catalog import model_names_at, models_everywhere
 from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.plugin import PluginStatus, partitioned_on, plugin_status
+from kvfence.upstream.public.prefix import PreparedPrefix
 from kvfence.upstream.routing import Upstream, replica_urls
 from kvfence.upstream.transport import PooledTransport
 
@@ -43,13 +46,15 @@ async def check_upstreams(snapshot: PolicySnapshot) -> AsyncIterator[CheckResult
     try:
         while result := await found.get():
             yield result
-        await checks
+        for name in sorted(set(snapshot.policy.public_prefixes).difference(*await checks)):
+            yield CheckResult(name, "warning", "No upstream serves a model of this public prefix.", UNSERVED_FIX)
     finally:
         checks.cancel()
         await client.close()
 
 
-async def _upstream(client: UpstreamClient, snapshot: PolicySnapshot, upstream: Upstream, emit: Emit) -> None:
+async def _upstream(client: UpstreamClient, snapshot: PolicySnapshot, upstream: Upstream, emit: Emit) -> list[str]:
+    """Returns the names of the public prefixes whose models it serves."""
     if upstream.shares_address:
         emit(
             CheckResult(upstream.name, "warning", "It is not dedicated: another upstream has its address.", SHARED_FIX)
@@ -57,35 +62,48 @@ async def _upstream(client: UpstreamClient, snapshot: PolicySnapshot, upstream: 
     try:
         urls = await replica_urls(upstream)
     except OSError:
-        return emit(
-            CheckResult(upstream.name, "fault", "Its name has no address.", "Start the engine, or correct its url.")
-        )
+        emit(CheckResult(upstream.name, "fault", "Its name has no address.", "Start the engine, or correct its url."))
+        return []
     with suppress(UpstreamError):
         upstream = replace(upstream, found_engine=recognised(await models_everywhere(client, upstream)))
         emit(_engine(upstream))
+    prefixes = await prefixes_for(client, snapshot, upstream)
 
     async def check_replica(url: str) -> None:
-        async for result in _replica(client, upstream, url):
+        verdicts: dict[str, Verdict] = {}
+        async for result in _replica(client, upstream, url, verdicts):
             emit(result)
-        for result in await _plugin(client, snapshot, upstream, url):
+        pods = max((one.pods for one in verdicts.values() if one.instrument is not Instrument.CLOCK), default=0)
+        for result in await _plugin(client, snapshot, upstream, url, prefixes, pods):
             emit(result)
 
     await asyncio.gather(*map(check_replica, urls))
+    return [prefix.name for prefix in prefixes]
 
 
-async def _plugin(client: UpstreamClient, snapshot: PolicySnapshot, upstream: Upstream, url: str) -> list[CheckResult]:
+async def _plugin(
+    client: UpstreamClient,
+    snapshot: PolicySnapshot,
+    upstream: Upstream,
+    url: str,
+    prefixes: Sequence[PreparedPrefix],
+    pods: int,
+) -> list[CheckResult]:
     subject, tenants = f"{upstream.name} {url}\nKV cache", snapshot.directory.in_use()
     try:
-        partitioned = partitioned_on(upstream, await model_names_at(client, upstream, url), snapshot.router, tenants)
+        models = await model_names_at(client, upstream, url)
     except UpstreamError:
         return []  # `_replica` has reported it.
+    partitioned = partitioned_on(upstream, models, snapshot.router, tenants)
     try:
         status = await plugin_status(client, upstream, url)
     except UpstreamError as error:
         return [CheckResult(subject, "fault" if partitioned else "warning", error.message, "See the engine's log.")]
-    if faults := list(_plugin_faults(subject, status, partitioned)):
-        return faults
-    return [CheckResult(subject, "ok", _pool_finding(status, tenants))] if upstream.engine.has_plugin else []
+    public = PrefixCheck(client, upstream, url, status)
+    found = [result async for result in public.run([one for one in prefixes if one.model in models], pods)]
+    if faults := list(_plugin_faults(subject, status, partitioned, public.tokens)):
+        return [*faults, *found]
+    return [CheckResult(subject, "ok", _pool_finding(status, tenants)), *found] if upstream.engine.has_plugin else found
 
 
 def _engine(upstream: Upstream) -> CheckResult:
@@ -100,7 +118,9 @@ def _engine(upstream: Upstream) -> CheckResult:
     return CheckResult(upstream.name, "ok", f"Engine: {upstream.engine_name}, {how}.")
 
 
-async def _replica(client: UpstreamClient, upstream: Upstream, url: str) -> AsyncIterator[CheckResult]:
+async def _replica(
+    client: UpstreamClient, upstream: Upstream, url: str, verdicts: dict[str, Verdict]
+) -> AsyncIterator[CheckResult]:
     subject = f"{upstream.name} {url}"
     try:
         models = await model_names_at(client, upstream, url)
@@ -114,20 +134,19 @@ async def _replica(client: UpstreamClient, upstream: Upstream, url: str) -> Asyn
     elif not models:
         yield CheckResult(subject, "fault", "It serves none of its models.", "Correct `models` in the policy.")
     else:
-        words: dict[str, int] = {}
         for model, api in product(models[:MODELS_AT_START], APIS.values()):
-            if api.generates and (result := await _route(CanaryClient(client, upstream, url, api, model), words)):
+            if api.generates and (result := await _route(CanaryClient(client, upstream, url, api, model), verdicts)):
                 yield result
 
 
-async def _route(caller: CanaryClient, words: dict[str, int]) -> CheckResult | None:
-    """`words` keeps the length at which each model has shown reuse, for its other routes."""
-    upstream, api = caller.upstream, caller.api
+async def _route(caller: CanaryClient, verdicts: dict[str, Verdict]) -> CheckResult | None:
+    """`verdicts` keeps each model's first. The length at which it showed reuse serves for the other routes."""
+    upstream, api, first = caller.upstream, caller.api, verdicts.get(caller.model)
     subject = f"{upstream.name} {caller.url}\n{caller.model}\n{api.route}"
     try:
         async with asyncio.timeout(CHECK_SECONDS):
-            verdict = await check(caller, Channel.PREFIX, Hints(words.get(caller.model, 0)))
-        words.setdefault(caller.model, verdict.words)
+            verdict = await check(caller, Channel.PREFIX, Hints(first.words if first else 0))
+        verdicts.setdefault(caller.model, verdict)
     except TimeoutError:
         return CheckResult(subject, "fault", "The canary did not finish in time.", "See the engine's log.")
     except UpstreamError as error:
@@ -151,11 +170,13 @@ def _result(subject: str, verdict: Verdict, upstream: Upstream) -> CheckResult:
     return CheckResult(subject, "fault" if required else "warning", f"unverified: {verdict.reason}. {outcome}", fix)
 
 
-def _plugin_faults(subject: str, status: PluginStatus, partitioned: list[Tenant]) -> Iterator[CheckResult]:
+def _plugin_faults(
+    subject: str, status: PluginStatus, partitioned: list[Tenant], public_tokens: int
+) -> Iterator[CheckResult]:
     """`partitioned` has the tenants that have `engine_tokens` on this replica."""
     for _, reason, remedy in status.problems:
         yield CheckResult(subject, "fault", f"{reason[0].upper()}{reason[1:]}.", remedy)
-    if why := status.why_unmet(partitioned):
+    if why := status.why_unmet(partitioned, public_tokens):
         fix = _FIT_FIX if status.is_active else status.remedy or _INSTALL_FIX
         yield CheckResult(subject, "fault", f"engine_tokens cannot be honoured, since {why}.", fix)
 
