@@ -131,7 +131,8 @@ async def replica_of(gateway, that=lambda replica: replica["plugin"]):
     """Waits until the admin API describes the first replica so."""
 
     async def described():
-        replica = (await gateway.admin("GET", "/upstreams")).json()["upstreams"][0]["replicas"][0]
-        return that(replica) and replica
+        upstream = (await gateway.admin("GET", "/upstreams")).json()["upstreams"][0]
+        # Until the engine is recognised, it is taken for one that can have no plugin.
+        return upstream["engine"] == "vllm" and that(replica := upstream["replicas"][0]) and replica
 
     return await eventually(described)
