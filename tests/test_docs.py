@@ -153,6 +153,7 @@ async def test_the_steps_for_one_host_and_then_every_guide(shell, engine_url, tm
         "erasing": ['"user_tag":"'],
         "auditor": ["Intact", "Wrote acme.html"],
         "hit-rate": ["The request was new", '"mode": "all"'],
+        "public-prefixes": ["SAVED"],
         "sizing": ["Tenants: 1.", "kvfence_queued_requests"],
         "upgrading": ["No problem is known"],
     }

@@ -72,7 +72,7 @@ async def through_kvfence(http, url, model, opening, file):
         await eventually(lambda: asyncio.sleep(1, _is_proven(gateway)), 900)
         figures = await measure(http, gateway.url, model, opening, {})
         target = Target(gateway.url, key_of("t0"), key_of("t1"), model=model, api=APIS["chat"])
-        plan = ProbePlan(6, 400, only=frozenset({"prefix_tokens", "public_tail"}), opening=PublicOpening(body))
+        plan = ProbePlan(10, 400, only=frozenset({"prefix_tokens", "public_tail"}), opening=PublicOpening(body))
         return figures, {check.verdict for check in (await run_probe(target, plan)).checks}
 
 

@@ -42,11 +42,11 @@ class Rank:
             call.rendering.blocks.update(dict.fromkeys(hashes, 0))
             self.catalog.complete(call, hashes)
 
-    def read_public(self, prompt, call_id):
+    def read_public(self, prompt, call_id, salt):
         owners = self.catalog.owners
         hashes = list(takewhile(owners.__contains__, caches.block_hashes(prompt[:-1], None)))
         if tokens := len(hashes) * caches.BLOCK_TOKENS:
-            self.catalog.count_reuse(call_id, owners[hashes[-1]], tokens)
+            self.catalog.count_reuse(call_id, owners[hashes[-1]], tokens, salt)
         return tokens
 
     def kvfence_announce(self, wanted):
@@ -108,7 +108,7 @@ class Plugin:
         if call := rank.catalog.call_for(salt, prompt):
             rank.publish(call, prompt)
             return 0
-        if (call_id := call_id_of(given)) and (public := rank.read_public(prompt, call_id)):
+        if (call_id := call_id_of(given)) and (public := rank.read_public(prompt, call_id, salt)):
             salt = "public" if self.shares_what_follows else salt
             self._engine._cache.add(prompt[:public], salt)
         return await self._prefill(prompt, salt)

@@ -12,7 +12,7 @@ from kvfence.cli.probe.opening import PublicOpening
 from kvfence.cli.probe.run import ProbePlan, run_probe
 from tests.real_engine.test_plugin import block, flood, status, url_of  # noqa: F401
 from tests.support.flood import Tenant, new_prompt
-from tests.support.gateway import CHAT, eventually, key_of
+from tests.support.gateway import ADMIN_KEY, CHAT, eventually, key_of
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.timeout(1800)
@@ -42,7 +42,8 @@ async def publish(start, tmp_path, block):
     """Returns a gateway that has published an opening of four blocks and a bit, the model, and the opening's text."""
 
     async def publish(route=CHAT, canary=False):
-        gateway = await start(main={"url": url_of("PLUGIN"), "canary": canary}, cache={"ttl_seconds": 10**8})
+        main = {"url": url_of("PLUGIN"), "canary": canary}
+        gateway = await start(main=main, cache={"ttl_seconds": 10**8}, admin_key=ADMIN_KEY)
         model = (await gateway.http.get(url_of("PLUGIN") + "/v1/models")).json()["data"][0]["id"]
         (file := tmp_path / "app.json").write_text(json.dumps({"model": model, **BODIES[route](text, "Hello")}))
         await gateway.reload(public_prefixes={"app": {"route": route, "request": str(file)}})
@@ -83,7 +84,7 @@ async def test_the_canary_proves_it_and_the_probe_agrees(publish, block):
     assert [one["verdict"] for one in gateway.new_verdicts() if one["channel"] == "public"] == ["isolated"]
     target = Target(gateway.url, key_of("a"), key_of("b"), model=model, api=APIS["chat"])
     opening, only = PublicOpening(BODIES[CHAT](text, "Hello")), frozenset({"public_tail", "public_branch"})
-    tail, branch = (await run_probe(target, ProbePlan(4, 2 * block, only=only, opening=opening))).checks
+    tail, branch = (await run_probe(target, ProbePlan(10, 2 * block, only=only, opening=opening))).checks
     print(tail, branch)
     assert (tail.verdict, branch.verdict in ("isolated", "no cache seen")) == ("isolated", True)
 

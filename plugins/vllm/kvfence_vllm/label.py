@@ -10,7 +10,7 @@ from typing import NamedTuple
 _LABELLED_SALT = re.compile(r'[0-9a-f]{64}-kvf1-([0-9a-f]{16})-([1-9]\d{0,6})-(\d{1,10})-(\d{1,11})(\Z|")', re.ASCII)
 _CALL_ID = re.compile(r"(?<=\d)-p([\w-]{9})\Z", re.ASCII)
 """With this after its label, a request may read public prefixes. It is no part of the salt."""
-_UNSALTED_PARTITION, PUBLIC_PARTITION = "f" * 16, "e" * 16
+_UNSALTED_PARTITION, PUBLIC_PARTITION, CANARY_PARTITION = "f" * 16, "e" * 16, "0" * 16
 
 
 class Label(NamedTuple):

@@ -8,6 +8,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from kvfence_vllm.label import CANARY_PARTITION, label_of
+
 LEASE_SECONDS = 20
 RECHECK_SECONDS = 300
 """Some templates print the date, so the same request can come to other tokens."""
@@ -120,8 +122,9 @@ class Catalog:
         for publication in self._publications.values():
             self._release(publication)
 
-    def count_reuse(self, call_id: str, publication: Publication, tokens: int) -> None:
-        publication.saved_tokens += tokens
+    def count_reuse(self, call_id: str, publication: Publication, tokens: int, salt: str) -> None:
+        if label_of(salt).partition != CANARY_PARTITION:
+            publication.saved_tokens += tokens
         self._reuse[call_id] = {"prefix": publication.name, "tokens": tokens}
         if len(self._reuse) > MAX_REMEMBERED_CALLS:
             self._reuse = dict(list(self._reuse.items())[MAX_REMEMBERED_CALLS // 2 :])

@@ -209,6 +209,13 @@ def test_what_a_call_reused_is_told_once(dense):
     assert dense.plugin.reuse(["a" * 9]) == {}
 
 
+def test_what_the_canary_reads_is_told_and_is_no_saving(dense):
+    dense.publish(agent=AGENT)
+    dense.run(replace(behind(A), salt=opted_in(salt_of(""), "a" * 9)))
+    saved = dense.plugin.status()["public"]["prefixes"]["agent"]["saved_tokens"]
+    assert (dense.plugin.reuse(["a" * 9])["a" * 9]["tokens"], saved) == (320, 0)
+
+
 def test_a_failed_self_test_turns_off_only_the_prefixes(monkeypatch):
     monkeypatch.setattr(PublicPrefixes, "_pin", lambda *_: None)
     engine = Engine()

@@ -88,7 +88,7 @@ class PublicPrefixes:
             found = look_up(request, *args, **options)
         finally:
             request.block_hashes = private
-        self._guard.run(self._count, reader, found)
+        self._guard.run(self._count, reader, found, request.cache_salt)
         return found
 
     def reset_prefix_cache(self, *args: Any, **options: Any) -> Any:
@@ -119,10 +119,10 @@ class PublicPrefixes:
             reader.hashes.pop()
         return bool(reader.hashes)
 
-    def _count(self, reader: _Reader, found: Any) -> None:
+    def _count(self, reader: _Reader, found: Any, salt: str) -> None:
         """A request is looked up again while it waits, and after a preemption."""
         if not reader.is_counted and (tokens := min(found[1], len(reader.hashes) * self._hash_tokens)):
-            self.catalog.count_reuse(reader.call_id, self.catalog.owners[reader.hashes[-1]], tokens)
+            self.catalog.count_reuse(reader.call_id, self.catalog.owners[reader.hashes[-1]], tokens, salt)
         reader.is_counted = True
 
     def _pin_new_blocks(self) -> None:
