@@ -1,5 +1,6 @@
 """Public prefixes, against the plugin's own catalog and routes on the simulated engine."""
 
+import asyncio
 import html
 import json
 import re
@@ -15,6 +16,7 @@ from kvfence.cli.demo import caches
 from kvfence.cli.demo.engine import MODEL
 from kvfence.pipeline import prefixes
 from kvfence.server.listener import listening
+from kvfence.upstream.canary import runner
 from kvfence.upstream.canary.monitor import CanaryMonitor
 from kvfence.upstream.canary.verdict import Channel
 from kvfence.upstream.public import publisher, reuse
@@ -420,3 +422,33 @@ class TestCanary:
         await standing(gateway, "public")
         upstream.pages["/v1/completions"] = lambda asked: upstream.engine if is_marked(asked) else JSONResponse({}, 400)
         assert await tokens_of(gateway, {"model": MODEL, "prompt": TEXT}, path="/v1/completions") == (0, None)
+
+
+async def test_requests_read_a_proven_prefix_while_another_is_added_and_from_a_new_gateways_start(
+    start, upstream, entry, monkeypatch
+):
+    monkeypatch.setattr(CanaryMonitor, "_first_targets", lambda self, model, _: [(model, CHAT, Channel.PREFIX)])
+    Plugin(upstream, pool_tokens=20_000)
+    policy = entry()
+    await standing(first := await start(policy, main=CANARY, admin_key=ADMIN_KEY), "public")
+    monkeypatch.setattr(prefixes, "PLAN_SECONDS", 1)
+    second = await (await start(policy, main=CANARY)).ready()
+    assert (await tokens_of(second, asking()))[1] == PINNED_TOKENS
+
+    checking = asyncio.Event()
+
+    async def endless_check(*_):
+        checking.set()
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(runner, "check", endless_check)
+    await first.reload(**entry(opening(" ".join(f"x{number}" for number in range(50))), "shorter"))
+    await checking.wait()
+    assert (await tokens_of(first, asking()))[1] == PINNED_TOKENS
+
+
+async def test_a_thinking_budget_is_left_out_of_the_one_token_call(start, upstream, entry):
+    Plugin(upstream)
+    body = {"model": MODEL, "system": TEXT, "thinking": {"type": "enabled", "budget_tokens": 31_999}}
+    await standing(await start(entry(body, route="/v1/messages"), admin_key=ADMIN_KEY), "public")
+    assert [one.body["thinking"] for one in publishing_calls(upstream)] == [{"type": "adaptive"}]

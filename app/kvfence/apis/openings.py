@@ -18,6 +18,9 @@ def one_token_request(api: Api, body: Json) -> Json:
     request = {name: value for name, value in body.items() if name not in left_out}
     smallest = api.smallest_request(_FILLER)
     request |= {name: value for name, value in smallest.items() if name in _ABOUT_THE_ANSWER}
+    # A budget must be below max_tokens, and is no part of the prompt.
+    if type(thinking := request.get("thinking")) is dict and thinking.get("type") == "enabled":
+        request["thinking"] = {"type": "adaptive"}
     if api.itemised and type(turns := request.get(api.itemised[0]) or []) is list and not any(map(_is_users, turns)):
         request[api.itemised[0]] = [*turns, {"role": "user", "content": _FILLER}]
     return request

@@ -74,7 +74,7 @@ class PrefixPlanner:
             for replicas in upstreams:
                 prefixes = await self._prefixes_of(replicas.discovery)
                 for replica in replicas.by_url.values():
-                    if prefixes is not None and replica.heartbeat.has_listed:
+                    if prefixes is not None and (replica.heartbeat.has_listed or not prefixes):
                         replica.publisher.want([one for one in prefixes if one.model in replica.heartbeat.models])
             for name in self._prepared.keys() - {replicas.upstream.name for replicas in upstreams}:
                 del self._prepared[name]

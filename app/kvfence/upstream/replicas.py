@@ -75,7 +75,8 @@ class Replica:
         """Whether a first request would be answered, or fail, without a wait for the canary."""
         if self.monitor is None or self.heartbeat.is_unreachable:
             return True
-        return self.heartbeat.has_listed and self.plugin.was_asked and self.monitor.is_settled
+        knows_prefixes = self.publisher.is_settled or not self.heartbeat.models
+        return self.heartbeat.has_listed and self.plugin.was_asked and knows_prefixes and self.monitor.is_settled
 
     @property
     def plugin_status(self) -> PluginStatus | None:

@@ -80,6 +80,12 @@ def test_a_hit_of_a_wrong_or_unknown_origin_is_shown_whatever_the_order_of_recor
     assert "Altered" in report(path, "--key", public_key_of(bytes(32)))[1]
 
 
+def test_a_prefix_that_is_no_longer_reported_is_left_out_of_later_periods():
+    events = [(hour * 3600, True, "agent", "digest", "m", "main", "url") for hour in (1, 2, 30)]
+    found = [[span.seen / 3600 for span in public_spans(events, hour * 3600, (hour + 5) * 3600)] for hour in (0, 9, 28)]
+    assert found == [[2], [], [30]]
+
+
 def test_a_prefix_is_public_from_its_first_report_until_its_withdrawal_even_before_the_period():
     events = [(1, True, "old"), (2, False, "old"), (3, True, "d"), (4, True, "d"), (20, False, "d"), (21, False, "d")]
     events += [(25, True, "d"), (40, True, "late")]

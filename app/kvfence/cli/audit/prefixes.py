@@ -4,6 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+_SILENT_SECONDS = 2 * 3600
+"""A gateway reports a pinned prefix every hour. It cannot report a withdrawal on a replica that it no longer uses."""
+
 
 @dataclass
 class PublicSpan:
@@ -13,6 +16,7 @@ class PublicSpan:
     upstream: str
     url: str
     began: float
+    seen: float
     ended: float | None = None
 
 
@@ -21,9 +25,11 @@ def public_spans(events: Iterable[tuple[Any, ...]], start: float, end: float) ->
     spans: list[PublicSpan] = []
     unended: dict[tuple[str, str, str], PublicSpan] = {}
     for when, is_published, name, digest, model, upstream, url in events:
-        if is_published and (digest, upstream, url) not in unended:
-            spans.append(span := PublicSpan(name, digest, model, upstream, url, when))
-            unended[digest, upstream, url] = span
-        elif not is_published and (digest, upstream, url) in unended:
-            unended.pop((digest, upstream, url)).ended = when
-    return [span for span in spans if span.began <= end and (span.ended is None or span.ended >= start)]
+        span = unended.pop((digest, upstream, url), None)
+        if is_published:
+            if span is None or when > span.seen + _SILENT_SECONDS:
+                spans.append(span := PublicSpan(name, digest, model, upstream, url, when, when))
+            span.seen, unended[digest, upstream, url] = when, span
+        elif span:
+            span.ended = when
+    return [span for span in spans if span.began <= end and (span.ended or span.seen + _SILENT_SECONDS) >= start]

@@ -50,8 +50,10 @@ def capture(
 
 def _write(file: Path, text: str, force: bool) -> None:
     """A gateway may be reading the file that is replaced, so it must never see half of it."""
-    from kvfence.policy.files import PolicyFile, save
+    from kvfence.policy.files import MAX_REQUEST_BYTES, PolicyFile, save
 
+    if len(text.encode()) > MAX_REQUEST_BYTES:
+        raise ConfigError(f"The opening is over the {MAX_REQUEST_BYTES >> 20} MiB that a policy takes. Send less.")
     try:
         file.parent.mkdir(exist_ok=True)
         if file.exists():

@@ -28,6 +28,8 @@ class CanaryMonitor:
         self._runners: dict[TargetKey, TargetRunner] = {}
         self._public: dict[str, tuple[TargetRunner, asyncio.Task[None]]] = {}
         """By model. No request waits for these, and none starts one."""
+        self._former_proofs: dict[str, Verdict] = {}
+        """Each stands until its model's next prefix has a verdict. A gap would cost every conversation its blocks."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._stopped = False
         self._plugin = PluginStatus(None)
@@ -43,8 +45,8 @@ class CanaryMonitor:
 
     @property
     def is_settled(self) -> bool:
-        """Whether no request for the first models would have to wait for a verdict."""
-        return all(runner.target.verdict for runner in self._runners.values() if runner.is_permanent)
+        """Whether no request for the first models would have to wait for a verdict, or go without a pinned prefix."""
+        return all(runner.target.verdict for runner in self._every_runner if runner.is_permanent)
 
     @property
     def pods(self) -> int:
@@ -90,6 +92,9 @@ class CanaryMonitor:
             elif target.prefix != pinned.get(model) or task.done():
                 task.cancel()
                 del self._public[model]
+                if target.verdict and target.state is State.ISOLATED:
+                    self._former_proofs[model] = target.verdict
+        self._former_proofs = {model: one for model, one in self._former_proofs.items() if model in wanted_models}
         for model in () if self._stopped else pinned.keys() - self._public.keys():
             runner = TargetRunner(self._site, CanaryTarget(model, pinned[model].api, Channel.PUBLIC, pinned[model]))
             runner.is_permanent = True
@@ -101,7 +106,10 @@ class CanaryMonitor:
         if model not in self._public:
             return None
         runner = self._public[model][0]
-        return runner.use() if is_use else runner.target.verdict
+        verdict = runner.use() if is_use else runner.target.verdict
+        if runner.target.verdict or runner.target.finding:
+            self._former_proofs.pop(model, None)
+        return self._former_proofs.get(model, verdict)
 
     def heed(self, plugin: PluginStatus) -> None:
         """Withdraws the proofs that the plugin's latest answer undoes."""
@@ -115,6 +123,7 @@ class CanaryMonitor:
 
     def doubt(self) -> None:
         """Suspends every verdict but a leak until it is borne out again, since the engine may have been replaced."""
+        self._former_proofs.clear()
         for runner in self._every_runner:
             runner.doubt()
 

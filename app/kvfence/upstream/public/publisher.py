@@ -56,6 +56,8 @@ class PrefixPublisher:
         """The plugin's answer to the last announcement."""
         self.pinned: Mapping[str, PreparedPrefix] = {}
         """For each model that has any of the wanted prefixes pinned, the one that the canary tests."""
+        self.is_settled = False
+        """Whether it has asked which of the wanted prefixes are pinned already."""
         self._site = site
         self._jobs: dict[str, _Job] = {}
         self._audited: dict[str, tuple[PreparedPrefix | None, float]] = {}
@@ -69,6 +71,7 @@ class PrefixPublisher:
                     self._jobs[prefix.id] = job = former.get(prefix.id) or _Job(prefix)
                     job.prefix = prefix
             self._hold(self.held)
+            self.is_settled |= not self._jobs
             self._woken.set()
 
     def name_of(self, prefix_id: str) -> str | None:
@@ -88,7 +91,9 @@ class PrefixPublisher:
     async def keep_announcing(self) -> None:
         while True:
             self._woken.clear()
+            can_ask = self.wanted is not None and self._site.plugin.was_asked
             await self._announce()
+            self.is_settled |= can_ask
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._woken.wait(), ANNOUNCE_SECONDS)
 
