@@ -84,7 +84,7 @@ async def test_the_canary_proves_it_and_the_probe_agrees(publish, block):
     assert [one["verdict"] for one in gateway.new_verdicts() if one["channel"] == "public"] == ["isolated"]
     target = Target(gateway.url, key_of("a"), key_of("b"), model=model, api=APIS["chat"])
     opening, only = PublicOpening(BODIES[CHAT](text, "Hello")), frozenset({"public_tail", "public_branch"})
-    tail, branch = (await run_probe(target, ProbePlan(10, 2 * block, only=only, opening=opening))).checks
+    tail, branch = (await run_probe(target, ProbePlan(12, 2 * block, only=only, opening=opening))).checks
     print(tail, branch)
     assert (tail.verdict, branch.verdict in ("isolated", "no cache seen")) == ("isolated", True)
 
