@@ -78,7 +78,7 @@ def test_the_heavy_tenant_is_preempted_and_not_the_newest(engine):
 def test_a_flood_uses_the_room_of_prefixes_that_have_long_been_unused(layout, setup, clock):
     def most_running(engine, idle_seconds):
         for number in range(10):
-            engine.run(Ask(salt_of(str(number)), 161))
+            engine.run(Ask(salt_of(str(number)), 65))  # Within its share, or a hybrid would keep none of it.
         clock.now += idle_seconds
         if engine.plugin:
             engine.plugin.sweep()
