@@ -25,7 +25,7 @@ CLIENT_LEFT = 499
 
 
 class Measurements(Struct):
-    """Per-request data for metrics and traces that is not in the audit log. Timestamps are from `perf_counter`."""
+    """Per-request data for the ledger, metrics and traces that is not in the audit log. Timestamps are from `perf_counter`."""
 
     started: float = field(default_factory=time.perf_counter)
     first_event: float | None = None
@@ -38,6 +38,11 @@ class Measurements(Struct):
     traceparent: str = ""
     subject: str = ""
     """The tenant's name and incarnation."""
+    key_name: str | None = None
+    user: str | None = None
+    """The person, only if the credential names one. It stays out of the audit log, which no erase can change."""
+    cost: int | None = None
+    """In units of 10^-12 of the currency. It is 0 for a hit, and None if the model has no price."""
     hold: "Callable[[AuditRecord], None] | None" = None
     """Takes the record for as long as its `public_tokens` are not known."""
     public_prefix: str = ""
