@@ -14,9 +14,12 @@ from sqlalchemy import (
     false,
 )
 
-FORMAT = "2"
+FORMAT = "3"
 """The revision of the last migration."""
 METADATA = MetaData()
+COST = ("cost_micros", "cost_picos")
+"""A cost is its whole millionths, plus the rest in units of 10^-12. One 64-bit column would overflow at 9 million."""
+PICOS_PER_MICRO = 10**6
 
 # Alembic's own table, as Alembic makes it.
 VERSION = Table(
@@ -53,6 +56,8 @@ KEYS = Table(
     # With an Idempotency-Key: its digest, and a random value from which, with it and the secret, the key was made.
     Column("request", Text),
     Column("nonce", Text),
+    # The key's own rights, of which the first two are JSON. NULL is the default, so an older key has all its tenant's.
+    *(Column(name, Text) for name in ("models", "limit_policy", "user", "role")),
 )
 CHANGES = Table(
     "kvfence_changes",
@@ -71,12 +76,20 @@ ERASURES = Table(
 USAGE = Table(
     "kvfence_usage",
     METADATA,
-    *(Column(name, Text, primary_key=True) for name in ("day", "tenant", "incarnation", "model", "key_id")),
+    *(Column(name, Text, nullable=False) for name in ("day", "tenant", "incarnation", "model", "key_id")),
     *(
         Column(name, BigInteger, nullable=False)
         for name in ("requests", "hits", "prompt_tokens", "cached_tokens", "completion_tokens", "saved_tokens")
     ),
+    # `alias_of` is the engine's name for the model, if that is another.
+    *(Column(name, Text, nullable=False, server_default="") for name in ("user", "alias_of", "key_name")),
+    # `priced` counts the requests that went to the engine and had a price.
+    *(Column(name, BigInteger, nullable=False, server_default="0") for name in ("priced", *COST)),
+    PrimaryKeyConstraint(
+        "day", "tenant", "incarnation", "model", "key_id", "user", "alias_of", name="kvfence_usage_pkey"
+    ),
     Index("ix_kvfence_usage_tenant", "tenant", "day"),
+    Index("ix_kvfence_usage_user", "user", "tenant"),
 )
 MONTHS = Table(
     "kvfence_months",
@@ -85,6 +98,7 @@ MONTHS = Table(
     Column("month", Text, primary_key=True),
     Column("tokens", BigInteger, nullable=False),
     Column("revision", BigInteger, nullable=False, index=True),
+    *(Column(name, BigInteger, nullable=False, server_default="0") for name in COST),
 )
 FLUSHES = Table(
     "kvfence_flushes",

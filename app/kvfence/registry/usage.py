@@ -42,7 +42,7 @@ def usage_page(database: Database, selection: UsageSelection, after: tuple[str, 
 
 
 def _rows(connection: Connection, selection: UsageSelection, after: tuple[str, ...] | None) -> UsagePage:
-    key = list(USAGE.primary_key)
+    key = list(USAGE.primary_key)[:5]
     query = _following(selection, key, after).with_only_columns(*(USAGE.c[name] for name in _ROW_COLUMNS))
     rows = connection.execute(query.order_by(*key).limit(ROWS_PER_PAGE)).all()
     last = tuple(getattr(rows[-1], column.name) for column in key) if len(rows) == ROWS_PER_PAGE else None

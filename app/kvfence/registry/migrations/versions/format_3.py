@@ -1,0 +1,42 @@
+"""Format 3: a key has rights of its own, and the ledger has the person, the key's name and the cost."""
+
+from alembic import op
+from sqlalchemy import BigInteger, Column, Text, inspect
+
+revision = "3"
+down_revision = "2"
+
+_COST = ("cost_micros", "cost_picos")
+_ROW_KEY = ["day", "tenant", "incarnation", "model", "key_id", "user", "alias_of"]
+
+
+def upgrade() -> None:
+    for name in ("models", "limit_policy", "user", "role"):
+        op.add_column("kvfence_keys", Column(name, Text))
+    for name in _COST:
+        op.add_column("kvfence_months", Column(name, BigInteger, nullable=False, server_default="0"))
+    for name in ("user", "alias_of", "key_name"):
+        op.add_column("kvfence_usage", Column(name, Text, nullable=False, server_default=""))
+    for name in ("priced", *_COST):
+        op.add_column("kvfence_usage", Column(name, BigInteger, nullable=False, server_default="0"))
+    _name_keys()
+    _widen_row_key()
+    op.create_index("ix_kvfence_usage_user", "kvfence_usage", ["user", "tenant"])
+
+
+def _name_keys() -> None:
+    """Revoked keys are still in their table. The files' keys, and a removed tenant's, are not."""
+    op.execute(
+        "UPDATE kvfence_usage SET key_name = k.name FROM kvfence_keys AS k "
+        "WHERE k.tenant = kvfence_usage.tenant AND k.incarnation = kvfence_usage.incarnation "
+        "AND substr(k.digest, 8, 12) = kvfence_usage.key_id AND k.name IS NOT NULL"
+    )
+
+
+def _widen_row_key() -> None:
+    """SQLite cannot change a primary key, so Alembic copies the table there."""
+    name = "kvfence_usage_pkey"
+    old_name = inspect(op.get_bind()).get_pk_constraint("kvfence_usage")["name"]
+    with op.batch_alter_table("kvfence_usage", naming_convention={"pk": name}) as usage:
+        usage.drop_constraint(old_name or name, type_="primary")
+        usage.create_primary_key(name, _ROW_KEY)
