@@ -65,8 +65,11 @@ def add_usage(url, days):
         for back in range(days, 0, -1):
             day = datetime.now(UTC).date() - timedelta(days=back)
             values = f"'{day}', name, '0', 'some-model', '0123456789ab', {back}, 1, 70000, 3000, 15000, 600"
+            unpriced = "'', '', '', 0, 0, 0"
             with database.writing(WriteLock.USAGE) as connection:
-                connection.exec_driver_sql(f"INSERT INTO kvfence_usage SELECT {values} FROM kvfence_tenants")
+                connection.exec_driver_sql(
+                    f"INSERT INTO kvfence_usage SELECT {values}, {unpriced} FROM kvfence_tenants"
+                )
                 connection.exec_driver_sql("ANALYZE" if back == 1 and not database.is_sqlite else "SELECT 1")
 
 

@@ -116,7 +116,7 @@ class Gateway:
     def _open_registry(self, url: str, clock: Clock, stack: AsyncExitStack) -> "Registry":
         from kvfence.registry.registry import Registry
 
-        registry = Registry(url, self._roster, self.log, clock)
+        registry = Registry(url, self._roster, self._keyring, self.log, clock)
         stack.callback(lambda: self._reporter.usage_unsaved(registry.close()))
         registry.follower.on_restore = lambda found: self._reporter.database_restored(found.tenants, found.erases)
         registry.follower.start()

@@ -45,7 +45,7 @@ async def test_a_tenants_life_from_the_command_line(launch, stack, tmp_path, mon
     assert f"{name} pro suspended database" in " ".join((await run("tenant", "list")).split())
     await run("tenant", "resume", name)
     (row,) = await eventually(lambda: usage_of(gateway))
-    assert (await run("usage")).split()[7:10] == [name, "1", "0"]
+    assert (await run("usage")).split()[8:11] == [name, "1", "0"]
     assert next(csv.DictReader((await run("usage", "--csv", "--tenant", name)).splitlines()))["key_id"] == row["key_id"]
     assert f"{row['key_id']} {name} active never ci" in " ".join((await run("key", "list")).split())
     await run("key", "revoke", row["key_id"])

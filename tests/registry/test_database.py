@@ -12,6 +12,7 @@ from alembic.migration import MigrationContext
 from sqlalchemy import select
 
 from kvfence.auth import erasures as known_erasures
+from kvfence.auth.keys import Keyring
 from kvfence.errors import ConfigError
 from kvfence.registry import erasures, follower, ledger, postgresql
 from kvfence.registry.database import Database, WriteLock
@@ -22,6 +23,7 @@ from tests.support.gateway import HIT, MISS, eventually, running_gateway
 
 MIGRATE = """
 import sys
+from kvfence.auth.keys import Keyring
 from kvfence.registry.database import Database
 database = Database(sys.argv[1])
 print(flush=True), input()
@@ -68,7 +70,7 @@ def test_old_erases_are_widened_and_never_forgotten(database_url, monkeypatch):
     with closing(Database(database_url)) as database:
         database.migrate()
         for at in range(1, 31):
-            erasures.record_erasure(database, "a", f"user {at}", at)
+            erasures.record_erasure(database, Keyring("secret"), known_erasures.Erasure("a", f"user {at}", at))
             known.note(f"user {at}", at)
         with database.reading() as connection:
             held = dict(connection.execute(select(ERASURES.c.target, ERASURES.c.erased_at)).all())

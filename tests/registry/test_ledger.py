@@ -3,15 +3,17 @@ import io
 from collections import Counter, defaultdict
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime
+from decimal import Decimal
 from itertools import product
 from urllib.parse import quote
 
 from redis import Redis
 
-from kvfence.admin.usage import _cells
+from kvfence.admin.usage_formats import plain_cells
 from kvfence.errors import DatabaseUnavailableError
 from kvfence.registry import ledger, usage
 from kvfence.registry.database import Database, WriteLock
+from kvfence.registry.schema import AMOUNTS, SUMMED
 from kvfence.registry.schema import USAGE as LEDGER
 from tests.support.admin import sign_up, usage_of
 from tests.support.gateway import CHAT, HIT, MISS, chat, eventually, running_gateway
@@ -40,7 +42,8 @@ async def test_it_counts_misses_hits_cached_tokens_and_abandoned_streams(gateway
     served, abandoned = await rows_once(gateway, 4)
     labels = {"day": record["time"][:10], "tenant": "a", "model": "m", "key_id": record["key_id"]}
     tokens = {"prompt_tokens": 9, "cached_tokens": 8, "completion_tokens": 4, "saved_tokens": 26}
-    assert served == {**labels, "incarnation": "", "requests": 3, "hits": 2, **tokens}
+    unpriced = {"key_name": None, "user": None, "engine_model": "m", "cost": None, "unpriced_requests": 1}
+    assert served == {**labels, "incarnation": "", "requests": 3, "hits": 2, **tokens, **unpriced}
     assert (record["status"], abandoned["completion_tokens"], abandoned["prompt_tokens"]) == (
         499,
         1,
@@ -58,36 +61,45 @@ async def test_a_tenant_reads_only_its_own_rows_and_the_query_narrows_them(gatew
     assert [len(await usage_of(gateway, **query)) for query in ({"tenant": "b"}, {"to": "2020-01-01"})] == [1, 0]
     (total,) = (await gateway.request("GET", "/v1/usage?group_by=tenant")).json()["data"]
     assert (total["tenant"], total["requests"]) == ("a", 3)
-    for query in ("group_by=", "group_by=day,user"):
+    for query in ("group_by=", "group_by=day,cost"):
         assert (await gateway.request("GET", f"/v1/usage?{query}")).json()["error"]["param"] == "group_by"
     for query in ("tenant=b", "from=June", "from=2030-01-01&to=2020-01-01", "format=xml", f"to={day}&to={day}"):
         assert (await gateway.request("GET", f"/v1/usage?{query}")).status_code == 400
 
 
 async def test_totals_are_the_sums_of_the_rows_wherever_the_pages_end(gateway, database_url, monkeypatch):
-    for name, size in {"ROWS_PER_PAGE": 50, "TOTALS_PER_PAGE": 5, "ROWS_PER_SUM": 40, "TENANTS_PER_SUM": 2}.items():
+    for name, size in {"ROWS_PER_PAGE": 51, "TOTALS_PER_PAGE": 5, "ROWS_PER_SUM": 150, "TENANTS_PER_SUM": 2}.items():
         monkeypatch.setattr(usage, name, size)
-    keys = product(["2026-04-30", "2026-05-31", "2026-06-01", "2026-06-02"], "abc", ["", "2"], "mn", "kl")
+    days = ["2026-04-30", "2026-05-31", "2026-06-01", "2026-06-02"]
+    keys = product(days, "abc", ["", "2"], "mn", "kl", ["", "u"], ["", "m2"])
+    written = [
+        dict(zip(LEDGER.primary_key.columns.keys(), key, strict=True))
+        | dict(zip(SUMMED, [at + 9, 1, *range(at, at + 4), at + 2, at * 10**13, at * 2003], strict=True))
+        | {"key_name": f"{key[4]}'s name"}
+        for at, key in enumerate(keys)
+    ]
     with closing(Database(database_url)) as database, database.writing(WriteLock.USAGE) as connection:
-        connection.execute(LEDGER.insert().values([(*key, *range(at, at + 6)) for at, key in enumerate(keys)]))
+        connection.execute(LEDGER.insert(), written)
     period = {"from": "2026-05-01"}
     rows = [row | {"month": row["day"][:7]} for row in await usage_of(gateway, **period)]
-    assert len(rows) == 72
-    for group_by in ("tenant", "day", "month", "model,key_id", "tenant,day", "month,tenant,model"):
-        names = group_by.replace("tenant", "tenant,incarnation").split(",")
+    assert sorted(row["prompt_tokens"] for row in rows) == list(range(96, 384))
+    for group_by in ("tenant", "day", "month", "model,key_id", "tenant,day,user", "month,user,engine_model"):
+        names = group_by.replace("tenant", "tenant,incarnation").replace("key_id", "key_id,key_name").split(",")
         groups = defaultdict(list)
         for row in rows:
             groups[tuple(row[name] for name in names)].append(row)
         expected = [
             dict(zip(names, key, strict=True))
-            | {name: sum(row[name] for row in group) for name in ledger.AMOUNTS}
+            | {name: sum(row[name] for row in group) for name in (*AMOUNTS, "unpriced_requests")}
             | {"first_day": group[0]["day"], "last_day": group[-1]["day"]}
-            for key, group in sorted(groups.items())
+            | {"cost": sum(Decimal(row["cost"]) for row in group)}
+            for key, group in groups.items()
         ]
-        totals = await usage_of(gateway, group_by=group_by, **period)
-        assert sorted(totals, key=lambda total: [total[name] for name in names]) == expected
+        totals = [row | {"cost": Decimal(row["cost"])} for row in await usage_of(gateway, group_by=group_by, **period)]
+        assert len(totals) == len(expected)
+        assert [total for total in expected if total not in totals] == []
     empty = await gateway.admin("GET", "/usage?group_by=month&format=csv&to=2020-01-01")
-    assert empty.text == ",".join(["month", *ledger.AMOUNTS, "first_day", "last_day"]) + "\r\n"
+    assert empty.text == ",".join(["month", *AMOUNTS, "first_day", "last_day", "cost", "unpriced_requests"]) + "\r\n"
 
 
 async def test_csv_keeps_names_as_text_and_no_name_or_count_blocks_the_ledger(gateway, upstream):
@@ -156,4 +168,4 @@ async def test_the_months_tokens_outlast_redis_and_the_gateways(launch, database
 
 def test_a_name_that_a_spreadsheet_would_convert_stays_text():
     converted, kept = ["007", "1e5", "2027-06", "1" * 17, "TRUE"], ["42", "acme", "3m"]
-    assert list(_cells("tenant", converted + kept)) == [f"'{name}" for name in converted] + kept
+    assert list(plain_cells("tenant", converted + kept)) == [f"'{name}" for name in converted] + kept

@@ -1,19 +1,15 @@
 """Sends the ledger's rows, or their totals, as JSON or CSV, in one streamed reply, so that no bill is of a part."""
 
 import asyncio
-import csv
-import io
-import re
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from datetime import UTC, date, datetime, timedelta
-from itertools import starmap
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-import msgspec
 from fastapi.responses import StreamingResponse
 from pydantic import AfterValidator, Field, model_validator
 
 from kvfence.admin.inputs import AdminInput
+from kvfence.admin.usage_formats import Rows, as_csv, as_excel, as_json
 from kvfence.apis.content import Json
 from kvfence.auth.tenant import Tenant
 from kvfence.errors import needs_database
@@ -24,16 +20,13 @@ if TYPE_CHECKING:
     from kvfence.registry.usage import UsagePage
 
 RECENT_DAYS = 30
-GROUPS = ("day", "month", "tenant", "model", "key_id")
+GROUPS = ("day", "month", "tenant", "model", "engine_model", "key_id", "user")
 _ROWS_PER_PIECE = 1000
 """Requests run between the pieces of a reply."""
-_FORMULA = r" *[-=+@\t\r\n＝＋－＠]"
-_CONVERTED = r"(?i:(?![1-9]\d{0,10}$)[$(.]?\d[\d .,:/e%)+-]*|true|false)\Z"
-"""What a spreadsheet reads as a number, a date or a truth value, and shows in another form."""
-_RISKY_TEXT, _RISKY_TENANT = re.compile(_FORMULA), re.compile(f"{_FORMULA}|{_CONVERTED}")
 
-Rows = Sequence[Sequence[Any]]
 Only = Mapping[str, Sequence[str]]
+Patterns = Collection[str] | None
+"""The tenants that an operator is confined to, as the policy writes them. None is every tenant."""
 
 
 def _known_groups(text: str) -> str:
@@ -51,7 +44,7 @@ GroupBy = Annotated[
 class OwnUsageQuery(AdminInput):
     first: Day = Field(date.min, alias="from")
     last: Day = Field(date.max, alias="to")
-    format: Literal["json", "csv"] = "json"
+    format: Literal["json", "csv", "excel"] = "json"
     group_by: GroupBy | None = None
 
     @model_validator(mode="after")
@@ -70,35 +63,40 @@ class UsageReports:
         self._registry = registry
         self.has_ledger = registry is not None
 
-    async def for_operator(self, query: UsageQuery) -> StreamingResponse:
-        return await self._response(query, {"tenant": [query.tenant]} if query.tenant else {})
+    async def for_operator(self, query: UsageQuery, tenants: Patterns = None) -> StreamingResponse:
+        return await self._response(query, {"tenant": [query.tenant]} if query.tenant else {}, tenants)
 
     async def for_tenant(self, tenant: Tenant, query: OwnUsageQuery) -> StreamingResponse:
-        return await self._response(query, own_rows(tenant), tenant.subject)
+        return await self._response(query, own_rows(tenant), caller=tenant.subject)
 
-    async def recent_totals(self, group_by: str, only: Only) -> list[Json]:
+    async def recent_totals(self, group_by: str, only: Only, tenants: Patterns = None) -> list[Json]:
         first_day = datetime.now(UTC).date() - timedelta(days=RECENT_DAYS - 1)
-        pages = self._pages(first_day, date.max, only, [group_by])
+        pages = self._pages(first_day, date.max, only, [group_by], tenants)
         return [dict(zip(page.columns, row, strict=True)) async for page in pages for row in page.rows]
 
-    async def _response(self, query: OwnUsageQuery, only: Only, caller: str | None = None) -> StreamingResponse:
+    async def _response(
+        self, query: OwnUsageQuery, only: Only, tenants: Patterns = None, caller: str | None = None
+    ) -> StreamingResponse:
         """The first page is read before the status is sent. A later failure breaks the connection."""
-        pages = self._pages(query.first, query.last, only, query.group_by.split(",") if query.group_by else (), caller)
+        group_by = query.group_by.split(",") if query.group_by else ()
+        pages = self._pages(query.first, query.last, only, group_by, tenants, caller)
         first = await anext(pages)
         pieces = _pieces(first, pages)
-        if query.format == "csv":
-            headers = {"content-disposition": 'attachment; filename="usage.csv"'}
-            return StreamingResponse(_as_csv(first.columns, pieces), headers=headers, media_type="text/csv")
-        return StreamingResponse(_as_json(first.columns, pieces), media_type="application/json")
+        if query.format == "json":
+            return StreamingResponse(as_json(first.columns, pieces), media_type="application/json")
+        lines = (as_excel if query.format == "excel" else as_csv)(first.columns, pieces)
+        headers = {"content-disposition": 'attachment; filename="usage.csv"'}
+        return StreamingResponse(lines, headers=headers, media_type="text/csv")
 
     def _pages(
-        self, first: date, last: date, only: Only, group_by: Sequence[str], caller: str | None = None
+        self, first: date, last: date, only: Only, group_by: Sequence[str], tenants: Patterns, caller: str | None = None
     ) -> AsyncIterator["UsagePage"]:
         if self._registry is None:
             raise needs_database()
         from kvfence.registry.usage import UsageSelection
 
-        return self._registry.usage(UsageSelection(first.isoformat(), last.isoformat(), only, group_by), caller)
+        selection = UsageSelection(first.isoformat(), last.isoformat(), only, group_by, tenants)
+        return self._registry.usage(selection, caller)
 
 
 def own_rows(tenant: Tenant) -> Only:
@@ -113,31 +111,3 @@ async def _pieces(page: "UsagePage | None", rest: AsyncIterator["UsagePage"]) ->
             yield page.rows[start : start + _ROWS_PER_PIECE]
             await asyncio.sleep(0)
         page = await anext(rest, None)
-
-
-async def _as_json(columns: Sequence[str], pieces: AsyncIterator[Rows]) -> AsyncIterator[bytes]:
-    row_type = msgspec.defstruct("Row", columns, gc=False)
-    separator = b""
-    yield b'{"data":['
-    async for rows in pieces:
-        yield separator + msgspec.json.encode(list(starmap(row_type, rows)))[1:-1]
-        separator = b","
-    yield b"]}"
-
-
-async def _as_csv(columns: Sequence[str], pieces: AsyncIterator[Rows]) -> AsyncIterator[str]:
-    yield ",".join(columns) + "\r\n"
-    async for rows in pieces:
-        text = io.StringIO()
-        cells = map(_cells, columns, zip(*rows, strict=True))
-        csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(zip(*cells, strict=True))
-        yield text.getvalue()
-
-
-def _cells(column: str, values: Sequence[Any]) -> Iterable[Any]:
-    """An apostrophe keeps a spreadsheet from running text as a formula, or from turning the tenant 007 into 7."""
-    if not isinstance(values[0], str):
-        return values
-    is_risky = (_RISKY_TENANT if column == "tenant" else _RISKY_TEXT).match
-    quoted = {value: f"'{value}" for value in filter(is_risky, set(values))}
-    return map(quoted.get, values, values)

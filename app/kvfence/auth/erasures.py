@@ -4,8 +4,9 @@ import asyncio
 import hashlib
 import threading
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from kvfence.auth.keys import framed
+from kvfence.auth.keys import TenantKeys, framed, mac
 
 EVERYTHING = "*"
 """The target of an erase of the whole tenant. A narrow one is the digest of a user's name or a request's id."""
@@ -16,12 +17,29 @@ MAX_TARGETS = 10_000
 MAX_SKEW_MS = 60_000
 
 
+class Erasure(NamedTuple):
+    subject: str
+    target: str
+    at: int
+    user: str | None = None
+    """The name behind the target, if it is a user's. The database replaces it, and never stores it."""
+
+
 def user_target(subject: str, user: str) -> str:
     return _digest(subject, "user", user)
 
 
 def request_target(subject: str, request_id: str) -> str:
     return _digest(subject, "request", request_id)
+
+
+def tag_of(keys: TenantKeys, target: str) -> str:
+    """Returns a name for an erase's target from which nobody without the secret can guess a user."""
+    return mac(keys.tagging, target.encode())[:10].hex()
+
+
+def user_tag(keys: TenantKeys, subject: str, user: str) -> str:
+    return tag_of(keys, user_target(subject, user))
 
 
 def _digest(*parts: str) -> str:

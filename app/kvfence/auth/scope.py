@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Sequence
 from functools import cached_property
 
-from kvfence.auth.erasures import ANY_USER, EVERYTHING, MAX_SKEW_MS, user_target
+from kvfence.auth.erasures import ANY_USER, EVERYTHING, MAX_SKEW_MS, tag_of, user_target
 from kvfence.auth.keys import framed, mac
 from kvfence.auth.tenant import Tenant
 
@@ -74,7 +74,7 @@ class Scope:
 
     def tag_of(self, target: str) -> str:
         """Returns the name that the store has for an erase's target, from which it can guess no user."""
-        return target if target in (EVERYTHING, ANY_USER) else mac(self._keys.tagging, target.encode())[:10].hex()
+        return target if target in (EVERYTHING, ANY_USER) else tag_of(self._keys, target)
 
     def entry_id(self, *material: bytes) -> str:
         return mac(self._keys.lookup, self._scope_id, *material)[:20].hex()

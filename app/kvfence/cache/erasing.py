@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from kvfence.auth.erasures import ANY_USER, EVERYTHING, request_target, user_target
+from kvfence.auth.erasures import ANY_USER, EVERYTHING, Erasure, request_target, user_target
 from kvfence.auth.scope import Scope
 from kvfence.auth.tenant import Tenant
 from kvfence.errors import DatabaseUnavailableError, RequestError
@@ -20,8 +20,8 @@ from kvfence.telemetry.audit import AuditLog
 from kvfence.upstream.block_freeing import EngineEraser
 from kvfence.upstream.plugin import SALT_IGNORING_CONNECTORS
 
-RecordErasure = Callable[[str, str, int, bool], Awaitable[None]]
-"""Writes a subject, a target and a time to the database. The last argument is whether the operator asked."""
+RecordErasure = Callable[[Erasure, bool], Awaitable[None]]
+"""Writes an erase to the database. The last argument is whether the operator asked."""
 ADMIN = "admin"
 _PAUSE_FACTOR, _MAX_PAUSE_SECONDS = 9, 10
 _COPIES_UNREACHABLE = "Copies that a KV connector has offloaded become unreachable, and are not wiped."
@@ -71,7 +71,7 @@ class Eraser:
         what = {"tenant": tenant.id, "user_tag": query.user and scope.tag_of(target), "request_id": query.request_id}
         try:
             async with nullcontext() if by == ADMIN else self._paced(tenant):
-                done = await self._erase_and_record(tenant, marks, by == ADMIN)
+                done = await self._erase_and_record(tenant, marks, query.user, by == ADMIN)
         except RequestError as error:
             self._audit.event("erase_failed", **what, by=by, error=error.code)
             raise
@@ -105,7 +105,9 @@ class Eraser:
         finally:
             loop.call_later(min(_PAUSE_FACTOR * tenant.erasures.last_seconds, _MAX_PAUSE_SECONDS), turn.release)
 
-    async def _erase_and_record(self, tenant: Tenant, marks: Sequence[str], by_operator: bool) -> dict[str, Any]:
+    async def _erase_and_record(
+        self, tenant: Tenant, marks: Sequence[str], user: str | None, by_operator: bool
+    ) -> dict[str, Any]:
         """Each of the two is done even if the other fails. The first of `marks` is the target to delete."""
         try:
             return await self._erase(tenant, marks)
@@ -113,7 +115,9 @@ class Eraser:
             try:
                 for mark in marks:
                     if self._record and (at := tenant.erasures.times.get(mark)):
-                        await self._record(tenant.subject, mark, at, by_operator)
+                        await self._record(
+                            Erasure(tenant.subject, mark, at, None if mark == ANY_USER else user), by_operator
+                        )
             except DatabaseUnavailableError:
                 message = "The erase could not be recorded in the database, so it may not last. Erase again."
                 raise DatabaseUnavailableError(message) from None

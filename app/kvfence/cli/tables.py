@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from operator import itemgetter
 from typing import Any
 
 from rich.console import Console
@@ -18,17 +17,24 @@ def print_rows(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table))
 
 
-def print_usage(totals: Sequence[dict[str, Any]]) -> None:
-    """Takes the totals by tenant, in which each holder of a name has a row of its own."""
-    holders = Counter(row["tenant"] for row in totals)
+def print_usage(totals: Sequence[dict[str, Any]], groups: Sequence[str]) -> None:
+    """Each holder of a tenant's name has totals of its own. Only a name with several says which holder it is."""
+    holders = Counter(tenant for tenant, _ in {(row.get("tenant"), row.get("incarnation")) for row in totals})
+    labels = [*dict.fromkeys(groups), *["key_name"] * ("key_id" in groups)]
+    amounts = [*_AMOUNTS, *["unpriced_requests"] * any(row["cost"] and row["unpriced_requests"] for row in totals)]
 
-    def label(row: dict[str, Any]) -> str:
-        which = f" ({row['incarnation'] or 'first'}, {row['first_day']} to {row['last_day']})"
-        return f"{row['tenant']}{which if holders[row['tenant']] > 1 else ''}"
+    def label(row: dict[str, Any], name: str) -> str:
+        if name == "tenant" and holders[row[name]] > 1:
+            return f"{row[name]} ({row['incarnation'] or 'first'}, {row['first_day']} to {row['last_day']})"
+        # A client chooses the model's name, which must not steer the terminal.
+        return "".join(char if char.isprintable() else repr(char)[1:-1] for char in row[name] or "-")
 
-    in_order = sorted(totals, key=itemgetter("tenant", "first_day", "last_day"))
-    lines = [(label(row), *(f"{row[name]:,}" for name in _AMOUNTS)) for row in in_order]
-    print_rows(["TENANT", *map(str.upper, _AMOUNTS)], lines)
+    in_order = sorted(totals, key=lambda row: [row[name] or "" for name in (*labels, "first_day", "last_day")])
+    lines = [
+        (*(label(row, name) for name in labels), *(f"{row[name]:,}" for name in amounts), row["cost"] or "-")
+        for row in in_order
+    ]
+    print_rows([name.upper() for name in (*labels, *amounts, "cost")], lines)
 
 
 def prefix_rows(prefixes: Iterable[dict[str, Any]]) -> Iterator[tuple[str, ...]]:

@@ -17,6 +17,7 @@ Fields = Annotated[
     list[str] | None,
     typer.Argument(metavar="[FIELD=VALUE]...", help="Such as cache_policy.ttl_seconds=900. A value may be JSON."),
 ]
+_GROUP_BY = "Total by any of day, month, tenant, model, engine_model, key_id and user, with commas."
 
 
 def build_commands() -> typer.Typer:
@@ -88,25 +89,29 @@ def usage(
     tenant: Annotated[str | None, typer.Option(metavar="ID", help="Only this tenant.")] = None,
     first: FromDay = None,
     last: ToDay = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print every row, as JSON.")] = False,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print every row, as CSV.")] = False,
+    group_by: Annotated[str | None, typer.Option(metavar="COLUMNS", help=_GROUP_BY)] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every row or total, as JSON.")] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="The same, as plain CSV.")] = False,
+    as_excel: Annotated[bool, typer.Option("--excel", help="The same, as CSV that Excel opens rightly.")] = False,
     url: Url = None,
     ca_file: CaFile = None,
 ) -> None:
-    """Total each tenant's requests and tokens, from the ledger. Needs KVFENCE_ADMIN_KEY."""
+    """Total each tenant's requests, tokens and cost, from the ledger. Needs KVFENCE_ADMIN_KEY."""
     from kvfence.cli.admin_client import AdminClient
     from kvfence.cli.tables import print_usage
 
-    if as_json and as_csv:
-        raise ConfigError("Give --json or --csv, and not both.")
+    formats = [name for name, is_wanted in {"json": as_json, "csv": as_csv, "excel": as_excel}.items() if is_wanted]
+    if len(formats) > 1:
+        raise ConfigError("Give only one of --json, --csv and --excel.")
     client = AdminClient(url, ca_file)
-    query = {"tenant": tenant, "from": first, "to": last}
-    if as_json or as_csv:
+    query = {"tenant": tenant, "from": first, "to": last, "group_by": group_by}
+    if formats:
         # Nothing is printed until all has come, so that a part of the rows cannot pass for a bill.
-        pieces = client.download("GET", "/usage", query | {"format": "csv" if as_csv else "json"})
+        pieces = client.download("GET", "/usage", query | {"format": formats[0]})
         sys.stdout.buffer.writelines([*pieces, b"\n" * as_json])
     else:
-        print_usage(client.call("GET", "/usage", query | {"group_by": "tenant"})["data"])
+        groups = "tenant" if group_by is None else group_by
+        print_usage(client.call("GET", "/usage", query | {"group_by": groups})["data"], groups.split(","))
 
 
 def _write(method: str, tenant: str, body: dict[str, Any], url: Url, ca_file: CaFile) -> None:

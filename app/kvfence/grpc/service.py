@@ -60,7 +60,7 @@ class Service:
             log,
             narrow=ServiceSnapshot.with_tenants_of,
         )
-        self._follower = _following(settings.database_url, roster, log) if settings.database_url else None
+        self._follower = _following(settings.database_url, roster, keyring, log) if settings.database_url else None
         self.limiter = Limiter(settings, log)
         seeds = keyring.derive_each(KEY_LABEL)
         self.reporter = Reporter(
@@ -89,12 +89,12 @@ class Service:
         self.reporter.policy_rejected(self.snapshot.current.policy.fingerprint, rejection)
 
 
-def _following(url: str, roster: Roster, log: Log) -> "RosterFollower":
+def _following(url: str, roster: Roster, keyring: Keyring, log: Log) -> "RosterFollower":
     """A service reads tenants and erases. It adds nothing to the ledger, which a gateway before it has done."""
     from kvfence.registry.database import Database
     from kvfence.registry.follower import RosterFollower
 
-    follower = RosterFollower(Database(url), roster, log, time.time)
+    follower = RosterFollower(Database(url), roster, keyring, log, time.time)
     follower.start()
     return follower
 

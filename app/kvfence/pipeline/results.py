@@ -108,6 +108,7 @@ class StepResults(Struct):
             record.model = self.model
         if self.upstream:
             record.upstream = self.upstream.name
+            measured.alias_of = self.upstream.policy.aliases.get(self.model or "")
         if report := self.remarks.report:
             record.findings = report.findings
         if lookup := self.lookup:

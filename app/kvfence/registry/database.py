@@ -3,7 +3,7 @@
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import IntEnum
 from importlib import import_module
 from typing import Any
@@ -63,7 +63,7 @@ class Database:
     def writing(self, lock: WriteLock) -> Iterator[Connection]:
         """One transaction, which commits if the block raises nothing."""
         with self.reading() as connection:
-            connection.exec_driver_sql("BEGIN IMMEDIATE" if self.is_sqlite else _locking(lock))
+            connection.exec_driver_sql("BEGIN IMMEDIATE" if self.is_sqlite else _beginning(lock))
             yield connection
             connection.commit()
 
@@ -115,9 +115,19 @@ def _upgrade(connection: Connection) -> None:
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", "kvfence.registry:migrations")
     try:
-        command.upgrade(config, "head")
+        with _unhurried(connection):
+            command.upgrade(config, "head")
     except CommandError:
         raise ConfigError("The database has the format of a later kvfence. Upgrade this gateway.") from None
+
+
+def _unhurried(connection: Connection) -> AbstractContextManager[None]:
+    """A migration may rewrite the whole ledger, and one that ran out of time would fail again at every try."""
+    if connection.dialect.name == "sqlite":
+        return nullcontext()
+    from kvfence.registry.postgresql import unhurried
+
+    return unhurried(connection.connection.driver_connection)
 
 
 def _open_sqlite(path: str, kind: type[sqlite3.Connection]) -> sqlite3.Connection:
@@ -138,12 +148,22 @@ def _close_if_sole(connection: object, entry: ConnectionPoolEntry) -> None:
         entry.invalidate()
 
 
+def lock(connection: Connection, *locks: WriteLock) -> None:
+    """Takes further locks in a transaction. Only erases do, so no two writers can wait for each other."""
+    if connection.dialect.name != "sqlite":
+        connection.exec_driver_sql("; ".join(map(_locking, locks)))
+
+
 def _locking(lock: WriteLock) -> str:
+    return f"SELECT pg_advisory_xact_lock({int.from_bytes(b'kvf')}, {lock.value})"
+
+
+def _beginning(lock: WriteLock) -> str:
     """A gateway that freezes in a transaction loses it, so that it cannot keep the lock from the others."""
     return (
         "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; "
         f"SET LOCAL lock_timeout = '{LOCK_SECONDS}s'; SET LOCAL idle_in_transaction_session_timeout = '5s'; "
-        f"SELECT pg_advisory_xact_lock({int.from_bytes(b'kvf')}, {lock.value})"
+        f"{_locking(lock)}"
     )
 
 

@@ -2,14 +2,19 @@
 
 from sqlalchemy import Connection, delete, func, select
 
-from kvfence.auth.erasures import EVERYTHING, MAX_TARGETS, ErasureLog
+from kvfence.auth.erasures import EVERYTHING, MAX_TARGETS, Erasure, ErasureLog
+from kvfence.auth.keys import Keyring
 from kvfence.registry.database import Database, WriteLock, next_revision, upsert
+from kvfence.registry.people import forget_person, people_behind
 from kvfence.registry.schema import ERASURES
 
 
-def record_erasure(database: Database, subject: str, target: str, at: int) -> None:
+def record_erasure(database: Database, keyring: Keyring, erasure: Erasure) -> None:
+    subject, target, at, user = erasure
     with database.writing(WriteLock.ERASURES) as connection:
         _raise_to(connection, subject, target, at)
+        if user:
+            forget_person(connection, keyring, subject, user)
         newest_first = (
             select(ERASURES.c.erased_at).where(ERASURES.c.subject == subject).order_by(ERASURES.c.erased_at.desc())
         )
@@ -27,20 +32,20 @@ def has_erasure(connection: Connection, subject: str, target: str, at: int) -> b
     return at <= (connection.scalar(select(func.max(ERASURES.c.erased_at)).where(*covering)) or 0)
 
 
-def record_lost_erasures(database: Database, log: ErasureLog) -> int:
+def record_lost_erasures(database: Database, keyring: Keyring, log: ErasureLog) -> int:
     """Writes the erases that this process knows of and the database lacks. Returns their number."""
     lost = []
     with database.reading() as connection:
         for subject, times in log.times_by_subject().items():
             rows = connection.execute(select(ERASURES).where(ERASURES.c.subject == subject))
             held = {row.target: row.erased_at for row in rows}
-            lost += [
-                (subject, target, at)
-                for target, at in times.items()
-                if at > max(held.get(target, 0), held.get(EVERYTHING, 0))
-            ]
+            missing = {
+                target: at for target, at in times.items() if at > max(held.get(target, 0), held.get(EVERYTHING, 0))
+            }
+            people = people_behind(connection, subject, missing) if missing else {}
+            lost += [Erasure(subject, target, at, people.get(target)) for target, at in missing.items()]
     for erasure in lost:
-        record_erasure(database, *erasure)
+        record_erasure(database, keyring, erasure)
     return len(lost)
 
 

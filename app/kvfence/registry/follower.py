@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, Row, Table, select
 
 from kvfence.auth.erasures import EVERYTHING
+from kvfence.auth.keys import Keyring
 from kvfence.auth.registration import Registration, is_unconfirmed
 from kvfence.auth.roster import Roster
 from kvfence.errors import ConfigError, DatabaseUnavailableError
@@ -36,13 +37,20 @@ class Restore(NamedTuple):
 
 class RosterFollower:
     def __init__(
-        self, database: Database, roster: Roster, log: Log, clock: Callable[[], float], is_gateway: bool = False
+        self,
+        database: Database,
+        roster: Roster,
+        keyring: Keyring,
+        log: Log,
+        clock: Callable[[], float],
+        is_gateway: bool = False,
     ) -> None:
         self.on_restore: Callable[[Restore], object] = lambda restore: None
         self.last_restore: Restore | None = None
         self.on_change: Callable[[list[str]], object] = lambda names: None
         """It is called with the names of the tenants that have changed, on whichever thread has read them."""
         self._database, self._roster, self._log, self._clock = database, roster, log, clock
+        self._keyring = keyring
         self._revisions: dict[Table, int] = {}
         self._withdrawals = Withdrawals()
         self._undone: set[str] = set()
@@ -215,7 +223,7 @@ class RosterFollower:
 
     def _write_back(self) -> None:
         tenants = self._amend(list(self._undone), self._withdrawals.applied_to)
-        erases = record_lost_erasures(self._database, self._roster.erasures)
+        erases = record_lost_erasures(self._database, self._keyring, self._roster.erasures)
         self._was_restored, self._undone = False, set()
         self.last_restore = Restore(time.time(), tenants, erases)
         fix = "make again the tenants, keys and changes that are missing"

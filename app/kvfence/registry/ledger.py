@@ -3,7 +3,7 @@
 import secrets
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from datetime import date
 from itertools import islice
@@ -14,10 +14,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection, select
 
+from kvfence.auth.keys import Keyring
 from kvfence.auth.registration import split_subject, subject_of
 from kvfence.errors import DatabaseUnavailableError
 from kvfence.registry.database import Database, WriteLock, next_revision, upsert
-from kvfence.registry.schema import FLUSHES, MONTHS, USAGE
+from kvfence.registry.people import MAX_NAME_BYTES, tagged, without_erased
+from kvfence.registry.schema import AMOUNTS, COST, FLUSHES, MONTHS, PICOS_PER_MICRO, SUMMED, USAGE
+from kvfence.registry.usage import cost_shown
 from kvfence.telemetry.logs import Log, describe_crash
 from kvfence.telemetry.tally import RequestSums, Tally
 
@@ -27,23 +30,27 @@ ROWS_PER_FLUSH = 2000
 MAX_WAITING_ROWS = 200_000
 """Past this many, a new row is counted under `OTHER_MODELS`, since some engines answer to any model name."""
 OTHER_MODELS = "(other)"
-AMOUNTS = ("requests", "hits", "prompt_tokens", "cached_tokens", "completion_tokens", "saved_tokens")
 _MOST_TOKENS = 2**40
 """No batch of requests has this many, and an engine's mad count must not overflow a column and so block every flush."""
+_MOST_COST = 10**22
+"""Ten billion of the currency. A batch that costs more, or has a mad count, is left unpriced, where it shows."""
 
 
 class _RowKey(Struct, frozen=True, gc=False):
     day: date
     subject: str
     model: str
+    alias_of: str
     key_id: str
+    key_name: str
+    user: str
 
 
 class Ledger:
-    def __init__(self, database: Database, log: Log) -> None:
+    def __init__(self, database: Database, keyring: Keyring, log: Log) -> None:
         self.is_failing = False
         """Whether the last flush failed."""
-        self._database, self._log = database, log
+        self._database, self._keyring, self._log = database, keyring, log
         self.confirmed: Callable[[str], str] = lambda incarnation: incarnation
         """Returns the incarnation to bill, for one that a tenant had while the database was away."""
         self.catch_up: Callable[[], None] = lambda: None
@@ -69,23 +76,25 @@ class Ledger:
         with self._lock:
             for kind, sums in tally.items():
                 if kind.cache is not None and (kind.has_prompt_tokens or kind.status == 200):
-                    key = _RowKey(kind.day, kind.subject, kind.model or "", kind.key_id or "")
+                    labels = kind.model, kind.alias_of, kind.key_id, kind.key_name, kind.user
+                    key = _RowKey(kind.day, kind.subject, *(label or "" for label in labels))
                     self._add_row(key, _amounts_of(sums, is_hit=kind.cache == "hit"))
 
     def _add_row(self, key: _RowKey, amounts: tuple[int, ...]) -> None:
         if len(self._waiting) >= MAX_WAITING_ROWS and key not in self._waiting:
-            key = replace(key, model=OTHER_MODELS)
+            key = replace(key, model=OTHER_MODELS, alias_of="")
         before = self._waiting.get(key)
         self._waiting[key] = tuple(map(add, before, amounts)) if before else amounts
 
     def close(self) -> list[dict[str, Any]]:
-        """Returns the rows that the database has not confirmed."""
+        """Returns the rows that the database has not confirmed, for the audit log, and so with no person's name."""
         self.catch_up()
         self._deadline = time.monotonic() + CLOSE_SECONDS
         self._closing.set()
         self._thread.join(CLOSE_SECONDS)
         with self._lock:
-            return [*self._batch, *(_row(key, amounts) for key, amounts in self._waiting.items())]
+            rows = [*self._batch, *(_row(key, amounts) for key, amounts in self._waiting.items())]
+        return [_readable(tagged(self._keyring, row)) for row in rows]
 
     def _run(self) -> None:
         while not self._closing.wait(FLUSH_SECONDS):
@@ -128,36 +137,57 @@ class Ledger:
         if connection.scalar(select(FLUSHES.c.number).where(FLUSHES.c.writer == self._writer)) == self._number:
             return  # It did commit, and only the confirmation was lost.
         upsert(connection, FLUSHES, [{"writer": self._writer, "number": self._number}])
-        upsert(connection, USAGE, rows, adding=AMOUNTS)
-        months: Counter[tuple[str, str]] = Counter()
-        for row in rows:
-            key = subject_of(row["tenant"], row["incarnation"]), row["day"][:7]
-            months[key] += row["prompt_tokens"] + row["completion_tokens"]
-        totals = [
-            {"subject": subject, "month": month, "tokens": tokens, "revision": revision}
-            for revision, ((subject, month), tokens) in enumerate(months.items(), next_revision(connection, MONTHS))
-        ]
-        upsert(connection, MONTHS, totals, adding=("tokens",))
+        upsert(connection, USAGE, without_erased(connection, self._keyring, rows), adding=SUMMED)
+        _add_to_months(connection, rows)
+
+
+def _add_to_months(connection: Connection, rows: list[dict[str, Any]]) -> None:
+    months: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for row in rows:
+        sums = months[subject_of(row["tenant"], row["incarnation"]), row["day"][:7]]
+        sums.update({name: row[name] for name in COST}, tokens=row["prompt_tokens"] + row["completion_tokens"])
+    totals = [
+        {"subject": subject, "month": month, **sums, "revision": revision}
+        for revision, ((subject, month), sums) in enumerate(months.items(), next_revision(connection, MONTHS))
+    ]
+    upsert(connection, MONTHS, totals, adding=("tokens", *COST))
 
 
 def _amounts_of(sums: RequestSums, is_hit: bool) -> tuple[int, ...]:
-    """Returns them in the order of `AMOUNTS`."""
+    """Returns them in the order of `SUMMED`."""
     if is_hit:
-        return sums.requests, sums.requests, 0, 0, 0, min(sums.prompt_tokens + sums.completion_tokens, _MOST_TOKENS)
+        saved = min(sums.prompt_tokens + sums.completion_tokens, _MOST_TOKENS)
+        return sums.requests, sums.requests, 0, 0, 0, saved, 0, 0, 0
     tokens = sums.prompt_tokens, sums.cached_tokens, sums.completion_tokens
-    return sums.requests, 0, *[min(count, _MOST_TOKENS) for count in tokens], 0
+    is_mad = max(tokens) > _MOST_TOKENS or sums.cost > _MOST_COST
+    pricing = (0, 0, 0) if is_mad else (sums.priced, *divmod(sums.cost, PICOS_PER_MICRO))
+    return sums.requests, 0, *[min(count, _MOST_TOKENS) for count in tokens], 0, *pricing
 
 
 def _row(key: _RowKey, amounts: tuple[int, ...]) -> dict[str, Any]:
     tenant, incarnation = split_subject(key.subject)
-    labels = {"model": _storable(key.model[:256]), "key_id": _storable(key.key_id[:128])}
+    model = _storable(key.model[:256])
+    alias_of = _storable(key.alias_of).encode()[:MAX_NAME_BYTES].decode(errors="ignore")
     return {
         "day": key.day.isoformat(),
         "tenant": tenant,
         "incarnation": incarnation,
-        **labels,
-        **dict(zip(AMOUNTS, amounts, strict=True)),
+        "model": model,
+        "alias_of": "" if alias_of == model else alias_of,
+        "key_id": _storable(key.key_id[:128]),
+        "key_name": _storable(key.key_name),
+        "user": key.user,
+        **dict(zip(SUMMED, amounts, strict=True)),
     }
+
+
+def _readable(row: dict[str, Any]) -> dict[str, Any]:
+    """Returns a row as `GET /usage` would show it."""
+    shown = {name: row[name] for name in ("day", "tenant", "incarnation", "model", "key_id", *AMOUNTS)}
+    shown |= {"key_name": row["key_name"] or None, "user": row["user"] or None}
+    unpriced = row["requests"] - row["hits"] - row["priced"]
+    cost = cost_shown(unpriced, row["priced"], *(row[name] for name in COST))
+    return shown | {"engine_model": row["alias_of"] or row["model"], "cost": cost, "unpriced_requests": unpriced}
 
 
 def _storable(text: str) -> str:

@@ -3,7 +3,8 @@
 import os
 import ssl
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import psycopg
@@ -12,6 +13,7 @@ from psycopg.abc import PQGen
 from kvfence.errors import ConfigError
 
 STATEMENT_SECONDS = 10
+MIGRATION_SECONDS = 3600
 _LIBPQ_CA_FILE = "~/.postgresql/root.crt"
 _DEFAULTS = {
     "application_name": "kvfence",
@@ -26,12 +28,15 @@ _DEFAULTS = {
 class _ImpatientConnection(psycopg.Connection[Any]):
     """Keepalives find a lost host, but not a stuck backend or pooler, whose kernel still answers."""
 
+    is_migrating = False
+
     def wait(self, gen: PQGen[Any], *arguments: Any, **options: Any) -> Any:
         return super().wait(self._until_deadline(gen), *arguments, **options)
 
     def _until_deadline(self, steps: PQGen[Any]) -> PQGen[Any]:
         """psycopg resumes this ten times a second, whether or not the socket is ready."""
-        deadline = time.monotonic() + STATEMENT_SECONDS
+        seconds = MIGRATION_SECONDS if self.is_migrating else STATEMENT_SECONDS
+        deadline = time.monotonic() + seconds
         try:
             wanted = next(steps)
             while time.monotonic() < deadline:
@@ -39,7 +44,16 @@ class _ImpatientConnection(psycopg.Connection[Any]):
         except StopIteration as done:
             return done.value
         self.pgconn.finish()
-        raise psycopg.OperationalError(f"no reply within {STATEMENT_SECONDS} s")
+        raise psycopg.OperationalError(f"no reply within {seconds} s")
+
+
+@contextmanager
+def unhurried(connection: Any) -> Iterator[None]:
+    connection.is_migrating = True
+    try:
+        yield
+    finally:
+        connection.is_migrating = False
 
 
 def connect(url: str) -> psycopg.Connection[Any]:

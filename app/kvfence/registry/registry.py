@@ -9,6 +9,8 @@ from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+from kvfence.auth.erasures import Erasure
+from kvfence.auth.keys import Keyring
 from kvfence.auth.registration import is_unconfirmed, split_subject
 from kvfence.auth.roster import Roster
 from kvfence.errors import DatabaseUnavailableError
@@ -17,7 +19,7 @@ from kvfence.registry.erasures import record_erasure
 from kvfence.registry.follower import RosterFollower
 from kvfence.registry.ledger import Ledger
 from kvfence.registry.tenants import TenantTable
-from kvfence.registry.usage import UsagePage, UsageSelection, usage_page
+from kvfence.registry.usage import UsagePage, UsageSelection, confined, usage_page
 from kvfence.telemetry.logs import Log
 
 CALL_SECONDS = 10
@@ -28,13 +30,13 @@ Result = TypeVar("Result")
 
 
 class Registry:
-    def __init__(self, url: str, roster: Roster, log: Log, clock: Callable[[], float]) -> None:
-        self._database = Database(url)
+    def __init__(self, url: str, roster: Roster, keyring: Keyring, log: Log, clock: Callable[[], float]) -> None:
+        self._database, self._keyring = Database(url), keyring
         self._tenants = TenantTable(self._database)
         self._operator_threads, self._tenant_threads = asyncio.Semaphore(THREADS), asyncio.Semaphore(THREADS)
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self.follower = RosterFollower(self._database, roster, log, clock, is_gateway=True)
-        self.ledger = Ledger(self._database, log)
+        self.follower = RosterFollower(self._database, roster, keyring, log, clock, is_gateway=True)
+        self.ledger = Ledger(self._database, keyring, log)
         self.ledger.confirmed = self.follower.confirmed
 
     @property
@@ -55,11 +57,11 @@ class Registry:
 
         return await self._call(write_and_read_back)
 
-    async def record_erasure(self, subject: str, target: str, at: int, by_operator: bool) -> None:
-        if is_unconfirmed(split_subject(subject)[1]):
+    async def record_erasure(self, erasure: Erasure, by_operator: bool) -> None:
+        if is_unconfirmed(split_subject(erasure.subject)[1]):
             raise DatabaseUnavailableError  # What the tenant stored before is under an incarnation not known yet.
-        record = partial(record_erasure, self._database, subject, target, at)
-        await self._call(partial(self._read_back, record), None if by_operator else subject)
+        record = partial(record_erasure, self._database, self._keyring, erasure)
+        await self._call(partial(self._read_back, record), None if by_operator else erasure.subject)
 
     def _read_back(self, write: Callable[[], Result]) -> Result:
         result = write()
@@ -69,6 +71,8 @@ class Registry:
 
     async def usage(self, selection: UsageSelection, caller: str | None = None) -> AsyncIterator[UsagePage]:
         """Yields at least one page. Any of them may be empty."""
+        if selection.tenant_patterns is not None:
+            selection = await self._call(partial(confined, self._database, selection), caller)
         after = None
         while True:
             yield (page := await self._call(partial(usage_page, self._database, selection, after), caller))

@@ -17,9 +17,11 @@ from sqlalchemy import (
 FORMAT = "3"
 """The revision of the last migration."""
 METADATA = MetaData()
+AMOUNTS = ("requests", "hits", "prompt_tokens", "cached_tokens", "completion_tokens", "saved_tokens")
 COST = ("cost_micros", "cost_picos")
 """A cost is its whole millionths, plus the rest in units of 10^-12. One 64-bit column would overflow at 9 million."""
 PICOS_PER_MICRO = 10**6
+SUMMED = (*AMOUNTS, "priced", *COST)
 
 # Alembic's own table, as Alembic makes it.
 VERSION = Table(
@@ -77,10 +79,7 @@ USAGE = Table(
     "kvfence_usage",
     METADATA,
     *(Column(name, Text, nullable=False) for name in ("day", "tenant", "incarnation", "model", "key_id")),
-    *(
-        Column(name, BigInteger, nullable=False)
-        for name in ("requests", "hits", "prompt_tokens", "cached_tokens", "completion_tokens", "saved_tokens")
-    ),
+    *(Column(name, BigInteger, nullable=False) for name in AMOUNTS),
     # `alias_of` is the engine's name for the model, if that is another.
     *(Column(name, Text, nullable=False, server_default="") for name in ("user", "alias_of", "key_name")),
     # `priced` counts the requests that went to the engine and had a price.

@@ -119,7 +119,7 @@ class TenantTable:
             owner = {"tenant": name, "incarnation": tenant.incarnation}
             retry = {"request": order.request, "nonce": order.request and nonce}
             connection.execute(insert(KEYS).values(**key._asdict(), **owner, **retry, revoked=False))
-            _announce(connection, name)
+            announce(connection, name)
             return api_key, key
 
     def revoke_key(self, name: str | None, key_id: str) -> str:
@@ -134,7 +134,7 @@ class TenantTable:
             if len(owners) > 1:
                 raise RequestError(409, "key_ambiguous", "Several tenants have a key with that id. Name the tenant.")
             connection.execute(update(KEYS).where(*named).values(revoked=True))
-            _announce(connection, owners[0])
+            announce(connection, owners[0])
             return owners[0]
 
 
@@ -153,10 +153,10 @@ def _replace(connection: Connection, pairs: Sequence[tuple[Registration | None, 
             connection.execute(delete(KEYS).where(KEYS.c.tenant == old.name))
         elif old and (revoked := [key.digest for key in {*old.keys} - {*new.keys}]):
             connection.execute(update(KEYS).where(KEYS.c.digest.in_(revoked)).values(revoked=True))
-    _announce(connection, *(new.name for _, new in pairs))
+    announce(connection, *(new.name for _, new in pairs))
 
 
-def _announce(connection: Connection, *names: str) -> None:
+def announce(connection: Connection, *names: str) -> None:
     numbered = enumerate(names, next_revision(connection, CHANGES))
     connection.execute(insert(CHANGES), [{"revision": revision, "tenant": name} for revision, name in numbered])
 

@@ -25,7 +25,7 @@ CLIENT_LEFT = 499
 
 
 class Measurements(Struct):
-    """Per-request data for the ledger, metrics and traces that is not in the audit log. Timestamps are from `perf_counter`."""
+    """What the ledger, metrics and traces need, and the audit log lacks. Timestamps are from `perf_counter`."""
 
     started: float = field(default_factory=time.perf_counter)
     first_event: float | None = None
@@ -38,6 +38,8 @@ class Measurements(Struct):
     traceparent: str = ""
     subject: str = ""
     """The tenant's name and incarnation."""
+    alias_of: str | None = None
+    """The engine's name for the model, if the request gave an alias."""
     key_name: str | None = None
     user: str | None = None
     """The person, only if the credential names one. It stays out of the audit log, which no erase can change."""

@@ -33,6 +33,9 @@ class RequestKind(Struct, frozen=True, gc=False):
     rules: frozenset[str] | None
     has_prompt_tokens: bool
     has_cached_tokens: bool
+    alias_of: str | None
+    key_name: str | None
+    user: str | None
 
 
 class RequestSums(Struct, gc=False):
@@ -41,6 +44,9 @@ class RequestSums(Struct, gc=False):
     cached_tokens: int = 0
     completion_tokens: int = 0
     evictions: int = 0
+    priced: int = 0
+    """How many of the requests had a price."""
+    cost: int = 0
 
 
 Tally = Mapping[RequestKind, RequestSums]
@@ -49,10 +55,11 @@ Tally = Mapping[RequestKind, RequestSums]
 def tally_of(records: Iterable[AuditRecord]) -> Tally:
     tally: defaultdict[RequestKind, RequestSums] = defaultdict(RequestSums)
     for record in records:
+        measured = record.measurements
         kind = RequestKind(
-            record.measurements.ended.date(),
+            measured.ended.date(),
             record.tenant,
-            record.measurements.subject,
+            measured.subject,
             record.key_id,
             record.model,
             record.route,
@@ -62,13 +69,19 @@ def tally_of(records: Iterable[AuditRecord]) -> Tally:
             frozenset(found.rule for found in record.findings) if record.findings else None,
             record.prompt_tokens is not None,
             record.cached_tokens is not None,
+            measured.alias_of,
+            measured.key_name,
+            measured.user,
         )
         sums = tally[kind]
         sums.requests += 1
         sums.prompt_tokens += record.prompt_tokens or 0
         sums.cached_tokens += record.cached_tokens or 0
         sums.completion_tokens += record.completion_tokens or 0
-        sums.evictions += record.measurements.evicted
+        sums.evictions += measured.evicted
+        if measured.cost is not None:
+            sums.priced += 1
+            sums.cost += measured.cost
     return tally
 
 
