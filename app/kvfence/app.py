@@ -22,6 +22,7 @@ from kvfence.admin.console.tenant_list import TenantList
 from kvfence.admin.console.tenant_page import TenantPage
 from kvfence.admin.departures import Departures
 from kvfence.admin.gauges import GaugeSampler, MetricsRenderer
+from kvfence.admin.guard import Guard
 from kvfence.admin.health import Health
 from kvfence.admin.plugins import PluginReports
 from kvfence.admin.prefixes import PrefixReports
@@ -155,10 +156,23 @@ class Gateway:
         tenants = TenantAdmin(self.policy, self.registry, self._keyring, self._erase, reporter.audit, self._departures)
         reports, usage = self._reports, self._usage
         health = Health(self.policy, store, self.registry, reporter.audit, pool, self._plugins, prefixes)
-        sessions = Sessions(self._keyring, settings.admin_key.get_secret_value() if settings.admin_key else "")
         pages = TenantList(tenants, reports, usage), TenantPage(tenants, reports, usage), Actions(tenants)
-        self.console = Console(sessions, self._current, health, reports, prefixes, *pages, usage.has_ledger)
+        self.console = Console(
+            *self._build_guard(settings), self._current, health, reports, prefixes, *pages, usage.has_ledger
+        )
         self._admin_api = partial(admin_api, self.policy, health, reports, prefixes, tenants, usage)
+
+    def _build_guard(self, settings: Settings) -> tuple[Sessions, Guard]:
+        def policy() -> Policy:
+            return self._current().policy
+
+        admin_key, sign_on = settings.admin_key.get_secret_value() if settings.admin_key else "", None
+        if settings.oidc_issuer:
+            from kvfence.admin.sign_on import SignOn
+
+            sign_on = SignOn(settings, policy, self.log)
+        sessions = Sessions(self._keyring, admin_key, settings.oidc_issuer or "", settings.oidc_client_id or "")
+        return sessions, Guard(policy, admin_key, sessions, sign_on)
 
     @cached_property
     def admin(self) -> FastAPI:

@@ -75,4 +75,6 @@ def needs_database() -> RequestError:
 
 
 def admin_api_off() -> RequestError:
-    return RequestError(404, "not_found", "The admin API is off. Set KVFENCE_ADMIN_KEY on the gateway.")
+    return RequestError(
+        404, "not_found", "The admin API is off. Set KVFENCE_ADMIN_KEY, or add `operators` to the policy."
+    )

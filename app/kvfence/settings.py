@@ -14,7 +14,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from kvfence.errors import ConfigError
 
-SECRET_SETTINGS = ("secret", "previous_secret", "redis_url", "database_url", "admin_key")
+SECRET_SETTINGS = ("secret", "previous_secret", "redis_url", "database_url", "admin_key", "oidc_client_secret")
 """These have no flag, since other users can read a command line. Each may be given as `NAME_FILE`."""
 
 MIN_SECRET_CHARS = 32
@@ -23,6 +23,7 @@ _MAKE_A_SECRET = "make one with `openssl rand -hex 32`"
 _SIZE = re.compile(r"(?P<number>[0-9][0-9_]{0,24}(?:\.[0-9]{1,2})?) ?(?:(?P<unit>[kmgt])(?P<binary>i)?)?b?")
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[\w:.%]+)\]|(?P<host>[\w.-]*)):(?P<port>[0-9]{1,5})")
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9.:_\[\]-]+")
+_ISSUER = r"(https://[^\s/?#@]+|http://(localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?)(/[^\s?#]*)?"
 
 Networks = tuple[IPv4Network | IPv6Network, ...]
 
@@ -92,6 +93,10 @@ class Settings(BaseSettings):
     listen: Annotated[Address, NoDecode, BeforeValidator(_parse_address)] = Address("127.0.0.1", 8080)
     admin_listen: Annotated[Address | None, NoDecode, BeforeValidator(_parse_address)] = None
     admin_key: SecretStr | None = None
+    oidc_issuer: str | None = None
+    oidc_client_id: str | None = None
+    oidc_client_secret: SecretStr | None = None
+    oidc_groups_claim: str = "groups"
     tls_cert: Path | None = None
     tls_key: Path | None = None
     workers: Annotated[int, Field(ge=1, le=256)] = 1
@@ -135,6 +140,14 @@ class Settings(BaseSettings):
             raise ValueError(f"must have at least 16 ASCII characters, and no space; {_MAKE_A_SECRET}")
         return key and SecretStr(key.get_secret_value().strip())
 
+    @field_validator("oidc_issuer")
+    @classmethod
+    def _names_an_issuer(cls, url: str | None) -> str | None:
+        """Whoever could alter the provider's keys on their way could sign on as anyone."""
+        if url and not re.fullmatch(_ISSUER, url.strip()):
+            raise ValueError("must be the provider's https:// URL, as in its tokens' `iss`; http:// is for loopback")
+        return url and url.strip().removesuffix("/.well-known/openid-configuration")
+
     @field_validator("redis_url")
     @classmethod
     def _names_a_redis(cls, url: str | None) -> str | None:
@@ -172,6 +185,9 @@ class Settings(BaseSettings):
             )
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ValueError("KVFENCE_TLS_CERT and KVFENCE_TLS_KEY go together; set both, or neither")
+        has_client = self.oidc_client_id or self.oidc_client_secret
+        if (has_client or self.oidc_issuer) and not (self.oidc_issuer and self.oidc_client_id):
+            raise ValueError("Single sign-on needs both KVFENCE_OIDC_ISSUER and KVFENCE_OIDC_CLIENT_ID")
         if self.workers > 1 and not self.redis_url:
             raise ValueError(
                 "KVFENCE_WORKERS above 1 needs KVFENCE_REDIS_URL, so that workers share a cache and limits"

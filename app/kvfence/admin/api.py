@@ -1,10 +1,11 @@
-"""The routes of the admin API. `server/apps.py` requires the admin key."""
+"""The routes of the admin API. `admin/access.py` says who may use each."""
 
 from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
+from kvfence.admin.guard import operator_of
 from kvfence.admin.health import Health
 from kvfence.admin.inputs import AdminInput, NoQuery, body_of, documented, query_of
 from kvfence.admin.prefixes import PrefixReports
@@ -45,8 +46,8 @@ def admin_api(
     api = APIRouter()
 
     @api.get("/problems", summary="What is wrong with this process now")
-    async def problems() -> Json:
-        return {"problems": health.problems()}
+    async def problems(request: Request) -> Json:
+        return {"problems": health.problems(operator_of(request))}
 
     @api.get("/prefixes", summary="Each public prefix: its tokens, the engines that hold it, and what it has saved")
     async def public_prefixes() -> Json:
@@ -73,7 +74,7 @@ def _add_state(api: APIRouter, policy: LivePolicy[PolicySnapshot], reports: Admi
 
     @api.get("/usage", summary="The ledger's rows, or their totals", openapi_extra=documented(UsageQuery))
     async def ledger(request: Request) -> Response:
-        return await usage.for_operator(query_of(request, UsageQuery))
+        return await usage.for_operator(query_of(request, UsageQuery), operator_of(request), policy.current.directory)
 
 
 def _add_keys(api: APIRouter, tenants: TenantAdmin) -> None:
@@ -85,17 +86,19 @@ def _add_keys(api: APIRouter, tenants: TenantAdmin) -> None:
 
     @api.post("/tenants/{id:path}/keys", summary="Issue a key", status_code=201, openapi_extra=documented(body=NewKey))
     async def issue_key(request: Request, id: str) -> Json:
-        return await tenants.issue_key(id, await body_of(request), request.headers.get("idempotency-key"))
+        return await tenants.issue_key(
+            operator_of(request), id, await body_of(request), request.headers.get("idempotency-key")
+        )
 
     @api.delete("/tenants/{id:path}/keys/{key_id}", summary="Revoke a key")
     async def revoke_key(request: Request, id: str, key_id: str) -> Json:
         query_of(request, NoQuery)
-        return await tenants.revoke_key(id, key_id)
+        return await tenants.revoke_key(operator_of(request), id, key_id)
 
     @api.delete("/keys/{key_id}", summary="Revoke a key, whichever tenant of the database has it")
     async def revoke_any_key(request: Request, key_id: str) -> Json:
         query_of(request, NoQuery)
-        return await tenants.revoke_key(None, key_id)
+        return await tenants.revoke_key(operator_of(request), None, key_id)
 
 
 def _add_erase(api: APIRouter, tenants: TenantAdmin) -> None:
@@ -103,7 +106,7 @@ def _add_erase(api: APIRouter, tenants: TenantAdmin) -> None:
 
     @api.delete("/tenants/{id:path}/cache", summary=summary, openapi_extra=documented(EraseQuery))
     async def erase_tenant(request: Request, id: str) -> Json:
-        return await tenants.erase(id, query_of(request, EraseQuery))
+        return await tenants.erase(operator_of(request), id, query_of(request, EraseQuery))
 
 
 def _add_tenant_reads(
@@ -113,7 +116,7 @@ def _add_tenant_reads(
     async def list_tenants(request: Request) -> Json:
         page, directory = query_of(request, TenantsQuery), policy.current.directory
         directory.require_complete()
-        names = directory.names_after(page.after, page.limit + 1)
+        names = operator_of(request).names_in(directory, page.after, page.limit + 1)
         found = await tenants.several(names[: page.limit])
         figures = await reports.tenants(found) if page.figures else [{}] * len(found)
         listed = [tenants.described(tenant) | more for tenant, more in zip(found, figures, strict=True)]
@@ -130,15 +133,17 @@ def _add_tenant_writes(api: APIRouter, tenants: TenantAdmin) -> None:
 
     @api.put("/tenants/{id:path}", summary="Create a tenant, or replace its settings", openapi_extra=settings)
     async def put_tenant(request: Request, response: Response, id: str) -> Json:
-        tenant, is_new = await tenants.put(id, await body_of(request), request.headers.get("if-none-match") == "*")
+        tenant, is_new = await tenants.put(
+            operator_of(request), id, await body_of(request), request.headers.get("if-none-match") == "*"
+        )
         response.status_code = 201 if is_new else 200
         return tenant
 
     @api.patch("/tenants/{id:path}", summary="Change some of its settings. Null removes one", openapi_extra=settings)
     async def patch_tenant(request: Request, id: str) -> Json:
-        return await tenants.patch(id, await body_of(request))
+        return await tenants.patch(operator_of(request), id, await body_of(request))
 
     @api.delete("/tenants/{id:path}", summary="Revoke a tenant's keys, erase it and remove it. Its usage stays")
     async def remove_tenant(request: Request, id: str) -> Json:
         query_of(request, NoQuery)
-        return await tenants.remove(id)
+        return await tenants.remove(operator_of(request), id)

@@ -8,6 +8,7 @@ from kvfence.admin.isolation import targets_of
 from kvfence.admin.plugins import PluginReports
 from kvfence.admin.prefixes import UNSERVED_FIX, PrefixReports
 from kvfence.apis.content import Json
+from kvfence.auth.operators import Operator
 from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.policy.live import LivePolicy
 from kvfence.store.contract import Store
@@ -28,6 +29,8 @@ class Problem(NamedTuple):
     level: Literal["fault", "warning"]
     what: str
     remedy: str
+    tenant: str | None = None
+    """Given only if the problem tells of nothing but this tenant."""
 
 
 class Health:
@@ -44,9 +47,11 @@ class Health:
         self._policy, self._store, self._registry = policy, store, registry
         self._audit, self._pool, self._plugins, self._prefixes = audit, pool, plugins, prefixes
 
-    def problems(self) -> list[Json]:
-        """Faults come first."""
+    def problems(self, operator: Operator) -> list[Json]:
+        """Faults come first. A confined operator gets only those of its own tenants."""
         found = [*self._of_engines(), *self._of_prefixes(), *self._of_policy(), *self._of_stores(), *self._of_restore()]
+        if operator.is_confined:
+            found = [problem for problem in found if problem.tenant and operator.sees(problem.tenant)]
         return [problem._asdict() for problem in sorted(found, key=lambda problem: problem.level)]
 
     def _of_prefixes(self) -> Iterator[Problem]:

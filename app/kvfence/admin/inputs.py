@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
+from urllib.parse import parse_qsl
 
 import orjson
 from fastapi import Request
@@ -12,6 +13,7 @@ from kvfence.errors import BadRequestError, RequestError
 from kvfence.policy.advice import advise_json, dotted
 
 MAX_BODY_BYTES = 2**20
+MAX_FORM_BYTES = 16 * 2**10
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -64,6 +66,13 @@ async def body_of(request: Request) -> Json:
     if not isinstance(body, dict):
         raise BadRequestError("invalid_json", "The body must be a JSON object.")
     return body
+
+
+async def form_of(request: Request) -> dict[str, str]:
+    try:
+        return dict(parse_qsl((await raw_body(request, MAX_FORM_BYTES)).decode(), keep_blank_values=True))
+    except ValueError:
+        raise BadRequestError("invalid_form", "The form cannot be read.") from None
 
 
 async def raw_body(request: Request, limit: int) -> bytearray:

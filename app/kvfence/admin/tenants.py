@@ -5,18 +5,22 @@ import re
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 import orjson
 from pydantic import TypeAdapter
 
+from kvfence.admin.access import may
 from kvfence.admin.departures import Departures
 from kvfence.admin.inputs import AdminInput, checked_value, invalid, validated
 from kvfence.apis.content import Json
 from kvfence.auth.keys import Keyring, api_key_from, digest_of, mac, new_api_key
+from kvfence.auth.operators import Operator
 from kvfence.auth.registration import IssuedKey
 from kvfence.auth.tenant import Tenant
-from kvfence.cache.erasing import ADMIN, EraseQuery, Eraser
+from kvfence.cache.erasing import EraseQuery, Eraser
+from kvfence.cache.receipt import without_engines_details
 from kvfence.errors import RequestError, needs_database, tenant_not_found
 from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.policy.live import LivePolicy
@@ -86,7 +90,7 @@ class TenantAdmin:
             "settings": orjson.loads(registration.settings) if registration else None,
         }
 
-    async def put(self, name: str, settings: Json, only_if_new: bool = False) -> tuple[Json, bool]:
+    async def put(self, by: Operator, name: str, settings: Json, only_if_new: bool = False) -> tuple[Json, bool]:
         """Returns the tenant, and whether it is new."""
         self._require_writable(name)
         if _READS_AS_A_ROUTE.fullmatch(name):
@@ -98,9 +102,9 @@ class TenantAdmin:
                 raise RequestError(412, "tenant_exists", "This tenant exists, with other settings. Change it instead.")
             return settings
 
-        return await self._save(name, replace, settings)
+        return await self._save(by, name, replace, settings)
 
-    async def patch(self, name: str, changes: Json) -> Json:
+    async def patch(self, by: Operator, name: str, changes: Json) -> Json:
         self._require_writable(name)
 
         def merge(old: Json | None) -> Json:
@@ -109,22 +113,22 @@ class TenantAdmin:
             self._check(settings := _merged(old, changes), changes)
             return settings
 
-        return (await self._save(name, merge, changes))[0]
+        return (await self._save(by, name, merge, changes))[0]
 
-    async def remove(self, name: str) -> Json:
+    async def remove(self, by: Operator, name: str) -> Json:
         def remove(table: "TenantTable") -> Tenant:
             removed = table.remove(name)
             for key in removed.keys:
-                self._audit.event("key_revoked", tenant=name, key_id=key.id, by="admin")
-            self._audit.event("tenant_removed", tenant=name, by="admin")
+                self._audit.event("key_revoked", tenant=name, key_id=key.id, **by.in_audit(name))
+            self._audit.event("tenant_removed", tenant=name, **by.in_audit(name))
             return self._policy.current.directory.tenant_from(removed)
 
-        return await self._erase(await self._write(name, remove), ADMIN)
+        return await self._erase(await self._write(name, remove), by)
 
-    async def erase(self, name: str, query: EraseQuery) -> Json:
+    async def erase(self, by: Operator, name: str, query: EraseQuery) -> Json:
         tenant = self._policy.current.directory.find(checked_name(name))
-        receipt = await self._erase(tenant or await self._departed(name), ADMIN, query)
-        return {**receipt, "in_policy": tenant is not None}
+        receipt = await self._erase(tenant or await self._departed(name), by, query)
+        return {**(without_engines_details(receipt) if by.is_confined else receipt), "in_policy": tenant is not None}
 
     async def _departed(self, name: str) -> Tenant:
         """A receipt for a mistyped name would pass for proof that the real tenant was erased."""
@@ -144,7 +148,7 @@ class TenantAdmin:
         keys = (IssuedKey(key.digest, key.name, key.expires.timestamp() if key.expires else None) for key in listed)
         return [_described_key(key) for key in sorted(keys)]
 
-    async def issue_key(self, name: str, body: Json, idempotency_key: str | None = None) -> Json:
+    async def issue_key(self, by: Operator, name: str, body: Json, idempotency_key: str | None = None) -> Json:
         self._require_writable(name)
         from kvfence.registry.tenants import KeyOrder
 
@@ -164,13 +168,15 @@ class TenantAdmin:
             request = digest_of(idempotency_key) if idempotency_key else None
             api_key, key = table.issue_key(name, KeyOrder(wanted.name, expires, request, make))
             described = _described_key(key)
-            self._audit.event("key_issued", tenant=name, key_id=key.id, expires=described["expires"], by="admin")
+            self._audit.event(
+                "key_issued", tenant=name, key_id=key.id, expires=described["expires"], **by.in_audit(name)
+            )
             return {**described, "key": api_key}
 
         return await self._write(name, issue)
 
-    async def revoke_key(self, name: str | None, key_id: str) -> Json:
-        """Without a name, the key may be that of any tenant of the database."""
+    async def revoke_key(self, by: Operator, name: str | None, key_id: str) -> Json:
+        """Without a name, the key may be that of any tenant of the database whose keys the operator may revoke."""
         registry = self._registry if name is None else self._require_writable(name)
         if registry is None:
             raise needs_database()
@@ -178,19 +184,23 @@ class TenantAdmin:
             raise invalid("key_id", "must be a key's id, of 12 hex digits")
 
         def revoke(table: "TenantTable") -> Json:
-            owner = table.revoke_key(name, key_id)
-            self._audit.event("key_revoked", tenant=owner, key_id=key_id, by="admin")
+            owner = table.revoke_key(name, key_id, partial(may, by, "DELETE /tenants/{id}/keys/{key_id}"))
+            self._audit.event("key_revoked", tenant=owner, key_id=key_id, **by.in_audit(owner))
             return {"id": key_id, "tenant": owner, "revoked": True}
 
         return await registry.write(revoke)
 
-    async def _save(self, name: str, change: Callable[[Json | None], Json], sent: Json) -> tuple[Json, bool]:
+    async def _save(
+        self, by: Operator, name: str, change: Callable[[Json | None], Json], sent: Json
+    ) -> tuple[Json, bool]:
         def save(table: "TenantTable") -> tuple[Json, bool]:
             registration, is_new = table.save(name, change)
             tenant = self._policy.current.directory.tenant_from(registration)
             # Only the names of the fields are logged, since one of the values may be a system prompt.
             state = {"plan": tenant.plan, "disabled": tenant.disabled, "fields": _field_names(sent)}
-            self._audit.event("tenant_created" if is_new else "tenant_changed", tenant=name, **state, by="admin")
+            self._audit.event(
+                "tenant_created" if is_new else "tenant_changed", tenant=name, **state, **by.in_audit(name)
+            )
             return self.described(tenant), is_new
 
         return await self._write(name, save)

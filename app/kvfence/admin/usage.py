@@ -1,7 +1,7 @@
 """Sends the ledger's rows, or their totals, as JSON or CSV, in one streamed reply, so that no bill is of a part."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from datetime import UTC, date, datetime, timedelta
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
@@ -11,6 +11,8 @@ from pydantic import AfterValidator, Field, model_validator
 from kvfence.admin.inputs import AdminInput
 from kvfence.admin.usage_formats import Rows, as_csv, as_excel, as_json
 from kvfence.apis.content import Json
+from kvfence.auth.directory import TenantDirectory
+from kvfence.auth.operators import Operator
 from kvfence.auth.tenant import Tenant
 from kvfence.errors import needs_database
 from kvfence.policy.values import Day, TenantName
@@ -25,8 +27,6 @@ _ROWS_PER_PIECE = 1000
 """Requests run between the pieces of a reply."""
 
 Only = Mapping[str, Sequence[str]]
-Patterns = Collection[str] | None
-"""The tenants that an operator is confined to, as the policy writes them. None is every tenant."""
 
 
 def _known_groups(text: str) -> str:
@@ -63,23 +63,25 @@ class UsageReports:
         self._registry = registry
         self.has_ledger = registry is not None
 
-    async def for_operator(self, query: UsageQuery, tenants: Patterns = None) -> StreamingResponse:
-        return await self._response(query, {"tenant": [query.tenant]} if query.tenant else {}, tenants)
+    async def for_operator(
+        self, query: UsageQuery, operator: Operator, directory: TenantDirectory
+    ) -> StreamingResponse:
+        if operator.is_confined:
+            return await self._response(query, _rows_seen_by(operator, directory, query.tenant))
+        return await self._response(query, {"tenant": [query.tenant]} if query.tenant else {})
 
     async def for_tenant(self, tenant: Tenant, query: OwnUsageQuery) -> StreamingResponse:
         return await self._response(query, own_rows(tenant), caller=tenant.subject)
 
-    async def recent_totals(self, group_by: str, only: Only, tenants: Patterns = None) -> list[Json]:
+    async def recent_totals(self, group_by: str, only: Only) -> list[Json]:
         first_day = datetime.now(UTC).date() - timedelta(days=RECENT_DAYS - 1)
-        pages = self._pages(first_day, date.max, only, [group_by], tenants)
+        pages = self._pages(first_day, date.max, only, [group_by])
         return [dict(zip(page.columns, row, strict=True)) async for page in pages for row in page.rows]
 
-    async def _response(
-        self, query: OwnUsageQuery, only: Only, tenants: Patterns = None, caller: str | None = None
-    ) -> StreamingResponse:
+    async def _response(self, query: OwnUsageQuery, only: Only, caller: str | None = None) -> StreamingResponse:
         """The first page is read before the status is sent. A later failure breaks the connection."""
         group_by = query.group_by.split(",") if query.group_by else ()
-        pages = self._pages(query.first, query.last, only, group_by, tenants, caller)
+        pages = self._pages(query.first, query.last, only, group_by, caller)
         first = await anext(pages)
         pieces = _pieces(first, pages)
         if query.format == "json":
@@ -89,19 +91,26 @@ class UsageReports:
         return StreamingResponse(lines, headers=headers, media_type="text/csv")
 
     def _pages(
-        self, first: date, last: date, only: Only, group_by: Sequence[str], tenants: Patterns, caller: str | None = None
+        self, first: date, last: date, only: Only, group_by: Sequence[str], caller: str | None = None
     ) -> AsyncIterator["UsagePage"]:
         if self._registry is None:
             raise needs_database()
         from kvfence.registry.usage import UsageSelection
 
-        selection = UsageSelection(first.isoformat(), last.isoformat(), only, group_by, tenants)
+        selection = UsageSelection(first.isoformat(), last.isoformat(), only, group_by)
         return self._registry.usage(selection, caller)
 
 
 def own_rows(tenant: Tenant) -> Only:
     """An earlier holder of the name has another incarnation."""
     return {"tenant": [tenant.id], "incarnation": [tenant.holder.incarnation]}
+
+
+def _rows_seen_by(operator: Operator, directory: TenantDirectory, tenant: str | None) -> Only:
+    """An earlier holder of one of its names was another customer."""
+    directory.require_complete()
+    holders = [one for name, one in directory.last_holders().items() if tenant in (None, name) and operator.sees(name)]
+    return {"tenant": [one.name for one in holders], "holder": [f"{one.incarnation} {one.name}" for one in holders]}
 
 
 async def _pieces(page: "UsagePage | None", rest: AsyncIterator["UsagePage"]) -> AsyncIterator[Rows]:

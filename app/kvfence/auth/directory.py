@@ -110,6 +110,11 @@ class TenantDirectory:
         holder = self.roster.registrations.get(name) or self.roster.listing.holders.get(name)
         return holder.incarnation if holder else None
 
+    def last_holders(self) -> dict[str, Registration]:
+        """Returns the present holder of each name, or the last one if it has been given up."""
+        roster = self.roster
+        return roster.listing.left | roster.others | roster.listing.holders | roster.registrations
+
     def tenant_from(self, holder: Registration) -> Tenant:
         return Tenant(holder.name, self._policy, self._keyring, self.roster, holder)
 

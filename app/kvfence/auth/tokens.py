@@ -76,6 +76,10 @@ class UnverifiedToken:
 
     def verify(self) -> tuple[str, str, VerifiedToken]:
         """Returns the tenant that the token names, the id of the key that signed it, and its other claims."""
+        issuer, key, claims = self.verified()
+        return _tenant_in(claims, issuer), f"jwt:{key.key_id}", self._token(claims)
+
+    def verified(self) -> tuple[Issuer, jwt.PyJWK, dict[str, Any]]:
         fault = "is signed with a key that its issuer does not publish"
         for one in self._trusted:
             for key in one.keys.matching(self._header.get("kid")):
@@ -84,7 +88,7 @@ class UnverifiedToken:
                 except (jwt.PyJWTError, TypeError, ValueError) as error:
                     fault = next((words for kind, words in _FAULTS if isinstance(error, kind)), "has a bad signature")
                 else:
-                    return _tenant_in(claims, one.issuer), f"jwt:{key.key_id}", self._token(claims)
+                    return one.issuer, key, claims
         if all(one.keys.failure and not one.keys.keys for one in self._trusted):
             raise RequestError(
                 503, "issuer_unavailable", "The keys of the token's issuer cannot be fetched. Try again."
@@ -123,6 +127,13 @@ def _require_client(claims: dict[str, Any], issuer: Issuer) -> None:
         raise jwt.MissingRequiredClaimError("aud")
     if claims["client_id"] not in issuer.audience:
         raise jwt.InvalidAudienceError
+
+
+def is_for_a_tenant(claims: dict[str, Any], issuer: Issuer) -> bool:
+    """Whether verified claims are of the kind that this issuer's tenants send, whoever else they are for."""
+    named = claims.get("aud") or claims.get("client_id")
+    is_accepted = any(one in issuer.audience for one in (named if isinstance(named, list) else [named]))
+    return claims["iss"] == issuer.issuer and is_accepted and claims.get(issuer.tenant_claim) is not None
 
 
 def _tenant_in(claims: dict[str, Any], issuer: Issuer) -> str:

@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from kvfence.auth.erasures import ANY_USER, EVERYTHING, Erasure, request_target, user_target
+from kvfence.auth.operators import Operator
 from kvfence.auth.scope import Scope
 from kvfence.auth.tenant import Tenant
 from kvfence.errors import DatabaseUnavailableError, RequestError
@@ -22,7 +23,6 @@ from kvfence.upstream.plugin import SALT_IGNORING_CONNECTORS
 
 RecordErasure = Callable[[Erasure, bool], Awaitable[None]]
 """Writes an erase to the database. The last argument is whether the operator asked."""
-ADMIN = "admin"
 _PAUSE_FACTOR, _MAX_PAUSE_SECONDS = 9, 10
 _COPIES_UNREACHABLE = "Copies that a KV connector has offloaded become unreachable, and are not wiped."
 _COPIES_REACHABLE = "Copies that a KV connector has offloaded are not wiped, and stay reachable, since {}."
@@ -62,18 +62,20 @@ class Eraser:
         self._record = record
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def __call__(self, tenant: Tenant, by: str, query: EraseQuery | None = None) -> dict[str, Any]:
-        """Returns the receipt, which is audited too. `by` is `admin`, or the id of the tenant's own request."""
+    async def __call__(self, tenant: Tenant, by: Operator | str, query: EraseQuery | None = None) -> dict[str, Any]:
+        """Returns the receipt, which is audited too. `by` is an operator, or the id of the tenant's own request."""
         query, scope = query or EraseQuery(), Scope(tenant)
         target = query.target_in(tenant)
         marks = (target, ANY_USER) if query.user else (target,)
         # The log names no user. The tag ties its event to the receipt.
         what = {"tenant": tenant.id, "user_tag": query.user and scope.tag_of(target), "request_id": query.request_id}
+        by_operator = isinstance(by, Operator)
+        who = by.in_audit(tenant.id) if isinstance(by, Operator) else {"by": by}
         try:
-            async with nullcontext() if by == ADMIN else self._paced(tenant):
-                done = await self._erase_and_record(tenant, marks, query.user, by == ADMIN)
+            async with nullcontext() if by_operator else self._paced(tenant):
+                done = await self._erase_and_record(tenant, marks, query.user, by_operator)
         except RequestError as error:
-            self._audit.event("erase_failed", **what, by=by, error=error.code)
+            self._audit.event("erase_failed", **what, **who, error=error.code)
             raise
         receipt = {
             **what,
@@ -83,7 +85,7 @@ class Eraser:
             "recorded": self._record is not None,
             "erased_at": datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
         }
-        self._audit.event("erase", by=by, **receipt)
+        self._audit.event("erase", **who, **receipt)
         return receipt
 
     def _fate_of_copies(self, tenant: Tenant, engines: list[dict[str, Any]], has_new_salt: bool) -> str | None:

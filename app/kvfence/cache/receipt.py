@@ -3,10 +3,17 @@
 from typing import Any
 
 
+def without_engines_details(receipt: dict[str, Any]) -> dict[str, Any]:
+    """Leaves of each engine only what tells whether to erase again."""
+    engines = [{name: engine[name] for name in ("has_plugin", "confirmed")} for engine in receipt["engines"]]
+    return {**receipt, "engines": engines}
+
+
 def unconfirmed_in(receipt: dict[str, Any]) -> list[str]:
     """Says what should have confirmed the erase, and has not."""
     failures = [
-        f"{engine['url']} did not confirm that it freed the tenant's blocks. {engine['reason']} Erase again."
+        f"{engine.get('url', 'An engine')} did not confirm that it freed the tenant's blocks. "
+        f"{engine.get('reason', 'An admin can see why.')} Erase again."
         for engine in receipt["engines"]
         if engine["has_plugin"] and not engine["confirmed"]
     ]

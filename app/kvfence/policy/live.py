@@ -39,7 +39,7 @@ class LivePolicy(Generic[T]):
         poll_seconds: float = 0.4,
         narrow: Callable[[T, Policy], T] | None = None,
     ) -> None:
-        """`narrow` changes only the tenants of what was built, so it works even where `build` would now fail."""
+        """`narrow` changes only the tenants and operators of what was built, so it works where `build` would fail."""
         self._path = path
         self._build = build
         self._narrow = narrow or (lambda _, policy: build(policy))
@@ -102,7 +102,7 @@ class LivePolicy(Generic[T]):
         since = self.rejection.since if self.rejection else f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
         try:
             narrowed = withdraw(self._in_force, self.tenant_files, contents)
-            if narrowed.tenants != self._in_force.tenants:
+            if (narrowed.tenants, narrowed.operators) != (self._in_force.tenants, self._in_force.operators):
                 self.current, self._in_force = self._narrow(self.current, narrowed), narrowed
         except Exception as error:
             self._log.error("policy_withdrawal_failed", reason=_reason(error))

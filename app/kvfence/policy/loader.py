@@ -80,16 +80,15 @@ def _unknown_tenants(document: Document) -> Iterator[Mistake]:
 
 def _repeated_digests(policy: Policy, document: Document) -> Iterator[Mistake]:
     first_seen: dict[str, KeyPath] = {}
-    for name, tenant in policy.tenants.items():
-        for index, key in enumerate(tenant.keys):
-            path = ("tenants", name, "keys", index)
-            first = first_seen.setdefault(key.digest, path)
-            if first != path:
-                advice = (
-                    f"has the same digest as {dotted(first)} at {document.locate(first)[0]}; "
-                    "remove one, and give each tenant its own key with `kvfence key new TENANT`"
-                )
-                yield Mistake(*document.locate(path), advice)
+    for path, key in policy.placed_keys():
+        first = first_seen.setdefault(key.digest, path)
+        if first != path:
+            owner, command = ("tenant", "key new TENANT") if path[0] == "tenants" else ("operator", "operator key NAME")
+            advice = (
+                f"has the same digest as {dotted(first)} at {document.locate(first)[0]}; "
+                f"remove one, and give each {owner} its own key with `kvfence {command}`"
+            )
+            yield Mistake(*document.locate(path), advice)
 
 
 def _faulty_rules(policy: Policy, document: Document) -> Iterator[Mistake]:

@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+import re
+from collections.abc import Iterator
+from fnmatch import translate
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -30,6 +33,7 @@ from kvfence.policy.values import (
     ModelName,
     ModelPattern,
     Name,
+    OperatorName,
     RuleId,
     Seconds,
     Size,
@@ -44,6 +48,9 @@ from kvfence.sanitize.sanitizer import Mode, UserMode
 Section = TypeVar("Section", bound="Frozen")
 
 Algorithm = Literal["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"]
+OperatorRole = Literal["viewer", "manager", "admin"]
+ROLES: tuple[OperatorRole, ...] = ("viewer", "manager", "admin")
+"""Each may do all that those before it may."""
 
 Limit = Annotated[Whole, Field(ge=1, le=10**12)]
 _TEN_YEARS = 3650 * 86_400
@@ -109,7 +116,7 @@ class UpstreamPolicy(Frozen):
         return self
 
 
-class ApiKey(Frozen):
+class KeyDigest(Frozen):
     digest: Digest
     """`sha256:` and 64 lower-case hex digits."""
     name: Name | None = None
@@ -124,6 +131,10 @@ class ApiKey(Frozen):
     @property
     def id(self) -> str:
         return self.digest.removeprefix("sha256:")[:12]
+
+
+class ApiKey(KeyDigest):
+    pass
 
 
 class TenantPolicy(Frozen):
@@ -248,6 +259,36 @@ class PublicPrefix(Frozen):
         self._body = body
 
 
+class OperatorPolicy(Frozen):
+    role: Annotated[OperatorRole, AnyCase]
+    keys: Many[KeyDigest] = ()
+    groups: Many[Name] = ()
+    tenants: Many[TenantName] = ()
+    """Left out, the role holds for the whole gateway."""
+
+    @field_validator("tenants")
+    @classmethod
+    def _names_a_tenant(cls, patterns: tuple[str, ...]) -> tuple[str, ...]:
+        if not patterns:
+            raise ValueError("is empty; name some tenants, or remove it to give the role over the whole gateway")
+        return patterns
+
+    @model_validator(mode="after")
+    def _confines_no_admin(self) -> Self:
+        if self.tenants and self.role == "admin":
+            raise ValueError("is an admin, whom `tenants` cannot confine; make it a manager, or remove `tenants`")
+        return self
+
+    @cached_property
+    def _covered(self) -> re.Pattern[str]:
+        """Only `*` is a wildcard, so that the name `team[12]` does not also stand for `team1`."""
+        patterns = (re.sub(r"[\[?]", r"[\g<0>]", pattern) for pattern in self.tenants)
+        return re.compile("|".join(map(translate, patterns)))
+
+    def covers(self, tenant: str) -> bool:
+        return not self.tenants or bool(self._covered.match(tenant))
+
+
 class Policy(Frozen):
     """A section whose name ends in `_policy` is keyed by tenant, or by `default`."""
 
@@ -263,6 +304,7 @@ class Policy(Frozen):
     embedder: EmbedderPolicy = EmbedderPolicy()
     alerts: AlertPolicy = AlertPolicy()
     public_prefixes: dict[Name, PublicPrefix] = {}
+    operators: dict[OperatorName, OperatorPolicy] = {}
 
     @field_validator("public_prefixes")
     @classmethod
@@ -279,6 +321,13 @@ class Policy(Frozen):
         # The order of a request's keys can change its prompt.
         content += [json.dumps(entry.body) for _, entry in sorted(self.public_prefixes.items())]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+    def placed_keys(self) -> Iterator[tuple[tuple[str, str, str, int], KeyDigest]]:
+        """Yields every tenant's and operator's key, with its path in the files."""
+        for section in ("tenants", "operators"):
+            for name, entry in getattr(self, section).items():
+                for index, key in enumerate(entry.keys):
+                    yield (section, name, "keys", index), key
 
     def cache_policy_of(self, tenant: str) -> CachePolicy:
         return self._layered(CachePolicy, "cache_policy", tenant)

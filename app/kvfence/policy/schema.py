@@ -18,7 +18,8 @@ def policy_schema() -> Schema:
         model.pop("description", None)
         model["properties"] = {name: _with_short_forms(name, field) for name, field in model["properties"].items()}
     models["UpstreamPolicy"]["properties"]["engine"]["enum"] = [AUTO, *ENGINES]
-    models["ApiKey"] = {"anyOf": [{"type": "string", "pattern": "^sha256:[0-9a-fA-F]{64}$"}, models["ApiKey"]]}
+    for name in ("ApiKey", "KeyDigest"):
+        models[name] = {"anyOf": [{"type": "string", "pattern": "^sha256:[0-9a-fA-F]{64}$"}, models[name]]}
     for name in ("TenantPolicy", "Plan", "CachePolicy", "SanitizePolicy", "LimitPolicy"):
         models[name]["type"] = ["object", "null"]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "patternProperties": {"^x-": {}}}

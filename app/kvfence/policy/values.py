@@ -16,6 +16,8 @@ from kvfence.settings import parse_size
 
 T = TypeVar("T")
 
+ADMIN = "admin"
+"""The audit log's name for whoever holds KVFENCE_ADMIN_KEY."""
 _MAX_NAME_CHARS = 128
 _LOOKS_LIKE_A_KEY = re.compile(r"kvf_[\w-]{20}|\bsk-[\w-]{20}")
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
@@ -51,6 +53,12 @@ def _name(name: str) -> str:
 def _tenant_name(name: str) -> str:
     if name == "default":
         raise ValueError("is reserved for the defaults of each *_policy section; give the tenant another name")
+    return _name(name)
+
+
+def _operator_name(name: str) -> str:
+    if name in (ADMIN, "policy"):
+        raise ValueError("is the audit log's name for KVFENCE_ADMIN_KEY or the files; give the operator another")
     return _name(name)
 
 
@@ -173,6 +181,7 @@ Seconds = Annotated[float, Field(gt=0, le=86_400, allow_inf_nan=False)]
 Size = Annotated[ByteSize, Field(le=2**50), BeforeValidator(parse_size), Field(ge=0)]
 Name = Annotated[str, AfterValidator(_name)]
 TenantName = Annotated[str, AfterValidator(_tenant_name)]
+OperatorName = Annotated[str, AfterValidator(_operator_name)]
 Digest = Annotated[str, AfterValidator(_digest)]
 Expiry = Annotated[datetime, BeforeValidator(_expiry)]
 Day = Annotated[date, BeforeValidator(_day)]

@@ -1,7 +1,7 @@
 """Takes from the policy in force the access that a rejected policy plainly withdraws. It never grants any.
 
 A mistake must not lock a tenant out, so something that is absent counts as removed only if the place where it stood can
-be read, and it is mentioned nowhere else.
+be read, and it is mentioned nowhere else. An operator gets less of that doubt, since no traffic depends on one.
 """
 
 import re
@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from kvfence.errors import ConfigError
 from kvfence.policy.document import Document, parse
 from kvfence.policy.files import PolicyContents, PolicyFile
-from kvfence.policy.models import ApiKey, Policy, TenantPolicy
+from kvfence.policy.models import ROLES, KeyDigest, OperatorPolicy, Policy, TenantPolicy
 
 _SECTION_START = re.compile(r"^(?=[A-Za-z_][\w-]*:)", re.MULTILINE)
 _COMMENT = re.compile(r"(?<!\S)#.*")
@@ -46,6 +46,7 @@ class PartialPolicy:
     def __init__(self, files: Iterable[PolicyFile]) -> None:
         self.entries: dict[str, list[Any]] = {}
         """Each tenant's entries, of which a mistake may have made several."""
+        self.operators: dict[str, object] = {}
         self.digests: set[str] = set()
         self.parsed_files: set[str] = set()
         """The files whose `tenants` section could be read. Empty files, probably failed writes, are left out."""
@@ -56,7 +57,10 @@ class PartialPolicy:
 
     def mentions(self, tenant: str) -> bool:
         """Whether the files still name the tenant, even if wrongly indented or in a section that does not parse."""
-        return tenant in self._names or bool(re.search(rf"(?<!\w){re.escape(tenant)}\W?:", self._illegible_text))
+        return tenant in self._names or self.is_illegible(tenant)
+
+    def is_illegible(self, name: str) -> bool:
+        return bool(re.search(rf"(?<!\w){re.escape(name)}\W?:", self._illegible_text))
 
     def _add(self, file: PolicyFile) -> None:
         self.digests |= digests_in(file.text)
@@ -71,6 +75,8 @@ class PartialPolicy:
             self.parsed_files.add(str(file.path))
         for name, entry in tenants.items() if isinstance(tenants, dict) else ():
             self.entries.setdefault(name, []).append(entry)
+        if isinstance(operators := (sections or {}).get("operators"), dict):
+            self.operators |= operators
         # An entry left behind in `cache_policy` is the usual mistake of removing a tenant, and does not keep it.
         unknown = {name: value for name, value in (sections or {}).items() if name not in Policy.model_fields}
         for word in _words([tenants, unknown]):
@@ -107,8 +113,34 @@ def withdraw(policy: Policy, tenant_files: Mapping[str, str], rejected: PolicyCo
         if keys or not is_legible or salvage.mentions(name):
             tenants[name] = _changed(account, {"keys": keys, "disabled": disabled})
     # A copy would keep the cached fingerprint.
-    fields: dict[str, Any] = {name: getattr(policy, name) for name in Policy.model_fields} | {"tenants": tenants}
+    fields: dict[str, Any] = {name: getattr(policy, name) for name in Policy.model_fields}
+    fields |= {"tenants": tenants, "operators": dict(_operators_left(policy, salvage, bool(rejected.fault)))}
     return Policy.model_construct(policy.model_fields_set, **fields)
+
+
+def _operators_left(policy: Policy, salvage: PartialPolicy, is_partial: bool) -> Iterator[tuple[str, OperatorPolicy]]:
+    """One whose own entry has the mistake is left out, since the edit may have been meant to lower its role."""
+    for name, old in policy.operators.items():
+        if name in salvage.operators:
+            with suppress(ValidationError):
+                if both := _common_to(old, OperatorPolicy.model_validate(salvage.operators[name])):
+                    yield name, both
+        elif is_partial or salvage.is_illegible(name):
+            keys = tuple(key for key in old.keys if not _is_revoked(key, salvage, not is_partial))
+            yield name, old if keys == old.keys else old.model_copy(update={"keys": keys})
+
+
+def _common_to(old: OperatorPolicy, new: OperatorPolicy) -> OperatorPolicy | None:
+    tenants = tuple(one for one in old.tenants or new.tenants if one in (new.tenants or old.tenants))
+    if not tenants and (old.tenants or new.tenants):
+        return None
+    both = OperatorPolicy.model_construct(
+        role=min(old.role, new.role, key=ROLES.index),
+        keys=tuple(key for key in old.keys if (key.digest, key.expires) in {(k.digest, k.expires) for k in new.keys}),
+        groups=tuple(group for group in old.groups if group in new.groups),
+        tenants=tenants,
+    )
+    return old if both.model_dump() == old.model_dump() else both
 
 
 def withdrawn(before: Policy, after: Policy) -> Iterator[str]:
@@ -121,9 +153,12 @@ def withdrawn(before: Policy, after: Policy) -> Iterator[str]:
         if left.disabled and not account.disabled:
             yield f"tenant {name} disabled"
         yield from (f"key {key.id} of {name} revoked" for key in account.keys if key not in left.keys)
+    for name, entry in before.operators.items():
+        if after.operators.get(name) is not entry:
+            yield f"operator {name} {'narrowed' if name in after.operators else 'removed'}"
 
 
-def _is_revoked(key: ApiKey, salvage: PartialPolicy, is_legible: bool) -> bool:
+def _is_revoked(key: KeyDigest, salvage: PartialPolicy, is_legible: bool) -> bool:
     return key.digest not in salvage.digests and (is_legible or tombstone_of(key.digest) in salvage.digests)
 
 

@@ -19,7 +19,7 @@ from kvfence.registry.erasures import record_erasure
 from kvfence.registry.follower import RosterFollower
 from kvfence.registry.ledger import Ledger
 from kvfence.registry.tenants import TenantTable
-from kvfence.registry.usage import UsagePage, UsageSelection, confined, usage_page
+from kvfence.registry.usage import UsagePage, UsageSelection, usage_page
 from kvfence.telemetry.logs import Log
 
 CALL_SECONDS = 10
@@ -71,8 +71,6 @@ class Registry:
 
     async def usage(self, selection: UsageSelection, caller: str | None = None) -> AsyncIterator[UsagePage]:
         """Yields at least one page. Any of them may be empty."""
-        if selection.tenant_patterns is not None:
-            selection = await self._call(partial(confined, self._database, selection), caller)
         after = None
         while True:
             yield (page := await self._call(partial(usage_page, self._database, selection, after), caller))

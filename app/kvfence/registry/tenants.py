@@ -122,18 +122,18 @@ class TenantTable:
             announce(connection, name)
             return api_key, key
 
-    def revoke_key(self, name: str | None, key_id: str) -> str:
-        """Without a name, the key may be any tenant's. Returns whose it is."""
+    def revoke_key(self, name: str | None, key_id: str, is_allowed: Callable[[str], bool] = lambda _: True) -> str:
+        """Without a name, the key may be any allowed tenant's. Returns whose it is."""
         with self._database.writing(WriteLock.TENANTS) as connection:
             named = [KEYS.c.digest.startswith(f"sha256:{key_id}", autoescape=True)]
             named += [KEYS.c.tenant == name] if name else []
-            owners: Sequence[str] = connection.scalars(select(KEYS.c.tenant).where(*named).distinct()).all()
+            owners = list(filter(is_allowed, connection.scalars(select(KEYS.c.tenant).where(*named).distinct()).all()))
             if not owners:
                 nobody = "This tenant has no such key. Its /keys route lists them."
                 raise RequestError(404, "key_not_found", nobody if name else "No tenant of the database has that key.")
             if len(owners) > 1:
                 raise RequestError(409, "key_ambiguous", "Several tenants have a key with that id. Name the tenant.")
-            connection.execute(update(KEYS).where(*named).values(revoked=True))
+            connection.execute(update(KEYS).where(*named, KEYS.c.tenant == owners[0]).values(revoked=True))
             announce(connection, owners[0])
             return owners[0]
 

@@ -1,6 +1,6 @@
 """Reads the ledger a page at a time: its rows, or their totals."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -21,7 +21,6 @@ from sqlalchemy import (
     tuple_,
 )
 
-from kvfence.policy.values import matches_any
 from kvfence.registry.database import Database
 from kvfence.registry.schema import AMOUNTS, COST, PICOS_PER_MICRO, USAGE
 
@@ -33,7 +32,11 @@ TENANTS_PER_SUM = 250
 """The same, for other totals by tenant."""
 _GROUP_ORDER = ("day", "tenant", "incarnation", "month", "model", "engine_model", "key_id", "user")
 # With bound parameters, PostgreSQL would not see that an expression in SELECT is the one in GROUP BY.
-_DERIVED = {"month": "substr(day, 1, 7)", "engine_model": "coalesce(nullif(alias_of, ''), model)"}
+_DERIVED = {
+    "month": "substr(day, 1, 7)",
+    "engine_model": "coalesce(nullif(alias_of, ''), model)",
+    "holder": "(incarnation || ' ' || tenant)",
+}
 _PRICING = (USAGE.c.requests - USAGE.c.hits - USAGE.c.priced, USAGE.c.priced, *(USAGE.c[name] for name in COST))
 """The arguments of `cost_shown`. Each query ends with them."""
 
@@ -43,10 +46,8 @@ class UsageSelection:
     first_day: str
     last_day: str
     only: Mapping[str, Sequence[str]]
-    """The values that each of these columns may have."""
+    """The values that each of these columns may have. `holder` is the incarnation, a space and the tenant."""
     group_by: Sequence[str] = ()
-    tenant_patterns: Collection[str] | None = None
-    """Unless it is None, only the tenants that match one are read."""
 
 
 class UsagePage(NamedTuple):
@@ -57,18 +58,8 @@ class UsagePage(NamedTuple):
 
 
 def usage_page(database: Database, selection: UsageSelection, after: tuple[str, ...] | None) -> UsagePage:
-    assert selection.tenant_patterns is None, "`confined` comes first"
     with database.reading() as connection:
         return (_totals if selection.group_by else _rows)(connection, selection, after)
-
-
-def confined(database: Database, selection: UsageSelection) -> UsageSelection:
-    """Turns the patterns into names. SQL's own wildcards differ from the policy's, and SQLite's ignore case."""
-    if (names := selection.only.get("tenant")) is None:
-        with database.reading() as connection:
-            names = _tenants_from(connection, "", None)
-    matching = [name for name in names if matches_any(name, selection.tenant_patterns or ())]
-    return replace(selection, only={**selection.only, "tenant": matching}, tenant_patterns=None)
 
 
 def cost_shown(unpriced: int, priced: int, micros: int, picos: int) -> str | None:
@@ -146,7 +137,7 @@ def _column(name: str) -> ColumnElement[Any]:
     return literal_column(_DERIVED[name]).label(name) if name in _DERIVED else USAGE.c[name]
 
 
-def _tenants_from(connection: Connection, first: str, most: int | None) -> Sequence[str]:
+def _tenants_from(connection: Connection, first: str, most: int) -> Sequence[str]:
     """Hops from name to name in the index. DISTINCT would read each tenant's every row."""
     lowest = select(func.min(USAGE.c.tenant).label("name"))
     names = lowest.where(USAGE.c.tenant >= first).cte("names", recursive=True)
@@ -159,7 +150,7 @@ def _following(
     connection: Connection, selection: UsageSelection, key: Sequence[ColumnElement[str]], after: tuple[str, ...] | None
 ) -> Select[Any]:
     """Selects the rows whose `key` comes after `after`, which may have only the key's first values."""
-    conditions = [_is_among(connection, USAGE.c[name], values) for name, values in selection.only.items()]
+    conditions = [_is_among(connection, _column(name), values) for name, values in selection.only.items()]
     if after:
         conditions.append(tuple_(*key[: len(after)]) > after)
     # Given two lower bounds on the day, SQLite seeks to the first day, and reads all earlier pages again.
@@ -169,7 +160,7 @@ def _following(
 
 
 def _is_among(connection: Connection, column: ColumnElement[str], values: Sequence[str]) -> ColumnElement[bool]:
-    """A long list goes as one parameter, since a pattern may match more tenants than a statement may have those."""
+    """A long list goes as one parameter, since an operator may see more tenants than a statement may have those."""
     if len(values) <= TENANTS_PER_SUM:
         return column.in_(values)
     if connection.dialect.name == "sqlite":

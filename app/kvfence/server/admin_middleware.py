@@ -1,9 +1,11 @@
 """Audits each call of the admin API, and answers its errors."""
 
-from starlette.requests import ClientDisconnect
-from starlette.responses import JSONResponse
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from kvfence.admin.console.routes import Console
+from kvfence.admin.guard import OPERATOR, is_console
 from kvfence.apis.base import openai_error
 from kvfence.errors import RequestError
 from kvfence.telemetry.audit import CLIENT_LEFT
@@ -14,8 +16,9 @@ _UNAUDITED = ("/metrics", "/openapi.json", "/console/console.css")
 
 
 class AdminMiddleware:
-    def __init__(self, app: ASGIApp, reporter: Reporter) -> None:
+    def __init__(self, app: ASGIApp, reporter: Reporter, console: Console) -> None:
         self._app = app
+        self._console = console
         self._reporter = reporter
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -32,10 +35,15 @@ class AdminMiddleware:
             error = await self._error_of(scope, receive, sending)
             # A reply that has begun is left unfinished, which closes the connection.
             if error and status == CLIENT_LEFT:
-                await JSONResponse(openai_error(error), error.status, error.headers)(scope, receive, sending)
+                await self._reply_to(scope, error)(scope, receive, sending)
         finally:
             if scope["path"] not in _UNAUDITED:
                 self._audit(scope, status, error)
+
+    def _reply_to(self, scope: Scope, error: RequestError) -> Response:
+        if is_console(scope) and OPERATOR in scope:
+            return self._console.error_page(Request(scope), error)
+        return JSONResponse(openai_error(error), error.status, error.headers)
 
     async def _error_of(self, scope: Scope, receive: Receive, send: Send) -> RequestError | None:
         try:
@@ -51,12 +59,14 @@ class AdminMiddleware:
 
     def _audit(self, scope: Scope, status: int, error: RequestError | None) -> None:
         """The route is its template. A path is the caller's text, and may hold a key that was pasted by mistake."""
+        operator, tenant = scope.get(OPERATOR), scope.get("path_params", {}).get("id") if status < 400 else None
         self._reporter.audit.event(
             "admin",
             method=scope["method"],
             route=getattr(scope.get("route"), "path_format", None),
-            tenant=scope.get("path_params", {}).get("id") if status < 400 else None,
+            tenant=tenant,
             status=status,
             error=error and error.code,
             client_address=(scope.get("client") or [None])[0],
+            **(operator.in_audit(tenant) if operator else {"by": None}),
         )

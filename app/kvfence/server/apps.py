@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Sequence
 from functools import cache
 from importlib.metadata import version
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import orjson
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -19,9 +19,7 @@ from kvfence.admin.gauges import MetricsRenderer
 from kvfence.apis.base import Api
 from kvfence.apis.content import Json
 from kvfence.apis.registry import APIS
-from kvfence.auth.directory import credential_in
-from kvfence.auth.identity import unauthenticated
-from kvfence.errors import RequestError, admin_api_off
+from kvfence.errors import RequestError
 from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.pipeline.steps import Pipeline
 from kvfence.resources.memory import MemoryBudget
@@ -33,7 +31,7 @@ from kvfence.settings import Settings
 from kvfence.store.contract import Store
 from kvfence.telemetry.reporter import Reporter
 
-# This name owns the connections that have shown the admin key, and no tenant can have it.
+# This name owns the connections that have shown an operator's credential, and no tenant can have it.
 _OPERATOR = ""
 _METHODS = ("GET", "POST", "DELETE")
 _ALL_METHODS = ("DELETE", "GET", "HEAD", "PATCH", "POST", "PUT")
@@ -65,8 +63,15 @@ def public_app(
 
 
 def admin_app(metrics: MetricsRenderer, api: APIRouter, console: Console, reporter: Reporter) -> FastAPI:
-    """Anyone who can reach the port may read the metrics. The API takes only the admin key, never a cookie."""
-    app = _new_app("kvfence admin", [Middleware(AdminMiddleware, reporter)], [], _with_admin_key)
+    """The guard stands before every route of the app, so one that is added later is closed until it has a rule."""
+
+    async def admit(request: Request) -> None:
+        operator = await console.guard.admit(request)
+        if operator and operator.entries and (connection := connection_of(request.scope)):
+            connection.authenticate(_OPERATOR)
+
+    middleware = [Middleware(AdminMiddleware, reporter, console)]
+    app = _new_app("kvfence admin", middleware, [], _with_admin_key, [Depends(admit)])
 
     @app.get("/metrics", summary="Prometheus metrics", response_class=Response)
     async def scrape() -> Response:
@@ -76,34 +81,23 @@ def admin_app(metrics: MetricsRenderer, api: APIRouter, console: Console, report
     async def home() -> Response:
         return RedirectResponse("/console", 303)
 
-    async def require_key(request: Request) -> None:
-        if not console.sessions.is_possible:
-            raise admin_api_off()
-        if not console.sessions.is_admin_key(credential_in(request.headers) or ""):
-            raise unauthenticated("This route needs the gateway's KVFENCE_ADMIN_KEY, as 'Authorization: Bearer KEY'.")
-        _note_operator(request)
-
-    async def note_session(request: Request) -> None:
-        if console.sessions.is_signed_in(request):
-            _note_operator(request)
-
-    app.include_router(api, dependencies=[Depends(require_key)])
-    app.include_router(console.router(), dependencies=[Depends(note_session)])
+    app.include_router(api)
+    app.include_router(console.router())
     return app
 
 
-def _note_operator(request: Request) -> None:
-    if connection := connection_of(request.scope):
-        connection.authenticate(_OPERATOR)
-
-
 def _new_app(
-    title: str, middleware: list[Middleware], routes: Sequence[Route], complete: Callable[[Json], Json]
+    title: str,
+    middleware: list[Middleware],
+    routes: Sequence[Route],
+    complete: Callable[[Json], Json],
+    guards: Sequence[Any] = (),
 ) -> FastAPI:
     app = FastAPI(
         title=title,
         version=version("kvfence"),
         middleware=middleware,
+        dependencies=guards,
         exception_handlers={HTTPException: _no_route},
         openapi_url=None,
         redirect_slashes=False,

@@ -1,16 +1,36 @@
 """What the console's forms do. Each calls what the admin API's route calls."""
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Literal, NamedTuple
 
+from kvfence.admin.access import decide, may
 from kvfence.admin.inputs import AdminInput, validated
 from kvfence.admin.tenants import TenantAdmin
 from kvfence.apis.content import Json
+from kvfence.auth.operators import Operator
 from kvfence.cache.erasing import EraseQuery
 from kvfence.cache.receipt import unconfirmed_in
 from kvfence.errors import RequestError
 
 _UNCONFIRMED = ("add", "issue", "resume")
+ROUTE_OF = MappingProxyType(
+    {
+        "add": "PUT /tenants/{id}",
+        "plan": "PATCH /tenants/{id}",
+        "suspend": "PATCH /tenants/{id}",
+        "resume": "PATCH /tenants/{id}",
+        "issue": "POST /tenants/{id}/keys",
+        "revoke": "DELETE /tenants/{id}/keys/{key_id}",
+        "erase": "DELETE /tenants/{id}/cache",
+        "remove": "DELETE /tenants/{id}",
+    }
+)
+"""An action is allowed to whoever may use the API's route that does the same."""
+
+
+def is_offered(operator: Operator, action: str, tenant: str = "") -> bool:
+    return may(operator, ROUTE_OF[action], tenant)
 
 
 class ActionForm(AdminInput):
@@ -45,36 +65,38 @@ class Actions:
     def __init__(self, tenants: TenantAdmin) -> None:
         self._tenants = tenants
 
-    async def perform(self, form: ActionForm) -> ActionResult | None:
+    async def perform(self, form: ActionForm, by: Operator) -> ActionResult | None:
         """Returns the page to show, or None to go back to the tenant's."""
+        if refusal := decide(by, ROUTE_OF[form.action], form.id):
+            raise refusal
         if form.needs_confirmation:
             tenant, query = self._tenants.existing(form.id), form.erase_query if form.action == "erase" else None
             return ActionResult("confirm", {"tenant": tenant, "query": query})
         if form.action == "issue":
             wanted = {"name": form.name.strip() or None, "expires": form.expires or None}
-            return ActionResult("key", {"key": await self._tenants.issue_key(form.id, wanted, form.once or None)})
+            return ActionResult("key", {"key": await self._tenants.issue_key(by, form.id, wanted, form.once or None)})
         if form.action in ("erase", "remove"):
-            receipt = await self._erase_or_remove(form)
+            receipt = await self._erase_or_remove(form, by)
             return ActionResult("receipt", {"receipt": receipt, "failures": unconfirmed_in(receipt)})
-        await self._change(form)
+        await self._change(form, by)
         return None
 
-    async def _erase_or_remove(self, form: ActionForm) -> Json:
+    async def _erase_or_remove(self, form: ActionForm, by: Operator) -> Json:
         if form.action == "remove":
-            return await self._tenants.remove(form.id)
-        return await self._tenants.erase(form.id, form.erase_query)
+            return await self._tenants.remove(by, form.id)
+        return await self._tenants.erase(by, form.id, form.erase_query)
 
-    async def _change(self, form: ActionForm) -> None:
+    async def _change(self, form: ActionForm, by: Operator) -> None:
         if form.action == "add":
-            _, is_new = await self._tenants.put(form.id, {"plan": form.plan} if form.plan else {}, only_if_new=True)
+            _, is_new = await self._tenants.put(by, form.id, {"plan": form.plan} if form.plan else {}, only_if_new=True)
             if not is_new:
                 raise RequestError(409, "tenant_exists", "A tenant with this name exists already.")
         elif form.action == "revoke":
-            await self._tenants.revoke_key(form.id, form.key_id)
+            await self._tenants.revoke_key(by, form.id, form.key_id)
         else:
             changes: Json = {
                 "plan": {"plan": form.plan or None},
                 "suspend": {"disabled": True},
                 "resume": {"disabled": None},
             }
-            await self._tenants.patch(form.id, changes[form.action])
+            await self._tenants.patch(by, form.id, changes[form.action])

@@ -42,6 +42,10 @@ class Pages:
     def render(self, template: str, status: int = 200, **view: object) -> HTMLResponse:
         return HTMLResponse(self._templates.get_template(f"{template}.html").render(view), status, _HEADERS)
 
+    def for_stranger(self, template: str, status: int = 200, **view: object) -> HTMLResponse:
+        """Renders a page for someone who has no session."""
+        return self.render(template, status, **view, form_token=None, problems=[])
+
 
 def tenant_url(name: str) -> str:
     return "/console/tenant?" + urlencode({"id": name})

@@ -1,54 +1,74 @@
-"""Sign-in. A session is a signed cookie, so any worker or replica accepts it, and a new admin key ends them all."""
+"""A session is a signed cookie, so any worker or replica accepts it. A new admin key or provider ends them all."""
 
 import hmac
 import secrets
 import time
 
+import jwt
 from fastapi import Request, Response
 
+from kvfence.apis.content import Json
 from kvfence.auth.keys import Keyring, mac
 from kvfence.errors import RequestError
 
 SESSION_SECONDS = 8 * 3600
+SIGN_ON_SESSION_SECONDS = 3600
+"""The provider is not asked during a session, so this is how long someone keeps a group that they have lost there."""
+ATTEMPT_SECONDS = 600
+MAX_COOKIE_CHARS = 4000
+SIGN_ON = "/console/sign-on"
 
 
 class Sessions:
-    def __init__(self, keyring: Keyring, admin_key: str) -> None:
-        """An empty key opens nothing."""
-        self.is_possible = bool(admin_key)
-        self._admin_key = admin_key
-        self._key = mac(keyring.derive("console"), admin_key.encode())
+    def __init__(self, keyring: Keyring, *credentials: str) -> None:
+        self._key = mac(keyring.derive("console"), *(one.encode() for one in credentials))
         # Cookies ignore the port, so two consoles on one host need two names.
-        self.cookie = "kvfence_" + self._signature("name", "")[:8]
+        self.cookie = "kvfence_" + self._key_for("name").hex()[:8]
+        self._attempt_cookie = self.cookie + "_sign_on"
 
-    def is_admin_key(self, given: str) -> bool:
-        return self.is_possible and hmac.compare_digest(given.strip().encode(), self._admin_key.encode())
+    def new_token(self, purpose: str, content: Json, seconds: int | None = None) -> str:
+        expires = int(time.time()) + (seconds or SESSION_SECONDS)
+        return jwt.encode({"exp": expires, "jti": secrets.token_hex(8), "content": content}, self._key_for(purpose))
 
-    def new_token(self, purpose: str) -> str:
-        claim = f"{int(time.time()) + SESSION_SECONDS}.{secrets.token_hex(8)}"
-        return f"{claim}.{self._signature(purpose, claim)}"
+    def content_of(self, purpose: str, token: str) -> Json | None:
+        try:
+            return dict(jwt.decode(token, self._key_for(purpose), ["HS256"])["content"])
+        except (jwt.PyJWTError, RecursionError):
+            return None
 
-    def is_valid(self, purpose: str, token: str) -> bool:
-        claim, _, signature = token.rpartition(".")
-        is_ours = hmac.compare_digest(signature.encode(), self._signature(purpose, claim).encode())
-        return self.is_possible and is_ours and time.time() < int(claim.partition(".")[0])
+    def proof_of(self, request: Request) -> Json | None:
+        return self.content_of("session", request.cookies.get(self.cookie, ""))
 
-    def is_signed_in(self, request: Request) -> bool:
-        return self.is_valid("session", request.cookies.get(self.cookie, ""))
-
-    def sign_in(self, request: Request, response: Response) -> None:
-        # Behind a proxy that ends TLS, only the browser's Origin shows it.
-        is_secure = request.url.scheme == "https" or request.headers.get("origin", "").startswith("https:")
-        token = self.new_token("session")
+    def sign_in(self, request: Request, response: Response, proof: Json) -> None:
+        seconds = SIGN_ON_SESSION_SECONDS if "person" in proof else SESSION_SECONDS
+        token = self.new_token("session", proof, seconds)
+        if len(token) > MAX_COOKIE_CHARS:
+            message = (
+                "You are in more of the policy's groups than a session can hold. Ask for one group that covers them."
+            )
+            raise RequestError(403, "too_many_groups", message)
         response.set_cookie(
-            self.cookie, token, SESSION_SECONDS, path="/console", secure=is_secure, httponly=True, samesite="strict"
+            self.cookie, token, seconds, path="/console", secure=is_https(request), httponly=True, samesite="strict"
         )
 
     def sign_out(self, response: Response) -> None:
         response.delete_cookie(self.cookie, path="/console")
 
+    def begin_attempt(self, request: Request, response: Response, attempt: Json) -> None:
+        """The browser comes back from the provider's site, and would withhold a strict cookie."""
+        token = self.new_token("attempt", attempt, ATTEMPT_SECONDS)
+        response.set_cookie(
+            self._attempt_cookie, token, ATTEMPT_SECONDS, path=SIGN_ON, secure=is_https(request), httponly=True
+        )
+
+    def attempt_of(self, request: Request) -> Json | None:
+        return self.content_of("attempt", request.cookies.get(self._attempt_cookie, ""))
+
+    def end_attempt(self, response: Response) -> None:
+        response.delete_cookie(self._attempt_cookie, path=SIGN_ON)
+
     def form_token(self, request: Request) -> str:
-        return self._signature("form", request.cookies.get(self.cookie, ""))
+        return mac(self._key_for("form"), request.cookies.get(self.cookie, "").encode()).hex()
 
     def require_own_form(self, request: Request, token: str) -> None:
         """SameSite does not stop a page on another port or subdomain, so each form also carries a token."""
@@ -56,5 +76,11 @@ class Sessions:
         if not (is_own and hmac.compare_digest(token.encode(), self.form_token(request).encode())):
             raise RequestError(403, "forged_form", "This form is not from your session's page. Nothing was changed.")
 
-    def _signature(self, purpose: str, claim: str) -> str:
-        return mac(self._key, purpose.encode(), claim.encode()).hex()
+    def _key_for(self, purpose: str) -> bytes:
+        return mac(self._key, purpose.encode())
+
+
+def is_https(request: Request) -> bool:
+    """Behind a proxy that ends TLS, only its header or the browser's Origin shows it."""
+    hints = request.url.scheme, request.headers.get("x-forwarded-proto", ""), request.headers.get("origin", "")
+    return any(hint.startswith("https") for hint in hints)

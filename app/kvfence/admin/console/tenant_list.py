@@ -11,6 +11,7 @@ from kvfence.admin.tenants import TenantAdmin
 from kvfence.admin.usage import Only, UsageReports
 from kvfence.apis.content import Json
 from kvfence.auth.directory import TenantDirectory
+from kvfence.auth.operators import Operator
 from kvfence.errors import BadRequestError, DatabaseUnavailableError, StoreUnavailableError
 
 PAGE_SIZE = 50
@@ -29,10 +30,12 @@ class TenantList:
     def __init__(self, tenants: TenantAdmin, reports: AdminReports, usage: UsageReports) -> None:
         self._tenants, self._reports, self._usage = tenants, reports, usage
 
-    async def view(self, directory: TenantDirectory, search: TenantSearch) -> Json:
+    async def view(self, directory: TenantDirectory, search: TenantSearch, operator: Operator) -> Json:
         directory.require_complete()
         plans = {name: one.plan for name, one in directory.roster.registrations.copy().items()}
         plans |= {name: one.plan for name, one in directory.from_files().items()}
+        if operator.is_confined:
+            plans = {name: plan for name, plan in plans.items() if operator.sees(name)}
         wanted = search.q.strip().casefold()
         names = sorted(
             name for name, plan in plans.items() if wanted in name.casefold() or wanted == (plan or "").casefold()
