@@ -15,6 +15,7 @@ from fastapi import FastAPI
 from httpx import AsyncBaseTransport
 
 from kvfence.admin.api import admin_api
+from kvfence.admin.budgets import BudgetWatch
 from kvfence.admin.console.actions import Actions
 from kvfence.admin.console.routes import Console
 from kvfence.admin.console.sessions import Sessions
@@ -89,7 +90,7 @@ class Gateway:
         self._connect(settings, transport, clock, stack)
         self.registry = self._open_registry(settings.database_url, clock, stack) if settings.database_url else None
         self._build_public(settings, clock)
-        self._build_admin(settings)
+        self._build_admin(settings, clock)
         self._start(clock, stack)
 
     def _current(self) -> PolicySnapshot:
@@ -135,7 +136,10 @@ class Gateway:
         self._departures = Departures(
             self._current, store, self._reporter, self.memory, self.queues, self.semantic, self.slice_tables, clock
         )
-        intake, forwarder = Intake(pool, self.slice_tables, store), Forwarder(pool, self.queues, signer, clock)
+        intake, forwarder = (
+            Intake(pool, self.slice_tables, store),
+            Forwarder(pool, self.queues, signer, clock, self._current),
+        )
         pipeline = Pipeline(intake, CacheSteps(store, cache), self.semantic, forwarder, clock)
         self.public = public_app(settings, pipeline, self.memory, store, self._current, self.drain, self._reporter)
         add_open_routes(self.public, signer, self._require_ready)
@@ -146,7 +150,7 @@ class Gateway:
         self._current().directory.require_complete()
         self._pool.require_ready()
 
-    def _build_admin(self, settings: Settings) -> None:
+    def _build_admin(self, settings: Settings, clock: Clock) -> None:
         store, pool, reporter = self._store, self._pool, self._reporter
         self.metrics = reporter.metrics
         self._gauges = GaugeSampler(store, self.queues, pool, reporter, self.registry)
@@ -155,7 +159,8 @@ class Gateway:
         self._reports = AdminReports(self._current, store, reporter.counts, self.queues, pool, self._plugins, forget)
         tenants = TenantAdmin(self.policy, self.registry, self._keyring, self._erase, reporter.audit, self._departures)
         reports, usage = self._reports, self._usage
-        health = Health(self.policy, store, self.registry, reporter.audit, pool, self._plugins, prefixes)
+        self._budgets = BudgetWatch(self._current, store, reporter, clock)
+        health = Health(self.policy, store, self.registry, reporter.audit, pool, self._plugins, prefixes, self._budgets)
         pages = TenantList(tenants, reports, usage), TenantPage(tenants, reports, usage), Actions(tenants)
         self.console = Console(
             *self._build_guard(settings), self._current, health, reports, prefixes, *pages, usage.has_ledger
@@ -202,7 +207,7 @@ class Gateway:
         keeper = ErasureKeeper(self._store, self._roster.erasures, lambda: self._current().directory, clock, forget)
         planner = PrefixPlanner(self._current, self._pool)
         upkeep = self._store, self._retention, keeper, self.semantic, self.slice_tables, planner
-        for work in (*upkeep, self._gauges, self._plugins, self._reports):
+        for work in (*upkeep, self._gauges, self._plugins, self._reports, self._budgets):
             stack.callback(start_supervised(type(work).__name__, work.run, self.log).cancel)
         self.policy.on_replaced = self._reporter.keys_changed
         self.policy.start(on_reload, on_rejection)
@@ -232,6 +237,7 @@ class Gateway:
         """Applies changes of the database's tenants to what is stored. Requests have seen them already."""
         if not self._current().policy.tenants.keys().isdisjoint(names):
             self._adopt_files()
+        self._budgets.look_again(names)
         for name in names:
             former, tenant = self._current().directory.refresh(name)
             if former and (tenant is None or tenant.subject != former.subject):

@@ -36,7 +36,7 @@ async def test_a_files_tenant_that_returns_across_restarts_inherits_nothing(site
     shared = {"database_url": database_url, "redis_url": redis_url, "limits": {"tokens_per_month": 1000}}
 
     async def month_of(gateway, name):
-        return await gateway.app._reports.month_tokens(gateway.app.policy.current.directory.find(name))
+        return (await gateway.app._reports.month_spend(gateway.app.policy.current.directory.find(name))).tokens
 
     async with site.gateway("ab", **shared) as gateway:
         old_token = token_for("a")

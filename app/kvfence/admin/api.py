@@ -10,13 +10,13 @@ from kvfence.admin.health import Health
 from kvfence.admin.inputs import AdminInput, NoQuery, body_of, documented, query_of
 from kvfence.admin.prefixes import PrefixReports
 from kvfence.admin.reports import AdminReports
-from kvfence.admin.tenants import NewKey, TenantAdmin
+from kvfence.admin.tenants import TenantAdmin
 from kvfence.admin.usage import UsageQuery, UsageReports
 from kvfence.apis.content import Json
 from kvfence.cache.erasing import EraseQuery
 from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.policy.live import LivePolicy
-from kvfence.policy.models import TenantSettings
+from kvfence.policy.models import KeySettings, TenantSettings
 
 MAX_PAGE = 1000
 
@@ -84,11 +84,19 @@ def _add_keys(api: APIRouter, tenants: TenantAdmin) -> None:
         keys = [key for key in tenants.keys(id) if key["id"] > page.after]
         return {"keys": keys[: page.limit], "next": keys[page.limit - 1]["id"] if len(keys) > page.limit else None}
 
-    @api.post("/tenants/{id:path}/keys", summary="Issue a key", status_code=201, openapi_extra=documented(body=NewKey))
+    @api.post(
+        "/tenants/{id:path}/keys", summary="Issue a key", status_code=201, openapi_extra=documented(body=KeySettings)
+    )
     async def issue_key(request: Request, id: str) -> Json:
         return await tenants.issue_key(
             operator_of(request), id, await body_of(request), request.headers.get("idempotency-key")
         )
+
+    changes = documented(body=KeySettings)
+
+    @api.patch("/tenants/{id:path}/keys/{key_id}", summary="Change a key. Null removes a field", openapi_extra=changes)
+    async def change_key(request: Request, id: str, key_id: str) -> Json:
+        return await tenants.change_key(operator_of(request), id, key_id, await body_of(request))
 
     @api.delete("/tenants/{id:path}/keys/{key_id}", summary="Revoke a key")
     async def revoke_key(request: Request, id: str, key_id: str) -> Json:

@@ -47,7 +47,7 @@ class Departures:
             self.store.forget(Scope(tenant))
         # A tenant that only this gateway's files lack so far will need these.
         if roster.holder_of(tenant.id) is None or roster.has_ended(subject):
-            roster.monthly_tokens.pop(subject, None)
+            roster.spending.forget(subject)
             if erases_have_lapsed(tenant, self.clock):
                 roster.erasures.forget(subject)
 

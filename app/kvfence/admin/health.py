@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from kvfence.admin.budgets import BudgetWatch
 from kvfence.admin.isolation import targets_of
 from kvfence.admin.plugins import PluginReports
 from kvfence.admin.prefixes import UNSERVED_FIX, PrefixReports
@@ -43,16 +44,24 @@ class Health:
         pool: UpstreamPool,
         plugins: PluginReports,
         prefixes: PrefixReports,
+        budgets: BudgetWatch,
     ) -> None:
+        self._budgets = budgets
         self._policy, self._store, self._registry = policy, store, registry
         self._audit, self._pool, self._plugins, self._prefixes = audit, pool, plugins, prefixes
 
     def problems(self, operator: Operator) -> list[Json]:
         """Faults come first. A confined operator gets only those of its own tenants."""
         found = [*self._of_engines(), *self._of_prefixes(), *self._of_policy(), *self._of_stores(), *self._of_restore()]
+        found += self._of_budgets()
         if operator.is_confined:
             found = [problem for problem in found if problem.tenant and operator.sees(problem.tenant)]
         return [problem._asdict() for problem in sorted(found, key=lambda problem: problem.level)]
+
+    def _of_budgets(self) -> Iterator[Problem]:
+        remedy = self._budgets.remedy()
+        for standing in self._budgets.running_low():
+            yield Problem("warning", standing.what, remedy, standing.tenant)
 
     def _of_prefixes(self) -> Iterator[Problem]:
         for upstream, replica, prefix, standing in self._prefixes.standings():

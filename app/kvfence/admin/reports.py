@@ -9,6 +9,7 @@ from typing import Any
 from kvfence.admin.isolation import channels_of
 from kvfence.admin.plugins import PluginReports
 from kvfence.admin.reasons import reasons_in
+from kvfence.auth.accounts import NOTHING, Spend
 from kvfence.auth.registration import split_subject
 from kvfence.auth.scope import Scope
 from kvfence.auth.tenant import Tenant
@@ -74,12 +75,13 @@ class AdminReports:
     async def counts_of(self, tenants: list[Tenant]) -> list[dict[str, Any]]:
         return await asyncio.gather(*map(self._recent, tenants))
 
-    async def month_tokens(self, tenant: Tenant) -> int:
-        """Returns what `tokens_per_month` is held against."""
-        scope = Scope(tenant)
-        admission = (await self._store.begin(scope, (), LimitRequest("admin", False, "never"))).admission
+    async def month_spend(self, tenant: Tenant) -> Spend:
+        """Returns what the tenant's budgets are held against."""
+        request = LimitRequest("admin", False, "never", accounts=tenant.accounts)
+        admission = (await self._store.begin(Scope(tenant), (), request)).admission
         self._forget_if_idle(tenant)
-        return max(admission.month_used if admission else 0, tenant.ledger_tokens(month_of(time.time())))
+        counted = admission.used[0].month if admission and admission.used else NOTHING
+        return Spend(*map(max, counted, tenant.spending.in_ledger(tenant.subject, "", month_of(time.time()))))
 
     async def _recent(self, tenant: Tenant) -> dict[str, Any]:
         totals = await self._counts(tenant)

@@ -4,7 +4,6 @@ import asyncio
 import re
 import time
 from collections.abc import Callable
-from datetime import UTC, datetime
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
@@ -13,20 +12,29 @@ from pydantic import TypeAdapter
 
 from kvfence.admin.access import may
 from kvfence.admin.departures import Departures
-from kvfence.admin.inputs import AdminInput, checked_value, invalid, validated
+from kvfence.admin.inputs import checked_value, invalid, validated
 from kvfence.apis.content import Json
 from kvfence.auth.keys import Keyring, api_key_from, digest_of, mac, new_api_key
 from kvfence.auth.operators import Operator
-from kvfence.auth.registration import IssuedKey
+from kvfence.auth.registration import YEAR_9999, IssuedKey
 from kvfence.auth.tenant import Tenant
 from kvfence.cache.erasing import EraseQuery, Eraser
 from kvfence.cache.receipt import without_engines_details
 from kvfence.errors import RequestError, needs_database, tenant_not_found
 from kvfence.pipeline.snapshot import PolicySnapshot
+from kvfence.policy.budgets import why_key_unpriced, why_unpriced
 from kvfence.policy.live import LivePolicy
 from kvfence.policy.loader import faulty_disabled_rules, why_no_plan
-from kvfence.policy.models import CachePolicy, LimitPolicy, SanitizePolicy, SemanticPolicy, TenantSettings
-from kvfence.policy.values import Expiry, Name, TenantName, expiry_text
+from kvfence.policy.models import (
+    ApiKey,
+    CachePolicy,
+    KeySettings,
+    LimitPolicy,
+    SanitizePolicy,
+    SemanticPolicy,
+    TenantSettings,
+)
+from kvfence.policy.values import TenantName
 from kvfence.telemetry.audit import AuditLog
 
 if TYPE_CHECKING:
@@ -35,19 +43,14 @@ if TYPE_CHECKING:
 
 _READS_AS_A_ROUTE = re.compile(r".+/(cache|keys|keys/[^/]*)|(.*/)?\.\.?(/.*)?")
 _TENANT_NAME = TypeAdapter[str](TenantName)
-_YEAR_9999 = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
+MAX_KEY_MODELS = 100
 _SETTING_NAMES = frozenset(
     name
-    for model in (TenantSettings, CachePolicy, SemanticPolicy, SanitizePolicy, LimitPolicy)
+    for model in (TenantSettings, CachePolicy, SemanticPolicy, SanitizePolicy, LimitPolicy, KeySettings)
     for name in model.model_fields
 )
 
 Result = TypeVar("Result")
-
-
-class NewKey(AdminInput):
-    name: Name | None = None
-    expires: Expiry | None = None
 
 
 class TenantAdmin:
@@ -142,20 +145,13 @@ class TenantAdmin:
         raise RequestError(404, "tenant_not_found", message)
 
     def keys(self, name: str) -> list[Json]:
-        if registration := self.existing(name).registration:
-            return [_described_key(key) for key in registration.keys]
-        listed = self._policy.current.policy.tenants[name].keys
-        keys = (IssuedKey(key.digest, key.name, key.expires.timestamp() if key.expires else None) for key in listed)
-        return [_described_key(key) for key in sorted(keys)]
+        return [_described_key(key) for key in self.existing(name).api_keys()]
 
     async def issue_key(self, by: Operator, name: str, body: Json, idempotency_key: str | None = None) -> Json:
         self._require_writable(name)
         from kvfence.registry.tenants import KeyOrder
 
-        wanted = validated(NewKey, body)
-        expires = wanted.expires.timestamp() if wanted.expires else None
-        if expires is not None and not time.time() < expires < _YEAR_9999:
-            raise invalid("expires", "must be in the future, and before the year 9999")
+        wanted = self._checked_key(name, body, body)
 
         def make(nonce: str) -> str:
             if not idempotency_key:
@@ -166,8 +162,8 @@ class TenantAdmin:
 
         def issue(table: "TenantTable") -> Json:
             request = digest_of(idempotency_key) if idempotency_key else None
-            api_key, key = table.issue_key(name, KeyOrder(wanted.name, expires, request, make))
-            described = _described_key(key)
+            api_key, key = table.issue_key(name, KeyOrder(wanted, request, make))
+            described = _described_key(key.settings())
             self._audit.event(
                 "key_issued", tenant=name, key_id=key.id, expires=described["expires"], **by.in_audit(name)
             )
@@ -175,13 +171,44 @@ class TenantAdmin:
 
         return await self._write(name, issue)
 
+    async def change_key(self, by: Operator, name: str, key_id: str, changes: Json) -> Json:
+        self._require_writable(name)
+        _require_key_id(key_id)
+
+        def merge(old: IssuedKey) -> KeySettings:
+            # A role that was never set goes on following `user`.
+            settings = old.settings().model_dump(mode="json", exclude={"digest"}, exclude_none=True)
+            return self._checked_key(name, _merged(settings, changes), changes)
+
+        def change(table: "TenantTable") -> Json:
+            key = table.change_key(name, key_id, merge)
+            # Only the names of the fields are logged, since one of the values may be a person's.
+            self._audit.event(
+                "key_changed", tenant=name, key_id=key_id, fields=_field_names(changes), **by.in_audit(name)
+            )
+            return _described_key(key.settings())
+
+        return await self._write(name, change)
+
+    def _checked_key(self, name: str, settings: Json, sent: Json) -> KeySettings:
+        """Only what was sent is held against the clock and the policy."""
+        key, snapshot = validated(KeySettings, settings), self._policy.current
+        if "expires" in sent and key.expires and not time.time() < key.expires.timestamp() < YEAR_9999:
+            raise invalid("expires", "must be in the future, and before the year 9999")
+        if len(key.models or ()) > MAX_KEY_MODELS or any(len(model) > 256 for model in key.models or ()):
+            raise invalid("models", f"may have {MAX_KEY_MODELS} patterns, of up to 256 characters each")
+        tenant = snapshot.directory.find(name, keep=False)
+        advice = why_key_unpriced(snapshot.policy, "", tenant.models if tenant else (), key)
+        if advice and sent.keys() & {"limit_policy", "models"}:
+            raise invalid("limit_policy.cost_per_month", advice)
+        return key
+
     async def revoke_key(self, by: Operator, name: str | None, key_id: str) -> Json:
         """Without a name, the key may be that of any tenant of the database whose keys the operator may revoke."""
         registry = self._registry if name is None else self._require_writable(name)
         if registry is None:
             raise needs_database()
-        if not re.fullmatch(r"[0-9a-f]{12}", key_id):
-            raise invalid("key_id", "must be a key's id, of 12 hex digits")
+        _require_key_id(key_id)
 
         def revoke(table: "TenantTable") -> Json:
             owner = table.revoke_key(name, key_id, partial(may, by, "DELETE /tenants/{id}/keys/{key_id}"))
@@ -230,10 +257,19 @@ class TenantAdmin:
                 raise invalid(f"sanitize_policy.disabled_rules[{index}]", advice)
         if "cache_policy" in sent and checked.cache_policy.semantic and not snapshot.semantic:
             raise invalid("cache_policy.semantic", "needs its models loaded; turn it on in one of the policy's plans")
+        alone = snapshot.policy.with_only("", checked)
+        has_budget = sent.keys() & {"plan", "models", "limit_policy"} and alone.limit_policy_of("").cost_per_month
+        if has_budget and (advice := why_unpriced(snapshot.policy, "", alone.models_of(""))):
+            raise invalid("limit_policy.cost_per_month", advice)
 
 
 def checked_name(name: str) -> str:
     return checked_value("id", _TENANT_NAME, name)
+
+
+def _require_key_id(key_id: str) -> None:
+    if not re.fullmatch(r"[0-9a-f]{12}", key_id):
+        raise invalid("key_id", "must be a key's id, of 12 hex digits")
 
 
 def _merged(old: object, changes: Json, depth: int = 0) -> Json:
@@ -257,6 +293,5 @@ def _field_names(sent: Json) -> list[str]:
     ]
 
 
-def _described_key(key: IssuedKey) -> Json:
-    expires = None if key.expires is None else datetime.fromtimestamp(min(key.expires, _YEAR_9999), UTC)
-    return {"id": key.id, "name": key.name, "expires": expires and expiry_text(expires)}
+def _described_key(key: ApiKey) -> Json:
+    return {"id": key.id, **key.described()}

@@ -70,8 +70,8 @@ class UsageReports:
             return await self._response(query, _rows_seen_by(operator, directory, query.tenant))
         return await self._response(query, {"tenant": [query.tenant]} if query.tenant else {})
 
-    async def for_tenant(self, tenant: Tenant, query: OwnUsageQuery) -> StreamingResponse:
-        return await self._response(query, own_rows(tenant), caller=tenant.subject)
+    async def for_tenant(self, tenant: Tenant, query: OwnUsageQuery, only: Only) -> StreamingResponse:
+        return await self._response(query, {**only, **own_rows(tenant)}, caller=tenant.subject)
 
     async def recent_totals(self, group_by: str, only: Only) -> list[Json]:
         first_day = datetime.now(UTC).date() - timedelta(days=RECENT_DAYS - 1)

@@ -33,15 +33,15 @@ class Signer:
         return {"keys": [{**jwk, "kid": key_id, "alg": "EdDSA", "use": "sig"} for key_id, jwk in public.items()]}
 
     def sign(self, identity: Identity, audience: str, request_id: str, named_user: str | None = None) -> str:
-        now, token = int(time.time()), identity.token
+        now, issuer = int(time.time()), identity.user_issuer
         claims = {
             "iss": self._issuer,
             "aud": audience,
             "iat": now,
             "exp": now + LIFETIME_SECONDS,
             "tenant": identity.tenant.id,
-            "sub": token.subject if token else named_user,
-            "user_issuer": token and token.user_issuer,
+            "sub": identity.user if issuer else named_user,
+            "user_issuer": issuer,
             "request_id": request_id,
         }
         present = {name: value for name, value in claims.items() if value}

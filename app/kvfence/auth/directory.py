@@ -28,6 +28,10 @@ def credential_in(headers: Mapping[str, str]) -> str | None:
     return bearer or headers.get("x-api-key") or headers.get("api-key")
 
 
+def _identity_of(tenant: Tenant, digest: str) -> Identity | None:
+    return Identity(tenant, key.id, key) if (key := tenant.rights_of(digest)) else None
+
+
 class TenantDirectory:
     """The tenants under one version of the policy: those of its files, and those of the database."""
 
@@ -48,11 +52,7 @@ class TenantDirectory:
         self._listed: dict[str, Tenant] = {}
         self.registered: dict[str, Tenant] = {}
         """The database's tenants that this process has built, which it does at their first use."""
-        self._by_digest = {
-            key.digest: (name, key.id, key.expires.timestamp() if key.expires else None)
-            for name, account in policy.tenants.items()
-            for key in account.keys
-        }
+        self._by_digest = {key.digest: name for name, account in policy.tenants.items() for key in account.keys}
         self._key_ids = {name: frozenset(key.id for key in entry.keys) for name, entry in policy.tenants.items()}
         for holder in self.roster.listing.replace(self._key_ids):
             # A name that comes back may be another customer's, and has the same cache keys as before.
@@ -159,17 +159,12 @@ class TenantDirectory:
         raise unauthenticated("This API key is not known. Check it, or ask the operator for a new one.")
 
     def _listed_identity(self, digest: str) -> Identity | None:
-        if (key := self._by_digest.get(digest)) is None:
-            return None
-        name, key_id, expires = key
-        tenant = self.find(name)
-        return Identity(tenant, key_id, expires) if tenant and not tenant.registration else None
+        tenant = self.find(name) if (name := self._by_digest.get(digest)) else None
+        return _identity_of(tenant, digest) if tenant and not tenant.registration else None
 
     def _registered_identity(self, digest: str) -> Identity | None:
-        holder = self.roster.by_digest.get(digest)
-        tenant = holder and self.find(holder.name)
-        keys = tenant.registration.keys if tenant and tenant.registration else ()
-        return next((Identity(tenant, key.id, key.expires) for key in keys if tenant and key.digest == digest), None)
+        tenant = self.find(holder.name) if (holder := self.roster.by_digest.get(digest)) else None
+        return _identity_of(tenant, digest) if tenant and tenant.registration else None
 
     def _verified(self, unverified: UnverifiedToken) -> Identity:
         name, key_id, token = unverified.verify()

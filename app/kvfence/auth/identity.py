@@ -5,9 +5,15 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from kvfence.auth.scope import Scope, is_by_user
+from kvfence.auth.accounts import Account
+from kvfence.auth.rights import KeyRights
+from kvfence.auth.scope import Scope
 from kvfence.auth.tenant import Tenant
 from kvfence.errors import RequestError
+from kvfence.policy.values import matches_any
+
+KEY_ISSUER = "kvfence:key"
+"""It vouches for the person whom a key names."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,22 +32,50 @@ class VerifiedToken:
 class Identity(Struct, frozen=True):
     tenant: Tenant
     key_id: str
-    expires: float | None = None
+    key: KeyRights | None = None
     token: VerifiedToken | None = None
 
     @property
-    def is_end_user(self) -> bool:
-        """Whether the credential stands for one user, and not for the whole tenant."""
-        return self.token is not None and is_by_user(self.tenant, bool(self.token.subject))
+    def user(self) -> str | None:
+        """The person whom the credential itself names."""
+        return self.key.user if self.key else self.token.subject if self.token else None
+
+    @property
+    def user_issuer(self) -> str:
+        """Who vouches for the person. It is empty for a key that leaves the naming to each request."""
+        return self.token.user_issuer if self.token else KEY_ISSUER if self.key and self.key.user else ""
+
+    @property
+    def is_owner(self) -> bool:
+        """Any other is a member, as every token is."""
+        return self.key is not None and self.key.is_owner
+
+    @property
+    def accounts(self) -> tuple[Account, ...]:
+        return self.key.accounts if self.key else self.tenant.accounts
 
     def scope(self, named_users: Sequence[str] = (), client_salts: tuple[str, ...] = ()) -> Scope:
-        """Only with an API key does the first name choose the scope: a token's subject cannot be overridden."""
-        if self.token is None:
-            return Scope(self.tenant, next(iter(named_users), None), client_salts, "", named_users)
-        return Scope(self.tenant, self.token.subject, client_salts, self.token.user_issuer, named_users)
+        """The first name chooses the scope only if the credential names nobody, and is not a token."""
+        issuer = self.user_issuer
+        user = self.user if issuer else next(iter(named_users), None)
+        return Scope(self.tenant, user, client_salts, issuer, named_users)
+
+    def key_allows(self, model: str) -> bool:
+        """The tenant must be allowed the model too."""
+        return self.key is None or self.key.models is None or matches_any(model, self.key.models)
+
+    def require_key_allows(self, model: str) -> None:
+        if not self.key_allows(model):
+            message = "This key may not use that model. GET /v1/models lists those that it may."
+            raise RequestError(403, "model_not_allowed", message, "model")
+
+    def require_owner(self, unless: str = "") -> None:
+        if not self.is_owner:
+            message = f"This acts on the whole tenant, so it needs a key whose role is owner. {unless}".strip()
+            raise RequestError(403, "end_user_token" if self.token else "member_key", message)
 
     def require_active(self, now: float) -> None:
-        if self.expires is not None and now >= self.expires:
+        if self.key and self.key.expires is not None and now >= self.key.expires:
             raise unauthenticated("This API key has expired. Ask the operator for a new one.")
         if self.tenant.disabled:
             raise RequestError(403, "tenant_disabled", "This tenant is disabled. Ask the operator to enable it.")

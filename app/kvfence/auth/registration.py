@@ -1,11 +1,16 @@
 """One holder of a tenant's name."""
 
+import json
 import secrets
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from typing import NamedTuple, Self
+
+from kvfence.policy.models import ApiKey, KeySettings, Limits
 
 SWITCHED_OFF = '{"disabled":true}'
 """The settings of a holder that has none of its own, so that they can grant nothing."""
+YEAR_9999 = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 MAX_KEY_IDS = 1000
 MAX_KEY_IDS_OF_ENTRY = 100
 _UNCONFIRMED = "unconfirmed-"
@@ -30,9 +35,34 @@ def _joined(key_ids: str, more: Iterable[str]) -> str:
 
 
 class IssuedKey(NamedTuple):
+    """A key as the database has it. `models` and `limit_policy` are JSON, and None stands for a default."""
+
     digest: str
     name: str | None
     expires: float | None
+    models: str | None = None
+    limit_policy: str | None = None
+    user: str | None = None
+    role: str | None = None
+
+    @classmethod
+    def of(cls, digest: str, key: KeySettings) -> Self:
+        expires = key.expires.timestamp() if key.expires else None
+        models = None if key.models is None else json.dumps(key.models)
+        limits = key.limit_policy.model_dump_json(exclude_none=True)
+        return cls(digest, key.name, expires, models, None if limits == "{}" else limits, key.user, key.role)
+
+    def settings(self) -> ApiKey:
+        """They were checked when they were written."""
+        return ApiKey.model_construct(
+            digest=self.digest,
+            name=self.name,
+            expires=None if self.expires is None else datetime.fromtimestamp(min(self.expires, YEAR_9999), UTC),
+            models=None if self.models is None else tuple(json.loads(self.models)),
+            limit_policy=Limits.model_validate_json(self.limit_policy or "{}"),
+            user=self.user,
+            role=self.role,
+        )
 
     @property
     def id(self) -> str:

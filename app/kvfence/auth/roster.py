@@ -9,6 +9,7 @@ from sortedcontainers import SortedList
 from kvfence.auth.erasures import ErasureLog
 from kvfence.auth.listing import FileListing
 from kvfence.auth.registration import Registration, split_subject
+from kvfence.auth.spending import Spending
 
 
 class Roster:
@@ -22,8 +23,7 @@ class Roster:
         self.listing = FileListing()
         self.by_digest: dict[str, Registration] = {}
         self.tenants_by_plan: Counter[str | None] = Counter()
-        self.monthly_tokens: dict[str, tuple[str, int]] = {}
-        """The ledger's newest month and that month's total, by subject."""
+        self.spending = Spending()
         self.erasures = ErasureLog()
         self._names: SortedList[str] = SortedList()
         self._names_lock = threading.Lock()

@@ -56,7 +56,7 @@ class Scope:
         """The same tenant and users, as a gateway that has only the new secret has them. It reaches no entry."""
         assert self.tenant.successor is not None
         successor = Scope(self.tenant.successor, named_users=self._names)
-        successor.policy, successor.limits = self.policy, self.limits
+        successor.policy = self.policy
         return successor
 
     @property

@@ -1,14 +1,17 @@
 """A tenant, with the parts of the policy that apply to it."""
 
 import copy
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Self
 
+from kvfence.auth.accounts import Account
 from kvfence.auth.keys import Keyring, TenantKeys
-from kvfence.auth.registration import Registration
+from kvfence.auth.registration import IssuedKey, Registration
+from kvfence.auth.rights import KeyRights
 from kvfence.auth.roster import Roster
 from kvfence.errors import RequestError
-from kvfence.policy.models import Plan, Policy, TenantPolicy, TenantSettings
+from kvfence.policy.models import ApiKey, Plan, Policy, TenantPolicy, TenantSettings
 from kvfence.policy.values import matches_any
 from kvfence.resources.cpu import CpuShare
 
@@ -37,7 +40,13 @@ class Tenant:
         self.cache_policy = policy.cache_policy_of(name)
         self.sanitize_policy = policy.sanitize_policy_of(name)
         self.limit_policy = policy.limit_policy_of(name)
+        self.accounts: tuple[Account, ...] = (own,) if (own := Account.of(self.limit_policy)).is_limited else ()
+        self._rights: dict[str, KeyRights] = {}
+        """Each key's are compiled at its first use."""
+        keys: Iterable[ApiKey | IssuedKey] = registration.keys if registration else account.keys
+        self._api_keys = {key.digest: key for key in keys}
         self._keyring, self._roster = keyring, roster or Roster()
+        self.spending = self._roster.spending
         self.erasures = self._roster.erasures.of(self.subject)
 
     def _set_models(self, account: TenantPolicy, plan: Plan | None) -> None:
@@ -70,10 +79,16 @@ class Tenant:
             vars(successor).pop(derived, None)
         return successor
 
-    def ledger_tokens(self, month: str) -> int:
-        """Returns what the usage ledger has counted in this month, as far as this process has read it."""
-        counted_month, tokens = self._roster.monthly_tokens.get(self.subject, ("", 0))
-        return tokens if counted_month == month else 0
+    def api_keys(self) -> list[ApiKey]:
+        return [_settings_of(key) for _, key in sorted(self._api_keys.items())]
+
+    def key_digests(self) -> Iterable[str]:
+        return self._api_keys.keys()
+
+    def rights_of(self, digest: str) -> KeyRights | None:
+        if (rights := self._rights.get(digest)) is None and (key := self._api_keys.get(digest)):
+            rights = self._rights[digest] = KeyRights.of(_settings_of(key), self.accounts)
+        return rights
 
     def may_use(self, model: str, is_adapter: bool = False) -> bool:
         """An adapter is one customer's fine-tune, so only an explicit `models` list admits one."""
@@ -83,3 +98,7 @@ class Tenant:
         if not self.may_use(model, is_adapter):
             message = "This tenant may not use that model. GET /v1/models lists those that it may."
             raise RequestError(403, "model_not_allowed", message, "model")
+
+
+def _settings_of(key: ApiKey | IssuedKey) -> ApiKey:
+    return key.settings() if isinstance(key, IssuedKey) else key

@@ -29,5 +29,6 @@ EXAMPLES = {
     "key": "Example: `kvfence key new tenant_b`. A running gateway picks up each change by itself.",
     "key new": "Example: `kvfence key new tenant_b --name ci`. The tenant sends it as 'Authorization: Bearer KEY'.",
     "key list": "To remove a key, give its id to `kvfence key revoke`.",
+    "key set": "Example: `kvfence key set acme 3f2a9c81d07e --role member limit_policy.cost_per_month=20`.",
     "key revoke": "`kvfence key list` shows the ids. If the key was stolen, also run `kvfence erase TENANT`.",
 }

@@ -55,14 +55,14 @@ def add(
     tenant: TenantId, fields: Fields = None, plan: PlanFlag = None, url: Url = None, ca_file: CaFile = None
 ) -> None:
     """Add a tenant. It never changes one that exists."""
-    _write("PUT", tenant, _settings(fields, plan), url, ca_file)
+    _write("PUT", tenant, settings_from(fields, plan=plan), url, ca_file)
 
 
 def change(
     tenant: TenantId, fields: Fields = None, plan: PlanFlag = None, url: Url = None, ca_file: CaFile = None
 ) -> None:
     """Change some of a tenant's settings. The value null removes one, so that its plan's applies."""
-    if not (settings := _settings(fields, plan)):
+    if not (settings := settings_from(fields, plan=plan)):
         raise ConfigError("There is nothing to set. Give --plan, or FIELD=VALUE.")
     _write("PATCH", tenant, settings, url, ca_file)
 
@@ -121,8 +121,8 @@ def _write(method: str, tenant: str, body: dict[str, Any], url: Url, ca_file: Ca
     typer.echo(json.dumps(AdminClient(url, ca_file).call(method, tenant_path(tenant), None, body, headers), indent=2))
 
 
-def _settings(fields: list[str] | None, plan: str | None) -> dict[str, Any]:
-    settings: dict[str, Any] = {"plan": plan} if plan is not None else {}
+def settings_from(fields: list[str] | None, **flags: object) -> dict[str, Any]:
+    settings: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
     for field in fields or ():
         path, equals, value = field.partition("=")
         *sections, name = path.split(".")

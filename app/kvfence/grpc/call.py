@@ -4,10 +4,12 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from grpc import StatusCode
+from msgspec.structs import replace
 
+from kvfence.apis.base import Usage
 from kvfence.auth.directory import credential_in
 from kvfence.auth.identity import Identity
 from kvfence.errors import RequestError, StoreUnavailableError
@@ -16,11 +18,17 @@ from kvfence.grpc.limiter import CallLimits
 from kvfence.grpc.methods import Method, content_of, refs_at, string_refs
 from kvfence.grpc.restored_messages import ReplyRestorer
 from kvfence.grpc.service import Service
-from kvfence.pipeline.results import StepResults
+from kvfence.pipeline.results import StepResults, add_caller
+from kvfence.policy.models import Policy
+from kvfence.policy.money import FREE, TokenPrice
 from kvfence.sanitize.sanitizer import Sanitizer
 from kvfence.sanitize.substitutions import Substitutions
 from kvfence.sanitize.vocabulary import estimate_tokens
 from kvfence.telemetry.audit import MAX_CLIENT_ID_CHARS, MAX_FINDINGS, AuditRecord
+from kvfence.telemetry.tally import tally_of
+
+if TYPE_CHECKING:
+    from kvfence.registry.ledger import Ledger
 
 _CODES = {
     400: StatusCode.INVALID_ARGUMENT,
@@ -61,7 +69,8 @@ class RpcCall:
         """Set when the interceptor itself ends the call."""
         self._service = service
         self._limits: CallLimits | None = None
-        self._message_tokens = 0
+        self._message_tokens = self._prompt_tokens = 0
+        self._is_billed = self._is_metered = self._counts_tokens = self._has_run = False
         self._has_system_text = False
         self._reply_tokens = self._reply_tokens_paid = 0
         self._substitutions = Substitutions(service.vocabulary.broken)
@@ -73,11 +82,14 @@ class RpcCall:
 
     def admit(self, identity: Identity) -> CurrentTenant:
         self.identity, record = identity, self.record
-        record.tenant, record.key_id = identity.tenant.id, identity.key_id
+        add_caller(record, identity)
         identity.require_active(time.time())
-        limits = identity.tenant.limit_policy
-        if limits.requests_per_minute or limits.counts_tokens or limits.max_concurrency:
-            self._limits = CallLimits(self._service.limiter.store, identity.tenant, record.request_id)
+        if identity.accounts:
+            self._limits = CallLimits(self._service.limiter.store, identity, record.request_id)
+        # A call that bears an assertion is a part of a request that its first hop bills.
+        self._is_billed = not (identity.token and identity.token.assertion)
+        self._is_metered = bool(self.method.text) and any(account.counts_tokens for account in identity.accounts)
+        self._counts_tokens = self._is_metered or bool(self.method.text and self._is_billed and self._service.ledger)
         first_hops_id = identity.token and identity.token.request_id
         record.client_request_id = first_hops_id or record.client_request_id
         return CurrentTenant(identity, first_hops_id or record.request_id, self._service.signer)
@@ -90,6 +102,7 @@ class RpcCall:
             if model or is_first:
                 self.record.model = model[:256]
                 self.identity.tenant.require_model(model)
+                self.identity.require_key_allows(model)
         if self.method.text:
             content = content_of(message, self.method)
             # A stream commonly sends its system text only once.
@@ -98,18 +111,22 @@ class RpcCall:
             self.record.findings = [*self.record.findings, *report.findings][:MAX_FINDINGS]
             report.require_unblocked()
             self._message_tokens = report.estimated_tokens
+            self._prompt_tokens += report.estimated_tokens
 
     def limit(self, reserve: Literal["never", "always"] = "always") -> Future[None] | None:
         """Applies the limits to the call. Returns a future that raises any refusal, or None if there are no limits."""
         if self._limits is None:
             return None
-        return self._service.limiter.submit(self._limits.admit(self._message_tokens, reserve))
+        return self._service.limiter.submit(
+            self._limits.admit(self._message_tokens, reserve, self._price(self.snapshot.policy))
+        )
 
     def limit_message(self) -> Future[None] | None:
         """Applies the limits on tokens to the message of a client's stream that was just checked."""
-        if not (self._limits and self._counts_tokens):
+        if not (self._limits and self._is_metered):
             return None
-        return self._service.limiter.submit(self._limits.charge(self._message_tokens, self._take_reply_tokens()))
+        tokens = self._message_tokens, self._take_reply_tokens()
+        return self._service.limiter.submit(self._limits.charge(*tokens, self._final_price()))
 
     def outgoing(self, reply: Any) -> list[Any]:
         """Counts a reply's tokens, and returns the replies that can go out now."""
@@ -117,9 +134,32 @@ class RpcCall:
             self._reply_tokens += estimate_tokens([ref.read() for ref in string_refs(reply)])
         return self.replies.take(reply)
 
-    @property
-    def _counts_tokens(self) -> bool:
-        return bool(self.method.text and self.identity.tenant.limit_policy.counts_tokens)
+    def _price(self, policy: Policy) -> TokenPrice | None:
+        """A stream has no model until its first message."""
+        awaits_model = self.method.model and self.record.model is None
+        if awaits_model or not (self.method.text and self._is_billed):
+            return FREE
+        return policy.price_of(self.record.model or "")
+
+    def _final_price(self) -> TokenPrice | None:
+        return self._price(self._service.snapshot.current.policy) or self._price(self.snapshot.policy)
+
+    def _bill(self, ledger: "Ledger") -> None:
+        """The service's counts are not known, so the ledger has the estimates that the limits have."""
+        prompt_tokens = self._limits.granted_tokens if self._limits and self._is_metered else self._prompt_tokens
+        is_hit, price = self.record.cache == "hit", self._final_price()
+        if not (is_hit or (self._has_run and prompt_tokens is not None)):
+            return
+        usage = Usage(self._message_tokens if is_hit else prompt_tokens, self._reply_tokens)
+        cost = None if price is None else 0 if is_hit else price.cost_of(usage)
+        billed = replace(
+            self.record,
+            cache=self.record.cache or "bypass",
+            prompt_tokens=usage.prompt_tokens,
+            completion_tokens=usage.completion_tokens,
+            measurements=replace(self.record.measurements, cost=cost),
+        )
+        ledger.add(tally_of([billed]))
 
     def _take_reply_tokens(self) -> int:
         """Returns the uncharged reply tokens. Only `outgoing` writes the total, since it may run on another thread."""
@@ -127,7 +167,11 @@ class RpcCall:
         return self._reply_tokens_paid - paid
 
     def salt(self, message: Any) -> None:
-        """Replaces the message's salt with one derived from the tenant's salt and the client's value."""
+        """Replaces the message's salt with one derived from the tenant's salt and the client's value.
+
+        It is the last step before the handler gets a message, so from here on the call is billed.
+        """
+        self._has_run = True
         if self.method.salt:
             ref = next(refs_at(message, self.method.salt))
             ref.write(salt_of(self.identity, ref.read()))
@@ -142,7 +186,7 @@ class RpcCall:
         """`outcome` is the status if neither the interceptor nor the handler has set one."""
         if self._limits:
             with suppress(StoreUnavailableError):
-                self._service.limiter.submit(self._limits.settle(self._take_reply_tokens()))
+                self._service.limiter.submit(self._limits.settle(self._take_reply_tokens(), self._final_price()))
         remaining = context.time_remaining()
         if outcome is StatusCode.CANCELLED and remaining is not None and remaining < _DEADLINE_SLACK_SECONDS:
             outcome = StatusCode.DEADLINE_EXCEEDED
@@ -150,6 +194,8 @@ class RpcCall:
         self.record.grpc_status, self.record.status = name, _HTTP_STATUSES.get(name, 500)
         self.results.add_to(self.record)
         self._service.reporter.request(self.record)
+        if self._service.ledger and self._is_billed:
+            self._bill(self._service.ledger)
 
     def record_peer(self, context: Any) -> None:
         kind, _, address = context.peer().partition(":")

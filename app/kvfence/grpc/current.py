@@ -17,7 +17,7 @@ _GENERATION = b"grpc"
 class CurrentTenant:
     def __init__(self, identity: Identity, request_id: str, signer: Signer) -> None:
         self.id = identity.tenant.id
-        self.user = identity.token.subject if identity.token else None
+        self.user = identity.user
         self.request_id = request_id
         """The id that the request got at the first service that it reached."""
         self.cache_policy = identity.tenant.cache_policy

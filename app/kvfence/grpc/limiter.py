@@ -1,4 +1,4 @@
-"""Enforces each tenant's `limit_policy`, for both the threaded and the asyncio interceptor."""
+"""Enforces each tenant's and key's `limit_policy`, for both the threaded and the asyncio interceptor."""
 
 import asyncio
 import contextvars
@@ -9,11 +9,11 @@ from concurrent.futures import Future
 from typing import Any
 
 from kvfence.apis.base import Usage
+from kvfence.auth.identity import Identity
 from kvfence.auth.scope import Scope
-from kvfence.auth.tenant import Tenant
 from kvfence.errors import StoreUnavailableError
 from kvfence.limits.quota import QuotaLease
-from kvfence.policy.models import LimitPolicy
+from kvfence.policy.money import TokenPrice
 from kvfence.settings import Settings
 from kvfence.store.contract import Store
 from kvfence.store.limits import ReserveWhen
@@ -71,41 +71,53 @@ class Limiter:
 
 
 class CallLimits:
-    """Applies the tenant's limits to one call. Its coroutines run on the limiter's loop."""
+    """Applies the limits of the tenant and the key to one call. Its coroutines run on the limiter's loop."""
 
-    def __init__(self, store: Store, tenant: Tenant, request_id: str) -> None:
+    def __init__(self, store: Store, identity: Identity, request_id: str) -> None:
         self._store = store
-        self._tenant = tenant
+        self._scope = Scope(identity.tenant)
+        self._accounts = identity.accounts
         self._id = request_id
-        self._reservation = QuotaLease(store, Scope(tenant), request_id, set())
+        self._reservation = QuotaLease(store, self._scope, self._accounts, request_id, set())
         self._prompt_tokens = self._unpaid_tokens = 0
+        self.granted_tokens: int | None = None
+        """The tokens of the messages that have been let through, or None until the call has been."""
         self._admitting = asyncio.Lock()
         """Makes `settle` wait for a pending decision, in case the call is cancelled while the store is deciding."""
         self._charging = asyncio.Lock()
 
-    async def admit(self, tokens: int, reserve: ReserveWhen) -> None:
+    async def admit(self, tokens: int, reserve: ReserveWhen, price: TokenPrice | None) -> None:
         """Counts the call once, even if called again. With `always`, also reserves a slot and the prompt's tokens."""
         self._prompt_tokens = tokens
-        self._reservation.price(tokens)
+        self._reservation.price(tokens, price=price)
         async with self._admitting:
             await self._reservation.admit(reserve)
+        if reserve == "always":
+            self.granted_tokens = tokens
 
-    async def charge(self, tokens: int, reply_tokens: int) -> None:
+    async def charge(self, tokens: int, reply_tokens: int, price: TokenPrice | None) -> None:
         """Charges for one streamed message and the replies before it, since a client's stream may never end."""
-        scope = Scope(self._tenant)
-        scope.limits = LimitPolicy(**scope.limits.model_dump(include={"tokens_per_minute", "tokens_per_month"}))
+        accounts = [account.for_tokens_only() for account in self._accounts]
         # If the message is refused, `settle` pays for the replies.
         self._unpaid_tokens += reply_tokens
-        async with self._charging, QuotaLease(self._store, scope, f"{self._id}_message", set()) as reservation:
-            reservation.price(tokens)
+        async with (
+            self._charging,
+            QuotaLease(self._store, self._scope, accounts, f"{self._id}_message", set()) as reservation,
+        ):
+            reservation.price(tokens, price=price)
             await reservation.admit("always")
-            reservation.charge(Usage(tokens, self._unpaid_tokens))
+            _pay(reservation, Usage(tokens, self._unpaid_tokens), price)
             self._unpaid_tokens = 0
+            self.granted_tokens = (self.granted_tokens or 0) + tokens
 
-    async def settle(self, reply_tokens: int) -> None:
+    async def settle(self, reply_tokens: int, price: TokenPrice | None) -> None:
         # A call that ends while the store is deciding has not reached its handler.
         has_run = not self._admitting.locked()
         async with self._admitting, self._charging:
             if has_run:
-                self._reservation.charge(Usage(self._prompt_tokens, self._unpaid_tokens + reply_tokens))
+                _pay(self._reservation, Usage(self._prompt_tokens, self._unpaid_tokens + reply_tokens), price)
             await self._reservation.settle()
+
+
+def _pay(reservation: QuotaLease, usage: Usage, price: TokenPrice | None) -> None:
+    reservation.charge(usage, cost=price.cost_of(usage) if price else None)

@@ -25,6 +25,7 @@ from kvfence.telemetry.reporter import Reporter
 
 if TYPE_CHECKING:
     from kvfence.registry.follower import RosterFollower
+    from kvfence.registry.ledger import Ledger
 
 _HEALTH = "/grpc.health.v1.Health/*"
 _SHAPES = {
@@ -60,7 +61,8 @@ class Service:
             log,
             narrow=ServiceSnapshot.with_tenants_of,
         )
-        self._follower = _following(settings.database_url, roster, keyring, log) if settings.database_url else None
+        url = settings.database_url
+        self._follower, self.ledger = _open_database(url, roster, keyring, log) if url else (None, None)
         self.limiter = Limiter(settings, log)
         seeds = keyring.derive_each(KEY_LABEL)
         self.reporter = Reporter(
@@ -75,6 +77,8 @@ class Service:
 
     def close(self) -> None:
         self.snapshot.stop()
+        if self.ledger:
+            self.reporter.usage_unsaved(self.ledger.close())
         if self._follower:
             self._follower.stop()
         self.limiter.close()
@@ -89,14 +93,14 @@ class Service:
         self.reporter.policy_rejected(self.snapshot.current.policy.fingerprint, rejection)
 
 
-def _following(url: str, roster: Roster, keyring: Keyring, log: Log) -> "RosterFollower":
-    """A service reads tenants and erases. It adds nothing to the ledger, which a gateway before it has done."""
+def _open_database(url: str, roster: Roster, keyring: Keyring, log: Log) -> tuple["RosterFollower", "Ledger"]:
     from kvfence.registry.database import Database
     from kvfence.registry.follower import RosterFollower
+    from kvfence.registry.ledger import Ledger
 
-    follower = RosterFollower(Database(url), roster, keyring, log, time.time)
+    follower = RosterFollower(database := Database(url), roster, keyring, log, time.time)
     follower.start()
-    return follower
+    return follower, Ledger(database, keyring, log)
 
 
 class Interceptor:

@@ -1,8 +1,10 @@
 """The steps that take a miss to the engine: queue, fence, send, and read the reply."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 
+from kvfence.apis.base import Usage
 from kvfence.auth.assertions import ASSERTION_HEADER, Signer
 from kvfence.auth.tenant import Tenant
 from kvfence.cache.lookup import Lookup
@@ -12,9 +14,10 @@ from kvfence.pipeline.answer import Answer, Exchange
 from kvfence.pipeline.context import Admitted, RequestContext, Responder
 from kvfence.pipeline.marker_removal import MarkerRemover
 from kvfence.pipeline.plain_reply import PlainReply
-from kvfence.pipeline.plan import PreparedRequest
+from kvfence.pipeline.plan import PreparedRequest, RequestPlan
 from kvfence.pipeline.restored_reply import RefusalRestorer
 from kvfence.pipeline.results import UpstreamCall
+from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.pipeline.streamed_reply import StreamedReply
 from kvfence.resources.cpu import copying
 from kvfence.store.contract import Clock
@@ -26,11 +29,19 @@ from kvfence.upstream.routing import Upstream
 
 
 class Forwarder:
-    def __init__(self, pool: UpstreamPool, queues: UpstreamQueues, signer: Signer, clock: Clock) -> None:
+    def __init__(
+        self,
+        pool: UpstreamPool,
+        queues: UpstreamQueues,
+        signer: Signer,
+        clock: Clock,
+        current: Callable[[], PolicySnapshot],
+    ) -> None:
         self._pool = pool
         self._queues = queues
         self._signer = signer
         self._clock = clock
+        self._current = current
 
     def slot(self, tenant: Tenant, upstream: Upstream, tokens: int) -> Slot:
         return self._queues.slot(upstream.name, upstream.policy.max_concurrency, tenant, tokens)
@@ -65,8 +76,16 @@ class Forwarder:
         finally:
             sent.ended_at = time.perf_counter()
             usage = sent.usage
-            admitted.quota.charge(usage, sent.is_abandoned)
+            context.results.cost = cost = self._cost_of(context, plan, usage)
+            admitted.quota.charge(usage, sent.is_abandoned, cost)
             slot.leave(None if usage.estimated else usage.total_tokens)
+
+    def _cost_of(self, context: RequestContext, plan: RequestPlan, usage: Usage) -> int | None:
+        """The price is the one in force now. If that has just been removed, the one that was reserved at holds."""
+        price, snapshot = plan.price, self._current()
+        if snapshot is not context.snapshot:
+            price = snapshot.policy.price_of(context.results.model or "", plan.engine_model) or price
+        return price.cost_of(usage) if price else None
 
     def _outbound(self, context: RequestContext, request: PreparedRequest, lookup: Lookup) -> OutboundRequest:
         """Pairs the call with its scope's salt. The isolate step puts that where each engine reads it."""

@@ -35,6 +35,7 @@ class Intake:
             await _hold_parsed(tenant.cpu, raw, memory)
         fields = await tenant.cpu.run(len(raw) // _SKIMS_PER_SCAN, partial(split_body, raw))
         results.model = model = _model_in(api, fields) or await self._only_model(context, api)
+        context.identity.require_key_allows(model)
         table = self._tables.of(tenant)
         incoming = IncomingRequest(context.identity, api, context.headers, fields, len(raw), table, results.remarks)
         if not (plan := self._plan(context, model)).discovery.is_ready:
@@ -54,7 +55,9 @@ class Intake:
         discovery = self._pool.discovery_of(upstream)
         if plan and plan.is_current(discovery):
             return plan
-        return plans.add(model, RequestPlan(plans.scope, model, upstream, discovery, snapshot.sanitizers))
+        plan = RequestPlan(plans.scope, model, upstream, discovery, snapshot.sanitizers)
+        plan.price = snapshot.policy.price_of(model, plan.engine_model)
+        return plans.add(model, plan)
 
     async def _only_model(self, context: RequestContext, api: Api) -> str:
         """On some routes, a tenant that has only one model may leave it out."""
@@ -62,7 +65,7 @@ class Intake:
         usable = {}
         for upstream in () if "model" in api.body.required else router.open_to(tenant):
             await (discovery := self._pool.discovery_of(upstream)).ready()
-            for name in (*upstream.policy.aliases, *discovery.models):
+            for name in filter(context.identity.key_allows, (*upstream.policy.aliases, *discovery.models)):
                 model = upstream.policy.aliases.get(name, name)
                 if tenant.may_use(name, await discovery.is_adapter(model)) and router.find(tenant, name) is upstream:
                     usable[upstream.name, model] = name

@@ -18,6 +18,7 @@ from kvfence.auth.keys import framed
 from kvfence.auth.scope import Scope
 from kvfence.auth.tenant import Tenant
 from kvfence.cache.lookup import CacheReason, why_bypass
+from kvfence.policy.money import TokenPrice
 from kvfence.policy.sanitizers import SanitizerFactory
 from kvfence.sanitize.sanitizer import Sanitizer, SanitizerReport
 from kvfence.sanitize.vocabulary import estimate_tokens
@@ -79,6 +80,8 @@ class RequestPlan:
         self.discovery = discovery
         self.engine_model = upstream.policy.aliases.get(model, model)
         self.admits_adapter = scope.tenant.lists_models or scope.tenant.may_use(model, is_adapter=True)
+        self.price: TokenPrice | None = None
+        """It is set for a plan that serves tenants."""
         self._scope = scope
         self._model = model
         self._alias = model if model in upstream.policy.aliases else None
@@ -129,7 +132,7 @@ class RequestPlan:
 
     def _scope_of(self, incoming: IncomingRequest, body: Json, content: RequestContent) -> Scope:
         api, identity = incoming.api, incoming.identity
-        if body.keys().isdisjoint(api.naming) and identity.token is None and not self._scope.is_unshared:
+        if body.keys().isdisjoint(api.naming) and not identity.user_issuer and not self._scope.is_unshared:
             return self._scope
         for name in api.naming:
             if body.get(name) is not None and name in api.body.fields:

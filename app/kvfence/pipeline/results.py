@@ -7,6 +7,7 @@ from urllib.parse import quote
 from msgspec import Struct, field
 
 from kvfence.apis.base import Usage
+from kvfence.auth.identity import Identity
 from kvfence.cache.lookup import Lookup, cache_status
 from kvfence.errors import RequestError, UpstreamError
 from kvfence.pipeline.plan import Remarks
@@ -15,6 +16,12 @@ from kvfence.upstream.routing import Upstream
 from kvfence.upstream.transport import Delivery
 
 _MAX_NAME_BYTES = 128
+
+
+def add_caller(record: AuditRecord, identity: Identity) -> None:
+    record.tenant, record.key_id, measured = identity.tenant.id, identity.key_id, record.measurements
+    measured.subject, measured.user = identity.tenant.subject, identity.user
+    measured.key_name = identity.key.name if identity.key else None
 
 
 class UpstreamCall(Struct):
@@ -87,6 +94,7 @@ class StepResults(Struct):
     limit_headers: Mapping[str, str] | None = None
     upstream_call: UpstreamCall | None = None
     rendered: Rendered | None = None
+    cost: int | None = None
 
     def headers(self) -> dict[str, str]:
         headers = dict(self.limit_headers or ())
@@ -102,6 +110,7 @@ class StepResults(Struct):
 
     def add_to(self, record: AuditRecord) -> None:
         measured = record.measurements
+        measured.cost = self.cost
         if self.body_read_at:
             measured.waiting_seconds += self.body_read_at - measured.started
         if self.model is not None:

@@ -55,12 +55,13 @@ class Pipeline:
     async def _look_up(self, context: RequestContext, request: PreparedRequest, admitted: Admitted) -> Lookup:
         control = CacheControl.parse(context.headers.get("cache-control"))
         lookup = Lookup(request.scope, request.entry_ids, control, request.bypass, admitted.memory)
-        admitted.quota.price(request.prompt_tokens, request.answer_tokens, request.call)
+        admitted.quota.price(request.prompt_tokens, request.answer_tokens, request.call, request.plan.price)
         await self.caching.admit_and_look_up(lookup, admitted.quota, request.call.streamed, context.client)
         if request.scope.policy.semantic:
             take_slot = partial(self.forwarder.slot, context.tenant)
             with context.client:
                 await self.semantic.look_up(lookup, request.call, request.id_of, context.snapshot.semantic, take_slot)
         context.results.lookup = lookup
+        context.results.cost = 0 if request.plan.price else None
         context.results.limit_headers = admitted.quota.headers()
         return lookup

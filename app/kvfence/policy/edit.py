@@ -10,6 +10,8 @@ import yaml
 
 from kvfence.errors import ConfigError
 from kvfence.policy import splice
+from kvfence.policy.advice import dotted
+from kvfence.policy.budgets import unpriced_budgets
 from kvfence.policy.document import Document, parse
 from kvfence.policy.files import PolicyFile, locked, read_contents, read_files, save
 from kvfence.policy.loader import policy_from
@@ -21,11 +23,13 @@ class UnknownKeyError(ConfigError):
     """The files have no key with that id."""
 
 
-def add_key(path: Path, tenant: str, digest: str, name: str | None = None, expires: str | None = None) -> bool:
+def add_key(
+    path: Path, tenant: str, digest: str, name: str | None = None, expires: str | None = None, **rights: Any
+) -> bool:
     """Adds a key to the policy's files, and returns whether the tenant had to be added too."""
-    fields = {"digest": digest, "name": name, "expires": expires}
-    pairs = [f"{field}: {splice.quoted(value)}" for field, value in fields.items() if value is not None]
-    item = "{" + ", ".join(pairs) + "}" if len(pairs) > 1 else splice.quoted(digest)
+    given = {"digest": digest, "name": name, "expires": expires, **rights}
+    fields = {field: value for field, value in given.items() if value is not None}
+    item = _flow(fields if len(fields) > 1 else digest)
     read_files(path)  # A missing policy is better explained by its reader than by the lock.
     with locked(path):
         files = read_files(path)
@@ -33,8 +37,18 @@ def add_key(path: Path, tenant: str, digest: str, name: str | None = None, expir
         file, root = _document_of(tenant, files)
         edited = file.with_text(splice.append(file.text, root, ("tenants", tenant, "keys"), item))
         keys = (*policy.tenants.get(tenant, TenantPolicy()).keys, ApiKey.model_validate(fields))
-        _save_if_exact(edited, files, _with_keys(policy, tenant, keys), tenant)
+        expected = _with_keys(policy, tenant, keys)
+        for place, advice in unpriced_budgets(expected):
+            raise ConfigError(f"Nothing was changed, because {dotted(place)} {advice}.")
+        _save_if_exact(edited, files, expected, tenant)
     return tenant not in policy.tenants
+
+
+def _flow(value: object) -> str:
+    """Writes a value as one line of YAML."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{field}: {_flow(item)}" for field, item in value.items() if item is not None) + "}"
+    return "[" + ", ".join(map(_flow, value)) + "]" if isinstance(value, list) else splice.quoted(str(value))
 
 
 def revoke_key(path: Path, key_id: str) -> str | None:

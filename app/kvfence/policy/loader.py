@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from kvfence.errors import ConfigError
 from kvfence.policy.advice import MAX_REPORTED, advise, did_you_mean, dotted, report
+from kvfence.policy.budgets import unpriced_budgets
 from kvfence.policy.document import Document, KeyPath, Mistake
 from kvfence.policy.files import NamedFiles, PolicyFile, read_files
 from kvfence.policy.models import Policy, SanitizePolicy
@@ -51,6 +52,7 @@ def policy_and_places(files: Iterable[PolicyFile], named: NamedFiles | None = No
         mistakes += [*_repeated_digests(policy, document), *_faulty_rules(policy, document)]
         mistakes += [*_faulty_dedications(policy, document), *_faulty_embedder(policy, document)]
         mistakes += _unknown_plans(policy, document)
+        mistakes += [Mistake(*document.locate(path), advice) for path, advice in dict(unpriced_budgets(policy)).items()]
         # Their check runs the policy's own rules, which have to be sound first.
         if policy.public_prefixes and not mistakes:
             mistakes += PrefixLoader(policy, document, named or NamedFiles()).load()

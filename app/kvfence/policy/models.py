@@ -21,6 +21,7 @@ from pydantic import (
 
 from kvfence.apis.engines import AUTO
 from kvfence.policy import DEFAULT_ENTAILMENT_MODEL, DEFAULT_MODEL
+from kvfence.policy.money import Budget, PerMillion, TokenPrice, millionths
 from kvfence.policy.values import (
     AnyCase,
     BaseUrl,
@@ -42,6 +43,8 @@ from kvfence.policy.values import (
     VariableName,
     WebUrl,
     Whole,
+    expiry_text,
+    matches_any,
 )
 from kvfence.sanitize.sanitizer import Mode, UserMode
 
@@ -116,12 +119,47 @@ class UpstreamPolicy(Frozen):
         return self
 
 
-class KeyDigest(Frozen):
-    digest: Digest
-    """`sha256:` and 64 lower-case hex digits."""
+class Limits(Frozen):
+    requests_per_minute: Limit | None = None
+    tokens_per_minute: Limit | None = None
+    tokens_per_month: Annotated[Whole, Field(ge=1, le=10**14)] | None = None
+    cost_per_month: Budget | None = None
+    max_concurrency: Limit | None = None
+
+
+class KeyLabel(Frozen):
     name: Name | None = None
     expires: Expiry | None = None
     """The first moment, with a time zone, at which the key no longer works."""
+
+
+class KeySettings(KeyLabel):
+    """All that can be said of a tenant's key. Its models and limits apply beside the tenant's, so they only narrow."""
+
+    models: Many[ModelPattern] | None = None
+    limit_policy: Limits = Limits()
+    user: Name | None = None
+    role: Annotated[Literal["owner", "member"], AnyCase] | None = None
+
+    @property
+    def role_in_force(self) -> str:
+        return self.role or ("member" if self.user else "owner")
+
+    def described(self) -> dict[str, Any]:
+        """Returns the key as the admin API and the commands show it."""
+        return {
+            "name": self.name,
+            "expires": self.expires and expiry_text(self.expires),
+            "models": None if self.models is None else list(self.models),
+            "limit_policy": self.limit_policy.model_dump(mode="json", exclude_none=True),
+            "user": self.user,
+            "role": self.role_in_force,
+        }
+
+
+class KeyDigest(KeyLabel):
+    digest: Digest
+    """`sha256:` and 64 lower-case hex digits."""
 
     @model_validator(mode="before")
     @classmethod
@@ -133,7 +171,7 @@ class KeyDigest(Frozen):
         return self.digest.removeprefix("sha256:")[:12]
 
 
-class ApiKey(KeyDigest):
+class ApiKey(KeySettings, KeyDigest):
     pass
 
 
@@ -181,16 +219,21 @@ class SanitizePolicy(Frozen):
     media_hosts: Many[HostPattern] = ()
 
 
-class LimitPolicy(Frozen):
-    requests_per_minute: Limit | None = None
-    tokens_per_minute: Limit | None = None
-    tokens_per_month: Annotated[Whole, Field(ge=1, le=10**14)] | None = None
-    max_concurrency: Limit | None = None
+class LimitPolicy(Limits):
     weight: Annotated[float, Field(ge=0.001, le=1000)] = 1
 
-    @property
-    def counts_tokens(self) -> bool:
-        return bool(self.tokens_per_minute or self.tokens_per_month)
+
+class Price(Frozen):
+    """For a million tokens. What is left out costs as much as the prompt, so that nothing is free by oversight."""
+
+    prompt: PerMillion
+    cached: PerMillion | None = None
+    completion: PerMillion | None = None
+
+    @cached_property
+    def per_token(self) -> TokenPrice:
+        prices = self.prompt, self.cached, self.completion
+        return TokenPrice(*(millionths(self.prompt if price is None else price) for price in prices))
 
 
 class Plan(Frozen):
@@ -300,6 +343,7 @@ class Policy(Frozen):
     cache_policy: dict[str, CachePolicy] = {}
     sanitize_policy: dict[str, SanitizePolicy] = {}
     limit_policy: dict[str, LimitPolicy] = {}
+    prices: dict[ModelPattern, Price] = {}
     signatures: Many[CustomSignature] = ()
     embedder: EmbedderPolicy = EmbedderPolicy()
     alerts: AlertPolicy = AlertPolicy()
@@ -337,6 +381,19 @@ class Policy(Frozen):
 
     def sanitize_policy_of(self, tenant: str) -> SanitizePolicy:
         return self._layered(SanitizePolicy, "sanitize_policy", tenant)
+
+    def models_of(self, tenant: str) -> tuple[str, ...]:
+        account = self.tenants[tenant]
+        plan = self.plans.get(account.plan or "")
+        return account.models if "models" in account.model_fields_set or plan is None else plan.models
+
+    def price_of(self, *names: str) -> TokenPrice | None:
+        """Takes a model's names, with any alias first. An exact entry beats a pattern, and a longer one a shorter."""
+        entry = next((name for name in names if name in self.prices), None)
+        if entry is None:
+            patterns = [pattern for pattern in self.prices if any(matches_any(name, (pattern,)) for name in names)]
+            entry = max(patterns, key=lambda pattern: (len(pattern), pattern), default=None)
+        return None if entry is None else self.prices[entry].per_token
 
     def rules_for(self, prefix: PublicPrefix) -> SanitizePolicy:
         """A pinned system prompt becomes public only where the entry names its rules."""

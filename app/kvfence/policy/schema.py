@@ -20,7 +20,7 @@ def policy_schema() -> Schema:
     models["UpstreamPolicy"]["properties"]["engine"]["enum"] = [AUTO, *ENGINES]
     for name in ("ApiKey", "KeyDigest"):
         models[name] = {"anyOf": [{"type": "string", "pattern": "^sha256:[0-9a-fA-F]{64}$"}, models[name]]}
-    for name in ("TenantPolicy", "Plan", "CachePolicy", "SanitizePolicy", "LimitPolicy"):
+    for name in ("TenantPolicy", "Plan", "CachePolicy", "SanitizePolicy", "LimitPolicy", "Limits"):
         models[name]["type"] = ["object", "null"]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "patternProperties": {"^x-": {}}}
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Row, Table, select
 
+from kvfence.auth.accounts import Spend
 from kvfence.auth.erasures import EVERYTHING
 from kvfence.auth.keys import Keyring
 from kvfence.auth.registration import Registration, is_unconfirmed
@@ -15,7 +16,7 @@ from kvfence.errors import ConfigError, DatabaseUnavailableError
 from kvfence.registry.claims import Claims
 from kvfence.registry.database import Database, last_revision
 from kvfence.registry.erasures import has_erasure, record_lost_erasures
-from kvfence.registry.schema import CHANGES, ERASURES, MONTHS, TENANTS
+from kvfence.registry.schema import CHANGES, ERASURES, KEY_SEPARATOR, MONTHS, PICOS_PER_MICRO, TENANTS
 from kvfence.registry.tenants import Amendment, TenantTable, load
 from kvfence.registry.withdrawals import Withdrawals
 from kvfence.store.limits import month_of
@@ -149,8 +150,10 @@ class RosterFollower:
     def _read_months(self) -> None:
         with self._database.reading() as connection:
             for row in self._new_rows(connection, MONTHS, MONTHS.c.month >= month_of(self._clock())):
-                if not self._roster.has_ended(row.subject):
-                    self._roster.monthly_tokens[row.subject] = row.month, row.tokens
+                subject, _, key_id = row.subject.partition(KEY_SEPARATOR)
+                if not self._roster.has_ended(subject):
+                    total = Spend(row.tokens, row.cost_micros * PICOS_PER_MICRO + row.cost_picos)
+                    self._roster.spending.read_from_ledger(subject, key_id, row.month, total)
 
     def _start_over(self) -> None:
         """The database has lost something that this process has seen, so it has been restored, or has failed over."""

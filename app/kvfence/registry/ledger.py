@@ -19,7 +19,7 @@ from kvfence.auth.registration import split_subject, subject_of
 from kvfence.errors import DatabaseUnavailableError
 from kvfence.registry.database import Database, WriteLock, next_revision, upsert
 from kvfence.registry.people import MAX_NAME_BYTES, tagged, without_erased
-from kvfence.registry.schema import AMOUNTS, COST, FLUSHES, MONTHS, PICOS_PER_MICRO, SUMMED, USAGE
+from kvfence.registry.schema import AMOUNTS, COST, FLUSHES, KEY_SEPARATOR, MONTHS, PICOS_PER_MICRO, SUMMED, USAGE
 from kvfence.registry.usage import cost_shown
 from kvfence.telemetry.logs import Log, describe_crash
 from kvfence.telemetry.tally import RequestSums, Tally
@@ -144,8 +144,12 @@ class Ledger:
 def _add_to_months(connection: Connection, rows: list[dict[str, Any]]) -> None:
     months: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for row in rows:
-        sums = months[subject_of(row["tenant"], row["incarnation"]), row["day"][:7]]
-        sums.update({name: row[name] for name in COST}, tokens=row["prompt_tokens"] + row["completion_tokens"])
+        subject = subject_of(row["tenant"], row["incarnation"])
+        amounts = {"tokens": row["prompt_tokens"] + row["completion_tokens"], **{name: row[name] for name in COST}}
+        months[subject, row["day"][:7]].update(amounts)
+        # Every API key's month is kept, so that a budget that is set later counts all of it. A token's id has a colon.
+        if row["key_id"].isalnum():
+            months[subject + KEY_SEPARATOR + row["key_id"], row["day"][:7]].update(amounts)
     totals = [
         {"subject": subject, "month": month, **sums, "revision": revision}
         for revision, ((subject, month), sums) in enumerate(months.items(), next_revision(connection, MONTHS))

@@ -22,6 +22,8 @@ COST = ("cost_micros", "cost_picos")
 """A cost is its whole millionths, plus the rest in units of 10^-12. One 64-bit column would overflow at 9 million."""
 PICOS_PER_MICRO = 10**6
 SUMMED = (*AMOUNTS, "priced", *COST)
+KEY_SEPARATOR = "\t"
+"""A key's month has its tenant's subject, this, and the key's id. No name holds a tab."""
 
 # Alembic's own table, as Alembic makes it.
 VERSION = Table(

@@ -12,11 +12,12 @@ from sqlalchemy import ColumnElement, Connection, Row, delete, insert, inspect, 
 from kvfence.auth.keys import digest_of
 from kvfence.auth.registration import IssuedKey, Registration
 from kvfence.errors import RequestError, tenant_not_found
-from kvfence.policy.models import TenantSettings
+from kvfence.policy.models import KeySettings, TenantSettings
 from kvfence.registry.database import Database, WriteLock, next_revision, upsert
 from kvfence.registry.schema import CHANGES, KEYS, TENANTS
 
 MAX_KEYS = 1000
+_NO_SUCH_KEY = "This tenant has no such key. Its /keys route lists them."
 
 Json = dict[str, Any]
 Amendment = Callable[[str, Registration | None], Registration | None]
@@ -25,8 +26,7 @@ _COLUMNS = Registration._fields[:-2]
 
 
 class KeyOrder(NamedTuple):
-    name: str | None
-    expires: float | None
+    settings: KeySettings
     request: str | None
     """The digest of the request's Idempotency-Key."""
     make: Callable[[str], str]
@@ -41,7 +41,7 @@ def load(connection: Connection, names: Sequence[str], is_range: bool = False) -
 
     keys: defaultdict[tuple[str, str], list[IssuedKey]] = defaultdict(list)
     revoked: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
-    columns = select(KEYS.c.tenant, KEYS.c.incarnation, KEYS.c.revoked, KEYS.c.digest, KEYS.c.name, KEYS.c.expires)
+    columns = select(KEYS.c.tenant, KEYS.c.incarnation, KEYS.c.revoked, *(KEYS.c[name] for name in IssuedKey._fields))
     for tenant, incarnation, is_revoked, *key in connection.execute(columns.where(named(KEYS.c.tenant))).all():
         if is_revoked:
             revoked[tenant, incarnation].append(key[0])
@@ -115,12 +115,23 @@ class TenantTable:
             if len(tenant.keys) >= MAX_KEYS:
                 raise RequestError(409, "too_many_keys", f"A tenant may have {MAX_KEYS} keys. Revoke one first.")
             api_key = order.make(nonce := secrets.token_hex(16))
-            key = IssuedKey(digest_of(api_key), order.name, order.expires)
+            key = IssuedKey.of(digest_of(api_key), order.settings)
             owner = {"tenant": name, "incarnation": tenant.incarnation}
             retry = {"request": order.request, "nonce": order.request and nonce}
             connection.execute(insert(KEYS).values(**key._asdict(), **owner, **retry, revoked=False))
             announce(connection, name)
             return api_key, key
+
+    def change_key(self, name: str, key_id: str, change: Callable[[IssuedKey], KeySettings]) -> IssuedKey:
+        with self._database.writing(WriteLock.TENANTS) as connection:
+            if (tenant := _own_row(connection, name)) is None or tenant.removed:
+                raise tenant_not_found()
+            if (old := next((key for key in tenant.keys if key.id == key_id), None)) is None:
+                raise RequestError(404, "key_not_found", _NO_SUCH_KEY)
+            new = IssuedKey.of(old.digest, change(old))
+            connection.execute(update(KEYS).where(KEYS.c.digest == old.digest).values(**new._asdict()))
+            announce(connection, name)
+            return new
 
     def revoke_key(self, name: str | None, key_id: str, is_allowed: Callable[[str], bool] = lambda _: True) -> str:
         """Without a name, the key may be any allowed tenant's. Returns whose it is."""
@@ -129,8 +140,9 @@ class TenantTable:
             named += [KEYS.c.tenant == name] if name else []
             owners = list(filter(is_allowed, connection.scalars(select(KEYS.c.tenant).where(*named).distinct()).all()))
             if not owners:
-                nobody = "This tenant has no such key. Its /keys route lists them."
-                raise RequestError(404, "key_not_found", nobody if name else "No tenant of the database has that key.")
+                raise RequestError(
+                    404, "key_not_found", _NO_SUCH_KEY if name else "No tenant of the database has that key."
+                )
             if len(owners) > 1:
                 raise RequestError(409, "key_ambiguous", "Several tenants have a key with that id. Name the tenant.")
             connection.execute(update(KEYS).where(*named, KEYS.c.tenant == owners[0]).values(revoked=True))
@@ -162,8 +174,8 @@ def announce(connection: Connection, *names: str) -> None:
 
 
 def _made_again(earlier: Row[Any], order: KeyOrder) -> tuple[str, IssuedKey]:
-    api_key, key = order.make(earlier.nonce), IssuedKey(earlier.digest, earlier.name, earlier.expires)
-    if earlier.revoked or key != (digest_of(api_key), order.name, order.expires):
+    api_key, key = order.make(earlier.nonce), IssuedKey._make(getattr(earlier, name) for name in IssuedKey._fields)
+    if earlier.revoked or key != IssuedKey.of(digest_of(api_key), order.settings):
         message = f"This Idempotency-Key made the key {key.id}, which is revoked or cannot be made again. Use another."
         raise RequestError(409, "idempotency_key_used", message)
     return api_key, key

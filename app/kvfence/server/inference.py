@@ -103,16 +103,15 @@ class AdmissionMiddleware:
         self._budget = budget
         self._store = store
         self._max_body_bytes = max_body_bytes
-        self._tenants_at_limit: set[str] = set()
+        self._at_limit: set[tuple[str, str]] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST" or scope["path"] not in APIS:
             return await self._app(scope, receive, send)
         context = context_of(scope)
         body, tenant = self._body_of(scope, context, receive), context.tenant
-        quota = QuotaLease(
-            self._store, context.snapshot.plans_of(tenant).scope, context.request_id, self._tenants_at_limit
-        )
+        whole = context.snapshot.plans_of(tenant).scope
+        quota = QuotaLease(self._store, whole, context.identity.accounts, context.request_id, self._at_limit)
         with self._budget.lease(tenant.id) as memory:
             async with quota:
                 await quota.count_before_read(body.size)

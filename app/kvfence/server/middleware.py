@@ -15,7 +15,7 @@ from kvfence.auth.directory import credential_in
 from kvfence.auth.identity import Identity
 from kvfence.errors import RequestError
 from kvfence.pipeline.context import RequestContext
-from kvfence.pipeline.results import StepResults
+from kvfence.pipeline.results import StepResults, add_caller
 from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.server.connection import ClientLeftError, connection_of
 from kvfence.server.responder import AsgiResponder
@@ -139,8 +139,7 @@ async def _authenticate(snapshot: PolicySnapshot, headers: Mapping[str, str], re
     if record.route is None:
         raise RequestError(404, "not_found", "There is no such route. GET /openapi.json lists them, under /v1.")
     identity = await snapshot.directory.identify(credential_in(headers))
-    record.tenant, record.key_id = identity.tenant.id, identity.key_id
-    record.measurements.subject = identity.tenant.subject
+    add_caller(record, identity)
     identity.require_active(time.time())
     return identity
 

@@ -7,11 +7,10 @@ from fastapi import FastAPI, Request, Response
 
 from kvfence.admin.inputs import documented, query_of
 from kvfence.admin.reports import cache_figures_of
-from kvfence.admin.usage import OwnUsageQuery, UsageReports
+from kvfence.admin.usage import Only, OwnUsageQuery, UsageReports
 from kvfence.auth.assertions import Signer
+from kvfence.auth.identity import Identity
 from kvfence.cache.erasing import EraseQuery, Eraser
-from kvfence.errors import RequestError
-from kvfence.pipeline.context import RequestContext
 from kvfence.server.middleware import context_of
 from kvfence.store.contract import Store
 from kvfence.upstream.catalog import ModelCatalog
@@ -29,18 +28,15 @@ def add_tenant_routes(app: FastAPI, store: Store, catalog: ModelCatalog, erase: 
 
     @app.get("/v1/usage", summary="This tenant's rows of the usage ledger", openapi_extra=documented(OwnUsageQuery))
     async def own_usage(request: Request) -> Response:
-        return await usage.for_tenant(_for_whole_tenant(request).tenant, query_of(request, OwnUsageQuery))
+        identity, query = context_of(request.scope).identity, query_of(request, OwnUsageQuery)
+        return await usage.for_tenant(identity.tenant, query, _own_usage(identity))
 
 
-def _for_whole_tenant(request: Request) -> RequestContext:
-    context = context_of(request.scope)
-    if context.identity.is_end_user:
-        raise _end_user_token()
-    return context
-
-
-def _end_user_token() -> RequestError:
-    return RequestError(403, "end_user_token", "This route acts on all of the tenant's users. Use an API key.")
+def _own_usage(identity: Identity) -> Only:
+    """A member who is a person has the rows of all that person's credentials. Any other has those of its key."""
+    if identity.is_owner:
+        return {}
+    return {"user": [identity.user]} if identity.user else {"key_id": [identity.key_id], "user": [""]}
 
 
 def _add_health(app: FastAPI, require_ready: Callable[[], None]) -> None:
@@ -62,12 +58,14 @@ def _add_models(app: FastAPI, catalog: ModelCatalog) -> None:
     @app.get("/v1/models", summary="List the models that this tenant may use")
     async def list_models(request: Request) -> dict[str, Any]:
         context = context_of(request.scope)
-        return {"object": "list", "data": await catalog.models_for(context.snapshot.router, context.tenant)}
+        models = await catalog.models_for(context.snapshot.router, context.tenant)
+        return {"object": "list", "data": [model for model in models if context.identity.key_allows(model["id"])]}
 
     @app.get("/v1/models/{id:path}", summary="Describe one model")
     async def get_model(request: Request, id: str) -> dict[str, Any]:
         context = context_of(request.scope)
         context.tenant.require_model(id)
+        context.identity.require_key_allows(id)
         for model in await catalog.models_for(context.snapshot.router, context.tenant):
             if model["id"] == id:
                 return model
@@ -77,14 +75,14 @@ def _add_models(app: FastAPI, catalog: ModelCatalog) -> None:
 def _add_cache(app: FastAPI, store: Store, erase: Eraser) -> None:
     @app.get("/v1/cache", summary="What this tenant has in the cache, and its quota")
     async def cache_figures(request: Request) -> dict[str, Any]:
-        return await cache_figures_of(store, _for_whole_tenant(request).tenant)
+        (identity := context_of(request.scope).identity).require_owner()
+        return await cache_figures_of(store, identity.tenant)
 
     @app.delete("/v1/cache", summary="Erase this tenant, a user or a request", openapi_extra=documented(EraseQuery))
     async def erase_cache(request: Request) -> dict[str, Any]:
-        context = context_of(request.scope)
-        # Any JWT may be an end user's, so only an API key may erase.
-        if context.identity.token is not None:
-            raise _end_user_token()
-        receipt = await erase(context.tenant, context.request_id, query_of(request, EraseQuery))
+        context, query = context_of(request.scope), query_of(request, EraseQuery)
+        if not query.user or query.user != context.identity.user:
+            context.identity.require_owner("A member may erase only its own user, with ?user=NAME.")
+        receipt = await erase(context.tenant, context.request_id, query)
         # The replicas' addresses are the operator's to know.
         return {name: value for name, value in receipt.items() if name != "engines"}

@@ -1,19 +1,30 @@
 """Per-process limits and leases, for the in-memory store and as the fallback while Redis is unreachable."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
+from kvfence.auth.accounts import NOTHING, Account, Spend
 from kvfence.auth.scope import Scope
+from kvfence.policy.money import MILLIONTH
 from kvfence.store.limits import (
     ANYONE,
+    BUDGET_REFUSALS,
     LEASE_SECONDS,
+    MOST_MILLIONTHS,
     WINDOW_SECONDS,
     Admission,
     Decision,
     LimitRequest,
     Settlement,
+    Used,
     month_floor,
     month_of,
+    whole_millionths,
 )
+
+_MOST = Spend(MOST_MILLIONTHS, MOST_MILLIONTHS * MILLIONTH)
+Ruling = tuple[Decision, int, int]
+"""A decision, the seconds after which to retry (0 unless it is a refusal), and the index of the refusing account."""
 
 
 class _SlidingWindow:
@@ -45,7 +56,7 @@ class _SlidingWindow:
 
 
 class _MonthHolds:
-    """The tokens of the month that requests in flight have reserved."""
+    """The part of a budget that requests in flight have reserved."""
 
     def __init__(self) -> None:
         self._by_request: dict[str, tuple[int, float]] = {}
@@ -58,10 +69,10 @@ class _MonthHolds:
                 self.release(request)
         return self._total
 
-    def hold(self, request: str, tokens: int, now: float) -> None:
+    def hold(self, request: str, amount: int, now: float) -> None:
         self.release(request)
-        self._by_request[request] = tokens, now + LEASE_SECONDS
-        self._total += tokens
+        self._by_request[request] = amount, now + LEASE_SECONDS
+        self._total += amount
 
     def renew(self, request: str, now: float) -> None:
         if request in self._by_request:
@@ -71,108 +82,155 @@ class _MonthHolds:
         self._total -= self._by_request.pop(request, (0, 0))[0]
 
 
-class _TenantCounters:
+class _Counters:
+    """One account's."""
+
     def __init__(self) -> None:
         self.requests, self.tokens = _SlidingWindow(), _SlidingWindow()
         self.slots: dict[str, float] = {}
-        self.leases: dict[str, tuple[str, float]] = {}
-        self.month, self.month_used = "", 0
-        self.holds = _MonthHolds()
+        self.month, self.spent = "", NOTHING
+        self.holds = _MonthHolds(), _MonthHolds()
 
-    def holder_of(self, lease: str, now: float) -> str:
-        holder, due = self.leases.get(lease, ("", 0))
-        return holder if due > now else ""
+    def count_month(self, account: Account, month: str, floor: Spend, added: Spend = NOTHING) -> Spend:
+        """Returns the counts of the budgets that the account has."""
+        before = self.spent if month == self.month else NOTHING
+        measures = zip(account.budget, before, floor, added, _MOST, strict=True)
+        counts = [min(max(old, least) + more, most) if limit else old for limit, old, least, more, most in measures]
+        self.month, self.spent = month, Spend(*counts)
+        return Spend(*(count if limit else 0 for limit, count in zip(account.budget, counts, strict=True)))
+
+    def over_budget(self, account: Account, needs: Spend, now: float) -> Decision | None:
+        measures = zip(BUDGET_REFUSALS, account.budget, self.spent, self.holds, _rounded(needs), strict=True)
+        for refusal, limit, spent, holds, need in measures:
+            if limit and need and spent + holds.total(now) + need > limit:
+                return refusal
+        return None
 
     def is_full(self, most: int, now: float) -> bool:
         if len(self.slots) >= most:
             self.slots = {request: due for request, due in self.slots.items() if due > now}
         return len(self.slots) >= most
 
+    def reserve(self, account: Account, request: LimitRequest, now: float) -> None:
+        if account.tokens:
+            self.tokens.add(int(now), request.tokens)
+        if account.concurrency:
+            self.slots[request.id] = now + LEASE_SECONDS
+        for limit, holds, amount in zip(account.budget, self.holds, _rounded(request.hold), strict=True):
+            if limit and amount:
+                holds.hold(request.id, amount, now)
+
+    def settle(self, account: Account, settlement: Settlement, now: float) -> None:
+        self.slots.pop(settlement.id, None)
+        for holds in self.holds:
+            holds.release(settlement.id)
+        if settlement.refund_from and account.requests:
+            self.requests.add(settlement.refund_from, -1)
+        if settlement.tokens and account.tokens:
+            self.tokens.add(int(now) if settlement.tokens > 0 else settlement.reserved_at, settlement.tokens)
+        if account.has_budget:
+            self.count_month(account, month_of(now), NOTHING, settlement.used)
+
+
+def _rounded(spend: Spend) -> tuple[int, int]:
+    return spend.tokens, whole_millionths(spend.cost) * MILLIONTH
+
+
+_Opened = list[tuple[Account, _Counters]]
+
+
+class _TenantState:
+    def __init__(self) -> None:
+        self.leases: dict[str, tuple[str, float]] = {}
+        self._by_key: defaultdict[str, _Counters] = defaultdict(_Counters)
+
+    def holder_of(self, lease: str, now: float) -> str:
+        holder, due = self.leases.get(lease, ("", 0))
+        return holder if due > now else ""
+
+    def open(self, accounts: Sequence[Account], second: int) -> _Opened:
+        opened = []
+        for account in accounts:
+            counters = self._by_key[account.key_id]
+            counters.requests.advance(second)
+            counters.tokens.advance(second)
+            opened.append((account, counters))
+        return opened
+
 
 class LocalLimits:
     def __init__(self) -> None:
-        self._by_tenant: defaultdict[str, _TenantCounters] = defaultdict(_TenantCounters)
+        self._by_tenant: defaultdict[str, _TenantState] = defaultdict(_TenantState)
 
     def admit(self, scope: Scope, request: LimitRequest, missed: bool, now: float, local: bool = False) -> Admission:
-        counters, limits, second = self._counters_of(scope, now), scope.limits, int(now)
-        holder = counters.holder_of(request.lease, now)
-        if limits.tokens_per_month:
-            counters.month_used = max(counters.month_used, month_floor(scope, request, counters.month))
-        decision, retry = self._decide(counters, scope, request, missed, holder, now)
-        if request.counts and limits.requests_per_minute and not retry:
-            counters.requests.add(second, 1)
-        if decision is Decision.RESERVED:
-            counters.tokens.add(second, request.tokens if limits.tokens_per_minute else 0)
-            if limits.max_concurrency:
-                counters.slots[request.id] = now + LEASE_SECONDS
-            if limits.tokens_per_month and request.month_hold:
-                counters.holds.hold(request.id, request.month_hold, now)
-            # Without Redis nothing is stored, so there is nothing to wait for.
-            if request.lease and not holder and not local:
-                counters.leases[request.lease] = request.id, now + LEASE_SECONDS
-        requests = counters.requests.used if limits.requests_per_minute else 0
-        tokens = counters.tokens.used if limits.tokens_per_minute else 0
-        holder, month_used = (
-            holder if decision is Decision.WAIT else "",
-            counters.month_used if limits.tokens_per_month else 0,
-        )
-        return Admission(decision, second, requests, tokens, retry, holder, local, month_used)
+        tenant, second = self._by_tenant[scope.namespace], int(now)
+        opened, holder = tenant.open(request.accounts, second), tenant.holder_of(request.lease, now)
+        months = [NOTHING] * len(opened)
+        for index, (account, counters) in enumerate(opened if missed or request.reserve == "always" else ()):
+            if account.has_budget:
+                month = month_of(now)
+                months[index] = counters.count_month(account, month, month_floor(scope, request, index, month))
+        decision, retry, refused_by = _decide(opened, request, missed, holder, now)
+        used = []
+        for (account, counters), spent in zip(opened, months, strict=True):
+            if request.counts and account.requests and not retry:
+                counters.requests.add(second, 1)
+            if decision is Decision.RESERVED:
+                counters.reserve(account, request, now)
+            requests, tokens = account.requests and counters.requests.used, account.tokens and counters.tokens.used
+            used.append(Used(requests, tokens, spent))
+        # Without Redis nothing is stored, so there is nothing to wait for.
+        if decision is Decision.RESERVED and request.lease and not holder and not local:
+            tenant.leases[request.lease] = request.id, now + LEASE_SECONDS
+        return Admission(decision, second, used, retry, refused_by, holder if decision is Decision.WAIT else "", local)
 
-    def learn_month(self, scope: Scope, used: int, now: float) -> None:
-        """Keeps up with Redis's count, so that an outage does not start the month afresh."""
-        counters = self._counters_of(scope, now)
-        counters.month_used = max(counters.month_used, used)
+    def learn_month(self, scope: Scope, request: LimitRequest, admission: Admission, now: float) -> None:
+        """Keeps up with Redis's counts, so that an outage does not start the month afresh."""
+        for account, used in zip(request.accounts, admission.used, strict=True):
+            if used.month != NOTHING:
+                [(_, counters)] = self._by_tenant[scope.namespace].open([account], int(now))
+                counters.count_month(account, month_of(now), used.month)
 
     def forget(self, scope: Scope) -> None:
         self._by_tenant.pop(scope.namespace, None)
 
     def renew(self, scope: Scope, request: LimitRequest, now: float) -> None:
-        counters = self._counters_of(scope, now)
-        counters.holds.renew(request.id, now)
-        if request.id in counters.slots:
-            counters.slots[request.id] = now + LEASE_SECONDS
-        if counters.holder_of(request.lease, now) == request.id:
-            counters.leases[request.lease] = request.id, now + LEASE_SECONDS
+        tenant = self._by_tenant[scope.namespace]
+        for _, counters in tenant.open(request.accounts, int(now)):
+            for holds in counters.holds:
+                holds.renew(request.id, now)
+            if request.id in counters.slots:
+                counters.slots[request.id] = now + LEASE_SECONDS
+        if tenant.holder_of(request.lease, now) == request.id:
+            tenant.leases[request.lease] = request.id, now + LEASE_SECONDS
 
     def settle(self, scope: Scope, settlement: Settlement, now: float) -> None:
-        counters = self._counters_of(scope, now)
-        counters.slots.pop(settlement.id, None)
-        counters.holds.release(settlement.id)
-        if counters.leases.get(settlement.lease, ("", 0))[0] == settlement.id:
-            del counters.leases[settlement.lease]
-        if settlement.refund_from:
-            counters.requests.add(settlement.refund_from, -1)
-        if settlement.tokens and scope.limits.tokens_per_minute:
-            counters.tokens.add(int(now) if settlement.tokens > 0 else settlement.reserved_at, settlement.tokens)
-        if scope.limits.tokens_per_month:
-            counters.month_used += settlement.used
+        tenant = self._by_tenant[scope.namespace]
+        if tenant.leases.get(settlement.lease, ("", 0))[0] == settlement.id:
+            del tenant.leases[settlement.lease]
+        for account, counters in tenant.open(settlement.accounts, int(now)):
+            counters.settle(account, settlement, now)
 
-    def _counters_of(self, scope: Scope, now: float) -> _TenantCounters:
-        counters = self._by_tenant[scope.namespace]
-        counters.requests.advance(int(now))
-        counters.tokens.advance(int(now))
-        if scope.limits.tokens_per_month and counters.month != (month := month_of(now)):
-            counters.month, counters.month_used = month, 0
-        return counters
 
-    @staticmethod
-    def _decide(
-        counters: _TenantCounters, scope: Scope, request: LimitRequest, missed: bool, holder: str, now: float
-    ) -> tuple[Decision, int]:
-        """Returns the decision, and the seconds after which to retry (0 unless it is a refusal)."""
-        limits = scope.limits
-        requests, tokens, slots = limits.requests_per_minute, limits.tokens_per_minute, limits.max_concurrency
-        if request.counts and requests and counters.requests.used >= requests:
-            return Decision.OVER_REQUESTS, counters.requests.seconds_until(requests - 1)
-        if request.reserve == "never" or (request.reserve == "on_miss" and not missed):
-            return Decision.COUNTED, 0
-        if holder and request.waits_for in (ANYONE, holder):
-            return Decision.WAIT, 0
-        monthly = limits.tokens_per_month
-        if monthly and counters.month_used + counters.holds.total(now) + request.month_needs > monthly:
-            return Decision.OVER_MONTH, 1
-        if tokens and counters.tokens.used + request.tokens > tokens:
-            return Decision.OVER_TOKENS, counters.tokens.seconds_until(tokens - request.tokens)
-        if slots and counters.is_full(slots, now):
-            return Decision.OVER_CONCURRENCY, 1
-        return Decision.RESERVED, 0
+def _decide(opened: _Opened, request: LimitRequest, missed: bool, holder: str, now: float) -> Ruling:
+    for index, (account, counters) in enumerate(opened if request.counts else ()):
+        if account.requests and counters.requests.used >= account.requests:
+            return Decision.OVER_REQUESTS, counters.requests.seconds_until(account.requests - 1), index
+    if request.reserve == "never" or (request.reserve == "on_miss" and not missed):
+        return Decision.COUNTED, 0, 0
+    if holder and request.waits_for in (ANYONE, holder):
+        return Decision.WAIT, 0, 0
+    return _decide_reservation(opened, request, now)
+
+
+def _decide_reservation(opened: _Opened, request: LimitRequest, now: float) -> Ruling:
+    """Every budget comes before any rate, so that no client is told to retry in vain."""
+    for index, (account, counters) in enumerate(opened):
+        if refusal := counters.over_budget(account, request.needs, now):
+            return refusal, 1, index
+    for index, (account, counters) in enumerate(opened):
+        if account.tokens and counters.tokens.used + request.tokens > account.tokens:
+            return Decision.OVER_TOKENS, counters.tokens.seconds_until(account.tokens - request.tokens), index
+        if account.concurrency and counters.is_full(account.concurrency, now):
+            return Decision.OVER_CONCURRENCY, 1, index
+    return Decision.RESERVED, 0, 0

@@ -114,11 +114,13 @@ class RotatingStore:
 
 def _repeated(request: LimitRequest, first: Admission) -> LimitRequest:
     is_reserved = first.decision is Decision.RESERVED
-    return request._replace(
-        reserve="always" if is_reserved else "never", lease="", waits_for="", month_floor=first.month_used
-    )
+    floors = [used.month for used in first.used]
+    return request._replace(reserve="always" if is_reserved else "never", lease="", waits_for="", floors=floors)
 
 
 def _undoing(request: LimitRequest, first: Admission) -> Settlement:
     tokens = -request.tokens if first.decision is Decision.RESERVED else 0
-    return Settlement(request.id, request.lease, tokens, first.second, first.second * request.counts, first.local)
+    refund_from = first.second * request.counts
+    return Settlement(
+        request.id, request.lease, tokens, first.second, refund_from, first.local, accounts=request.accounts
+    )

@@ -28,6 +28,8 @@ class Alert(StrEnum):
     PARTITIONS_UNMET = "partitions_unmet"
     PLUGIN_PROBLEM = "plugin_problem"
     DATABASE_RESTORED = "database_restored"
+    BUDGET_LOW = "budget_low"
+    BUDGET_SPENT = "budget_spent"
 
 
 _HEADLINES = {
@@ -38,6 +40,8 @@ _HEADLINES = {
     Alert.PARTITIONS_UNMET: "engine_tokens cannot be honoured, for want of the vLLM plugin or of room, on upstream",
     Alert.PLUGIN_PROBLEM: "the vLLM plugin reports a problem on upstream",
     Alert.DATABASE_RESTORED: "changes were lost, as in a restore, and the known withdrawals written back to the",
+    Alert.BUDGET_LOW: "a budget is running low, in tenant",
+    Alert.BUDGET_SPENT: "a budget is spent, in tenant",
     Alert.LEAK: "requests are being refused, since tenants are not isolated on upstream",
 }
 

@@ -36,6 +36,9 @@ class Metrics:
         self.database_down = self._gauge("database_down", "1 while the database is away or takes no writes", "max")
         self.usage_waiting = self._gauge("usage_waiting_rows", "Ledger rows that are not saved yet", "sum")
         self.policy_stale = self._gauge("policy_stale", "1 while the policy's files are rejected", "max")
+        budget = "tenant", "key_id", "budget"
+        self.budget_used = self._gauge("budget_used_ratio", "The part of a month's budget that is used", "max", *budget)
+        self.budget_spent = self._gauge("budget_spent", "1 while a budget refuses requests", "max", *budget)
         self.queued = self._gauge("queued_requests", "Requests in the fair queue", "sum", "upstream")
         self.running = self._gauge("upstream_requests", "Calls to the engine in flight", "sum", "upstream")
         self.replicas = self._gauge("replicas", "Replicas by canary verdict, or down", "max", "upstream", "state")

@@ -53,7 +53,7 @@ class TenantPage:
         return {
             **view,
             "tenant": tenant,
-            "month_tokens": await self._reports.month_tokens(tenant),
+            "month": await self._reports.month_spend(tenant),
             "file": self._tenants.described(tenant)["file"],
             "keys": self._tenants.keys(name),
             "policy": _effective_policy(snapshot.policy, tenant),

@@ -10,10 +10,21 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any, Self
 
+from kvfence.auth.accounts import NOTHING, Spend
 from kvfence.auth.scope import Scope
 from kvfence.policy.models import CachePolicy
+from kvfence.policy.money import MILLIONTH
 from kvfence.store.contract import Origin, ttl_ms
-from kvfence.store.limits import Admission, Decision, LimitRequest, Settlement, month_floor, month_of
+from kvfence.store.limits import (
+    Admission,
+    Decision,
+    LimitRequest,
+    Settlement,
+    Used,
+    month_floor,
+    month_of,
+    whole_millionths,
+)
 
 SHARED = ("generations", "share", "partition", "limits", "erasures")
 """The files of `lua/` that come before a script's own."""
@@ -60,28 +71,41 @@ def policy_text(policy: CachePolicy) -> str:
 
 
 def limit_request_text(scope: Scope, request: LimitRequest, now: float) -> str:
-    limits = scope.limits
-    text = (
+    month, budgets, accounts = "", "- 0 0 0 0", ""
+    for index, account in enumerate(request.accounts):
+        floor = NOTHING
+        if account.has_budget:
+            month = month or month_of(now)
+            floor = month_floor(scope, request, index, month)
+        accounts += f";{account.text} {'0 0 0' if floor is NOTHING else _spend_text(floor)}"
+    if month:
+        (needs, needs_cost), (hold, hold_cost) = request.needs, request.hold
+        budgets = f"{month} {needs} {whole_millionths(needs_cost)} {hold} {whole_millionths(hold_cost)}"
+    return (
         f"{request.id} {'1' if request.counts else '0'} {request.reserve} {request.tokens} "
-        f"{request.lease} {request.waits_for} "
-        f"{limits.requests_per_minute or 0} {limits.tokens_per_minute or 0} {limits.max_concurrency or 0} "
+        f"{request.lease} {request.waits_for} {budgets}{accounts}"
     )
-    if not limits.tokens_per_month:
-        return text + "- 0 0 0 0"
-    month = month_of(now)
-    floor = month_floor(scope, request, month)
-    return f"{text}{month} {limits.tokens_per_month} {floor} {request.month_needs} {request.month_hold}"
+
+
+def _spend_text(spend: Spend) -> str:
+    """A script computes in doubles, so a cost goes as whole millionths and the rest."""
+    whole, part = divmod(spend.cost, MILLIONTH)
+    return f"{spend.tokens} {whole} {part}"
 
 
 def admission_from(reply: list[Any]) -> Admission:
-    decision, second, requests, tokens, retry, holder, month = reply
-    return Admission(_DECISIONS[decision], second, requests, tokens, retry, holder.decode(), False, month)
+    decision, second, retry, refused_by, holder = reply[:5]
+    used = []
+    for start in range(5, len(reply), 5):
+        requests, tokens, month, cost, part = reply[start : start + 5]
+        used.append(Used(requests, tokens, Spend(month, cost * MILLIONTH + part) if month or cost or part else NOTHING))
+    return Admission(_DECISIONS[decision], second, used, retry, refused_by, holder.decode())
 
 
-def settlement_text(scope: Scope, done: Settlement, now: float) -> str:
-    tokens = done.tokens if scope.limits.tokens_per_minute else 0
-    monthly = f"{month_of(now)} {done.used}" if scope.limits.tokens_per_month else "- 0"
-    return f"{done.id} {done.lease} {tokens} {done.reserved_at} {done.refund_from} {monthly}"
+def settlement_text(done: Settlement, now: float) -> str:
+    accounts = "".join(f";{account.text}" for account in done.accounts)
+    month = f"{month_of(now)} {_spend_text(done.used)}"
+    return f"{done.id} {done.lease} {done.tokens} {done.reserved_at} {done.refund_from} {month}{accounts}"
 
 
 def origin_text(scope: Scope, origin: Origin | None) -> str:

@@ -101,7 +101,8 @@ async def _try(url: str, scope: Scope) -> None:
 
 
 async def _round_trip(store: RedisStore, scope: Scope) -> bool:
-    request, value = LimitRequest("check", True, "always", 2, "lease"), secrets.token_bytes(16)
+    accounts, value = scope.tenant.accounts, secrets.token_bytes(16)
+    request = LimitRequest("check", True, "always", 2, "lease", accounts=accounts)
     generation = (await store.begin(scope, ["entry"], request)).generation
     await store.renew(scope, request)
     await store.finish(
@@ -109,7 +110,7 @@ async def _round_trip(store: RedisStore, scope: Scope) -> bool:
         generation,
         {"entry": value},
         VectorRecord("feed", value),
-        Settlement(request.id, request.lease, 1),
+        Settlement(request.id, request.lease, 1, accounts=accounts),
     )
     found, page = await store.begin(scope, ["entry"]), await store.vectors(scope, generation, "feed", 0)
     counts = await store.add_counts(scope, {"requests": 1})

@@ -23,7 +23,7 @@ from kvfence.store.contract import (
     WriteResult,
     now_ms,
 )
-from kvfence.store.limits import LimitRequest, Settlement
+from kvfence.store.limits import Decision, LimitRequest, Settlement
 from kvfence.store.local_limits import LocalLimits
 from kvfence.store.redis.calls import (
     BYTES_PER_CALL,
@@ -102,14 +102,14 @@ class RedisStore:
         except StoreUnavailableError:
             admission = self._local.admit(scope, request, True, self._clock(), local=True) if request else None
             return ReadResult(self._generations.current(scope), [None] * len(ids), False, admission)
-        if read.admission and read.admission.month_used:
-            self._local.learn_month(scope, read.admission.month_used, self._clock())
+        if request and read.admission and read.admission.decision is not Decision.COUNTED:
+            self._local.learn_month(scope, request, read.admission, self._clock())
         return await self._fetch(scope, ids, read, max_bytes) if int in map(type, read.values) else read
 
     async def renew(self, scope: Scope, request: LimitRequest) -> None:
         self._local.renew(scope, request, self._clock())
         with suppress(StoreUnavailableError):
-            await self._run(self._renew, scope, request.id, request.lease)
+            await self._run(self._renew, scope, request.id, request.lease, *(one.key_id for one in request.accounts))
 
     async def finish(
         self,
@@ -124,8 +124,8 @@ class RedisStore:
         if settlement and settlement.local:
             self._local.settle(scope, settlement, self._clock())
             # Redis may have granted the limit request too, with only its reply lost.
-            settlement = Settlement(settlement.id, settlement.lease, used=settlement.used)
-        settling = settlement_text(scope, settlement, self._clock()) if settlement else ""
+            settlement = Settlement(settlement.id, settlement.lease, used=settlement.used, accounts=settlement.accounts)
+        settling = settlement_text(settlement, self._clock()) if settlement else ""
         writer = origin_text(scope, origin)
         if len(pending) <= IDS_PER_CALL and sum(map(len, entries.values())) <= BYTES_PER_CALL:
             return await self._write(scope, generation, writer, vector, pending, settling)
