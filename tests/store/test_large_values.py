@@ -6,6 +6,7 @@ from unittest.mock import ANY
 
 import pytest
 
+from kvfence.auth.accounts import Account
 from kvfence.policy.models import LimitPolicy
 from kvfence.store.contract import WriteResult
 from kvfence.store.limits import LimitRequest, Settlement
@@ -68,14 +69,18 @@ async def test_large_values_on_their_way_hold_up_no_other_tenant(narrows, open_s
 
 async def test_a_large_write_that_fails_is_no_outage_and_still_frees_its_slot(narrows, open_store, tenants):
     store, scope = open_store(narrows.url), tenants.scope()
-    scope.limits = LimitPolicy(max_concurrency=1)
-    generation = (await store.begin(scope, [], LimitRequest("first", True, "always"))).generation
-    writing = asyncio.create_task(store.finish(scope, generation, {"x": LARGE}, None, Settlement("first")))
+    accounts = [Account.of(LimitPolicy(max_concurrency=1))]
+    generation = (await store.begin(scope, [], LimitRequest("first", True, "always", accounts=accounts))).generation
+    writing = asyncio.create_task(
+        store.finish(scope, generation, {"x": LARGE}, None, Settlement("first", accounts=accounts))
+    )
     await narrows.stopped.wait()
     narrows.writers[-2].transport.abort()
     assert await writing == WriteResult()
     assert not store.health.is_down
-    assert (await store.begin(scope, [], LimitRequest("second", True, "always"))).admission.decision == "reserved"
+    assert (
+        await store.begin(scope, [], LimitRequest("second", True, "always", accounts=accounts))
+    ).admission.decision == "reserved"
 
 
 @pytest.mark.parametrize("entries", [{"x": LARGE}, many(300, bytes(10_000))], ids=["answer", "batch"])

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import NamedTuple, Self
 
-from kvfence.policy.models import ApiKey, KeySettings, Limits
+from kvfence.policy.models import ApiKey, KeyRole, KeySettings, Limits
 
 SWITCHED_OFF = '{"disabled":true}'
 """The settings of a holder that has none of its own, so that they can grant nothing."""
@@ -43,7 +43,7 @@ class IssuedKey(NamedTuple):
     models: str | None = None
     limit_policy: str | None = None
     user: str | None = None
-    role: str | None = None
+    role: KeyRole | None = None
 
     @classmethod
     def of(cls, digest: str, key: KeySettings) -> Self:

@@ -55,6 +55,7 @@ OperatorRole = Literal["viewer", "manager", "admin"]
 ROLES: tuple[OperatorRole, ...] = ("viewer", "manager", "admin")
 """Each may do all that those before it may."""
 
+KeyRole = Literal["owner", "member"]
 Limit = Annotated[Whole, Field(ge=1, le=10**12)]
 _TEN_YEARS = 3650 * 86_400
 MAX_PUBLIC_PREFIXES = 64
@@ -139,7 +140,7 @@ class KeySettings(KeyLabel):
     models: Many[ModelPattern] | None = None
     limit_policy: Limits = Limits()
     user: Name | None = None
-    role: Annotated[Literal["owner", "member"], AnyCase] | None = None
+    role: Annotated[KeyRole, AnyCase] | None = None
 
     @property
     def role_in_force(self) -> str:
