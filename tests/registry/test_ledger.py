@@ -15,18 +15,10 @@ from kvfence.registry import ledger, usage
 from kvfence.registry.database import Database, WriteLock
 from kvfence.registry.schema import AMOUNTS, SUMMED
 from kvfence.registry.schema import USAGE as LEDGER
-from tests.support.admin import sign_up, usage_of
+from tests.support.admin import rows_once, sign_up, usage_of
 from tests.support.gateway import CHAT, HIT, MISS, chat, eventually, running_gateway
 from tests.support.redis import redis_server
 from tests.support.upstream import USAGE, JSONResponse, PausedReply, chunk, completion
-
-
-async def rows_once(gateway, requests, **query):
-    async def counted():
-        rows = await usage_of(gateway, **query)
-        return sum(row["requests"] for row in rows) == requests and rows
-
-    return await eventually(counted)
 
 
 async def test_it_counts_misses_hits_cached_tokens_and_abandoned_streams(gateway, upstream):

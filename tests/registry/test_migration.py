@@ -1,8 +1,9 @@
-"""A database in format 1, with the rows that the release before 0.2.0 writes, opens whole."""
+"""A database in an earlier format, with the rows that its release writes, opens whole."""
 
 import time
 from contextlib import closing
 
+import pytest
 from alembic import command
 from alembic.config import Config
 from sqlalchemy import MetaData, create_mock_engine, text
@@ -10,10 +11,11 @@ from sqlalchemy import MetaData, create_mock_engine, text
 from kvfence.auth.keys import digest_of
 from kvfence.cli.check.database import check_database
 from kvfence.policy.models import Policy
+from kvfence.registry import postgresql
 from kvfence.registry.database import Database, WriteLock
 from kvfence.registry.schema import FORMAT, VERSION
 from tests.support.admin import usage_of
-from tests.support.gateway import HIT, MISS, chat, key_of
+from tests.support.gateway import HIT, MISS, chat, eventually, key_of
 from tests.support.holders import code_of, token_for
 
 ACME, PAUSED, GONE = "0123456789abcdef", "1111111111111111", "2222222222222222"
@@ -40,16 +42,32 @@ ROWS = {
 }
 
 
-def write_format_1(url):
+def migrate_to(url, revision):
     config = Config()
     config.set_main_option("script_location", "kvfence.registry:migrations")
     with closing(Database(url)) as database, database.writing(WriteLock.SCHEMA) as connection:
         config.attributes["connection"] = connection
-        command.upgrade(config, "1")
+        command.upgrade(config, revision)
+
+
+def write_format_1(url):
+    migrate_to(url, "1")
+    with closing(Database(url)) as database, database.writing(WriteLock.SCHEMA) as connection:
         for table, rows in ROWS.items():
             places = ", ".join(f":v{at}" for at in range(len(rows[0])))
             values = [{f"v{at}": value for at, value in enumerate(row)} for row in rows]
             connection.execute(text(f"INSERT INTO kvfence_{table} VALUES ({places})"), values)
+
+
+def rows_of(url):
+    tables = MetaData()
+    with closing(Database(url)) as database, database.reading() as connection:
+        tables.reflect(connection)
+        return {
+            name: [row._asdict() for row in connection.execute(table.select().order_by(*table.primary_key))]
+            for name, table in tables.tables.items()
+            if name != VERSION.name
+        }
 
 
 def shape_of(url):
@@ -74,6 +92,55 @@ def test_a_new_database_is_the_same_as_a_migrated_one(database_url, tmp_path, re
     version, statements = shape_of(database_url)
     assert shape_of(new_url) == (version, statements)
     assert version == FORMAT
+
+
+@pytest.mark.parametrize("revision", ["1", "2"])
+async def test_usage_stays_whole_gains_its_keys_names_and_is_added_to(site, database_url, revision):
+    write_format_1(database_url)
+    migrate_to(database_url, revision)
+    live, revoked = (digest_of(key_of(name))[7:19] for name in ("acme", "revoked"))
+    with closing(Database(database_url)) as database, database.writing(WriteLock.USAGE) as connection:
+        connection.execute(text("UPDATE kvfence_keys SET name = 'Müller' WHERE revoked"))
+        for key_id in (live, revoked):
+            row = f"'{DAY}', 'acme', '{ACME}', 'm', '{key_id}', 7, 2, {2**53 + 1}, 3, 4, 5"
+            connection.execute(text(f"INSERT INTO kvfence_usage VALUES ({row})"))
+    before = rows_of(database_url)
+    shape_of(database_url)
+    after = rows_of(database_url)
+    for table, rows in before.items():
+        kept = [{column: row[column] for column in rows[0]} for row in after[table]]
+        assert [row for row in rows if row not in kept] == []
+        assert len(kept) == len(rows) or (table, revision) == ("kvfence_tenants", "1")
+    async with site.gateway(database_url=database_url) as gateway:
+        assert await gateway.status_of(tenant="acme") == MISS
+
+        async def flushed():
+            rows = (await gateway.request("GET", "/v1/usage", "acme")).json()["data"]
+            return {row["key_id"]: row for row in rows} if sum(row["requests"] for row in rows) == 16 else None
+
+        rows = await eventually(flushed)
+    assert {key_id: row["key_name"] for key_id, row in rows.items()} == {"0" * 12: None, live: "ci", revoked: "Müller"}
+    assert (rows[live]["requests"], rows[live]["prompt_tokens"]) == (8, 2**53 + 10)
+    assert [rows[revoked][name] for name in ("user", "engine_model", "cost", "unpriced_requests")] == [
+        None,
+        "m",
+        None,
+        5,
+    ]
+
+
+def test_a_migration_may_take_longer_than_any_other_statement(postgres, monkeypatch):
+    url = postgres.new_database()
+    write_format_1(url)
+    upgrade = command.upgrade
+
+    def slowly(config, revision):
+        with monkeypatch.context() as hurried:
+            hurried.setattr(postgresql, "STATEMENT_SECONDS", 0)
+            upgrade(config, revision)
+
+    monkeypatch.setattr(command, "upgrade", slowly)
+    assert shape_of(url)[0] == FORMAT
 
 
 async def test_tenants_keep_their_cache_ledger_month_and_tokens(site, database_url, redis_url):

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from tests.support.gateway import ADMIN_KEY
+from tests.support.gateway import ADMIN_KEY, eventually
 
 
 def bearer(key):
@@ -19,9 +19,24 @@ async def sign_up(gateway, name, **settings):
     return bearer((await gateway.admin("POST", f"/tenants/{name}/keys")).json()["key"])
 
 
+async def issue(gateway, tenant, **fields):
+    """Returns the new key's id and its headers."""
+    issued = await gateway.admin("POST", f"/tenants/{tenant}/keys", json=fields)
+    assert issued.status_code == 201, issued.text
+    return issued.json()["id"], bearer(issued.json()["key"])
+
+
 async def usage_of(gateway, **query):
     reply = await gateway.admin("GET", "/usage", params=query)
     return reply.json()["data"] if reply.status_code == 200 else []
+
+
+async def rows_once(gateway, requests, **query):
+    async def counted():
+        rows = await usage_of(gateway, **query)
+        return sum(row["requests"] for row in rows) == requests and rows
+
+    return await eventually(counted)
 
 
 async def kvfence(*arguments, **settings):
