@@ -11,7 +11,7 @@ EXAMPLES = {
     "probe": "Example: `kvfence probe --url http://127.0.0.1:8080 --key $KEY_A --other-key $KEY_B`.",
     "scan": "Example: `kvfence scan request.json`. To turn a rule off, list it under disabled_rules in the policy.",
     "calibrate": "Example: `kvfence calibrate pairs.csv`. Put the threshold that it recommends in cache_policy.",
-    "usage": "Example: `kvfence usage --from 2027-06-01 --to 2027-06-30 --csv`. The gateway needs a database.",
+    "usage": "Example: `kvfence usage --from 2027-06-01 --to 2027-06-30 --excel`. The gateway needs a database.",
     "tenant": "Example: `kvfence tenant add acme --plan pro`. The gateway needs KVFENCE_DATABASE_URL.",
     "tenant list": "For their figures, run `kvfence status`.",
     "tenant add": "Then give it a key: `kvfence key new TENANT`.",
