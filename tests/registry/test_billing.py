@@ -6,8 +6,8 @@ from contextlib import closing
 
 import pytest
 
-from kvfence.admin.usage import UsageQuery, UsageReports
 from kvfence.admin.usage_formats import excel_cells
+from kvfence.auth.keys import digest_of
 from kvfence.cli.tables import print_usage
 from kvfence.registry import usage
 from kvfence.registry.database import Database, WriteLock
@@ -81,19 +81,20 @@ async def test_a_bill_of_billions_is_exact_in_every_format(launch, database_url,
 
 
 @pytest.mark.parametrize("most_in_a_list", [1, 250])
-async def test_patterns_confine_rows_and_totals(gateway, database_url, monkeypatch, most_in_a_list):
+async def test_an_operators_patterns_confine_rows_and_totals(launch, database_url, monkeypatch, most_in_a_list):
     monkeypatch.setattr(usage, "TENANTS_PER_SUM", most_in_a_list)
-    write_rows(database_url, *({"tenant": name} for name in ("s_-1", "s_-ü", "S_-3", "sx-4", "other")))
-    reports = UsageReports(gateway.app.registry)
+    names, key = ("s_-1", "s_-ü", "S_-3", "sx-4"), "kvf_the-key-of-a-lead"
+    lead = {"role": "viewer", "tenants": ["s_-*"], "keys": [digest_of(key)]}
+    gateway = await launch({"operators": {"lead": lead}, "tenants": {name: {} for name in names}})
+    write_rows(database_url, *({"tenant": name} for name in names))
 
-    async def read(patterns, **query):
-        reply = await reports.for_operator(UsageQuery(format="csv", **query), patterns)
-        return list(csv.DictReader("".join([piece async for piece in reply.body_iterator]).splitlines()))
+    async def read(**query):
+        return (await gateway.admin("GET", "/usage", key, params=query)).json()["data"]
 
-    for query in ({}, {"group_by": "tenant"}, {"group_by": "day,tenant"}):
-        assert sorted(picked(await read(["s_-*"], **query), "tenant")) == [("s_-1",), ("s_-ü",)]
-    assert picked(await read(["s_-*"], group_by="model"), "requests", "cost") == [("2", "0.000000000002")]
-    assert await read(["s_-*"], tenant="other") == await read([]) == await read([], group_by="tenant") == []
+    for query in ({}, {"group_by": "tenant"}, {"group_by": "day,tenant,user"}):
+        assert sorted(picked(await read(**query), "tenant")) == [("s_-1",), ("s_-ü",)]
+    assert picked(await read(group_by="user"), "requests", "cost") == [(2, "0.000000000002")]
+    assert await read(tenant="sx-4") == await read(tenant="sx-4", group_by="tenant") == []
 
 
 async def test_the_file_for_excel_has_a_bom_and_names_as_text_and_the_plain_one_has_neither(launch, sqlite_url):

@@ -21,6 +21,7 @@ from sqlalchemy import (
     tuple_,
 )
 
+from kvfence.policy.money import amount_text
 from kvfence.registry.database import Database
 from kvfence.registry.schema import AMOUNTS, COST, PICOS_PER_MICRO, USAGE
 
@@ -67,10 +68,7 @@ def cost_shown(unpriced: int, priced: int, micros: int, picos: int) -> str | Non
 
     It is None if requests went to the engine and none had a price.
     """
-    if unpriced and not priced:
-        return None
-    whole, fraction = divmod(micros * PICOS_PER_MICRO + picos, 10**12)
-    return f"{whole}.{fraction:012}".rstrip("0").rstrip(".")
+    return None if unpriced and not priced else amount_text(micros * PICOS_PER_MICRO + picos)
 
 
 def _rows(connection: Connection, selection: UsageSelection, after: tuple[str, ...] | None) -> UsagePage:
