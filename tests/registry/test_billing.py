@@ -39,7 +39,8 @@ def write_rows(url, *changes):
         connection.execute(LEDGER.insert(), [row | change for change in changes])
 
 
-async def test_rows_name_the_key_and_only_the_credentials_person_and_an_alias_adds_up(launch, database_url):
+async def test_rows_name_key_and_credentials_person_and_an_alias_adds_up(launch, database_url, upstream):
+    upstream.will(completion(), completion(), completion())
     gateway = await launch({"prices": PRICES, "upstreams": {"main": {"aliases": {"fast": "m"}}}})
     await sign_up(gateway, "acme")
     (ci_id, ci), (_, ann) = await issue(gateway, "acme", name="ci"), await issue(gateway, "acme", user="ann")

@@ -97,8 +97,10 @@ async def test_a_name_that_does_not_fit_is_billed_by_its_tag(site, postgres):
         names = ["a\0b", "".join(chr(0x4E00 + at * 7) for at in range(200))]
         for name in names:
             assert await gateway.status_of(headers=token_for("a", sub=name)) == MISS
-            await gateway.request("GET", "/v1/usage", headers=token_for("a", sub=name))
         billed = await requests_by_user(gateway, 2)
+        for name in names:
+            own = await gateway.request("GET", "/v1/usage", headers=token_for("a", sub=name))
+            assert [row["requests"] for row in own.json()["data"]] == [1]
         assert billed == {await erase(gateway, "a", name): 1 for name in names}
 
 

@@ -12,6 +12,8 @@ from kvfence.admin.inputs import AdminInput
 from kvfence.admin.usage_formats import Rows, as_csv, as_excel, as_json
 from kvfence.apis.content import Json
 from kvfence.auth.directory import TenantDirectory
+from kvfence.auth.erasures import user_tag
+from kvfence.auth.identity import Identity
 from kvfence.auth.operators import Operator
 from kvfence.auth.tenant import Tenant
 from kvfence.errors import needs_database
@@ -70,8 +72,9 @@ class UsageReports:
             return await self._response(query, _rows_seen_by(operator, directory, query.tenant))
         return await self._response(query, {"tenant": [query.tenant]} if query.tenant else {})
 
-    async def for_tenant(self, tenant: Tenant, query: OwnUsageQuery, only: Only) -> StreamingResponse:
-        return await self._response(query, {**only, **own_rows(tenant)}, caller=tenant.subject)
+    async def for_caller(self, identity: Identity, query: OwnUsageQuery) -> StreamingResponse:
+        only = {**own_rows(identity.tenant), **({} if identity.is_owner else _members_rows(identity))}
+        return await self._response(query, only, caller=identity.tenant.subject)
 
     async def recent_totals(self, group_by: str, only: Only) -> list[Json]:
         first_day = datetime.now(UTC).date() - timedelta(days=RECENT_DAYS - 1)
@@ -104,6 +107,14 @@ class UsageReports:
 def own_rows(tenant: Tenant) -> Only:
     """An earlier holder of the name has another incarnation."""
     return {"tenant": [tenant.id], "incarnation": [tenant.holder.incarnation]}
+
+
+def _members_rows(identity: Identity) -> Only:
+    """A person has the rows of all their credentials, by name or by tag. Any other member has those of its key."""
+    if not (user := identity.user):
+        return {"key_id": [identity.key_id], "user": [""]}
+    tag = user_tag(identity.tenant.keys, identity.tenant.subject, user)
+    return {"user": [tag] if "\0" in user else [tag, user]}  # PostgreSQL cannot be asked for a NUL.
 
 
 def _rows_seen_by(operator: Operator, directory: TenantDirectory, tenant: str | None) -> Only:

@@ -7,9 +7,8 @@ from fastapi import FastAPI, Request, Response
 
 from kvfence.admin.inputs import documented, query_of
 from kvfence.admin.reports import cache_figures_of
-from kvfence.admin.usage import Only, OwnUsageQuery, UsageReports
+from kvfence.admin.usage import OwnUsageQuery, UsageReports
 from kvfence.auth.assertions import Signer
-from kvfence.auth.identity import Identity
 from kvfence.cache.erasing import EraseQuery, Eraser
 from kvfence.server.middleware import context_of
 from kvfence.store.contract import Store
@@ -29,14 +28,7 @@ def add_tenant_routes(app: FastAPI, store: Store, catalog: ModelCatalog, erase: 
     @app.get("/v1/usage", summary="This tenant's rows of the usage ledger", openapi_extra=documented(OwnUsageQuery))
     async def own_usage(request: Request) -> Response:
         identity, query = context_of(request.scope).identity, query_of(request, OwnUsageQuery)
-        return await usage.for_tenant(identity.tenant, query, _own_usage(identity))
-
-
-def _own_usage(identity: Identity) -> Only:
-    """A member who is a person has the rows of all that person's credentials. Any other has those of its key."""
-    if identity.is_owner:
-        return {}
-    return {"user": [identity.user]} if identity.user else {"key_id": [identity.key_id], "user": [""]}
+        return await usage.for_caller(identity, query)
 
 
 def _add_health(app: FastAPI, require_ready: Callable[[], None]) -> None:

@@ -1,7 +1,9 @@
 """Format 3: a key has rights of its own, and the ledger has the person, the key's name and the cost."""
 
+import time
+
 from alembic import op
-from sqlalchemy import BigInteger, Column, Text, inspect
+from sqlalchemy import BigInteger, Column, Text, inspect, text
 
 revision = "3"
 down_revision = "2"
@@ -20,6 +22,7 @@ def upgrade() -> None:
     for name in ("priced", *_COST):
         op.add_column("kvfence_usage", Column(name, BigInteger, nullable=False, server_default="0"))
     _name_keys()
+    _add_months_of_keys()
     _widen_row_key()
     op.create_index("ix_kvfence_usage_user", "kvfence_usage", ["user", "tenant"])
 
@@ -31,6 +34,20 @@ def _name_keys() -> None:
         "WHERE k.tenant = kvfence_usage.tenant AND k.incarnation = kvfence_usage.incarnation "
         "AND substr(k.digest, 8, 12) = kvfence_usage.key_id AND k.name IS NOT NULL"
     )
+
+
+def _add_months_of_keys() -> None:
+    """A budget that a key gets now must count its whole month. A token's id has a colon, and a token has no budget."""
+    subject = "tenant || CASE incarnation WHEN '' THEN '' ELSE :newline || incarnation END || :tab || key_id"
+    number = "(SELECT coalesce(max(revision), 0) FROM kvfence_months) + row_number() OVER ()"
+    statement = text(
+        "INSERT INTO kvfence_months (subject, month, tokens, revision) "
+        f"SELECT {subject}, :month, sum(prompt_tokens + completion_tokens), {number} FROM kvfence_usage "
+        "WHERE substr(day, 1, 7) = :month AND key_id <> '' AND key_id NOT LIKE :token "
+        "GROUP BY tenant, incarnation, key_id"
+    )
+    month = time.strftime("%Y-%m", time.gmtime())
+    op.get_bind().execute(statement, {"newline": "\n", "tab": "\t", "token": "%:%", "month": month})
 
 
 def _widen_row_key() -> None:
