@@ -3,13 +3,14 @@ import os
 from contextlib import AsyncExitStack
 from functools import lru_cache
 
+import httpx
 import pytest
 from fastapi.dependencies import models as fastapi_models
 
 from kvfence.sanitize import vocabulary
 from kvfence.server.listener import listening
 from kvfence.upstream import own_calls
-from tests.support.gateway import ANY_PORT, base_policy, merged, running_gateway
+from tests.support.gateway import ADMIN_KEY, ANY_PORT, base_policy, merged, running_gateway
 from tests.support.postgresql import postgres_server
 from tests.support.redis import redis_server
 from tests.support.upstream import Upstream
@@ -126,3 +127,16 @@ def start(stack, upstream, tmp_path, _finders_shared):
 @pytest.fixture
 async def gateway(start):
     return await start()
+
+
+@pytest.fixture
+def visit(stack):
+    """Signs in to a gateway's console, with a client that keeps cookies."""
+
+    async def visit(gateway, key=ADMIN_KEY, url="http://admin"):
+        browser = httpx.AsyncClient(transport=httpx.ASGITransport(gateway.app.admin), base_url=url)
+        await stack.enter_async_context(browser)
+        browser.welcome = await browser.post("/console/sign-in", data={"key": key})
+        return browser
+
+    return visit

@@ -227,7 +227,11 @@ def test_every_help_ends_with_a_command_that_exists():
     for command in (
         root,
         *root.commands.values(),
-        *(one for name in ("key", "tenant", "audit", "prefix") for one in root.commands[name].commands.values()),
+        *(
+            one
+            for name in ("key", "operator", "tenant", "audit", "prefix")
+            for one in root.commands[name].commands.values()
+        ),
     ):
         shown = commands_in(command.epilog)
         assert shown, command.name

@@ -209,7 +209,7 @@ class Gateway:
         upkeep = self._store, self._retention, keeper, self.semantic, self.slice_tables, planner
         for work in (*upkeep, self._gauges, self._plugins, self._reports, self._budgets):
             stack.callback(start_supervised(type(work).__name__, work.run, self.log).cancel)
-        self.policy.on_replaced = self._reporter.keys_changed
+        self.policy.on_replaced = self._reporter.access_changed
         self.policy.start(on_reload, on_rejection)
         stack.callback(self.policy.stop)
 

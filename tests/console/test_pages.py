@@ -1,7 +1,6 @@
 import html
 import re
 
-import httpx
 import pytest
 
 from kvfence.admin.console import sessions, tenant_list
@@ -9,28 +8,9 @@ from kvfence.admin.reasons import ADVICE
 from kvfence.cache.lookup import CacheReason
 from kvfence.cli.demo.engine import SimulatedEngine
 from tests.support.admin import bearer
+from tests.support.console import act, text_of
 from tests.support.gateway import ADMIN_KEY, base_policy, chat, eventually, key_of, write_policy
 from tests.support.redis import kill, redis_server
-
-
-def text_of(reply):
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", reply.text)).split())
-
-
-@pytest.fixture
-def visit(stack):
-    async def visit(gateway, key=ADMIN_KEY, url="http://admin"):
-        browser = httpx.AsyncClient(transport=httpx.ASGITransport(gateway.app.admin), base_url=url)
-        await stack.enter_async_context(browser)
-        browser.welcome = await browser.post("/console/sign-in", data={"key": key})
-        return browser
-
-    return visit
-
-
-async def act(browser, **fields):
-    token = re.search(r'name="form_token" value="(\w+)"', (await browser.get("/console")).text)[1]
-    return await browser.post("/console/tenant", data={"form_token": token, **fields})
 
 
 async def test_only_the_admin_key_signs_in_and_a_session_opens_only_the_console(start, visit, monkeypatch):

@@ -17,12 +17,17 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Show what is wrong, how each upstream is fenced, and the tenants' figures. Needs KVFENCE_ADMIN_KEY."""
-    from kvfence.cli.admin_client import AdminClient, tenant_path
+    from kvfence.cli.admin_client import AdminClient, AdminRefusalError, tenant_path
     from kvfence.cli.status import show_problems, show_status, show_tenant
 
     client = AdminClient(url, ca_file)
-    state = client.call("GET", "/problems") | client.call("GET", "/policy") | client.call("GET", "/upstreams")
-    state |= client.call("GET", "/prefixes")
+    state = client.call("GET", "/problems")
+    try:
+        state |= client.call("GET", "/policy") | client.call("GET", "/upstreams") | client.call("GET", "/prefixes")
+    except AdminRefusalError as error:
+        # A confined operator is shown only its own tenants.
+        if error.code != "forbidden":
+            raise
     try:
         tenants = [client.call("GET", tenant_path(tenant))] if tenant else list(client.pages("/tenants", "tenants"))
     except ConfigError:

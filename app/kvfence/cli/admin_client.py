@@ -18,6 +18,7 @@ with hidden("click"):
     import httpx
 
 _SECONDS = 90
+_CREDENTIALS = "the same value as on the gateway, or to an operator's key or unexpired token"
 
 
 class AdminRefusalError(ConfigError):
@@ -36,7 +37,7 @@ class AdminClient:
         checked("--url", BaseUrl, url)
         settings = load_settings()
         if settings.admin_key is None:
-            raise ConfigError("KVFENCE_ADMIN_KEY is not set. Set it, or KVFENCE_ADMIN_KEY_FILE, as on the gateway.")
+            raise ConfigError(f"KVFENCE_ADMIN_KEY is not set. Set it, or KVFENCE_ADMIN_KEY_FILE, to {_CREDENTIALS}.")
         self._base = (url or _own_url(settings)).rstrip("/")
         self._headers = {"authorization": f"Bearer {settings.admin_key.get_secret_value()}"}
         try:
@@ -89,7 +90,7 @@ class AdminClient:
 
     def _refusal(self, status: int, error: Mapping[str, str]) -> ConfigError:
         if status == 401:
-            return ConfigError("The admin API answered 401. Set KVFENCE_ADMIN_KEY to the same value as on the gateway.")
+            return ConfigError(f"The admin API answered 401. Set KVFENCE_ADMIN_KEY to {_CREDENTIALS}.")
         if error["code"] == "not_found" and "KVFENCE_ADMIN_KEY" not in error["message"]:
             return self._not_the_admin_port()
         return AdminRefusalError(status, error)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kvfence.cli import key, prefix, tenant
+from kvfence.cli import key, operator, prefix, tenant
 from kvfence.cli.admin import erase, status
 from kvfence.cli.audit import command as audit
 from kvfence.cli.calibrate.command import calibrate
@@ -38,7 +38,7 @@ def build_app() -> typer.Typer:
     app.callback(epilog=EXAMPLES[""])(_kvfence)
     for command in (demo, serve, init, check, status, erase, tenant.usage, probe, scan, calibrate):
         app.command(epilog=EXAMPLES[command.__name__])(command)
-    for name, group in {"tenant": tenant, "key": key, "audit": audit, "prefix": prefix}.items():
+    for name, group in {"tenant": tenant, "key": key, "operator": operator, "audit": audit, "prefix": prefix}.items():
         app.add_typer(group.build_commands(), name=name)
     return app
 

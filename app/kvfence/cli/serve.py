@@ -37,8 +37,8 @@ def serve(
 ) -> None:
     """Run the gateway.
 
-    Secrets have no flags: set KVFENCE_SECRET, KVFENCE_PREVIOUS_SECRET, KVFENCE_REDIS_URL, KVFENCE_DATABASE_URL and
-    KVFENCE_ADMIN_KEY, or the same names with _FILE.
+    Secrets have no flags: set KVFENCE_SECRET, KVFENCE_PREVIOUS_SECRET, KVFENCE_REDIS_URL, KVFENCE_DATABASE_URL,
+    KVFENCE_ADMIN_KEY and KVFENCE_OIDC_CLIENT_SECRET, or the same names with _FILE.
     """
     # SIGHUP means reload, and must not end the process before the gateway has installed its handler.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)

@@ -11,6 +11,7 @@ from rich.text import Text
 from kvfence.cli.tables import PREFIX_HEADINGS, prefix_rows, wide_console
 
 BUSIEST = 20
+_NONE_OF_ITS_OWN = "Your tenants have no problem of their own. Your role does not show the gateway's."
 _COUNTS = {
     "Requests": "requests",
     "Tokens used": "tokens_used",
@@ -38,16 +39,16 @@ def show_problems(state: Json) -> None:
         style = "bold red" if problem["level"] == "fault" else "yellow"
         console.print(Text.assemble((f"{problem['level']}: {problem['what']}", style), "\n", problem["remedy"]))
     if not state["problems"]:
-        console.print(Text("No problem is known.", "green"))
+        console.print(Text("No problem is known." if "upstreams" in state else _NONE_OF_ITS_OWN, "green"))
 
 
 def show_status(state: Json, tenants: list[Json], every: bool) -> None:
     show_problems(state)
     busiest = sorted(tenants, key=lambda one: -one["requests"])[: None if every else BUSIEST]
     console = wide_console()
-    console.print(
-        _upstreams(state["upstreams"]), *_plugins(state["upstreams"]), *_prefixes(state["prefixes"]), _tenants(busiest)
-    )
+    if "upstreams" in state:
+        console.print(_upstreams(state["upstreams"]), *_plugins(state["upstreams"]), *_prefixes(state["prefixes"]))
+    console.print(_tenants(busiest))
     if len(busiest) < len(tenants):
         console.print(Text(f"These are the {len(busiest)} busiest of {len(tenants):,} tenants. --all lists them all."))
 

@@ -68,7 +68,7 @@ class Service:
         self.reporter = Reporter(
             log, settings.audit_log, lambda: self.snapshot.current.policy.alerts.webhook_url, seeds
         )
-        self.snapshot.on_replaced = self.reporter.keys_changed
+        self.snapshot.on_replaced = self.reporter.access_changed
         self.on_reload: Callable[[ServiceSnapshot], object] | None = None
         self.snapshot.start(self._reloaded, self._rejected)
 

@@ -1,7 +1,8 @@
 """Adds and revokes keys. An edit of a valid policy is saved only if the result differs by exactly that key."""
 
+import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from kvfence.policy.budgets import unpriced_budgets
 from kvfence.policy.document import Document, parse
 from kvfence.policy.files import PolicyFile, locked, read_contents, read_files, save
 from kvfence.policy.loader import policy_from
-from kvfence.policy.models import ApiKey, Policy, TenantPolicy
+from kvfence.policy.models import ApiKey, KeyDigest, OperatorPolicy, Policy, TenantPolicy
 from kvfence.policy.withdrawal import PartialPolicy, digests_in, parsable_part, tombstone_of
 
 
@@ -51,8 +52,42 @@ def _flow(value: object) -> str:
     return "[" + ", ".join(map(_flow, value)) + "]" if isinstance(value, list) else splice.quoted(str(value))
 
 
+def add_operator_key(
+    path: Path, operator: str, digest: str, expires: str | None, role: str | None, tenants: Sequence[str]
+) -> None:
+    """Adds a key, and the operator if it is new. One that exists keeps its rights, so `role` must then agree."""
+    fields = {"digest": digest, "expires": expires}
+    item = json.dumps(fields) if expires else splice.quoted(digest)
+    rights = {"role": role, **({"tenants": tenants} if tenants else {})}
+    read_files(path)
+    with locked(path):
+        files = read_files(path)
+        policy = policy_from(files)
+        old = policy.operators.get(operator)
+        if old is None and role is None:
+            raise ConfigError(f"There is no operator {operator}. To add it, give --role viewer, manager or admin.")
+        if old and role and (old.role, set(old.tenants)) != (role, set(tenants)):
+            raise ConfigError(f"{operator} has other rights already. Leave out --role, or change them in the policy.")
+        file, root = _document_of(operator, files, "operators")
+        edited = file.with_text(splice.append(file.text, root, ("operators", operator, "keys"), item))
+        if old is None:
+            edited = _with_rights(edited, operator, rights)
+        entry = old or OperatorPolicy.model_validate(rights)
+        entry = entry.model_copy(update={"keys": (*entry.keys, KeyDigest.model_validate(fields))})
+        expected = policy.model_copy(update={"operators": {**policy.operators, operator: entry}})
+        _save_if_exact(edited, files, expected, operator)
+
+
+def _with_rights(file: PolicyFile, operator: str, rights: Mapping[str, object]) -> PolicyFile:
+    for name, value in reversed(list(rights.items())):
+        root = _document_of(operator, [file], "operators")[1]
+        if entry := root and splice.node_at(root, ("operators", operator)):
+            file = file.with_text(splice.prepend(file.text, entry, f"{name}: {json.dumps(value, ensure_ascii=False)}"))
+    return file
+
+
 def revoke_key(path: Path, key_id: str) -> str | None:
-    """Revokes a key by its id or whole digest. Returns its tenant, or None if a mistake in the policy hides that."""
+    """Revokes a key by its id or whole digest. Returns its owner, or None if a mistake in the policy hides that."""
     if not read_contents(path).files:
         read_files(path)
     with locked(path):
@@ -65,16 +100,14 @@ def revoke_key(path: Path, key_id: str) -> str | None:
 
 
 def _revoke_exactly(files: Sequence[PolicyFile], policy: Policy, key_id: str) -> str:
-    places = {
-        key.digest: (name, index) for name, tenant in policy.tenants.items() for index, key in enumerate(tenant.keys)
-    }
-    tenant, index = places[digest_with_id(places, key_id)]
-    file, root = _document_of(tenant, files)
-    node = splice.node_at(root, ("tenants", tenant, "keys")) if root else None
+    places = {key.digest: place for place, key in policy.placed_keys()}
+    section, name, _, index = places[digest_with_id(places, key_id)]
+    file, root = _document_of(name, files, section)
+    node = splice.node_at(root, (section, name, "keys")) if root else None
     edited = file.with_text(splice.remove(file.text, node, index)) if node else file
-    keys = policy.tenants[tenant].keys
-    _save_if_exact(edited, files, _with_keys(policy, tenant, keys[:index] + keys[index + 1 :]), tenant)
-    return tenant
+    keys = getattr(policy, section)[name].keys
+    _save_if_exact(edited, files, _with_keys(policy, name, keys[:index] + keys[index + 1 :], section), name)
+    return name if section == "tenants" else f"the operator {name}"
 
 
 def _revoke_despite_mistakes(files: Sequence[PolicyFile], key_id: str, fault: str | None) -> str | None:
@@ -91,19 +124,22 @@ def _revoke_despite_mistakes(files: Sequence[PolicyFile], key_id: str, fault: st
     return next((name for name, entries in salvage.entries.items() if digest in str(entries).lower()), None)
 
 
-def _document_of(tenant: str, files: Sequence[PolicyFile]) -> tuple[PolicyFile, yaml.Node | None]:
-    """The document that defines the tenant, else the first with a `tenants` section, else the first."""
+def _document_of(
+    name: str, files: Sequence[PolicyFile], section: str = "tenants"
+) -> tuple[PolicyFile, yaml.Node | None]:
+    """The document that defines the entry, else the first with its section, else the first."""
     documents = [(file, root) for file in files for root in parse(file)]
-    for path in (("tenants", tenant), ("tenants",), ()):
+    for path in ((section, name), (section,), ()):
         for file, root in documents:
             if splice.node_at(root, path):
                 return file, root
     return files[0], None
 
 
-def _with_keys(policy: Policy, tenant: str, keys: tuple[ApiKey, ...]) -> Policy:
-    account = policy.tenants.get(tenant, TenantPolicy()).model_copy(update={"keys": keys})
-    return policy.model_copy(update={"tenants": {**policy.tenants, tenant: account}})
+def _with_keys(policy: Policy, name: str, keys: tuple[KeyDigest, ...], section: str = "tenants") -> Policy:
+    entries = getattr(policy, section)
+    entry = entries.get(name, TenantPolicy()).model_copy(update={"keys": keys})
+    return policy.model_copy(update={section: {**entries, name: entry}})
 
 
 def _save_if_exact(edited: PolicyFile, files: Sequence[PolicyFile], expected: Policy, tenant: str) -> None:
@@ -113,7 +149,7 @@ def _save_if_exact(edited: PolicyFile, files: Sequence[PolicyFile], expected: Po
     if result != expected:
         raise ConfigError(
             f"{edited.path}: nothing was changed, because the keys of {tenant} cannot be edited alone. "
-            "Give the tenant a `keys:` list of its own, which no anchor or alias shares, and try again."
+            "Give it a `keys:` list of its own, which no anchor or alias shares, and try again."
         )
     save(edited)
 

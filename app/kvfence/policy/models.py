@@ -329,6 +329,10 @@ class OperatorPolicy(Frozen):
         patterns = (re.sub(r"[\[?]", r"[\g<0>]", pattern) for pattern in self.tenants)
         return re.compile("|".join(map(translate, patterns)))
 
+    def described(self) -> dict[str, Any]:
+        key_ids = [key.id for key in self.keys]
+        return {"role": self.role, "tenants": self.tenants or None, "groups": self.groups, "key_ids": key_ids}
+
     def covers(self, tenant: str) -> bool:
         return not self.tenants or bool(self._covered.match(tenant))
 

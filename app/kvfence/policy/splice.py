@@ -55,6 +55,13 @@ def append(text: str, mapping: yaml.Node | None, path: Sequence[str], item: str)
     return _insert_lines(text[:start].rstrip(" ") + text[end:], key.end_mark.index, lines)
 
 
+def prepend(text: str, mapping: yaml.Node, pair: str) -> str:
+    """Puts `name: value` before the first entry of a mapping that is not empty."""
+    first = mapping.value[0][0].start_mark
+    separator = ", " if _is_flow(mapping) else _newline_of(text) + " " * first.column
+    return f"{text[: first.index]}{pair}{separator}{text[first.index :]}"
+
+
 def remove(text: str, node: yaml.Node, index: int) -> str:
     """Removes an item of a list. In block style its lines go, with any comment on them."""
     if not isinstance(node, yaml.SequenceNode):
@@ -98,10 +105,14 @@ def _block(path: Sequence[str], item: str, column: int, step: int) -> list[str]:
 
 
 def _insert_lines(text: str, after: int, lines: list[str]) -> str:
-    newline = found[0] if (found := re.search(r"\r\n?|\n", text)) else "\n"
+    newline = _newline_of(text)
     position = _line_end(text, after)
     unfinished = position > 0 and text[position - 1] not in "\r\n"
     return text[:position] + newline * unfinished + "".join(line + newline for line in lines) + text[position:]
+
+
+def _newline_of(text: str) -> str:
+    return found[0] if (found := re.search(r"\r\n?|\n", text)) else "\n"
 
 
 def _cut(text: str, start: int, end: int) -> str:

@@ -72,7 +72,11 @@ class Reporter:
         self.audit.event("policy_rejected", policy=fingerprint, **rejection._asdict())
         self.alerts.add(Alert.STALE_POLICY, fingerprint)
 
-    def keys_changed(self, before: Policy, after: Policy) -> None:
+    def access_changed(self, before: Policy, after: Policy) -> None:
+        self._keys_changed(before, after)
+        self._operators_changed(before, after)
+
+    def _keys_changed(self, before: Policy, after: Policy) -> None:
         """Audits the keys that an edit of the files has added or taken away."""
         old, new = (
             {(name, key.digest): key for name, tenant in policy.tenants.items() for key in tenant.keys}
@@ -83,6 +87,13 @@ class Reporter:
         for place in new.keys() - old.keys():
             if (key := new[place]).digest != tombstone_of(key.digest):
                 self.audit.event("key_issued", tenant=place[0], key_id=key.id, expires=key.expires, by="policy")
+
+    def _operators_changed(self, before: Policy, after: Policy) -> None:
+        for name in before.operators.keys() - after.operators.keys():
+            self.audit.event("operator_removed", operator=name, by="policy")
+        for name, entry in after.operators.items():
+            if name not in before.operators or before.operators[name].model_dump() != entry.model_dump():
+                self.audit.event("operator_changed", operator=name, **entry.described(), by="policy")
 
     def usage_unsaved(self, rows: Sequence[Mapping[str, object]]) -> None:
         """The database was away at the shutdown, so the audit log takes the rows."""
