@@ -156,6 +156,23 @@ async def test_a_confined_operators_lists_totals_and_problems_are_its_own(staffe
     assert receipt.json()["engines"] == [{"has_plugin": False, "confirmed": False}]
 
 
+async def test_a_confined_operator_is_warned_of_its_own_budgets_only(staffed):
+    gateway = await staffed()
+    for name, headers in gateway.keys.items():
+        await gateway.admin("PATCH", f"/tenants/{name}", json={"limit_policy": {"tokens_per_month": 1}})
+        assert (await gateway.post(headers=headers)).status_code == 429
+
+    async def warned(who):
+        problems = (await gateway.admin("GET", "/problems", key_of(who))).json()["problems"]
+        return {problem["tenant"] for problem in problems}
+
+    async def are_both_low():
+        return await warned("viewer") >= gateway.keys.keys()
+
+    await eventually(are_both_low)
+    assert await warned("team-viewer") == {"search-web"}
+
+
 async def test_metrics_are_open_until_an_operator_is_confined(start):
     gateway = await start({"operators": {"finance": {"role": "viewer", "keys": [digest_of(key_of("finance"))]}}})
     assert [(await gateway.admin("GET", path, "")).status_code for path in ("/metrics", "/tenants")] == [200, 401]

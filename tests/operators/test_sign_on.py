@@ -14,7 +14,10 @@ import httpx
 import pytest
 from playwright.async_api import expect
 
+from kvfence.cli.check.operators import check_operators
+from kvfence.policy.models import Policy
 from kvfence.server.listener import listening
+from kvfence.settings import Settings
 from tests.support.admin import bearer
 from tests.support.browser import chromium
 from tests.support.gateway import eventually, key_of
@@ -158,6 +161,13 @@ async def test_the_callback_is_the_address_that_a_proxy_was_asked_for(gateway):
         "https://llm.example.com/console/sign-on/callback",
         True,
     )
+
+
+async def test_check_tries_the_provider(provider):
+    policy = Policy(operators={"platform": {"role": "admin", "groups": "admins"}})
+    for issuer, level in [(provider + "/", "ok"), (provider + "/other", "fault"), (None, "warning")]:
+        settings = Settings(oidc_issuer=issuer, oidc_client_id=issuer and "kvfence")
+        assert [result.level async for result in check_operators(settings, policy)] == [level]
 
 
 def test_a_gateway_without_sign_on_does_not_import_its_libraries():

@@ -44,7 +44,7 @@ class SignOn:
 
     async def begin(self, redirect_uri: str) -> tuple[str, Json]:
         """Returns the provider's page, and what the browser must bring back: the state, nonce and PKCE verifier."""
-        await self._discovered()
+        await self.discovered()
         # Some providers give groups only for a scope of that name, and others refuse a scope that they do not know.
         offered = self._client.server_metadata.get("scopes_supported") or ()
         scope = " ".join(["openid", *(name for name in _SCOPES if name in offered)])
@@ -57,7 +57,7 @@ class SignOn:
             raise _failed("That sign-on was not begun in this browser, or took too long. Try again.")
         if "code" not in reply:
             raise _failed("The provider did not sign you on. Try again, or ask its admin.")
-        issuer = (await self._discovered()).issuer.issuer
+        issuer = (await self.discovered()).issuer.issuer
         expected = {"iss": {"essential": True, "value": issuer}, "aud": {"essential": True, "value": self._client_id}}
         try:
             async with self._calling():
@@ -71,7 +71,7 @@ class SignOn:
         return self._proof_in(claims or {})
 
     async def proof_of_token(self, text: str) -> Json:
-        token = UnverifiedToken(text, [await self._discovered()])
+        token = UnverifiedToken(text, [await self.discovered()])
         if refreshes := token.refreshes():
             await asyncio.wait(map(asyncio.wrap_future, refreshes), timeout=FETCH_SECONDS + 1)
         claims = token.verified()[2]
@@ -90,7 +90,7 @@ class SignOn:
         groups = known.intersection(map(str, claimed) if isinstance(claimed, list) else [str(claimed or "")])
         return {"person": [subject[:_MAX_NAME_CHARS], name[:_MAX_NAME_CHARS]], "groups": sorted(groups)}
 
-    async def _discovered(self) -> TrustedIssuer:
+    async def discovered(self) -> TrustedIssuer:
         """The provider is first asked when it is needed, so a gateway starts while it is away."""
         async with self._discovering:
             if self._trusted is None:

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from kvfence.cli.check.operators import check_operators
 from kvfence.cli.check.redis import check_redis
 from kvfence.cli.check.result import CheckResult
 from kvfence.cli.check.upstreams import check_upstreams
@@ -43,6 +44,8 @@ async def results(policy_path: Path | None, offline: bool = False) -> AsyncItera
         from kvfence.cli.check.database import check_database
 
         yield check_database(settings.database_url, policy)
+    async for result in check_operators(settings, policy):
+        yield result
     async for result in check_upstreams(snapshot):
         yield result
 
