@@ -18,7 +18,6 @@ from kvfence.admin.api import admin_api
 from kvfence.admin.budgets import BudgetWatch
 from kvfence.admin.console.actions import Actions
 from kvfence.admin.console.routes import Console
-from kvfence.admin.console.sessions import Sessions
 from kvfence.admin.console.tenant_list import TenantList
 from kvfence.admin.console.tenant_page import TenantPage
 from kvfence.admin.departures import Departures
@@ -28,6 +27,7 @@ from kvfence.admin.health import Health
 from kvfence.admin.plugins import PluginReports
 from kvfence.admin.prefixes import PrefixReports
 from kvfence.admin.reports import AdminReports
+from kvfence.admin.sessions import Sessions
 from kvfence.admin.tenants import TenantAdmin
 from kvfence.admin.usage import UsageReports
 from kvfence.auth.assertions import Signer
@@ -161,10 +161,9 @@ class Gateway:
         reports, usage = self._reports, self._usage
         self._budgets = BudgetWatch(self._current, store, reporter, clock)
         health = Health(self.policy, store, self.registry, reporter.audit, pool, self._plugins, prefixes, self._budgets)
+        sessions, guard = self._build_guard(settings)
         pages = TenantList(tenants, reports, usage), TenantPage(tenants, reports, usage), Actions(tenants)
-        self.console = Console(
-            *self._build_guard(settings), self._current, health, reports, prefixes, *pages, usage.has_ledger
-        )
+        self.console = Console(sessions, guard, self._current, health, reports, prefixes, *pages, usage.has_ledger)
         self._admin_api = partial(admin_api, self.policy, health, reports, prefixes, tenants, usage)
 
     def _build_guard(self, settings: Settings) -> tuple[Sessions, Guard]:

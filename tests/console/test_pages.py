@@ -3,7 +3,8 @@ import re
 
 import pytest
 
-from kvfence.admin.console import sessions, tenant_list
+from kvfence.admin import sessions
+from kvfence.admin.console import tenant_list
 from kvfence.admin.reasons import ADVICE
 from kvfence.cache.lookup import CacheReason
 from kvfence.cli.demo.engine import SimulatedEngine

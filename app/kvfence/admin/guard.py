@@ -8,7 +8,7 @@ from fastapi import Request
 from starlette.types import Scope
 
 from kvfence.admin.access import METRICS, are_metrics_open, decide
-from kvfence.admin.console.sessions import Sessions
+from kvfence.admin.sessions import Sessions
 from kvfence.apis.content import Json
 from kvfence.auth.directory import credential_in
 from kvfence.auth.keys import digest_of

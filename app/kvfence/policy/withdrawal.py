@@ -75,7 +75,7 @@ class PartialPolicy:
             self.parsed_files.add(str(file.path))
         for name, entry in tenants.items() if isinstance(tenants, dict) else ():
             self.entries.setdefault(name, []).append(entry)
-        if isinstance(operators := (sections or {}).get("operators"), dict):
+        if sections and isinstance(operators := sections.get("operators"), dict):
             self.operators |= operators
         # An entry left behind in `cache_policy` is the usual mistake of removing a tenant, and does not keep it.
         unknown = {name: value for name, value in (sections or {}).items() if name not in Policy.model_fields}

@@ -138,7 +138,9 @@ class TenantTable:
         with self._database.writing(WriteLock.TENANTS) as connection:
             named = [KEYS.c.digest.startswith(f"sha256:{key_id}", autoescape=True)]
             named += [KEYS.c.tenant == name] if name else []
-            owners = list(filter(is_allowed, connection.scalars(select(KEYS.c.tenant).where(*named).distinct()).all()))
+            owners: list[str] = list(
+                filter(is_allowed, connection.scalars(select(KEYS.c.tenant).where(*named).distinct()).all())
+            )
             if not owners:
                 raise RequestError(
                     404, "key_not_found", _NO_SUCH_KEY if name else "No tenant of the database has that key."

@@ -10,7 +10,6 @@ from fastapi.responses import RedirectResponse
 from kvfence.admin.access import may
 from kvfence.admin.console.actions import ActionForm, Actions, is_offered
 from kvfence.admin.console.pages import Pages, tenant_url
-from kvfence.admin.console.sessions import Sessions
 from kvfence.admin.console.sign_in import SIGN_IN, SignIn
 from kvfence.admin.console.tenant_list import TenantList, TenantSearch
 from kvfence.admin.console.tenant_page import TenantPage
@@ -19,6 +18,7 @@ from kvfence.admin.health import Health
 from kvfence.admin.inputs import form_of, query_of, validated
 from kvfence.admin.prefixes import PrefixReports
 from kvfence.admin.reports import AdminReports
+from kvfence.admin.sessions import Sessions
 from kvfence.errors import RequestError
 from kvfence.pipeline.snapshot import PolicySnapshot
 

@@ -7,9 +7,9 @@ from fastapi.responses import RedirectResponse
 
 from kvfence.admin.access import decide
 from kvfence.admin.console.pages import Pages
-from kvfence.admin.console.sessions import SIGN_ON, Sessions, is_https
 from kvfence.admin.guard import OPERATOR, Guard
 from kvfence.admin.inputs import form_of
+from kvfence.admin.sessions import SIGN_ON, Sessions, is_https
 from kvfence.apis.content import Json
 from kvfence.errors import RequestError
 
