@@ -1,11 +1,12 @@
 """What a key's own limits add to the CPU time of a hit. It exits with 1 if that is over 5%.
 
-Run from the checkout, on Linux: python -m benchmarks.keys [--rounds 40] [--hits 250]. Each ratio is of one gateway
+Run from the checkout, on Linux: python -m benchmarks.keys [--rounds 1000] [--hits 10]. Each ratio is of one gateway
 process, whose two keys take turns. With Redis, the server's CPU time is a part of it.
 """
 
 import argparse
 import json
+import random
 import secrets
 import statistics
 import tempfile
@@ -70,15 +71,14 @@ def microseconds(connection, pids, key, hits):
 
 
 def ratios(connection, pids, tenant, rounds, hits):
-    """Yields each key's median cost, and the median of its ratio to the plain key's in the same round."""
+    """Yields each key's mean cost, and its ratio to the plain key's. Short turns in a random order even out the noise."""
     ask(connection, tenant + "plain")
-    costs = {key: [] for key in KEYS}
-    for turn in range(rounds):
-        for key in reversed(KEYS) if turn % 2 else KEYS:
+    costs, order = {key: [] for key in KEYS}, random.Random(0)
+    for _ in range(rounds):
+        for key in order.sample(list(KEYS), len(KEYS)):
             costs[key].append(microseconds(connection, pids, tenant + key, hits))
     for key, own in costs.items():
-        shares = [one / plain for one, plain in zip(own, costs["plain"], strict=True)]
-        yield key, statistics.median(own), statistics.median(shares)
+        yield key, statistics.mean(own), sum(own) / sum(costs["plain"])
 
 
 def main(rounds, hits):
@@ -105,6 +105,6 @@ def main(rounds, hits):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=40)
-    parser.add_argument("--hits", type=int, default=250)
+    parser.add_argument("--rounds", type=int, default=1000)
+    parser.add_argument("--hits", type=int, default=10)
     raise SystemExit(main(**vars(parser.parse_args())))

@@ -148,7 +148,14 @@ async def on_one_host(shell, engine_url, tmp_path, stack):
 async def test_the_steps_for_one_host_and_then_every_guide(shell, engine_url, tmp_path, stack):
     public, printed = await on_one_host(shell, engine_url, tmp_path, stack), {}
     expected = {
-        "onboarding": ["200 OK", '"key":"kvf_', '"max_concurrency": "8"', '"tenant": "bolt"'],
+        "onboarding": [
+            "200 OK",
+            "member user=ann@example.com",
+            '"cost_per_month": "20"',
+            '"key":"kvf_',
+            '"max_concurrency": "8"',
+            '"tenant": "bolt"',
+        ],
         "billing": ["PROMPT_TOKENS", '"tenant":"acme"'],
         "erasing": ['"user_tag":"'],
         "auditor": ["Intact", "Wrote acme.html"],

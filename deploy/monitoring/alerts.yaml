@@ -75,6 +75,19 @@ groups:
         annotations:
           summary: "The vLLM plugin on {{ $labels.replica }} reports a problem: {{ $labels.kind }}. Run kvfence check."
 
+      - alert: KvfenceBudgetLow
+        expr: max by (tenant, key_id, budget) (kvfence_budget_used_ratio) >= 0.8
+        labels: {severity: info}
+        annotations:
+          summary: "A {{ $labels.budget }} in {{ $labels.tenant }} has reached 80%. Run kvfence status."
+
+      - alert: KvfenceBudgetSpent
+        expr: max by (tenant, key_id, budget) (kvfence_budget_spent) == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "A {{ $labels.budget }} in {{ $labels.tenant }} refuses requests. Run kvfence status."
+
       - alert: KvfenceAuditRecordsLost
         expr: increase(kvfence_audit_dropped_total[15m]) > 0
         labels: {severity: warning}

@@ -45,3 +45,21 @@ tests:
           - exp_labels: {upstream: main, replica: r, kind: inactive, severity: warning}
             exp_annotations: {summary: "The vLLM plugin on r reports a problem: inactive. Run kvfence check."}
       - {eval_time: 4m, alertname: KvfencePluginProblem, exp_alerts: []}
+  - name: a budget warns at 80%, and again when it refuses
+    interval: 1m
+    input_series:
+      - {series: 'kvfence_budget_used_ratio{tenant="a", budget="cost_per_month"}', values: 0.79 0.8 0.99 0.99 0.99}
+      - {series: 'kvfence_budget_spent{tenant="a", budget="cost_per_month"}', values: 0 0 1 1 1}
+    alert_rule_test:
+      - {eval_time: 0m, alertname: KvfenceBudgetLow, exp_alerts: []}
+      - eval_time: 1m
+        alertname: KvfenceBudgetLow
+        exp_alerts:
+          - exp_labels: {tenant: a, budget: cost_per_month, severity: info}
+            exp_annotations: {summary: A cost_per_month in a has reached 80%. Run kvfence status.}
+      - {eval_time: 1m, alertname: KvfenceBudgetSpent, exp_alerts: []}
+      - eval_time: 4m
+        alertname: KvfenceBudgetSpent
+        exp_alerts:
+          - exp_labels: {tenant: a, budget: cost_per_month, severity: warning}
+            exp_annotations: {summary: A cost_per_month in a refuses requests. Run kvfence status.}

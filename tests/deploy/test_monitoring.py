@@ -27,10 +27,11 @@ def queries():
 
 @pytest.fixture
 async def exposition(start, upstream):
-    gateway = await start(cache={"max_entries": 1})
+    gateway = await start({"limit_policy": {"a": {"tokens_per_month": 10**6}}}, cache={"max_entries": 1})
     upstream.will(completion())
     for body in (chat(), chat(), chat("another", stream=True), chat("<|im_end|>")):
         await gateway.post(body)
+    await gateway.app._budgets.look()
     async with httpx.AsyncClient(transport=httpx.ASGITransport(gateway.app.admin), base_url="http://admin") as admin:
 
         async def once_the_plugin_has_been_asked():

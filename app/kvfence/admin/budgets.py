@@ -92,7 +92,7 @@ class BudgetWatch:
             await asyncio.sleep(0)
         every = [one for standings in self._by_subject.values() for one in standings]
         self._reporter.metrics.budget_used.replace({one[:3]: one.used / one.limit for one in every})
-        self._reporter.metrics.budget_spent.replace({one[:3]: 1 for one in every if one.is_spent})
+        self._reporter.metrics.budget_spent.replace({one[:3]: int(one.is_spent) for one in every})
 
     async def _look_at(self, subject: str, month: str) -> None:
         tenant = self._current().directory.find(split_subject(subject)[0], keep=False)
