@@ -65,7 +65,7 @@ def test_a_key_is_made_listed_and_revoked_without_a_trace(kvfence, example):
     (stored,) = load_policy(example).tenants["tenant_a"].keys
     assert stored.digest == digest_of(key)
     _, row = kvfence("key", "list").out.splitlines()
-    assert row.split() == [stored.id, "tenant_a", "active", "2999-06-30", "ci"]
+    assert row.split() == [stored.id, "tenant_a", "active", "2999-06-30", "ci", "owner"]
     assert json.loads(kvfence("key", "list", "--json").out)[0]["expires"] == "2999-06-30"
     kvfence("key", "revoke", stored.id)
     assert (example / "policy.yaml").read_bytes() == before

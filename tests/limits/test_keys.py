@@ -91,7 +91,8 @@ async def test_a_keys_user_has_a_cache_and_usage_of_their_own_and_erases_no_more
 
 async def test_a_keys_budget_stops_its_misses_and_shows_while_its_team_goes_on(launch, stored, database):
     keys = keyed(ci={"limit_policy": {"cost_per_month": "0.05"}})
-    gateway = await launch(stored | database, tenants=keys, prices=PRICES)
+    leads = {name: {"role": "viewer", "tenants": name, "keys": digest_of(key_of(f"lead-{name}"))} for name in "ab"}
+    gateway = await launch(stored | database, tenants=keys, prices=PRICES, operators=leads)
     cost, turn = Decimal(0), 0
     while (reply := await gateway.post(chat(f"Turn {turn}", max_tokens=9), "ci")).status_code == 200:
         usage, turn = reply.json()["usage"], turn + 1
@@ -109,6 +110,8 @@ async def test_a_keys_budget_stops_its_misses_and_shows_while_its_team_goes_on(l
     await gateway.app._budgets.look()
     [problem] = (await gateway.admin("GET", "/problems")).json()["problems"]
     assert f"({cost.normalize()} of 0.05), and its misses are refused" in problem["what"]
+    for name, seen in (("a", [problem]), ("b", [])):
+        assert (await gateway.admin("GET", "/problems", key_of(f"lead-{name}"))).json()["problems"] == seen
     series = f'kvfence_budget_spent{{budget="cost_per_month",key_id="{digest_of(key_of("ci"))[7:19]}",tenant="a"}} 1'
     assert series in (await gateway.admin("GET", "/metrics")).text
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from kvfence.registry.registry import Registry
 
 RESTORE_SHOWN_SECONDS = 86_400
+MAX_BUDGETS_SHOWN = 50
 
 
 class Problem(NamedTuple):
@@ -53,15 +54,19 @@ class Health:
     def problems(self, operator: Operator) -> list[Json]:
         """Faults come first. A confined operator gets only those of its own tenants."""
         found = [*self._of_engines(), *self._of_prefixes(), *self._of_policy(), *self._of_stores(), *self._of_restore()]
-        found += self._of_budgets()
         if operator.is_confined:
             found = [problem for problem in found if problem.tenant and operator.sees(problem.tenant)]
+        found += self._of_budgets(operator)
         return [problem._asdict() for problem in sorted(found, key=lambda problem: problem.level)]
 
-    def _of_budgets(self) -> Iterator[Problem]:
-        remedy = self._budgets.remedy()
-        for standing in self._budgets.running_low():
-            yield Problem("warning", standing.what, remedy, standing.tenant)
+    def _of_budgets(self, operator: Operator) -> Iterator[Problem]:
+        low = [standing for standing in self._budgets.running_low() if operator.sees(standing.tenant)]
+        for standing in low[:MAX_BUDGETS_SHOWN]:
+            yield Problem("warning", standing.what, self._budgets.remedy(), standing.tenant)
+        if more := len(low[MAX_BUDGETS_SHOWN:]):
+            yield Problem(
+                "warning", f"More budgets are running low: {more:,}.", "kvfence_budget_used_ratio has them all."
+            )
 
     def _of_prefixes(self) -> Iterator[Problem]:
         for upstream, replica, prefix, standing in self._prefixes.standings():

@@ -55,9 +55,8 @@ class Intake:
         discovery = self._pool.discovery_of(upstream)
         if plan and plan.is_current(discovery):
             return plan
-        plan = RequestPlan(plans.scope, model, upstream, discovery, snapshot.sanitizers)
-        plan.price = snapshot.policy.price_of(model, plan.engine_model)
-        return plans.add(model, plan)
+        price = snapshot.policy.price_of(model, upstream.policy.aliases.get(model, model))
+        return plans.add(model, RequestPlan(plans.scope, model, upstream, discovery, snapshot.sanitizers, price))
 
     async def _only_model(self, context: RequestContext, api: Api) -> str:
         """On some routes, a tenant that has only one model may leave it out."""

@@ -74,14 +74,19 @@ class RequestPlan:
     """All that a tenant's requests for one model have in common. It lasts until discovery learns something new."""
 
     def __init__(
-        self, scope: Scope, model: str, upstream: Upstream, discovery: EngineDiscovery, sanitizers: SanitizerFactory
+        self,
+        scope: Scope,
+        model: str,
+        upstream: Upstream,
+        discovery: EngineDiscovery,
+        sanitizers: SanitizerFactory,
+        price: TokenPrice | None = None,
     ) -> None:
         self.upstream = upstream
         self.discovery = discovery
         self.engine_model = upstream.policy.aliases.get(model, model)
         self.admits_adapter = scope.tenant.lists_models or scope.tenant.may_use(model, is_adapter=True)
-        self.price: TokenPrice | None = None
-        """It is set for a plan that serves tenants."""
+        self.price = price
         self._scope = scope
         self._model = model
         self._alias = model if model in upstream.policy.aliases else None

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 
 from kvfence.policy.document import KeyPath
-from kvfence.policy.models import KeySettings, Policy
+from kvfence.policy.models import KeySettings, Policy, TenantSettings
 from kvfence.policy.values import matches_any
 
 Patterns = Sequence[str]
@@ -37,8 +37,9 @@ def unpriced_budgets(policy: Policy) -> Iterator[tuple[KeyPath, str]]:
     if default.cost_per_month and not policy.prices:
         yield ("limit_policy", "default", "cost_per_month"), str(why("", ()))
     for name, plan in policy.plans.items():
-        if plan.limit_policy.cost_per_month and (advice := why("", plan.models)):
-            yield ("plans", name, "limit_policy", "cost_per_month"), advice
+        alone = policy.with_only("", TenantSettings(plan=name))
+        if alone.limit_policy_of("").cost_per_month and (advice := why("", plan.models)):
+            yield _place_of_budget(alone, ""), advice
     for name, account in policy.tenants.items():
         models = policy.models_of(name)
         if policy.limit_policy_of(name).cost_per_month and (advice := why(name if name in owners else "", models)):

@@ -12,6 +12,7 @@ local function window(key)
   local used = tonumber(state[2])
   if used and state[1] == this_second then return { key = key, used = used } end
   used = 0
+  if not state[1] then return { key = key, used = 0 } end
   local fields = call('HGETALL', key)
   for i = 1, #fields, 2 do
     local at, amount = tonumber(fields[i]), tonumber(fields[i + 1]:match('^%d+$') or '')
