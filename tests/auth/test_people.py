@@ -6,7 +6,7 @@ import pytest
 
 from kvfence.apis.messages.users import names_in
 from tests.auth.test_tokens import ISSUER, bearer, published, token
-from tests.support.gateway import HIT, MISS, chat
+from tests.support.gateway import HIT, MISS, chat, eventually
 
 LONG = {"ttl_seconds": 10**8}
 
@@ -31,9 +31,27 @@ async def test_people_with_tokens_share_nothing_unless_the_policy_says_so(with_t
     assert len(set(upstream.salts)) == (3 if apart else 1)
     scopes = [(await gateway.record_of(reply))["scope"] for reply in replies[1:3]]
     assert scopes == ["tenant", "user" if apart else "tenant"]
-    for path in ("/v1/usage", "/v1/cache"):
+    for path, for_tokens in (("/v1/usage", 200), ("/v1/cache", 403)):
         statuses = [(await gateway.request("GET", path, headers=headers)).status_code for headers in callers[:3]]
-        assert statuses == [200, 200, 403 if apart else 200]
+        assert statuses == [200, for_tokens, for_tokens]
+
+
+async def test_a_token_reads_only_its_own_usage_and_erases_only_its_own_user(with_tokens):
+    gateway = await with_tokens(scope="tenant")
+    callers = [{}, *(bearer(token(sub=name)) for name in (None, "ann", "bob"))]
+    for headers in callers:
+        await gateway.post(chat(user="ann"), headers=headers)
+
+    async def people(headers):
+        return [row["user"] for row in (await gateway.request("GET", "/v1/usage", headers=headers)).json()["data"]]
+
+    async def is_saved():
+        return len(await people({})) == 4
+
+    await eventually(is_saved)
+    assert [await people(headers) for headers in callers[1:]] == [[None], ["ann"], ["bob"]]
+    erases = [await gateway.request("DELETE", "/v1/cache?user=ann", headers=headers) for headers in callers[1:]]
+    assert [reply.status_code for reply in erases] == [403, 200, 403]
 
 
 @pytest.mark.parametrize("subject", [None, "backend"])

@@ -61,8 +61,10 @@ class Service:
             log,
             narrow=ServiceSnapshot.with_tenants_of,
         )
-        url = settings.database_url
-        self._follower, self.ledger = _open_database(url, roster, keyring, log) if url else (None, None)
+        self._follower: RosterFollower | None = None
+        self.ledger: Ledger | None = None
+        if settings.database_url:
+            self._follower, self.ledger = _open_database(settings.database_url, roster, keyring, log)
         self.limiter = Limiter(settings, log)
         seeds = keyring.derive_each(KEY_LABEL)
         self.reporter = Reporter(
