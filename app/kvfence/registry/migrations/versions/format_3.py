@@ -29,10 +29,14 @@ def upgrade() -> None:
 
 def _name_keys() -> None:
     """Revoked keys are still in their table. The files' keys, and a removed tenant's, are not."""
+    # Joined on the tenant's own column, SQLite would read all of a tenant's rows for each of its keys.
+    named = (
+        "SELECT substr(digest, 8, 12) || incarnation || ' ' || tenant AS id, max(name) AS name FROM kvfence_keys "
+        "WHERE name IS NOT NULL GROUP BY 1"
+    )
     op.execute(
-        "UPDATE kvfence_usage SET key_name = k.name FROM kvfence_keys AS k "
-        "WHERE k.tenant = kvfence_usage.tenant AND k.incarnation = kvfence_usage.incarnation "
-        "AND substr(k.digest, 8, 12) = kvfence_usage.key_id AND k.name IS NOT NULL"
+        f"UPDATE kvfence_usage SET key_name = k.name FROM ({named}) AS k "
+        "WHERE k.id = key_id || incarnation || ' ' || tenant"
     )
 
 
