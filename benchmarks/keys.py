@@ -71,7 +71,7 @@ def microseconds(connection, pids, key, hits):
 
 
 def ratios(connection, pids, tenant, rounds, hits):
-    """Yields each key's mean cost, and its ratio to the plain key's. Short turns in a random order even out the noise."""
+    """Yields each key's mean cost, and its ratio to the plain key's. Short, shuffled turns even out the noise."""
     ask(connection, tenant + "plain")
     costs, order = {key: [] for key in KEYS}, random.Random(0)
     for _ in range(rounds):
