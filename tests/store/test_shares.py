@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvfence.auth.accounts import Account
 from kvfence.policy.models import CachePolicy, LimitPolicy
 from kvfence.store.contract import CacheSize, VectorRecord, WriteResult
 from kvfence.store.limits import ANYONE, LimitRequest, Settlement
@@ -128,20 +129,23 @@ async def test_limits_leases_and_erases_work_on_a_redis_that_other_data_has_fill
     server, redis = serve("--maxmemory", "8mb", config=documented_user(rights))
     stores = [open_store(server.url.replace("//", "//kvfence:PASSWORD@")) for _ in range(2)]
     old, new = tenants.scope("old"), tenants.scope("new")
-    new.limits = LimitPolicy(requests_per_minute=5, tokens_per_minute=100, max_concurrency=2)
+    accounts = [Account.of(LimitPolicy(requests_per_minute=5, tokens_per_minute=100, max_concurrency=2))]
     await put(stores[0], old, dict.fromkeys("xy", b"v"))
     redis.setrange("other data", 10 * MIB, b"!")
 
     async def decision(number, lease=""):
-        request = LimitRequest(f"r{number}", True, "always", 10, lease, ANYONE)
+        request = LimitRequest(f"r{number}", True, "always", 10, lease, ANYONE, accounts)
         return (await stores[number % 2].begin(new, ["x"], request)).admission.decision
 
     assert [await decision(0, "l"), await decision(1, "l")] == ["reserved", "wait"]
     assert [await decision(2), await decision(3)] == ["reserved", "concurrency"]
     generation = (await stores[0].begin(new, [])).generation
-    assert await stores[0].finish(new, generation, {"x": b"v"}, None, Settlement("r0", "l")) == WriteResult()
+    assert (
+        await stores[0].finish(new, generation, {"x": b"v"}, None, Settlement("r0", "l", accounts=accounts))
+        == WriteResult()
+    )
     assert await decision(5, "l") == "reserved"
-    await stores[0].finish(new, generation, {}, None, Settlement("r2"))
+    await stores[0].finish(new, generation, {}, None, Settlement("r2", accounts=accounts))
     assert [await decision(6), await decision(7)] == ["reserved", "requests"]
 
     assert await present(stores[1], old, "xy") == ["x", "y"]
@@ -157,8 +161,8 @@ async def test_the_in_process_store_takes_no_more_than_it_reckons(tenants, tenan
     tracemalloc.start()
     try:
         for scope in scopes:
-            scope.limits = LimitPolicy(requests_per_minute=5)
-            generation = (await store.begin(scope, [], LimitRequest("r", True, "never"))).generation
+            request = LimitRequest("r", True, "never", accounts=[Account.of(LimitPolicy(requests_per_minute=5))])
+            generation = (await store.begin(scope, [], request)).generation
             await store.add_counts(scope, {"requests": 1})
             for _ in range(entries):
                 vector = VectorRecord(secrets.token_hex(20), secrets.token_bytes(2)) if noted else None
