@@ -215,6 +215,15 @@ async def test_a_rejected_policy_grants_an_operator_nothing(staffed):
     assert [reply.status_code for reply in replies] == [403, 404, 401, 200]
 
 
+async def test_a_section_that_is_not_yaml_locks_nobody_out_but_still_revokes_a_key(staffed):
+    gateway = await staffed()
+    path = gateway.settings.policy
+    path.write_text(path.read_text().replace(digest_of(key_of("viewer")), "[unclosed"))
+    await eventually(lambda: gateway.audit("policy_rejected"))
+    replies = [await gateway.admin("GET", "/tenants", key_of(who)) for who in ("viewer", "platform")]
+    assert [reply.status_code for reply in replies] == [401, 200]
+
+
 async def test_audit_events_name_the_operator(staffed, visit):
     gateway, lead = await staffed(), key_of("team-manager")
     key_id = (await gateway.admin("POST", "/tenants/search-web/keys", lead)).json()["id"]
