@@ -34,6 +34,11 @@ def serve(
     trusted_proxies: Annotated[
         str | None, setting_flag("TRUSTED_PROXIES", "none", "Whose X-Forwarded-For is believed.", "NETWORKS")
     ] = None,
+    oidc_issuer: Annotated[str | None, setting_flag("OIDC_ISSUER", "off", "The sign-on's provider.", "URL")] = None,
+    oidc_client_id: Annotated[str | None, setting_flag("OIDC_CLIENT_ID", "none", "The console's id there.")] = None,
+    oidc_groups_claim: Annotated[
+        str | None, setting_flag("OIDC_GROUPS_CLAIM", "groups", "The claim that gives the role.")
+    ] = None,
 ) -> None:
     """Run the gateway.
 
@@ -59,6 +64,9 @@ def serve(
         max_memory=max_memory,
         cors_origins=cors_origins,
         trusted_proxies=trusted_proxies,
+        oidc_issuer=oidc_issuer,
+        oidc_client_id=oidc_client_id,
+        oidc_groups_claim=oidc_groups_claim,
     )
 
     # These would hold 8 MB: for httpx's command line, structlog's colours, uvicorn's reloader and redis-py's metrics.
