@@ -28,8 +28,8 @@ async def test_a_token_and_a_bill_are_for_one_holder_of_a_name(site, sqlite_url,
         await eventually(all_rows)
         totals = await usage_of(gateway, group_by="tenant")
     capsys.readouterr()
-    print_usage(totals)
-    assert sorted(line.split()[-6] for line in capsys.readouterr().out.splitlines() if "acme" in line) == ["1", "2"]
+    print_usage(totals, ["tenant"])
+    assert sorted(line.split()[-7] for line in capsys.readouterr().out.splitlines() if "acme" in line) == ["1", "2"]
 
 
 async def test_a_files_tenant_that_returns_across_restarts_inherits_nothing(site, database_url, redis_url):
