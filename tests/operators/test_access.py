@@ -180,6 +180,16 @@ async def test_metrics_are_open_until_an_operator_is_confined(start):
     assert [(await gateway.admin("GET", "/metrics", key)).status_code for key in ("", key_of("finance"))] == [401, 200]
 
 
+@pytest.mark.parametrize("left", [{"leads": {"group": "x"}}, {"leads": None, "other": {"rol": "viewer"}}], ids=str)
+async def test_a_rejected_policy_never_opens_the_metrics(start, left):
+    gateway = await start(
+        {"operators": {"leads": {"role": "viewer", "tenants": "a", "groups": "x"}}}, admin_key=ADMIN_KEY
+    )
+    await gateway.reload(operators=left)
+    assert gateway.app.policy.rejection.withdrawn == ["operator leads removed"]
+    assert (await gateway.admin("GET", "/metrics", "")).status_code == 401
+
+
 @pytest.mark.parametrize("mistake", [{}, {"limit_polcy": {}}], ids=["adopted", "rejected"])
 async def test_an_edit_takes_access_away_at_once_even_from_a_session(staffed, visit, mistake):
     gateway = await staffed()

@@ -94,7 +94,7 @@ def may(operator: Operator | None, route: str, tenant: str = "") -> bool:
 
 def are_metrics_open(policy: Policy) -> bool:
     """They name every tenant, and a confined operator can reach their port."""
-    return not any(entry.tenants for entry in policy.operators.values())
+    return not policy.confines_operators
 
 
 def _forbidden(message: str) -> RequestError:

@@ -354,6 +354,12 @@ class Policy(Frozen):
     alerts: AlertPolicy = AlertPolicy()
     public_prefixes: dict[Name, PublicPrefix] = {}
     operators: dict[OperatorName, OperatorPolicy] = {}
+    _had_confined_operator: bool = PrivateAttr(default=False)
+
+    @property
+    def confines_operators(self) -> bool:
+        """It stays true of what a rejected edit leaves of the policy, even if that took the last one's access."""
+        return self._had_confined_operator or any(entry.tenants for entry in self.operators.values())
 
     @field_validator("public_prefixes")
     @classmethod

@@ -115,7 +115,9 @@ def withdraw(policy: Policy, tenant_files: Mapping[str, str], rejected: PolicyCo
     # A copy would keep the cached fingerprint.
     fields: dict[str, Any] = {name: getattr(policy, name) for name in Policy.model_fields}
     fields |= {"tenants": tenants, "operators": dict(_operators_left(policy, salvage, bool(rejected.fault)))}
-    return Policy.model_construct(policy.model_fields_set, **fields)
+    narrowed = Policy.model_construct(policy.model_fields_set, **fields)
+    narrowed._had_confined_operator = policy.confines_operators
+    return narrowed
 
 
 def _operators_left(policy: Policy, salvage: PartialPolicy, is_partial: bool) -> Iterator[tuple[str, OperatorPolicy]]:
