@@ -129,7 +129,7 @@ class Gateway:
     def _build_public(self, settings: Settings, clock: Clock) -> None:
         store, pool, signer = self._store, self._pool, Signer(self._keyring, clock=clock)
         record = self.registry.record_erasure if self.registry else None
-        self._erase = Eraser(store, EngineEraser(self._client, pool), self._reporter.audit, record)
+        self._erase = Eraser(store, EngineEraser(self._client, pool), self._reporter.audit, record, clock)
         self._usage, cache = UsageReports(self.registry), ResponseCache(store, clock)
         self.semantic = SemanticCache(cache, store, pool, clock, self.log)
         self.slice_tables = SliceTables(store, clock)

@@ -11,7 +11,7 @@ from kvfence.auth.keys import TenantKeys, framed, mac
 EVERYTHING = "*"
 """The target of an erase of the whole tenant. A narrow one is the digest of a user's name or a request's id."""
 ANY_USER = "@"
-"""Noted beside each erase of a user. It covers no entry, and changes the salts that users share."""
+"""Noted beside an erase of a user. It covers no entry, and changes the salts that users share."""
 MAX_TARGETS = 10_000
 """Past this many, the oldest narrow erases are widened into one of all that the tenant stored before them."""
 MAX_SKEW_MS = 60_000
@@ -22,11 +22,16 @@ class Erasure(NamedTuple):
     target: str
     at: int
     user: str | None = None
-    """The name behind the target, if it is a user's. The database replaces it, and never stores it."""
+    """The name behind the target, if it is a `name_target`. The database replaces it, and never stores it."""
 
 
 def user_target(subject: str, user: str) -> str:
     return _digest(subject, "user", user)
+
+
+def name_target(subject: str, user: str) -> str:
+    """Noted beside an erase that also takes the user's name out of the database. It covers no entry."""
+    return _digest(subject, "name", user)
 
 
 def request_target(subject: str, request_id: str) -> str:

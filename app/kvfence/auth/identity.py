@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from kvfence.auth.accounts import Account
+from kvfence.auth.erasures import user_tag
 from kvfence.auth.rights import KeyRights
 from kvfence.auth.scope import Scope
 from kvfence.auth.tenant import Tenant
 from kvfence.errors import RequestError
+from kvfence.policy.models import Issuer
 from kvfence.policy.values import matches_any
 
 KEY_ISSUER = "kvfence:key"
@@ -73,6 +75,19 @@ class Identity(Struct, frozen=True):
         if not self.is_owner:
             message = f"This acts on the whole tenant, so it needs a key whose role is owner. {unless}".strip()
             raise RequestError(403, "end_user_token" if self.token else "member_key", message)
+
+    def is_person(self, name: str) -> bool:
+        """An erase may have put the tag in the place of a key's `user`."""
+        return self.user in (name, user_tag(self.tenant.keys, self.tenant.subject, name))
+
+    def require_unambiguous(self, issuers: Sequence[Issuer]) -> None:
+        """Erases and the ledger know a person by name alone, and two issuers may give one name to two people.
+
+        An assertion passes on the names of any issuer, and those that a request's body gave.
+        """
+        if self.token and (self.token.assertion or len({one.issuer for one in issuers}) > 1):
+            message = "Names come from several issuers here, so a token cannot show what is its own. Use an API key."
+            raise RequestError(403, "end_user_token", message)
 
     def require_active(self, now: float) -> None:
         if self.key and self.key.expires is not None and now >= self.key.expires:

@@ -64,8 +64,11 @@ class Scope:
         """The time of the last erase that changes this scope's salt.
 
         Under `auto` even a token's scope may hold any user's prompts, since its subject may be a service.
+        A member's erase of itself changes only its own.
         """
-        return self.erasures.last_of(self.users if self.policy.scope == "user" else (ANY_USER,))
+        if self.policy.scope == "user":
+            return self.erasures.last_of(self.users)
+        return self.erasures.last_of((ANY_USER, self.users[0]) if self.by_user else (ANY_USER,))
 
     @cached_property
     def erase_tags(self) -> str:

@@ -1,28 +1,31 @@
 """Erases a tenant, one of its end users, or what one request stored."""
 
 import asyncio
+import math
 import re
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from datetime import UTC, datetime
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 from weakref import WeakValueDictionary
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from kvfence.auth.erasures import ANY_USER, EVERYTHING, Erasure, request_target, user_target
+from kvfence.auth.erasures import ANY_USER, EVERYTHING, Erasure, name_target, request_target, user_tag, user_target
 from kvfence.auth.operators import Operator
-from kvfence.auth.scope import Scope
+from kvfence.auth.scope import Scope, is_by_user
 from kvfence.auth.tenant import Tenant
 from kvfence.errors import DatabaseUnavailableError, RequestError
-from kvfence.store.contract import CacheSize, Store
+from kvfence.store.contract import CacheSize, Clock, Store
 from kvfence.telemetry.audit import AuditLog
 from kvfence.upstream.block_freeing import EngineEraser
 from kvfence.upstream.plugin import SALT_IGNORING_CONNECTORS
 
 RecordErasure = Callable[[Erasure, bool], Awaitable[None]]
 """Writes an erase to the database. The last argument is whether the operator asked."""
+MEMBERS_WAIT_SECONDS = 3600
+"""How long a salt that the whole tenant shares is kept from its members' erases."""
 _PAUSE_FACTOR, _MAX_PAUSE_SECONDS = 9, 10
 _COPIES_UNREACHABLE = "Copies that a KV connector has offloaded become unreachable, and are not wiped."
 _COPIES_REACHABLE = "Copies that a KV connector has offloaded are not wiped, and stay reachable, since {}."
@@ -48,32 +51,56 @@ class EraseQuery(BaseModel):
             raise ValueError("takes either user or request_id, and not both")
         return self
 
-    def target_in(self, tenant: Tenant) -> str:
-        if self.user:
-            return user_target(tenant.subject, self.user)
-        return request_target(tenant.subject, self.request_id) if self.request_id else EVERYTHING
+
+class _Plan(NamedTuple):
+    targets: Sequence[str]
+    """Their entries are deleted."""
+    marks: Mapping[str, str | None]
+    """All that is noted, each with the name that it takes out of the database, if any."""
+
+
+def _plan(tenant: Tenant, query: EraseQuery, by_member: bool) -> _Plan:
+    subject, user = tenant.subject, query.user
+    if not user:
+        target = request_target(subject, query.request_id) if query.request_id else EVERYTHING
+        return _Plan([target], {target: None})
+    # After an earlier erase, the person's keys store under the tag.
+    targets = [user_target(subject, name) for name in (user, user_tag(tenant.keys, subject, user))]
+    marks: dict[str, str | None] = dict.fromkeys(targets)
+    if not (by_member and is_by_user(tenant, names_person=True)):
+        marks[ANY_USER] = None
+    if not by_member:
+        marks[name_target(subject, user)] = user
+    return _Plan(targets, marks)
 
 
 class Eraser:
-    def __init__(self, store: Store, engines: EngineEraser, audit: AuditLog, record: RecordErasure | None) -> None:
+    def __init__(
+        self, store: Store, engines: EngineEraser, audit: AuditLog, record: RecordErasure | None, clock: Clock
+    ) -> None:
         self._store = store
         self._engines = engines
         self._audit = audit
         self._record = record
+        self._clock = clock
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def __call__(self, tenant: Tenant, by: Operator | str, query: EraseQuery | None = None) -> dict[str, Any]:
+    async def __call__(
+        self, tenant: Tenant, by: Operator | str, query: EraseQuery | None = None, by_member: bool = False
+    ) -> dict[str, Any]:
         """Returns the receipt, which is audited too. `by` is an operator, or the id of the tenant's own request."""
         query, scope = query or EraseQuery(), Scope(tenant)
-        target = query.target_in(tenant)
-        marks = (target, ANY_USER) if query.user else (target,)
+        plan = _plan(tenant, query, by_member)
+        target = plan.targets[0]
         # The log names no user. The tag ties its event to the receipt.
         what = {"tenant": tenant.id, "user_tag": query.user and scope.tag_of(target), "request_id": query.request_id}
         by_operator = isinstance(by, Operator)
         who = by.in_audit(tenant.id) if isinstance(by, Operator) else {"by": by}
         try:
             async with nullcontext() if by_operator else self._paced(tenant):
-                done = await self._erase_and_record(tenant, marks, query.user, by_operator)
+                if by_member and ANY_USER in plan.marks:
+                    await self._require_old_salt(scope)
+                done = await self._erase_and_record(tenant, plan, by_operator)
         except RequestError as error:
             self._audit.event("erase_failed", **what, **who, error=error.code)
             raise
@@ -107,29 +134,37 @@ class Eraser:
         finally:
             loop.call_later(min(_PAUSE_FACTOR * tenant.erasures.last_seconds, _MAX_PAUSE_SECONDS), turn.release)
 
-    async def _erase_and_record(
-        self, tenant: Tenant, marks: Sequence[str], user: str | None, by_operator: bool
-    ) -> dict[str, Any]:
-        """Each of the two is done even if the other fails. The first of `marks` is the target to delete."""
+    async def _require_old_salt(self, scope: Scope) -> None:
+        """Keeps members from holding the whole tenant's prefixes cold."""
+        await self._store.begin(scope, ())  # It learns of other gateways' erases.
+        wait = math.ceil(scope.erasures.times.get(ANY_USER, 0) / 1000 + MEMBERS_WAIT_SECONDS - self._clock())
+        if wait > 0:
+            message = (
+                "Erasing a user starts this whole tenant's prefixes cold, so a member may do it only an hour after "
+                f"the last such erase. Try again in {wait} s, or ask an owner, who need not wait."
+            )
+            headers = {"retry-after": str(wait), "x-should-retry": "false"}
+            raise RequestError(429, "rate_limit_exceeded", message, headers=headers)
+
+    async def _erase_and_record(self, tenant: Tenant, plan: _Plan, by_operator: bool) -> dict[str, Any]:
+        """Each of the two is done even if the other fails."""
         try:
-            return await self._erase(tenant, marks)
+            return await self._erase(tenant, plan)
         finally:
             try:
-                for mark in marks:
+                for mark, user in plan.marks.items():
                     if self._record and (at := tenant.erasures.times.get(mark)):
-                        await self._record(
-                            Erasure(tenant.subject, mark, at, None if mark == ANY_USER else user), by_operator
-                        )
+                        await self._record(Erasure(tenant.subject, mark, at, user), by_operator)
             except DatabaseUnavailableError:
                 message = "The erase could not be recorded in the database, so it may not last. Erase again."
                 raise DatabaseUnavailableError(message) from None
 
-    async def _erase(self, tenant: Tenant, marks: Sequence[str]) -> dict[str, Any]:
-        scope, target = Scope(tenant), marks[0]
-        erased = await self._delete(scope, marks)
+    async def _erase(self, tenant: Tenant, plan: _Plan) -> dict[str, Any]:
+        scope = Scope(tenant)
+        erased = await self._delete(scope, plan)
         acknowledged, replicas = await self._store.replicate(scope)
         # The salt has changed by now, so no new request can fill the engines with the old one.
-        engines = await self._engines(tenant) if target == EVERYTHING else []
+        engines = await self._engines(tenant) if EVERYTHING in plan.targets else []
         return {
             "entries": erased.entries,
             "bytes": erased.bytes,
@@ -140,13 +175,14 @@ class Eraser:
             "engines": engines,
         }
 
-    async def _delete(self, scope: Scope, marks: Sequence[str]) -> CacheSize:
-        target = marks[0]
+    async def _delete(self, scope: Scope, plan: _Plan) -> CacheSize:
         async with scope.erasures.under_way:
             began = time.monotonic()
             # Together, so that this process notes each even if the store is away.
-            await asyncio.gather(*(self._store.mark_erased(scope, mark) for mark in marks))
-            erased = await (self._store.erase(scope) if target == EVERYTHING else self._store.purge(scope, target))
+            await asyncio.gather(*(self._store.mark_erased(scope, mark) for mark in plan.marks))
+            erased = CacheSize()
+            for target in plan.targets:
+                erased += await (self._store.erase(scope) if target == EVERYTHING else self._store.purge(scope, target))
             erased += await self._store.restore_erasures(scope)
             scope.erasures.last_seconds = time.monotonic() - began
             return erased

@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import Connection, delete, select, update
 
-from kvfence.auth.erasures import user_tag, user_target
+from kvfence.auth.erasures import name_target, user_tag
 from kvfence.auth.keys import Keyring
 from kvfence.auth.registration import IssuedKey, split_subject, subject_of
 from kvfence.registry.database import WriteLock, lock, upsert
@@ -62,7 +62,7 @@ def people_behind(connection: Connection, subject: str, targets: Collection[str]
     found: dict[str, str] = {}
     for table in (USAGE, KEYS):
         names = connection.scalars(select(table.c.user).where(table.c.tenant == tenant, table.c.user != "").distinct())
-        found |= {target: name for name in names if (target := user_target(subject, name)) in targets}
+        found |= {target: name for name in names if (target := name_target(subject, name)) in targets}
     return found
 
 
@@ -71,7 +71,7 @@ def without_erased(connection: Connection, keyring: Keyring, rows: Iterable[Json
 
     A credential that still names the person after that makes new rows with the name.
     """
-    targeted = [(row, row["user"] and user_target(_subject_of(row), row["user"])) for row in rows]
+    targeted = [(row, row["user"] and name_target(_subject_of(row), row["user"])) for row in rows]
     last_days = {}
     if targets := {target for _, target in targeted if target}:
         subjects = {_subject_of(row) for row, target in targeted if target}

@@ -27,8 +27,9 @@ def add_tenant_routes(app: FastAPI, store: Store, catalog: ModelCatalog, erase: 
 
     @app.get("/v1/usage", summary="This tenant's rows of the usage ledger", openapi_extra=documented(OwnUsageQuery))
     async def own_usage(request: Request) -> Response:
-        identity, query = context_of(request.scope).identity, query_of(request, OwnUsageQuery)
-        return await usage.for_caller(identity, query)
+        context, query = context_of(request.scope), query_of(request, OwnUsageQuery)
+        context.identity.require_unambiguous(context.snapshot.policy.jwt)
+        return await usage.for_caller(context.identity, query)
 
 
 def _add_health(app: FastAPI, require_ready: Callable[[], None]) -> None:
@@ -73,8 +74,10 @@ def _add_cache(app: FastAPI, store: Store, erase: Eraser) -> None:
     @app.delete("/v1/cache", summary="Erase this tenant, a user or a request", openapi_extra=documented(EraseQuery))
     async def erase_cache(request: Request) -> dict[str, Any]:
         context, query = context_of(request.scope), query_of(request, EraseQuery)
-        if not query.user or query.user != context.identity.user:
-            context.identity.require_owner("A member may erase only its own user, with ?user=NAME.")
-        receipt = await erase(context.tenant, context.request_id, query)
+        identity = context.identity
+        if not (query.user and identity.is_person(query.user)):
+            identity.require_owner("A member may erase only its own user, with ?user=NAME.")
+        identity.require_unambiguous(context.snapshot.policy.jwt)
+        receipt = await erase(context.tenant, context.request_id, query, by_member=not identity.is_owner)
         # The replicas' addresses are the operator's to know.
         return {name: value for name, value in receipt.items() if name != "engines"}
