@@ -35,8 +35,12 @@ class Standing(NamedTuple):
         return self.is_refusing or self.used >= self.limit
 
     @property
+    def is_mostly_used(self) -> bool:
+        return self.used * 100 >= self.limit * WARNING_PERCENT
+
+    @property
     def is_low(self) -> bool:
-        return self.is_spent or self.used * 100 >= self.limit * WARNING_PERCENT
+        return self.is_spent or self.is_mostly_used
 
     @property
     def owner(self) -> str:
@@ -57,6 +61,8 @@ class BudgetWatch:
         self._spending = current().directory.roster.spending
         self._by_subject: dict[str, list[Standing]] = {}
         self._seen: tuple[object, str] = None, ""
+        self._posted: set[str] = set()
+        """This month's notices. A store that is not shared keeps none."""
 
     def running_low(self) -> list[Standing]:
         """Those that are spent come first."""
@@ -82,6 +88,8 @@ class BudgetWatch:
     async def look(self) -> None:
         changed, month = self._spending.changed, month_of(self._clock())
         if self._seen != (now := (self._current().fingerprint, month)):
+            if self._seen[1] != month:
+                self._posted.clear()
             self._seen = now
             changed.update(dict.fromkeys([*self._spending.subjects, *self._by_subject]))
         if not (subjects := list(changed)):
@@ -96,11 +104,12 @@ class BudgetWatch:
 
     async def _look_at(self, subject: str, month: str) -> None:
         tenant = self._current().directory.find(split_subject(subject)[0], keep=False)
-        before = {_stage(one) for one in self._by_subject.pop(subject, ())}
+        self._by_subject.pop(subject, None)
         if tenant and tenant.subject == subject and (standings := list(self._standings(tenant, month))):
             self._by_subject[subject] = standings
             for one in standings:
-                if one.is_low and _stage(one) not in before:
+                # One outsize request is refused by a budget that is hardly used. That must not use up the notice.
+                if one.is_mostly_used:
                     await self._alert(tenant, one, month)
 
     def _standings(self, tenant: Tenant, month: str) -> Iterator[Standing]:
@@ -122,10 +131,13 @@ class BudgetWatch:
         if self._current().policy.alerts.webhook_url is None:
             return
         name = hashlib.sha256(repr((tenant.keys.namespace, month, _stage(standing))).encode()).hexdigest()[:32]
+        if name in self._posted:
+            return
+        self._posted.add(name)
         if not await self._store.notice(f"budget-{name}", b"sent", 32 * 86_400, replace=False):
             kind = Alert.BUDGET_SPENT if standing.is_spent else Alert.BUDGET_LOW
             self._reporter.alerts.add(kind, tenant.id, [standing.what])
 
 
 def _stage(standing: Standing) -> tuple[object, ...]:
-    return standing.key_id, standing.budget, standing.limit, standing.is_low, standing.is_spent
+    return standing.key_id, standing.budget, standing.limit, standing.is_spent
