@@ -8,11 +8,11 @@
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Self
 
-from kvfence.apis.base import Usage
+from kvfence.apis.base import ASSUMED_ANSWER_TOKENS, Usage
 from kvfence.apis.call import ApiCall
 from kvfence.auth.accounts import NOTHING, Account, Spend
 from kvfence.auth.scope import Scope
@@ -104,15 +104,23 @@ class QuotaLease:
             has_budget = has_budget or account.has_budget
         self._reserved_tokens = max(prompt_tokens, reserved)
         if has_budget:
-            asked, most, price = 0, answer_tokens, price or FREE
-            if call:
-                asked = call.api.answer_tokens(call.body, 0)
-                most = (
-                    answer_tokens if asked == answer_tokens else call.api.answer_tokens(call.body, OPEN_ANSWER_TOKENS)
-                )
+            asked, most, price = answer_tokens, answer_tokens, price or FREE
+            if call and (longest := call.api.answer_tokens(call.body, OPEN_ANSWER_TOKENS)) > answer_tokens:
+                # A lone answer of no stated length may take the last of a budget. Several must each have room.
+                if answer_tokens <= ASSUMED_ANSWER_TOKENS:
+                    asked = call.api.answer_tokens(call.body, 0)
+                most = max(asked, min([longest, *self._affordable_answers(prompt_tokens, price)]))
             cost = price.most_for(prompt_tokens, asked)
             self._needs = Spend(prompt_tokens + asked or 1, cost or int(price != FREE))
-            self._hold = Spend(prompt_tokens + most, cost + (most - asked) * price.completion)
+            self._hold = Spend(prompt_tokens + most, price.most_for(prompt_tokens, most))
+
+    def _affordable_answers(self, prompt_tokens: int, price: TokenPrice) -> Iterator[int]:
+        """The answer that each whole budget would pay for. A key that held more could block its team."""
+        for account in self._accounts:
+            if account.budget.tokens:
+                yield account.budget.tokens - prompt_tokens
+            if account.budget.cost and price.completion:
+                yield (account.budget.cost - price.most_for(prompt_tokens, 0)) // price.completion
 
     async def admit(self, reserve: ReserveWhen, lease: str = "") -> None:
         """Asks the store in a call of its own. Raises a 429 if the request is refused."""
