@@ -36,3 +36,13 @@ async def test_the_replies_before_a_refused_message_are_billed(serve, flavour):
     assert await served.code("StreamStream", words(400), words(700)) == EXHAUSTED
     await served.audit(1)
     assert await served.code("UnaryUnary", words(400)) == EXHAUSTED
+
+
+@flavours
+async def test_a_stream_cannot_change_its_model_where_there_are_prices(serve, flavour):
+    served = await serve(flavour, {"prices": {"m": {"prompt": 1000}, "free": {"prompt": 0}}})
+    first = {**words(500), "model": "m"}
+    assert await served.code("StreamUnary", first, {**words(5), "model": "free"}) == "INVALID_ARGUMENT"
+    [record] = await served.audit(1)
+    assert (record["model"], record["error"]) == ("m", "model_changed")
+    assert await served.code("StreamUnary", first, words(5), first) == "OK"

@@ -100,6 +100,7 @@ class RpcCall:
             model = next(refs_at(message, self.method.model)).read()
             # A stream commonly names its model only once.
             if model or is_first:
+                self._require_one_model(model[:256])
                 self.record.model = model[:256]
                 self.identity.tenant.require_model(model)
                 self.identity.require_key_allows(model)
@@ -112,6 +113,14 @@ class RpcCall:
             report.require_unblocked()
             self._message_tokens = report.estimated_tokens
             self._prompt_tokens += report.estimated_tokens
+
+    def _require_one_model(self, model: str) -> None:
+        """A call has one bill, so a stream that ended on a cheap model would pay its price for all."""
+        if self.record.model in (None, model) or not (self.method.text and self._is_billed):
+            return
+        if self.snapshot.policy.prices or self._service.snapshot.current.policy.prices:
+            message = "A stream is billed at one model's price, so it cannot change its model. Start another stream."
+            raise RequestError(400, "model_changed", message, "model")
 
     def limit(self, reserve: Literal["never", "always"] = "always") -> Future[None] | None:
         """Applies the limits to the call. Returns a future that raises any refusal, or None if there are no limits."""
