@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
@@ -34,7 +34,7 @@ from kvfence.policy.models import (
     SemanticPolicy,
     TenantSettings,
 )
-from kvfence.policy.values import TenantName
+from kvfence.policy.values import ADMIN, TenantName
 from kvfence.telemetry.audit import AuditLog
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ class TenantAdmin:
         self._require_writable(name)
         if _READS_AS_A_ROUTE.fullmatch(name):
             raise invalid("id", "cannot end in /cache, /keys or /keys/…, or have . or .. between slashes")
-        self._check(settings, settings)
+        self._check(by, settings, settings)
 
         def replace(old: Json | None) -> Json:
             if only_if_new and old not in (None, settings):
@@ -113,7 +113,7 @@ class TenantAdmin:
         def merge(old: Json | None) -> Json:
             if old is None:
                 raise tenant_not_found()
-            self._check(settings := _merged(old, changes), changes)
+            self._check(by, settings := _merged(old, changes), changes)
             return settings
 
         return (await self._save(by, name, merge, changes))[0]
@@ -151,7 +151,8 @@ class TenantAdmin:
         self._require_writable(name)
         from kvfence.registry.tenants import KeyOrder
 
-        wanted = self._checked_key(name, body, body)
+        wanted = self._checked_key(by, name, body, body)
+        idempotency_key = idempotency_key and _bound_to(by, idempotency_key)
 
         def make(nonce: str) -> str:
             if not idempotency_key:
@@ -178,7 +179,7 @@ class TenantAdmin:
         def merge(old: IssuedKey) -> KeySettings:
             # A role that was never set goes on following `user`.
             settings = old.settings().model_dump(mode="json", exclude={"digest"}, exclude_none=True)
-            return self._checked_key(name, _merged(settings, changes), changes)
+            return self._checked_key(by, name, _merged(settings, changes), changes)
 
         def change(table: "TenantTable") -> Json:
             key = table.change_key(name, key_id, merge)
@@ -190,7 +191,7 @@ class TenantAdmin:
 
         return await self._write(name, change)
 
-    def _checked_key(self, name: str, settings: Json, sent: Json) -> KeySettings:
+    def _checked_key(self, by: Operator, name: str, settings: Json, sent: Json) -> KeySettings:
         """Only what was sent is held against the clock and the policy."""
         key, snapshot = validated(KeySettings, settings), self._policy.current
         if "expires" in sent and key.expires and not time.time() < key.expires.timestamp() < YEAR_9999:
@@ -198,7 +199,8 @@ class TenantAdmin:
         if len(key.models or ()) > MAX_KEY_MODELS or any(len(model) > 256 for model in key.models or ()):
             raise invalid("models", f"may have {MAX_KEY_MODELS} patterns, of up to 256 characters each")
         tenant = snapshot.directory.find(name, keep=False)
-        advice = why_key_unpriced(snapshot.policy, "", tenant.models if tenant else (), key)
+        shown = _models_shown(by, sent, key.models)
+        advice = why_key_unpriced(snapshot.policy, "", tenant.models if tenant else (), key, shown)
         if advice and sent.keys() & {"limit_policy", "models"}:
             raise invalid("limit_policy.cost_per_month", advice)
         return key
@@ -245,7 +247,7 @@ class TenantAdmin:
         checked_name(name)
         return self._registry
 
-    def _check(self, settings: Json, sent: Json) -> None:
+    def _check(self, by: Operator, settings: Json, sent: Json) -> None:
         """Only what was sent is held against the policy, so that a tenant whose plan is gone can still be suspended."""
         checked, snapshot = validated(TenantSettings, settings), self._policy.current
         if settings.get("models", ()) is None:
@@ -259,12 +261,27 @@ class TenantAdmin:
             raise invalid("cache_policy.semantic", "needs its models loaded; turn it on in one of the policy's plans")
         alone = snapshot.policy.with_only("", checked)
         has_budget = sent.keys() & {"plan", "models", "limit_policy"} and alone.limit_policy_of("").cost_per_month
-        if has_budget and (advice := why_unpriced(snapshot.policy, "", alone.models_of(""))):
+        shown = _models_shown(by, sent, checked.models)
+        if has_budget and (advice := why_unpriced(snapshot.policy, "", alone.models_of(""), shown=shown)):
             raise invalid("limit_policy.cost_per_month", advice)
 
 
 def checked_name(name: str) -> str:
     return checked_value("id", _TENANT_NAME, name)
+
+
+def _bound_to(by: Operator, idempotency_key: str) -> str:
+    """A repeat returns the secret key, so it must come from the same operator. No header holds a line break."""
+    if by.person:
+        return f"person {by.person.id!r}\n{idempotency_key}"
+    return idempotency_key if ADMIN in by.entries else f"operator {by.strongest()!r}\n{idempotency_key}"
+
+
+def _models_shown(by: Operator, sent: Json, models: Sequence[str] | None) -> Sequence[str] | None:
+    """A model's name may tell of another team, so a confined operator reads only those that they sent."""
+    if not by.is_confined:
+        return None
+    return models if models and "models" in sent else ()
 
 
 def _require_key_id(key_id: str) -> None:

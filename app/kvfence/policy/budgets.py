@@ -1,6 +1,6 @@
 """Finds the budgets that could not be kept, because a model that they cover has no price."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 
 from kvfence.policy.document import KeyPath
@@ -10,8 +10,11 @@ from kvfence.policy.values import matches_any
 Patterns = Sequence[str]
 
 
-def why_unpriced(policy: Policy, tenant: str, *allowed: Patterns) -> str | None:
-    """A model must match each of `allowed`. One that only an engine names is refused when it is asked for."""
+def why_unpriced(policy: Policy, tenant: str, *allowed: Patterns, shown: Collection[str] | None = None) -> str | None:
+    """A model must match each of `allowed`. One that only an engine names is refused when it is asked for.
+
+    With `shown`, the advice names no model but those.
+    """
     if not policy.prices:
         return "needs prices to count by; add `prices` to the policy"
     upstreams = [one for one in policy.upstreams.values() if one.dedicated_to in (None, tenant)]
@@ -19,14 +22,17 @@ def why_unpriced(policy: Policy, tenant: str, *allowed: Patterns) -> str | None:
     named = {name for names in (aliases, *allowed, *(one.models for one in upstreams)) for name in names}
     for name in sorted(name for name in named if not set(name) & set("*?[")):
         if all(matches_any(name, one) for one in allowed) and not policy.price_of(name, aliases.get(name, name)):
-            return f"covers the model {name}, which has no price; add it under `prices`, or leave it out of `models`"
+            what = f"the model {name}, which" if shown is None or name in shown else "a model that"
+            return f"covers {what} has no price; add it under `prices`, or leave it out of `models`"
     return None
 
 
-def why_key_unpriced(policy: Policy, tenant: str, models: Patterns, key: KeySettings) -> str | None:
+def why_key_unpriced(
+    policy: Policy, tenant: str, models: Patterns, key: KeySettings, shown: Collection[str] | None = None
+) -> str | None:
     if not key.limit_policy.cost_per_month:
         return None
-    return why_unpriced(policy, tenant, models, models if key.models is None else key.models)
+    return why_unpriced(policy, tenant, models, models if key.models is None else key.models, shown=shown)
 
 
 def unpriced_budgets(policy: Policy) -> Iterator[tuple[KeyPath, str]]:
