@@ -13,6 +13,7 @@ from kvfence.policy.loader import load_policy
 from kvfence.policy.models import Policy
 from tests.support.admin import bearer, kvfence, sign_up, usage_of
 from tests.support.gateway import ADMIN_KEY, HIT, MISS, base_policy, chat, eventually, key_of, write_policy
+from tests.support.upstream import held_answer
 
 PRICES = {"m": {"prompt": "0.000007", "completion": 1000}}
 
@@ -131,6 +132,72 @@ async def test_each_stage_of_a_budget_is_sent_once_by_all_gateways(launch, redis
         await gateways[turn % 2].app._budgets.look()
     assert error_of(reply) == (429, "insufficient_quota")
     assert sent == ["budget_low", "budget_spent"]
+
+
+async def test_an_outsize_request_shows_as_a_problem_and_uses_up_no_notice(launch, stored, monkeypatch):
+    policy = {"limit_policy": {"a": {"tokens_per_month": 100}}, "alerts": {"webhook_url": "http://127.0.0.1:9/"}}
+    sent = []
+    monkeypatch.setattr("kvfence.telemetry.alerts.Alerts.add", lambda _, kind, *rest: sent.append(kind))
+    gateway = await launch(stored | {"admin_key": ADMIN_KEY}, **policy)
+
+    async def ask(question, max_tokens):
+        reply = await gateway.post(chat(question, max_tokens=max_tokens))
+        await gateway.app._budgets.look()
+        return reply.status_code
+
+    assert (await ask("Outsize", 500), sent) == (429, [])
+    [problem] = (await gateway.admin("GET", "/problems")).json()["problems"]
+    assert "its misses are refused" in problem["what"]
+    turn = 0
+    while await ask(f"{turn}", 1) == 200:
+        turn += 1
+        assert await ask("Outsize", 500) == 429
+    assert sent == ["budget_low", "budget_spent"]
+
+
+@pytest.mark.parametrize("team", [{"cost_per_month": "0.1"}, {"tokens_per_month": 9000}])
+@pytest.mark.parametrize("own", [{"cost_per_month": "0.015"}, {"tokens_per_month": 1000}])
+async def test_a_key_with_a_small_budget_cannot_hold_its_teams(launch, upstream, own, team):
+    prices = {"m": {"prompt": "0.10", "completion": 15}}
+    gateway = await launch(prices=prices, limit_policy={"a": team}, tenants=keyed(ci={"limit_policy": own}))
+    reply = await gateway.post(chat("Many", n=16, temperature=1), "ci")
+    assert error_of(reply) == (429, "insufficient_quota")
+    assert "This key has" in reply.text
+    upstream.will(held := held_answer())
+    running = asyncio.create_task(gateway.post(chat("One"), "ci"))
+    await eventually(held.reached.is_set)
+    assert error_of(await gateway.post(chat("Two"), "ci")) == (429, "rate_limit_exceeded")
+    assert await gateway.status_of(chat("The team's")) == MISS
+    held.release.set()
+    assert (await running).status_code == 200
+
+
+LEAD = {"lead": {"role": "manager", "tenants": "acme", "keys": digest_of(key_of("lead"))}}
+
+
+async def test_a_confined_operator_reads_no_models_name_that_they_did_not_send(launch, database, upstream):
+    upstreams = {"main": {"url": upstream.url, "canary": False, "models": ["m", "layoffs"]}}
+    gateway = await launch(database, prices=PRICES, upstreams=upstreams, operators=LEAD)
+    await sign_up(gateway, "acme")
+    for key, models, is_named in (
+        (ADMIN_KEY, "*", True),
+        (key_of("lead"), "*", False),
+        (key_of("lead"), "layoffs", True),
+    ):
+        reply = await gateway.admin("POST", "/tenants/acme/keys", key, json={"models": [models], **BUDGET})
+        assert "has no price" in reply.text
+        assert ("layoffs" in reply.text) == is_named
+
+
+async def test_an_idempotency_key_gives_a_key_again_only_to_its_operator(launch, database):
+    other = {"other": LEAD["lead"] | {"keys": digest_of(key_of("other"))}}
+    gateway = await launch(database, operators=LEAD | other)
+    await sign_up(gateway, "acme")
+    order = {"headers": {"idempotency-key": "order-1042"}, "json": {"user": "bo"}}
+    senders = [ADMIN_KEY, key_of("lead"), key_of("other")] * 2
+    keys = [(await gateway.admin("POST", "/tenants/acme/keys", key, **order)).json()["key"] for key in senders]
+    assert keys[:3] == keys[3:]
+    assert len(set(keys)) == 3
 
 
 async def test_a_new_budget_counts_what_the_ledger_has_of_the_keys_month(launch, database):
