@@ -120,7 +120,8 @@ class QuotaLease:
             if account.budget.tokens:
                 yield account.budget.tokens - prompt_tokens
             if account.budget.cost and price.completion:
-                yield (account.budget.cost - price.most_for(prompt_tokens, 0)) // price.completion
+                # Rounded up, or the remainder would let in a second answer of any length.
+                yield -((price.most_for(prompt_tokens, 0) - account.budget.cost) // price.completion)
 
     async def admit(self, reserve: ReserveWhen, lease: str = "") -> None:
         """Asks the store in a call of its own. Raises a 429 if the request is refused."""
