@@ -32,7 +32,8 @@ async def test_sigterm_fails_readiness_lets_streams_finish_and_flushes_the_log(
     with gateway_process(base_policy(upstream.url), **settings) as served:
         await eventually(lambda: len(served.events("listening")) == workers, 60)
         streaming = asyncio.create_task(client.post(served.url + CHAT, json=chat(stream=True)))
-        await held.reached.wait()
+        await eventually(lambda: held.reached.is_set() or streaming.done(), 60)
+        assert held.reached.is_set(), (streaming.result().text, served.log)
         served.process.terminate()
         if finishes:
             await eventually(lambda: len(served.events("draining")) == workers)

@@ -82,7 +82,9 @@ async def test_what_only_an_id_can_fence_goes_only_where_the_id_arrives(start, u
     if behind_a_router or route == MESSAGES:
         assert (reply.status_code, "dedicated upstream" in reply.text) == (400, True)
     else:
-        assert (reply.status_code, len(upstream.last["messages"][0]["content"][0]["uuid"])) == (200, 32)
+        # The canary's calls go on meanwhile.
+        (sent,) = [one.body for one in upstream.received if part["type"].encode() in one.raw]
+        assert (reply.status_code, len(sent["messages"][0]["content"][0]["uuid"])) == (200, 32)
 
 
 @pytest.mark.parametrize(("by_pixels", "status"), [(False, 200), (True, 503)])

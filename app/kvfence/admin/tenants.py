@@ -200,7 +200,7 @@ class TenantAdmin:
             raise invalid("models", f"may have {MAX_KEY_MODELS} patterns, of up to 256 characters each")
         tenant = snapshot.directory.find(name, keep=False)
         shown = _models_shown(by, sent, key.models)
-        advice = why_key_unpriced(snapshot.policy, "", tenant.models if tenant else (), key, shown)
+        advice = why_key_unpriced(snapshot.policy, name, tenant.models if tenant else (), key, shown)
         if advice and sent.keys() & {"limit_policy", "models"}:
             raise invalid("limit_policy.cost_per_month", advice)
         return key
