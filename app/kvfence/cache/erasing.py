@@ -52,18 +52,18 @@ class EraseQuery(BaseModel):
         return self
 
 
-class _Plan(NamedTuple):
+class _ErasePlan(NamedTuple):
     targets: Sequence[str]
     """Their entries are deleted."""
     marks: Mapping[str, str | None]
     """All that is noted, each with the name that it takes out of the database, if any."""
 
 
-def _plan(tenant: Tenant, query: EraseQuery, by_member: bool) -> _Plan:
+def _plan(tenant: Tenant, query: EraseQuery, by_member: bool) -> _ErasePlan:
     subject, user = tenant.subject, query.user
     if not user:
         target = request_target(subject, query.request_id) if query.request_id else EVERYTHING
-        return _Plan([target], {target: None})
+        return _ErasePlan([target], {target: None})
     # After an earlier erase, the person's keys store under the tag.
     targets = [user_target(subject, name) for name in (user, user_tag(tenant.keys, subject, user))]
     marks: dict[str, str | None] = dict.fromkeys(targets)
@@ -71,7 +71,7 @@ def _plan(tenant: Tenant, query: EraseQuery, by_member: bool) -> _Plan:
         marks[ANY_USER] = None
     if not by_member:
         marks[name_target(subject, user)] = user
-    return _Plan(targets, marks)
+    return _ErasePlan(targets, marks)
 
 
 class Eraser:
@@ -146,7 +146,7 @@ class Eraser:
             headers = {"retry-after": str(wait), "x-should-retry": "false"}
             raise RequestError(429, "rate_limit_exceeded", message, headers=headers)
 
-    async def _erase_and_record(self, tenant: Tenant, plan: _Plan, by_operator: bool) -> dict[str, Any]:
+    async def _erase_and_record(self, tenant: Tenant, plan: _ErasePlan, by_operator: bool) -> dict[str, Any]:
         """Each of the two is done even if the other fails."""
         try:
             return await self._erase(tenant, plan)
@@ -159,7 +159,7 @@ class Eraser:
                 message = "The erase could not be recorded in the database, so it may not last. Erase again."
                 raise DatabaseUnavailableError(message) from None
 
-    async def _erase(self, tenant: Tenant, plan: _Plan) -> dict[str, Any]:
+    async def _erase(self, tenant: Tenant, plan: _ErasePlan) -> dict[str, Any]:
         scope = Scope(tenant)
         erased = await self._delete(scope, plan)
         acknowledged, replicas = await self._store.replicate(scope)
@@ -175,7 +175,7 @@ class Eraser:
             "engines": engines,
         }
 
-    async def _delete(self, scope: Scope, plan: _Plan) -> CacheSize:
+    async def _delete(self, scope: Scope, plan: _ErasePlan) -> CacheSize:
         async with scope.erasures.under_way:
             began = time.monotonic()
             # Together, so that this process notes each even if the store is away.
