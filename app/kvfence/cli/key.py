@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 PolicyPath = Annotated[Path, typer.Option(envvar="KVFENCE_POLICY", help="A YAML file, or a folder of them.")]
 AdminUrl = Annotated[str | None, typer.Option(help="Use this admin port, and not the policy's files.")]
 OfTenant = Annotated[str | None, typer.Option("--tenant", metavar="ID", help="Look only at this tenant's keys.")]
+Expires = Annotated[
+    str | None, typer.Option(metavar="DATE", help="The last day (UTC) on which it works, such as 2027-06-30.")
+]
 Models = Annotated[list[str] | None, typer.Option("--model", help="Only this model, or pattern. It may be repeated.")]
 User = Annotated[str | None, typer.Option("--user", help="The person whom it stands for.")]
 Role = Annotated[str | None, typer.Option("--role", help="owner, or member. With --user, the default is member.")]
@@ -44,9 +47,7 @@ def new(
     ],
     fields: Fields = None,
     name: Annotated[str | None, typer.Option(help="A label, for `key list`.")] = None,
-    expires: Annotated[
-        str | None, typer.Option(metavar="DATE", help="The last day (UTC) on which it works, such as 2027-06-30.")
-    ] = None,
+    expires: Expires = None,
     models: Models = None,
     user: User = None,
     role: Role = None,
@@ -59,12 +60,11 @@ def new(
     from kvfence.cli.admin_client import tenant_path
     from kvfence.policy.edit import add_key
     from kvfence.policy.models import ApiKey
-    from kvfence.policy.values import Expiry, Name, TenantName
+    from kvfence.policy.values import Name, TenantName
 
     checked("TENANT", TenantName, tenant)
     checked("--name", Name, name)
-    if _has_passed(checked("--expires", Expiry, expires)):
-        raise ConfigError("--expires is in the past, so the key would never work; give a later day.")
+    check_expiry(expires)
     is_new, body = False, _settings(fields, name=name, expires=expires, models=models, user=user, role=role)
     if client := client_for(url, ca_file, tenant, policy):
         api_key = client.call("POST", tenant_path(tenant) + "/keys", None, body)["key"]
@@ -73,6 +73,13 @@ def new(
     typer.echo(api_key)
     owner = f"the new tenant {tenant}" if is_new else tenant
     typer.echo(f"Added key {ApiKey(digest=digest_of(api_key)).id} to {owner}. It cannot be shown again.", err=True)
+
+
+def check_expiry(expires: str | None) -> None:
+    from kvfence.policy.values import Expiry
+
+    if _has_passed(checked("--expires", Expiry, expires)):
+        raise ConfigError("--expires is in the past, so the key would never work; give a later day.")
 
 
 def _settings(fields: list[str] | None, **flags: object) -> dict[str, Any]:

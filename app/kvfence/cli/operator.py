@@ -1,14 +1,13 @@
 """`kvfence operator key` and `list`. Operators are only in the policy's files."""
 
 import json
-from datetime import UTC, datetime
 from typing import Annotated
 
 import typer
 
 from kvfence.cli.arguments import DEFAULT_POLICY, AsJson, checked
 from kvfence.cli.examples import EXAMPLES
-from kvfence.cli.key import PolicyPath
+from kvfence.cli.key import Expires, PolicyPath, check_expiry
 from kvfence.errors import ConfigError
 
 
@@ -27,24 +26,21 @@ def new_key(
         list[str] | None,
         typer.Option("--tenant", metavar="PATTERN", help="Confine a new operator to it. Repeat it for several."),
     ] = None,
-    expires: Annotated[
-        str | None, typer.Option(metavar="DATE", help="The last day (UTC) on which it works, such as 2027-06-30.")
-    ] = None,
+    expires: Expires = None,
     policy: PolicyPath = DEFAULT_POLICY,
 ) -> None:
     """Make an operator's key, keep its digest in the policy, and print the key once."""
     from kvfence.auth.keys import digest_of, new_api_key
     from kvfence.policy.edit import add_operator_key
     from kvfence.policy.models import KeyDigest, OperatorRole
-    from kvfence.policy.values import Expiry, OperatorName, TenantName
+    from kvfence.policy.values import OperatorName, TenantName
 
     checked("NAME", OperatorName, operator)
     checked("--role", OperatorRole, role)
     patterns = [checked("--tenant", TenantName, pattern) for pattern in tenants or ()]
     if patterns and role in (None, "admin"):
         raise ConfigError("--tenant needs --role viewer or --role manager, since an admin cannot be confined.")
-    if expires is not None and checked("--expires", Expiry, expires) <= datetime.now(UTC):
-        raise ConfigError("--expires is in the past, so the key would never work; give a later day.")
+    check_expiry(expires)
     digest = digest_of(api_key := new_api_key())
     add_operator_key(policy, operator, digest, expires, role, patterns)
     typer.echo(api_key)

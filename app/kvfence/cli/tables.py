@@ -10,6 +10,11 @@ PREFIX_HEADINGS = ("Name", "Route", "Model", "Replica", "State", "Tokens", "Save
 _AMOUNTS = ("requests", "hits", "prompt_tokens", "cached_tokens", "completion_tokens", "saved_tokens")
 
 
+def printable(text: str) -> str:
+    """Escapes unprintable characters, so that hidden ones show and the terminal obeys none."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def print_rows(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """Prints plain columns, which suit a pipe and stay quick with 100,000 rows."""
     table = [headings, *rows]
@@ -27,7 +32,7 @@ def print_usage(totals: Sequence[dict[str, Any]], groups: Sequence[str]) -> None
         if name == "tenant" and holders[row[name]] > 1:
             return f"{row[name]} ({row['incarnation'] or 'first'}, {row['first_day']} to {row['last_day']})"
         # A client chooses the model's name, which must not steer the terminal.
-        return "".join(char if char.isprintable() else repr(char)[1:-1] for char in row[name] or "-")
+        return printable(row[name] or "-")
 
     in_order = sorted(totals, key=lambda row: [row[name] or "" for name in (*labels, "first_day", "last_day")])
     lines = [

@@ -119,7 +119,7 @@ def _narrowed(
         end = connection.scalar(days.order_by(USAGE.c.day).offset(ROWS_PER_SUM).limit(1))
         return replace(selection, last_day=end or selection.last_day), end
     if "tenant" in selection.group_by and "tenant" not in selection.only:
-        tenants = _tenants_from(connection, after[0] if after else "", TENANTS_PER_SUM)
+        tenants = _tenants_from(connection, after[0] if after else "")
         end = tenants[-1] if len(tenants) == TENANTS_PER_SUM else None
         return replace(selection, only={**selection.only, "tenant": tenants}), end
     return selection, None
@@ -135,13 +135,13 @@ def _column(name: str) -> ColumnElement[Any]:
     return literal_column(_DERIVED[name]).label(name) if name in _DERIVED else USAGE.c[name]
 
 
-def _tenants_from(connection: Connection, first: str, most: int) -> Sequence[str]:
+def _tenants_from(connection: Connection, first: str) -> Sequence[str]:
     """Hops from name to name in the index. DISTINCT would read each tenant's every row."""
     lowest = select(func.min(USAGE.c.tenant).label("name"))
     names = lowest.where(USAGE.c.tenant >= first).cte("names", recursive=True)
     following = lowest.where(USAGE.c.tenant > names.c.name).correlate(names).scalar_subquery()
     names = names.union_all(select(following).where(names.c.name.is_not(None)))
-    return connection.scalars(select(names).where(names.c.name.is_not(None)).limit(most)).all()
+    return connection.scalars(select(names).where(names.c.name.is_not(None)).limit(TENANTS_PER_SUM)).all()
 
 
 def _following(

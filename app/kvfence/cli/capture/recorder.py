@@ -15,8 +15,8 @@ from kvfence.apis.content import Json
 from kvfence.apis.jsontext import dump
 from kvfence.apis.registry import APIS
 from kvfence.cli.capture.opening import USER_TEXT, Opening, opening_of, strings_in
-from kvfence.cli.capture.review import printable
 from kvfence.cli.demo.engine import SimulatedEngine
+from kvfence.cli.tables import printable
 from kvfence.errors import ConfigError, RequestError
 from kvfence.server.compression import expanded
 from kvfence.server.listener import listening, run_until_signal

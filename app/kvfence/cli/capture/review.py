@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kvfence.cli.capture.opening import Opening, strings_in
+from kvfence.cli.tables import printable
 
 Signs = Mapping[str, re.Pattern[str]]
 
@@ -60,11 +61,6 @@ def describe(opening: Opening, signs: Signs) -> str:
         lines.append(f"  and {len(findings) - _MAX_FINDINGS:,} more")
     lines += ["", *_WHY_IT_MATTERS.splitlines(), *[_RAW_PROMPT] * opening.is_raw]
     return "\n".join(map(printable, lines))
-
-
-def printable(text: str) -> str:
-    """Escapes unprintable characters, so that hidden ones show and the terminal obeys none."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _any_of(*texts: str) -> str:

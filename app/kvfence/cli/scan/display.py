@@ -9,6 +9,7 @@ from rich.text import Text
 
 from kvfence.apis.content import RequestContent
 from kvfence.cli.scan.samples import SampleLine
+from kvfence.cli.tables import printable
 from kvfence.errors import BadRequestError
 from kvfence.sanitize.boundaries import CONTROL_TOKEN, EVERYDAY_TOKEN
 from kvfence.sanitize.sanitizer import Sanitizer
@@ -75,5 +76,5 @@ def _try(sanitizer: Sanitizer, line: SampleLine) -> tuple[Iterable[str], str | N
 
 def _visible(text: str) -> str:
     """Escapes unprintable characters, so that hidden ones show and the terminal does not obey control codes."""
-    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:_LONGEST_SHOWN])
+    shown = printable(text[:_LONGEST_SHOWN])
     return shown + "…" * (len(text) > _LONGEST_SHOWN)
