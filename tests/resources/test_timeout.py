@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from kvfence.resources.timeout import ReusableTimeout
+from kvfence.resources.timeout import ReusableTimeout, wait_at_most
 
 LONG, SHORT = 100, 0.01
 
@@ -44,3 +44,22 @@ async def test_another_cancellation_is_not_taken_for_a_timeout():
 
     with pytest.raises(asyncio.CancelledError):
         await asyncio.create_task(wait())
+
+
+async def test_a_wait_that_is_woken_and_cancelled_at_once_is_cancelled():
+    """A loop that missed its cancellation would hold up a shutdown for ever."""
+    event = asyncio.Event()
+    waiting = asyncio.create_task(wait_at_most(60, event))
+    await asyncio.sleep(0.01)
+    event.set()
+    waiting.cancel()
+    await asyncio.wait([waiting])
+    assert waiting.cancelled()
+
+
+async def test_a_wait_starts_no_task_and_ends_quietly():
+    before = asyncio.all_tasks()
+    waiting = asyncio.create_task(wait_at_most(0.05, asyncio.Event()))
+    await asyncio.sleep(0)
+    assert asyncio.all_tasks() == before | {waiting}
+    assert await waiting is None

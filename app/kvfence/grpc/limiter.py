@@ -57,7 +57,8 @@ class Limiter:
         self._steps.add(task)
         task.add_done_callback(self._steps.discard)
         try:
-            await asyncio.wait_for(task, STEP_SECONDS)
+            async with asyncio.timeout(STEP_SECONDS):
+                await task
         except TimeoutError:
             raise StoreUnavailableError from None
 
@@ -65,7 +66,8 @@ class Limiter:
         try:
             if self._steps:
                 await asyncio.wait(self._steps, timeout=CLOSE_SECONDS)
-            await asyncio.wait_for(self.store.close(), CLOSE_SECONDS)
+            async with asyncio.timeout(CLOSE_SECONDS):
+                await self.store.close()
         finally:
             self._loop.call_soon(self._loop.stop)
 

@@ -1,11 +1,22 @@
-"""A time limit for each of a task's many waits, on one timer: `asyncio.timeout` would set one for every token."""
+"""Time limits on waits."""
 
 import asyncio
+from contextlib import suppress
 from types import TracebackType
 
 
+async def wait_at_most(seconds: float, event: asyncio.Event) -> None:
+    """Returns when the event is set or the time is up."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+
+
 class ReusableTimeout:
-    """Raises `TimeoutError` from a `with` block that waits too long. Time between blocks is not counted."""
+    """Raises `TimeoutError` from a `with` block that waits too long. Time between blocks is not counted.
+
+    It serves a task's many waits with one timer, where `asyncio.timeout` would set one for every token.
+    """
 
     def __init__(self) -> None:
         task = asyncio.current_task()

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
 from starlette.responses import JSONResponse
@@ -17,6 +17,7 @@ from kvfence.errors import RequestError
 from kvfence.pipeline.context import RequestContext
 from kvfence.pipeline.results import StepResults, add_caller
 from kvfence.pipeline.snapshot import PolicySnapshot
+from kvfence.resources.timeout import wait_at_most
 from kvfence.server.connection import ClientLeftError, connection_of
 from kvfence.server.responder import AsgiResponder
 from kvfence.settings import Networks
@@ -59,8 +60,7 @@ class Drain:
     async def wait(self, seconds: float) -> None:
         self._draining = True
         if self._in_flight:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._drained.wait(), seconds)
+            await wait_at_most(seconds, self._drained)
 
 
 class TenantMiddleware:

@@ -13,6 +13,7 @@ from kvfence.apis.content import Json
 from kvfence.apis.jsontext import dump
 from kvfence.auth.tenant import Tenant
 from kvfence.errors import UpstreamError
+from kvfence.resources.timeout import wait_at_most
 from kvfence.upstream.client import ShapeChecked, UpstreamClient, invalid_reply
 from kvfence.upstream.own_calls import despite_shedding
 from kvfence.upstream.routing import Router, Upstream
@@ -351,6 +352,5 @@ class PluginMonitor:
                 self.status = self.last_known = await plugin_status(self._client, self._upstream(), self._url)
             self.was_asked = True
             self._on_asked()
-            with suppress(TimeoutError):
-                is_absent = self.status and not self.status.ranks
-                await asyncio.wait_for(self._woken.wait(), POLL_ABSENT_SECONDS if is_absent else POLL_SECONDS)
+            is_absent = self.status and not self.status.ranks
+            await wait_at_most(POLL_ABSENT_SECONDS if is_absent else POLL_SECONDS, self._woken)

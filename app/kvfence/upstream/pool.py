@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import replace
 
 from kvfence.errors import RequestError, UpstreamError
+from kvfence.resources.timeout import wait_at_most
 from kvfence.telemetry.tasks import start_supervised
 from kvfence.upstream.addresses import AddressBook
 from kvfence.upstream.attempt import Attempt, Result, try_in_turn
@@ -76,8 +77,7 @@ class UpstreamPool:
         if chosen.policy.dedicated_to:
             await self._addresses_compared.wait()
         if not self._replicas(chosen).looked_up.is_set():
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._replicas(chosen).looked_up.wait(), chosen.policy.timeouts.connect_seconds)
+            await wait_at_most(chosen.policy.timeouts.connect_seconds, self._replicas(chosen).looked_up)
         replicas, call = self._replicas(chosen), outbound.call
         ordered = replicas.in_order_for(call, outbound.tenant, lambda: (outbound.salt + call.opening()).encode())
         return await try_in_turn(self._client, replicas.upstream, ordered, outbound.tenant, send)

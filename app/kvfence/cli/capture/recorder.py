@@ -18,6 +18,7 @@ from kvfence.cli.capture.opening import USER_TEXT, Opening, opening_of, strings_
 from kvfence.cli.demo.engine import SimulatedEngine
 from kvfence.cli.tables import printable
 from kvfence.errors import ConfigError, RequestError
+from kvfence.resources.timeout import wait_at_most
 from kvfence.server.compression import expanded
 from kvfence.server.listener import listening, run_until_signal
 from kvfence.settings import Address
@@ -54,8 +55,7 @@ class Recorder:
         self._done = stop
         async with listening(self, Address("127.0.0.1", port)) as url:
             echo(_HOW_TO_POINT.format(url=url, wait=wait, size=MAX_BODY_BYTES >> 20), err=True)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(stop.wait(), wait)
+            await wait_at_most(wait, stop)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, api = Request(scope, receive), APIS.get(scope["path"])

@@ -3,11 +3,11 @@
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from kvfence.auth.keys import framed
 from kvfence.errors import UpstreamError
+from kvfence.resources.timeout import wait_at_most
 from kvfence.telemetry.reporter import Reporter
 from kvfence.upstream.canary.check import check
 from kvfence.upstream.canary.client import CanaryClient
@@ -90,8 +90,7 @@ class TargetRunner:
             self._patience_ends = self._patience_ends or time.monotonic() + FIRST_VERDICT_SECONDS
             self.target.hurry()
             self.wake()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._attempt.wait(), self._patience_ends - time.monotonic())
+            await wait_at_most(self._patience_ends - time.monotonic(), self._attempt)
         return self.use()
 
     async def run(self) -> None:
@@ -104,8 +103,7 @@ class TargetRunner:
                 if not self._is_needed():
                     return
                 tick = WAITING_TICK_SECONDS if target.is_pending and not target.failure else TICK_SECONDS
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._woken.wait(), min(tick, self._site.interval))
+                await wait_at_most(min(tick, self._site.interval), self._woken)
         except Exception:
             target.doubt(time.time())  # A proof stands only while it is being checked.
             raise

@@ -3,11 +3,11 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvfence.errors import UpstreamError
+from kvfence.resources.timeout import wait_at_most
 from kvfence.telemetry.audit import AuditLog
 from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.plugin import Holding, PluginMonitor, PublicStatus, announce_prefixes
@@ -94,8 +94,7 @@ class PrefixPublisher:
             can_ask = self.wanted is not None and self._site.plugin.was_asked
             await self._announce()
             self.is_settled |= can_ask
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._woken.wait(), ANNOUNCE_SECONDS)
+            await wait_at_most(ANNOUNCE_SECONDS, self._woken)
 
     async def keep_publishing(self) -> None:
         while True:

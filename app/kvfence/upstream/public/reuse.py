@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from kvfence.errors import UpstreamError
+from kvfence.resources.timeout import wait_at_most
 from kvfence.telemetry.audit import AuditRecord
 from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.plugin import public_reuse
@@ -58,7 +59,8 @@ class ReuseCounter:
         try:
             await self._gather(replica)
             with suppress(UpstreamError, TimeoutError):
-                await asyncio.wait_for(self._count(batch), ANSWER_SECONDS)
+                async with asyncio.timeout(ANSWER_SECONDS):
+                    await self._count(batch)
         finally:
             self._held -= len(batch)
             for _, record in batch:
@@ -66,8 +68,7 @@ class ReuseCounter:
 
     async def _gather(self, replica: tuple[str, str]) -> None:
         try:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._closing.wait(), GATHER_SECONDS)
+            await wait_at_most(GATHER_SECONDS, self._closing)
         finally:
             del self._batches[replica]
 
