@@ -204,7 +204,7 @@ async def test_an_upstream_can_demand_its_own_ca_and_a_client_certificate(start,
         502,
         502,
     ]
-    with pytest.raises(ConfigError, match=r"main\.tls cannot be loaded"):
+    with pytest.raises(ConfigError, match=r"main\.tls\.cert_file cannot be loaded"):
         await start(main={"url": url, "tls": {"cert_file": pem["ca_file"]}})
 
 

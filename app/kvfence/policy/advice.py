@@ -1,6 +1,7 @@
 """Puts a policy's mistakes into words. Values are never quoted, and keys only if they cannot be a secret."""
 
 import re
+import shlex
 from collections.abc import Collection, Iterator
 from difflib import get_close_matches
 from typing import Any, get_args, get_origin
@@ -26,10 +27,18 @@ _ADVICE_BY_TYPE = {
 
 def report(mistakes: Collection[Mistake]) -> str:
     ordered = sorted(mistakes, key=lambda mistake: mistake.place)
-    lines = [f"{place}: {dotted(path)} {advice}" for place, path, advice in ordered[:MAX_REPORTED]]
+    lines = [f"{place}: {dotted(path)} {_with_command(path, advice)}" for place, path, advice in ordered[:MAX_REPORTED]]
     if len(ordered) > MAX_REPORTED:
         lines.append(f"and {len(ordered) - MAX_REPORTED} more mistakes")
     return "\n".join(line if line.endswith("?") else line + "." for line in lines)
+
+
+def _with_command(path: KeyPath, advice: str) -> str:
+    """Only here is it known whose key is to be made."""
+    command = {"tenants": "key new", "operators": "operator key"}.get(str(path[0])) if len(path) > 1 else None
+    if command and advice.endswith("and make another") and _shown(name := str(path[1])) == name and "`" not in name:
+        return f"{advice} with `kvfence {command} {shlex.quote(name)}`"
+    return advice
 
 
 def dotted(path: KeyPath) -> str:

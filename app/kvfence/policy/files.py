@@ -33,14 +33,14 @@ class PolicyFile:
         return self.text.encode(self.encoding)
 
 
-def read_files(path: Path) -> tuple[PolicyFile, ...]:
+def read_files(path: Path, if_missing: str = _HOW_TO_START) -> tuple[PolicyFile, ...]:
     try:
         paths = yaml_files_in(path) if path.is_dir() else [path]
         if not paths:
-            raise ConfigError(f"{path}: this folder holds no *.yaml or *.yml file; {_HOW_TO_START}.")
+            raise ConfigError(f"{path}: this folder holds no *.yaml or *.yml file; {if_missing}.")
         return tuple(_read(each) for each in paths)
     except FileNotFoundError as error:
-        raise ConfigError(f"{error.filename}: no such file or folder; {_HOW_TO_START}.") from None
+        raise ConfigError(f"{error.filename}: no such file or folder; {if_missing}.") from None
     except OSError as error:
         raise ConfigError(f"{error.filename or path}: cannot be read: {error.strerror}.") from None
 
@@ -108,7 +108,7 @@ class PolicyContents(NamedTuple):
 
 def read_contents(path: Path) -> PolicyContents:
     try:
-        return PolicyContents(read_files(path))
+        return PolicyContents(read_files(path, if_missing="put the policy back"))
     except ConfigError as error:
         fault = str(error)
     files: list[PolicyFile] = []

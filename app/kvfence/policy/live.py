@@ -12,6 +12,7 @@ from kvfence.errors import ConfigError, KvfenceError
 from kvfence.policy.files import NamedFiles, PolicyContents, read_contents, read_files
 from kvfence.policy.loader import policy_and_places
 from kvfence.policy.models import Policy
+from kvfence.policy.places import naming_the_place
 from kvfence.policy.withdrawal import withdraw, withdrawn
 
 T = TypeVar("T")
@@ -52,7 +53,8 @@ class LivePolicy(Generic[T]):
         self._named, self._named_changes = NamedFiles(), dict[Path, bytes | str]()
         self._accepted, self.tenant_files = policy_and_places(self._last_seen.files, self._named)
         self._in_force = self._accepted
-        self.current = build(self._accepted)
+        with naming_the_place(path, self._last_seen.files):
+            self.current = build(self._accepted)
         self.rejection: Rejection | None = None
         self.on_replaced: Callable[[Policy, Policy], None] = lambda before, after: None
         """It is called whenever another policy comes into force, even one that was only narrowed."""
@@ -92,7 +94,8 @@ class LivePolicy(Generic[T]):
         if contents.fault:
             raise ConfigError(contents.fault)
         policy, tenant_files = policy_and_places(contents.files, self._named)
-        self.current, self.tenant_files = self._build(policy), tenant_files
+        with naming_the_place(self._path, contents.files):
+            self.current, self.tenant_files = self._build(policy), tenant_files
         self._accepted = self._in_force = policy
         self.rejection = None
 

@@ -85,11 +85,8 @@ def _repeated_digests(policy: Policy, document: Document) -> Iterator[Mistake]:
     for path, key in policy.placed_keys():
         first = first_seen.setdefault(key.digest, path)
         if first != path:
-            owner, command = ("tenant", "key new TENANT") if path[0] == "tenants" else ("operator", "operator key NAME")
-            advice = (
-                f"has the same digest as {dotted(first)} at {document.locate(first)[0]}; "
-                f"remove one, and give each {owner} its own key with `kvfence {command}`"
-            )
+            where = f"{dotted(first)} at {document.locate(first)[0]}"
+            advice = f"has the same digest as {where}; remove this one and make another"
             yield Mistake(*document.locate(path), advice)
 
 

@@ -67,7 +67,7 @@ def _digest(text: str) -> str:
     if not _DIGEST.fullmatch(digest):
         raise ValueError(
             "must be the key's digest, `sha256:` and 64 hex digits, never the key itself; "
-            "make a key with `kvfence key new TENANT`, or hash yours with `printf %s KEY | sha256sum`"
+            "give the SHA-256 of yours, or remove this one and make another"
         )
     return digest
 

@@ -20,14 +20,17 @@ class Tls:
 def load_tls(upstream: str, policy: TlsPolicy | None) -> Tls | None:
     if policy is None:
         return None
+    key, contents = "", []
     try:
-        contents = [
-            Path(name).read_bytes() if name else b"" for name in (policy.ca_file, policy.cert_file, policy.key_file)
-        ]
+        for key in ("ca_file", "cert_file", "key_file"):
+            contents.append(Path(name).read_bytes() if (name := getattr(policy, key)) else b"")
+        key = "ca_file"
         context = ssl.create_default_context(cafile=policy.ca_file)
         if policy.cert_file:
+            key = "cert_file"
             context.load_cert_chain(policy.cert_file, policy.key_file, password="")
-    except OSError as error:
+    except (OSError, ValueError) as error:
         fix = "Give readable PEM files, with a key that fits the certificate and has no password."
-        raise ConfigError(f"upstreams.{upstream}.tls cannot be loaded ({error.strerror}). {fix}") from None
+        cause = getattr(error, "strerror", None) or error
+        raise ConfigError(f"upstreams.{upstream}.tls.{key} cannot be loaded ({cause}). {fix}") from None
     return Tls(hashlib.sha256(repr(contents).encode()).digest(), context)

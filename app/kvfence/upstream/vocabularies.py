@@ -50,7 +50,8 @@ def _load(model: str) -> Vocabulary:
     try:
         from kvfence.upstream.tokenizer import Tokenizer
     except ImportError:
-        raise ConfigError("needs the tokenizer extra; in kvfence's checkout, run: pip install '.[tokenizer]'") from None
+        fix = "in kvfence's checkout, run `pip install '.[tokenizer]'`"
+        raise ConfigError(f"needs the tokenizer extra; {fix}") from None
     path = model_file(model, "tokenizer.json")
     if path is None:
         raise ConfigError("has no tokenizer.json; name a model or a folder that has one")

@@ -10,7 +10,9 @@ from kvfence.cli.check.upstreams import check_upstreams
 from kvfence.cli.state import with_state
 from kvfence.errors import ConfigError
 from kvfence.pipeline.snapshot import SnapshotBuilder
-from kvfence.policy.loader import load_policy
+from kvfence.policy.files import read_files
+from kvfence.policy.loader import policy_from
+from kvfence.policy.places import naming_the_place
 from kvfence.semantic.models import WARNING_FIX
 from kvfence.server.listener import server_tls
 from kvfence.settings import Settings, load_settings
@@ -25,10 +27,11 @@ async def results(policy_path: Path | None, offline: bool = False) -> AsyncItera
         server_tls(settings)
         yield _settings(settings)
         subject = "policy"
-        policy = load_policy(settings.policy)
-        require_upstreams(policy)
-        # A snapshot needs the upstreams' keys and certificates, and may fetch tokenizers and models.
-        snapshot = None if offline else SnapshotBuilder(settings)(policy)
+        policy = policy_from(files := read_files(settings.policy))
+        with naming_the_place(settings.policy, files):
+            require_upstreams(policy)
+            # A snapshot needs the upstreams' keys and certificates, and may fetch tokenizers and models.
+            snapshot = None if offline else SnapshotBuilder(settings)(policy)
     except ConfigError as error:
         yield CheckResult(subject, "fault", str(error))
         return
