@@ -30,6 +30,7 @@ ALLOWED = {
     **dict.fromkeys(["POST /console/tenant", "POST /console/sign-out"], OPERATORS),
     **dict.fromkeys(["POST /tenants/{id}/keys", "DELETE /tenants/{id}/cache", "DELETE /keys/{key_id}"], MANAGERS),
     **dict.fromkeys(["PATCH /tenants/{id}/keys/{key_id}", "DELETE /tenants/{id}/keys/{key_id}"], MANAGERS),
+    "POST /upstreams/{name}/check": MANAGERS - CONFINED,
     **dict.fromkeys(["PUT /tenants/{id}", "PATCH /tenants/{id}", "DELETE /tenants/{id}"], ADMINS),
 }
 FORMS = dict.fromkeys(["issue", "revoke", "erase"], MANAGERS) | dict.fromkeys(
@@ -48,7 +49,7 @@ def routes_of(app):
 async def send(browser, who, route, tenant):
     """Each write has a parameter too many, so that one which is let in gets a 400 and changes nothing."""
     method, path = route.split()
-    path = path.format(id=tenant, key_id="0" * 12, rest="")
+    path = path.format(id=tenant, key_id="0" * 12, rest="", name="main")
     if not path.startswith("/console"):
         query = {} if method in ("GET", "HEAD") else {"surplus": "1"}
         return await browser.request(method, path, params=query, headers=bearer(credential_of(who)))

@@ -35,6 +35,7 @@ RULES = MappingProxyType(
         "GET /policy": AccessRule("viewer"),
         "GET /prefixes": AccessRule("viewer"),
         "GET /upstreams": AccessRule("viewer"),
+        "POST /upstreams/{name}/check": AccessRule("manager"),
         "GET /problems": AccessRule("viewer", Reach.NARROWED),
         "GET /usage": AccessRule("viewer", Reach.NARROWED),
         "GET /tenants": AccessRule("viewer", Reach.NARROWED),

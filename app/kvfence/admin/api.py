@@ -47,7 +47,16 @@ def admin_api(
 
     @api.get("/problems", summary="What is wrong with this process now")
     async def problems(request: Request) -> Json:
-        return {"problems": health.problems(operator_of(request))}
+        operator = operator_of(request)
+        return {
+            **({} if operator.is_confined else {"summary": health.summary()}),
+            "problems": health.problems(operator),
+        }
+
+    @api.post("/upstreams/{name:path}/check", summary="Run the canary now on each replica", status_code=202)
+    async def check_upstream(request: Request, name: str) -> Json:
+        query_of(request, NoQuery)
+        return await health.check_now(operator_of(request), name)
 
     @api.get("/prefixes", summary="Each public prefix: its tokens, the engines that hold it, and what it has saved")
     async def public_prefixes() -> Json:

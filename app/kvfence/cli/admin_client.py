@@ -11,7 +11,8 @@ from kvfence.cli.arguments import checked
 from kvfence.cli.imports import hidden
 from kvfence.errors import ConfigError
 from kvfence.policy.values import BaseUrl, TenantName
-from kvfence.settings import Address, Settings, load_settings
+from kvfence.settings import Settings, load_settings
+from kvfence.upstream.commands import own_url
 
 # With click at hand, httpx loads its own command line, which takes longer than the rest of it.
 with hidden("click"):
@@ -103,9 +104,7 @@ class AdminClient:
 def _own_url(settings: Settings) -> str:
     if settings.admin_listen is None:
         raise ConfigError("The admin port is not known. Give --url, or set KVFENCE_ADMIN_LISTEN as on the gateway.")
-    host, port = settings.admin_listen
-    address = Address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
-    return f"{'https' if settings.tls_cert else 'http'}://{address}"
+    return own_url(settings, settings.admin_listen)
 
 
 def _trust(ca_file: Path | None, own_certificate: Path | None) -> ssl.SSLContext:

@@ -20,6 +20,7 @@ _COUNTS = {
     "Findings": "findings",
     "Refusals": "refusals",
 }
+_LEVELS = {"good": "green", "warning": "yellow", "fault": "bold red"}
 _STYLES = {
     "isolated": "green",
     "uncached": "blue",
@@ -35,8 +36,10 @@ Json = dict[str, Any]
 
 def show_problems(state: Json) -> None:
     console = wide_console()
+    if summary := state.get("summary"):
+        console.print(Text(summary["sentence"], _LEVELS[summary["level"]]))
     for problem in state["problems"]:
-        style = "bold red" if problem["level"] == "fault" else "yellow"
+        style = _LEVELS[problem["level"]]
         console.print(Text.assemble((f"{problem['level']}: {problem['what']}", style), "\n", problem["remedy"]))
     if not state["problems"]:
         console.print(Text("No problem is known." if "upstreams" in state else _NONE_OF_ITS_OWN, "green"))
@@ -89,6 +92,8 @@ def _upstreams(upstreams: list[Json]) -> Table:
         load = Text(one["upstream"]), one["engine"], f"{one['running']} / {one['max_concurrency']}", str(one["queued"])
         for replica in one["replicas"]:
             why = next((check["reason"] for check in replica["canary"] if check["verdict"] == replica["state"]), "")
+            if replica["state"] == "unverified":
+                why = replica["channels"][0]["remedy"] or why  # Its commands are complete.
             states = [replica["state"], *(channel["state"] for channel in replica["channels"])]
             styled = [Text(state, _STYLES.get(state, "yellow")) for state in states]
             table.add_row(*load, Text(replica["url"]), *styled, Text(why))

@@ -12,6 +12,7 @@ from kvfence.policy.sanitizers import SanitizerFactory
 from kvfence.semantic.loading import ModelLoader
 from kvfence.semantic.models import SemanticModels
 from kvfence.settings import Settings
+from kvfence.upstream.commands import Commands
 from kvfence.upstream.routing import Router
 from kvfence.upstream.vocabularies import Vocabularies
 
@@ -39,12 +40,12 @@ class SnapshotBuilder:
 
     def __init__(self, settings: Settings) -> None:
         self.keyring, self.roster = Keyring.of(settings), Roster()
-        self._vocabularies = Vocabularies()
+        self._vocabularies, self._commands = Vocabularies(), Commands.of(settings)
         self._directory_of = DirectoryBuilder(self.keyring, self.roster)
         self._models = ModelLoader()
 
     def __call__(self, policy: Policy) -> PolicySnapshot:
-        router = Router(policy, self._vocabularies)
+        router = Router(policy, self._vocabularies, self._commands)
         return PolicySnapshot(
             policy=policy,
             fingerprint=policy.fingerprint,

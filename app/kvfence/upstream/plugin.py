@@ -34,6 +34,8 @@ _ONLY_VLLM = "it is only for vLLM"
 _NOT_INSTALLED = "it is not installed, or is behind a router"
 _UPGRADE_FIX = "Upgrade the plugin."
 _PUBLIC_FIX = "Install plugins/vllm beside vLLM, and list each replica's URL; or narrow the prefix's `models`."
+_INSTALL_FIX = "Install plugins/vllm beside vLLM, restart it, and list each replica's URL; or remove engine_tokens."
+_FIT_FIX = "Lower engine_tokens or vLLM's --max-model-len, or give its KV cache more memory."
 _CONNECTOR_FIX = "Use LMCacheMPConnector or vLLM's native offload, or run without a connector."
 _UNSALTED_FIX = (
     "A router drops cache_salt, or a client reaches the engine directly. Mend the one, or shut out the other."
@@ -131,6 +133,11 @@ class PluginStatus:
     def problems(self) -> list[PluginProblem]:
         """All that the operator should hear of. Every command, page, metric and alert takes it from here."""
         return list(self._problems())
+
+    @property
+    def unmet_fix(self) -> str:
+        """The remedy for `why_unmet`."""
+        return _FIT_FIX if self.is_active else self.remedy or _INSTALL_FIX
 
     def fences(self, part: str) -> bool:
         return self.ranks > 0 and part not in self.unfenced

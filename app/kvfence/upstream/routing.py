@@ -13,6 +13,7 @@ from kvfence.errors import ConfigError, RequestError
 from kvfence.policy.models import CanaryPolicy, Policy, UpstreamPolicy
 from kvfence.policy.values import matches_any
 from kvfence.sanitize.vocabulary import Vocabulary
+from kvfence.upstream.commands import Commands
 from kvfence.upstream.tls import Tls, load_tls
 from kvfence.upstream.vocabularies import Vocabularies
 
@@ -28,6 +29,7 @@ class Upstream:
     """The engine that discovery has detected."""
     shares_address: bool = False
     """Whether it is dedicated to a tenant, and yet another tenant's requests can reach its address."""
+    commands: Commands = field(default_factory=Commands)
 
     @property
     def is_dedicated(self) -> bool:
@@ -87,10 +89,18 @@ def require_upstreams(policy: Policy) -> None:
 
 
 class Router:
-    def __init__(self, policy: Policy, vocabularies: Vocabularies) -> None:
+    def __init__(self, policy: Policy, vocabularies: Vocabularies, commands: Commands) -> None:
         require_upstreams(policy)
+        self.commands = commands
         self.upstreams = [
-            Upstream(name, spec, vocabularies.of(name, spec.tokenizer), load_tls(name, spec.tls), _api_key(name, spec))
+            Upstream(
+                name,
+                spec,
+                vocabularies.of(name, spec.tokenizer),
+                load_tls(name, spec.tls),
+                _api_key(name, spec),
+                commands=commands,
+            )
             for name, spec in policy.upstreams.items()
         ]
         self._dedicated: dict[str | None, list[Upstream]] = {}

@@ -28,8 +28,6 @@ from kvfence.upstream.routing import Upstream, replica_urls
 from kvfence.upstream.transport import PooledTransport
 
 CHECK_SECONDS = 600
-_INSTALL_FIX = "Install plugins/vllm beside vLLM, restart it, and list each replica's URL; or remove engine_tokens."
-_FIT_FIX = "Lower engine_tokens or vLLM's --max-model-len, or give its KV cache more memory."
 _TENANTS_SHOWN = 5
 
 Emit = Callable[[CheckResult], None]
@@ -177,7 +175,7 @@ def _plugin_faults(
     for _, reason, remedy in status.problems:
         yield CheckResult(subject, "fault", f"{reason[0].upper()}{reason[1:]}.", remedy)
     if why := status.why_unmet(partitioned, public_tokens):
-        fix = _FIT_FIX if status.is_active else status.remedy or _INSTALL_FIX
+        fix = status.unmet_fix
         yield CheckResult(subject, "fault", f"engine_tokens cannot be honoured, since {why}.", fix)
 
 

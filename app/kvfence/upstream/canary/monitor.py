@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from kvfence.apis.base import Api
 from kvfence.apis.engines import Fence
 from kvfence.apis.registry import APIS
+from kvfence.auth.keys import framed
 from kvfence.telemetry.tasks import start_supervised
 from kvfence.upstream.canary.runner import CanarySite, TargetRunner
 from kvfence.upstream.canary.target import FIRST_API, UNCHECKED, CanaryTarget
@@ -16,6 +17,7 @@ from kvfence.upstream.public.prefix import PreparedPrefix
 from kvfence.upstream.routing import Upstream
 
 MODELS_AT_START = 4
+ASKED_POLL_SECONDS = 1
 MAX_UNLISTED = 16
 """The most targets for unlisted models. Some engines accept any name, so a tenant could start endless canaries."""
 
@@ -33,11 +35,18 @@ class CanaryMonitor:
         self._tasks: set[asyncio.Task[None]] = set()
         self._stopped = False
         self._plugin = PluginStatus(None)
+        self._asked_at = time.time()
+        self._subject = framed(site.upstream.name.encode(), site.url.encode())
         site.on_leak = self._doubt_proofs
+        self._start(self._follow_asks)
 
     @property
     def targets(self) -> list[CanaryTarget]:
-        return [runner.target for runner in self._every_runner if runner.target.is_shown]
+        return [runner.target for runner in self.runners]
+
+    @property
+    def runners(self) -> list[TargetRunner]:
+        return [runner for runner in self._every_runner if runner.target.is_shown]
 
     @property
     def _every_runner(self) -> list[TargetRunner]:
@@ -126,6 +135,25 @@ class CanaryMonitor:
         self._former_proofs.clear()
         for runner in self._every_runner:
             runner.doubt()
+
+    async def check_now(self) -> None:
+        """Every verdict stands meanwhile. A call adds nothing while the checks of an earlier one are under way."""
+        if all(target.asked_at is None for target in self.targets):
+            self._ask(now := time.time())
+            await self._site.shared.ask(self._subject, now)
+
+    async def _follow_asks(self) -> None:
+        """Another process may not have all of this one's targets."""
+        while True:
+            await asyncio.sleep(ASKED_POLL_SECONDS)
+            if self._asked_at < (asked_at := await self._site.shared.asked_at(self._subject)) <= time.time():
+                self._ask(asked_at)
+
+    def _ask(self, at: float) -> None:
+        self._asked_at = at
+        for runner in self.runners:
+            runner.target.ask(at)
+            runner.wake()
 
     def hurry(self) -> None:
         for runner in self._every_runner:

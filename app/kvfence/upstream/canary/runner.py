@@ -56,6 +56,7 @@ class TargetRunner:
         self.target = target
         self.is_permanent = False
         """Whether it is checked even while nobody uses it."""
+        self._is_running = False
         self._site = site
         self._reported: State | None = None
         self._woken = asyncio.Event()
@@ -63,6 +64,16 @@ class TargetRunner:
         """It is set, and replaced, whenever there is news for the requests that wait."""
         self._patience_ends: float | None = None
         self._due_since: float | None = None
+
+    @property
+    def is_checking(self) -> bool:
+        return self._is_running or self.target.asked_at is not None
+
+    @property
+    def next_check_at(self) -> float | None:
+        """None if the target will have been dropped by then, for lack of use."""
+        due = max(self.target.due_at(self._site.interval), time.time())
+        return due if self._is_needed(due) else None
 
     def wake(self) -> None:
         self._woken.set()
@@ -100,9 +111,10 @@ class TargetRunner:
             while True:
                 self._woken.clear()
                 await self._step()
-                if not self._is_needed():
+                if not self._is_needed(time.time()):
                     return
-                tick = WAITING_TICK_SECONDS if target.is_pending and not target.failure else TICK_SECONDS
+                is_awaited = self.is_checking or (target.is_pending and not target.failure)
+                tick = WAITING_TICK_SECONDS if is_awaited else TICK_SECONDS
                 await wait_at_most(min(tick, self._site.interval), self._woken)
         except Exception:
             target.doubt(time.time())  # A proof stands only while it is being checked.
@@ -110,9 +122,9 @@ class TargetRunner:
         finally:
             self._release_waiters()
 
-    def _is_needed(self) -> bool:
+    def _is_needed(self, at: float) -> bool:
         target = self.target
-        is_used = time.time() < target.used_at + max(self._site.interval, FIRST_VERDICT_SECONDS)
+        is_used = at < target.used_at + max(self._site.interval, FIRST_VERDICT_SECONDS)
         return target.state is State.LEAKING or (not target.is_gone and (self.is_permanent or is_used))
 
     async def _step(self) -> None:
@@ -189,6 +201,7 @@ class TargetRunner:
         def on_progress(verdict: Verdict) -> None:
             target.progress = verdict.overruled(target.why_distrusted)
 
+        self._is_running = True
         try:
             verdict = await check(
                 self._caller, target.channel, target.hints(self._site.words.get(target.model, 0)), on_progress
@@ -201,6 +214,9 @@ class TargetRunner:
                 self._site.words.setdefault(target.model, verdict.words)
             target.on_verdict(verdict, began, time.time(), self._site.interval)
             self._site.on_answer()
+        finally:
+            self._is_running = False
+            target.on_checked(began)
         self._report()
 
     def _fail(self, error: UpstreamError, began: float) -> None:

@@ -18,6 +18,7 @@ from kvfence.auth.keys import mac
 from kvfence.upstream.canary.verdict import Verdict
 
 LEASE_SECONDS = 6
+ASKED_SECONDS = 60
 _CLOCK_SKEW_SECONDS = 5
 
 
@@ -57,6 +58,17 @@ class SharedFindings:
     async def post(self, subject: bytes, finding: CanaryFinding, max_age: float) -> None:
         name, seal = sealed_place(self._key, b"finding", subject)
         await self._board.notice(name, seal.encrypt(self._findings.dump_json(finding)), max_age)
+
+    async def asked_at(self, subject: bytes) -> float:
+        """When an operator lately asked any process for a check, or 0."""
+        name, seal = sealed_place(self._key, b"asked", subject)
+        with suppress(InvalidToken):
+            return float(seal.decrypt(await self._board.notice(name) or b"", ASKED_SECONDS))
+        return 0
+
+    async def ask(self, subject: bytes, at: float) -> None:
+        name, seal = sealed_place(self._key, b"asked", subject)
+        await self._board.notice(name, seal.encrypt(repr(at).encode()), ASKED_SECONDS)
 
     async def claim(self, subject: bytes) -> bool:
         """Takes or renews the lease on a check. Returns False only if another process has lately said it holds it."""

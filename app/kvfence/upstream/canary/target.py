@@ -43,6 +43,8 @@ class CanaryTarget:
     """A proof that has not been borne out since then is suspended."""
     used_at: float = 0
     proven_at: float = 0
+    asked_at: float | None = None
+    """When an operator asked for a check, until one that began later has ended in any process."""
     is_gone: bool = False
     """Whether the engine no longer has the model."""
     why_distrusted: str | None = None
@@ -122,17 +124,35 @@ class CanaryTarget:
     def check_again(self, now: float) -> None:
         self._check_by, self._not_before = now, 0
 
+    @property
+    def checked_at(self) -> float:
+        """When the check behind the verdict was made, or 0."""
+        if self.failure and not self.standing:
+            return self._looked_at
+        return self.finding.checked_at if self.finding else 0
+
+    def ask(self, at: float) -> None:
+        self.asked_at = at
+        self.on_checked(self.finding.checked_at if self.finding else 0)
+
+    def on_checked(self, began: float) -> None:
+        if self.asked_at is not None and began >= self.asked_at:
+            self.asked_at = None
+
     def needs_check(self, now: float, interval: float) -> bool:
-        if now < self._not_before:
-            return False
+        return now >= self.due_at(interval)
+
+    def due_at(self, interval: float) -> float:
+        if self.asked_at is not None:
+            return 0
         if self.finding is None or not (self.standing or self.finding.verdict.watch):
-            return True
+            return self._not_before
         verdict = self.finding.verdict
         # The clock never says `LEAKING`, but a proof that it has withdrawn is as likely to be mended.
         was_lost = self.proven_at and not verdict.is_proof and verdict.instrument is Instrument.CLOCK
         is_unsettled = verdict.state is State.LEAKING or verdict.is_unsettled or was_lost
         due = self.finding.checked_at + (min(RETRY_SECONDS, interval) if is_unsettled else interval)
-        return now >= min(due, self._check_by or due)
+        return max(self._not_before, min(due, self._check_by or due))
 
     def needs_look(self, now: float) -> bool:
         if not (self.finding and self.finding.verdict.watch):
@@ -206,6 +226,7 @@ class CanaryTarget:
 
     def _take(self, finding: CanaryFinding) -> None:
         self.finding, self.failure, self._check_by, self._weak_results = finding, None, None, 0
+        self.on_checked(finding.checked_at)
         if finding.verdict.is_proof:
             self.proven_at = finding.checked_at
         if not self.standing:
