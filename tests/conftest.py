@@ -136,6 +136,7 @@ def visit(stack):
     async def visit(gateway, key=ADMIN_KEY, url="http://admin"):
         browser = httpx.AsyncClient(transport=httpx.ASGITransport(gateway.app.admin), base_url=url)
         await stack.enter_async_context(browser)
+        browser.console = gateway.app.console
         browser.welcome = await browser.post("/console/sign-in", data={"key": key})
         return browser
 

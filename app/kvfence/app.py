@@ -16,11 +16,9 @@ from httpx import AsyncBaseTransport
 
 from kvfence.admin.api import admin_api
 from kvfence.admin.budgets import BudgetWatch
-from kvfence.admin.console.actions import Actions
 from kvfence.admin.console.routes import Console
-from kvfence.admin.console.tenant_list import TenantList
-from kvfence.admin.console.tenant_page import TenantPage
 from kvfence.admin.departures import Departures
+from kvfence.admin.erasures import ErasureReports
 from kvfence.admin.gauges import GaugeSampler, MetricsRenderer
 from kvfence.admin.guard import Guard
 from kvfence.admin.health import Health
@@ -128,8 +126,7 @@ class Gateway:
 
     def _build_public(self, settings: Settings, clock: Clock) -> None:
         store, pool, signer = self._store, self._pool, Signer(self._keyring, clock=clock)
-        record = self.registry.record_erasure if self.registry else None
-        self._erase = Eraser(store, EngineEraser(self._client, pool), self._reporter.audit, record, clock)
+        self._erase = Eraser(store, EngineEraser(self._client, pool), self._reporter.audit, self.registry, clock)
         self._usage, cache = UsageReports(self.registry), ResponseCache(store, clock)
         self.semantic = SemanticCache(cache, store, pool, clock, self.log)
         self.slice_tables = SliceTables(store, clock)
@@ -162,9 +159,9 @@ class Gateway:
         self._budgets = BudgetWatch(self._current, store, reporter, clock)
         health = Health(self.policy, store, self.registry, reporter.audit, pool, self._plugins, prefixes, self._budgets)
         sessions, guard = self._build_guard(settings)
-        pages = TenantList(tenants, reports, usage), TenantPage(tenants, reports, usage), Actions(tenants)
-        self.console = Console(sessions, guard, self._current, health, reports, prefixes, *pages, usage.has_ledger)
-        self._admin_api = partial(admin_api, self.policy, health, reports, prefixes, tenants, usage)
+        services = health, reports, prefixes, tenants, usage, ErasureReports(self.registry)
+        self.console = Console(sessions, guard, self._current, *services)
+        self._admin_api = partial(admin_api, self.policy, *services)
 
     def _build_guard(self, settings: Settings) -> tuple[Sessions, Guard]:
         def policy() -> Policy:
@@ -175,8 +172,9 @@ class Gateway:
             from kvfence.admin.sign_on import SignOn
 
             sign_on = SignOn(settings, policy, self.log)
-        sessions = Sessions(self._keyring, admin_key, settings.oidc_issuer or "", settings.oidc_client_id or "")
-        return sessions, Guard(policy, admin_key, sessions, sign_on)
+        boards = [board for board in (self.registry, self._store if settings.redis_url else None) if board]
+        sessions = Sessions(self._keyring, boards, admin_key, settings.oidc_issuer or "", settings.oidc_client_id or "")
+        return sessions, Guard(policy, admin_key, sessions, sign_on, self.registry)
 
     @cached_property
     def admin(self) -> FastAPI:

@@ -70,6 +70,10 @@ def tenant_not_found() -> RequestError:
     return RequestError(404, "tenant_not_found", "There is no such tenant. GET /tenants lists them.")
 
 
+def key_not_found() -> RequestError:
+    return RequestError(404, "key_not_found", "This tenant has no such key. Its /keys route lists them.")
+
+
 def needs_database() -> RequestError:
     return RequestError(501, "no_database", "This needs a database. The operator can set KVFENCE_DATABASE_URL.")
 

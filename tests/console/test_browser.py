@@ -1,115 +1,383 @@
-"""A real Chromium at the console."""
+"""A real Chromium at the console of a gateway with two workers, on a desktop and on a phone."""
+
+import asyncio
+import csv
+import re
+import secrets
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pytest
 from playwright.async_api import expect
 from starlette.responses import HTMLResponse
 
 from kvfence.server.listener import listening
-from tests.support.admin import bearer, sign_up, usage_of
-from tests.support.browser import chromium
-from tests.support.gateway import ADMIN_KEY, ANY_PORT, HIT, MISS, chat, eventually, sampled
+from tests.support.admin import bearer
+from tests.support.browser import press, require_tidy
+from tests.support.gateway import ADMIN_KEY, ANY_PORT, CHAT, HIT, MISS, chat, eventually, key_of, sampled, write_policy
 
-NAME = "<script>alert(1)</script>\"'><img src=x>"
-PLANS = {"pro": {"cache_policy": {"ttl_seconds": 900}, "sanitize_policy": {"system_prompt": "private orders"}}}
-
-
-@pytest.fixture
-async def gateway(start, stack, tmp_path):
-    expect.set_options(timeout=30_000)
-    gateway = await start({"plans": PLANS}, admin_key=ADMIN_KEY, database_url=f"sqlite:///{tmp_path}/kvfence.db")
-    gateway.console = (
-        await stack.enter_async_context(listening(gateway.app.admin, ANY_PORT, grace_seconds=1)) + "/console"
-    )
-    return gateway
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+HOSTILE = "<script>alert(1)</script>\"'><img src=x>"
 
 
-@pytest.fixture
-async def page(gateway):
-    """It has signed in by keyboard alone."""
-    async with chromium() as browser:
-        page = await browser.new_page(viewport={"width": 360, "height": 640})
-        await page.goto(gateway.console)
-        for key in ("wrong", ADMIN_KEY):
-            await expect(page.get_by_label("Admin key")).to_be_focused()
-            await page.keyboard.type(key)
-            async with page.expect_navigation():
-                await page.keyboard.press("Enter")
-        await expect(page.get_by_role("heading", name="Isolation")).to_be_visible()
-        yield page
+async def ask(site, headers, body=None):
+    """Returns the cache's status, or that of a refusal."""
+    reply = await site.public.post(CHAT, json=body or chat(), headers=headers)
+    return reply.headers["cache-status"] if reply.is_success else reply.status_code
 
 
-async def press(page, *buttons):
-    for name in buttons:
-        async with page.expect_navigation():
-            await page.get_by_role("button", name=name).first.press("Enter")
-        assert await page.evaluate("document.documentElement.scrollWidth <= innerWidth"), "it is wider than a phone"
-        assert await page.locator("script, img").count() == 0
+async def becomes(site, headers, *wanted):
+    """Each worker learns of a change by itself."""
+
+    async def is_so():
+        return await ask(site, headers) in wanted
+
+    await eventually(is_so)
 
 
-async def test_a_tenants_life_with_a_hostile_name(page, gateway):
-    loaded, complaints = [], []
+async def new_tenant(site, name=None, key=None, **settings):
+    """Returns its name and its key's headers, once it has one stored answer."""
+    name = name or secrets.token_hex(4)
+    assert (await site.admin.put(f"/tenants/{name}", json=settings)).status_code == 201
+    headers = bearer((await site.admin.post(f"/tenants/{name}/keys", json=key or {})).json()["key"])
+    await becomes(site, headers, HIT)
+    return name, headers
+
+
+async def open_tenant(page, site, name):
+    await page.goto(f"{site.console}/tenant?id={name}")
+    await require_tidy(page)
+
+
+async def shown_soon(page, words):
+    """A worker adds its counts to the store and the ledger within seconds."""
+
+    async def is_shown():
+        await page.reload()
+        return words in " ".join((await page.locator("main").inner_text()).split())
+
+    await eventually(is_shown)
+
+
+async def fields_of(page, button):
+    form = page.locator("form", has=page.get_by_role("button", name=button, exact=True))
+    return await form.evaluate("form => Object.fromEntries(new FormData(form))")
+
+
+async def resend(page, fields):
+    """As a browser does that is told to resubmit."""
+    build = """fields => {
+        const form = Object.assign(document.createElement("form"), {method: "post", action: "/console/action"});
+        for (const [name, value] of Object.entries(fields))
+            form.append(Object.assign(document.createElement("input"), {name, value}));
+        document.body.appendChild(form).submit();
+    }"""
+    async with page.expect_navigation():
+        await page.evaluate(build, fields)
+
+
+async def double_click(page, site, button):
+    """The first click's request is on its way when the second takes its place."""
+    first = page.context.request.post(site.console + "/action", form=await fields_of(page, button), max_redirects=0)
+    await asyncio.gather(first, page.get_by_role("button", name=button, exact=True).dblclick())
+
+
+async def test_a_tenants_life_with_a_hostile_name(page, site, width):
+    loaded, complaints, name = [], [], f"{HOSTILE}{width}"
     page.on("request", lambda request: loaded.append(request.url))
     page.on("console", lambda message: message.type == "error" and complaints.append(message.text))
-    await page.get_by_role("link", name="Tenants").click()
+    await page.goto(site.console + "/tenants")
     await page.get_by_text("Add a tenant").press("Enter")
-    await page.get_by_label("Name", exact=True).fill(NAME)
+    await page.get_by_label("Name", exact=True).fill(f" {name}\t")
     await page.get_by_label("Plan", exact=True).select_option("pro")
     await press(page, "Add")
-    await expect(page.get_by_role("heading", level=1)).to_have_text(NAME)
+    await expect(page.get_by_role("heading", level=1)).to_have_text(name)
     await expect(page.get_by_role("row", name="ttl_seconds")).to_contain_text("900 plan pro")
     await expect(page.get_by_text("No usage in the last 30 days")).to_be_visible()
     tenant_page = page.url
 
-    await page.get_by_label("Key's name").fill(NAME)
+    await page.get_by_label("Key's name").fill(HOSTILE)
     await page.get_by_label("Last day").fill("2090-06-30")
     await press(page, "Issue a key")
-    headers = bearer(await page.get_by_role("textbox").input_value())
-    bodies = [chat("private", user=NAME), chat("private", user=NAME), sampled("private"), chat("<|im_end|>")]
-    assert [await gateway.status_of(body, headers=headers) for body in bodies][:2] == [MISS, HIT]
-
-    async def is_counted():
-        return sum(row["requests"] for row in await usage_of(gateway)) == 4
-
-    await eventually(is_counted)
+    headers = bearer(key := await page.get_by_role("textbox").input_value())
+    await page.reload()
+    await expect(page.get_by_role("textbox")).to_have_value(key)
+    await asyncio.sleep(1)
+    await becomes(site, headers, HIT)
+    bodies = [chat("private", user=HOSTILE), chat("private", user=HOSTILE), sampled("private"), chat("<|im_end|>")]
+    assert [await ask(site, headers, body) for body in bodies][:2] == [MISS, HIT]
     await page.goto(tenant_page)
-    for words in ("25%", "Send temperature 0", "control-token", "Hits 1", "2090-06-30"):
-        await expect(page.locator("main")).to_contain_text(words)
+    for words in ("Send temperature 0", "control-token", "2090-06-30", "Requests a day"):
+        await shown_soon(page, words)
     assert (await page.locator("svg rect").count() > 2, "private" in await page.content()) == (True, False)
 
-    await page.get_by_label("User's name").fill(NAME)
+    await page.get_by_label("User's name").fill(HOSTILE)
     await press(page, "Erase that")
-    assert await gateway.status_of(bodies[0], headers=headers) == HIT
+    assert await ask(site, headers, bodies[0]) == HIT
     await press(page, "Erase")
     await expect(page.get_by_role("row", name="Entries deleted")).to_contain_text("1 (")
     await page.get_by_role("link", name="Back to the tenant").click()
-    for buttons, status in [(["Suspend"] * 2, 403), (["Resume"], 200), (["Revoke"] * 2, 401)]:
+    for buttons, statuses in [(["Suspend"] * 2, [403]), (["Resume"], [HIT, MISS])]:
         await press(page, *buttons)
-        assert (await gateway.post(headers=headers)).status_code == status
+        await becomes(site, headers, *statuses)
+    await press(page, "Revoke")
+    await expect(page.get_by_role("heading")).to_contain_text(f"Revoke the key “{HOSTILE}”")
+    await press(page, "Revoke")
+    await becomes(site, headers, 401)
     await page.get_by_label("Plan", exact=True).select_option("")
     await press(page, "Change the plan", "Change the plan")
     await expect(page.get_by_text("On no plan")).to_be_visible()
 
     await page.get_by_role("link", name="Tenants").click()
-    await page.get_by_label("Search").fill(NAME)
+    await page.get_by_label("Search").fill(name)
     await press(page, "Search")
-    await page.get_by_role("link", name=NAME).click()
-    await press(page, "Remove the tenant", "Remove", "Sign out")
-    await page.goto(tenant_page)
-    await expect(page.get_by_label("Admin key")).to_be_visible()
-    assert ([url for url in loaded if not url.startswith(gateway.console)], complaints) == ([], [])
+    await page.get_by_role("link", name=name).click()
+    await press(page, "Remove the tenant", "Remove")
+    await page.get_by_role("link", name="Erasures").click()
+    await expect(page.locator(".receipt", has_text=name)).to_have_count(2)
+    assert ([url for url in loaded if not url.startswith(site.console)], complaints) == ([], [])
+
+
+async def test_an_old_form_does_not_reach_the_next_holder_of_the_name(page, site):
+    name, _ = await new_tenant(site)
+    await open_tenant(other_tab := await page.context.new_page(), site, name)
+    await press(other_tab, "Remove the tenant")
+    await open_tenant(page, site, name)
+    await press(page, "Remove the tenant")
+    sent = await fields_of(page, "Remove")
+    await press(page, "Remove")
+    await page.get_by_role("link", name="Back to the tenants").click()
+    _, headers = await new_tenant(site, name)
+
+    await page.go_back()
+    await expect(page.get_by_role("heading")).to_have_text(f"Removed {name}")
+    await resend(page, sent)
+    await expect(page.get_by_role("row", name="Entries deleted")).to_contain_text("1 (")
+    await press(other_tab, "Remove")
+    await expect(other_tab.get_by_role("alert")).to_contain_text("Another tenant has taken this name")
+    assert await ask(site, headers) == HIT
+
+
+async def test_a_double_click_acts_once_and_the_receipt_stays(page, site):
+    await page.goto(site.console + "/tenants")
+    await page.get_by_text("Add a tenant").click()
+    await page.get_by_label("Name", exact=True).fill(added := secrets.token_hex(4))
+    await double_click(page, site, "Add")
+    await expect(page.get_by_role("heading", level=1)).to_have_text(added)
+    await expect(page.get_by_role("status")).to_contain_text("Added at")
+
+    name, headers = await new_tenant(site)
+    await open_tenant(page, site, name)
+    await press(page, "Erase everything")
+    sent = await fields_of(page, "Erase")
+    await double_click(page, site, "Erase")
+    await expect(deleted := page.get_by_role("row", name="Entries deleted")).to_contain_text("1 (")
+    await becomes(site, headers, HIT)
+    for again in (page.reload, lambda: resend(page, sent)):
+        await again()
+        await expect(deleted).to_contain_text("1 (")
+    assert await ask(site, headers) == HIT
+    assert [one["entries"] for one in (await site.admin.get(f"/erasures?tenant={name}")).json()["erasures"]] == [1]
+    await open_tenant(page, site, name)
+    await page.get_by_text("The whole tenant · entries: 1 · by admin").click()
+    await expect(deleted).to_be_visible()
+    await require_tidy(page)
+
+
+async def test_the_page_after_a_write_shows_it_and_an_old_banner_does_not_lie(page, site):
+    name, _ = await new_tenant(site)
+    await open_tenant(page, site, name)
+    for _ in range(3):
+        await press(page, "Suspend", "Suspend")
+        assert await page.locator("h1 .suspended").count() == 1
+        suspended = page.url
+        await expect(page.get_by_role("status")).to_contain_text("Suspended at")
+        await press(page, "Resume")
+        assert await page.locator("h1 .suspended").count() == 0
+    await page.goto(suspended)
+    await expect(page.get_by_role("status")).to_contain_text("has been changed again")
+    await page.goto(f"{site.console}/tenant?id={name}&done=suspend&form=0")
+    await expect(page.get_by_role("status")).to_have_count(0)
+
+
+async def test_signing_out_in_an_older_tab_ends_every_cookie_and_a_deep_link_is_kept(page, site):
+    await page.goto(site.console + "/tenants")
+    cookies, newer = await page.context.cookies(), await page.context.new_page()
+    await newer.goto(site.console + "/sign-in")
+    await newer.keyboard.type(ADMIN_KEY)
+    await press(newer, "Sign in")
+    cookies += await page.context.cookies()
+    if page.viewport_size["width"] < 400:
+        assert (await page.get_by_role("button", name="Sign out").bounding_box())["height"] >= 44
+    await press(page, "Sign out")
+    for cookie in cookies * 2:
+        await page.context.add_cookies([cookie])
+        await page.goto(site.console + "/tenant?id=b")
+        await expect(page.get_by_role("heading")).to_have_text("Sign in")
+    for key in ("wrong", ADMIN_KEY):
+        await expect(page.get_by_label("Admin key")).to_be_focused()
+        await page.keyboard.type(key)
+        await press(page, "Sign in")
+    await expect(page.get_by_role("heading", level=1)).to_have_text("b")
 
 
 @pytest.mark.parametrize("host", ["localhost", "127.0.0.1"], ids=["another site", "another port"])
-async def test_a_forged_form_changes_nothing(page, gateway, stack, host):
-    headers = await sign_up(gateway, "acme")
+@pytest.mark.parametrize("width", [1280])
+async def test_another_page_can_link_to_the_console_but_not_act_in_it(page, site, host):
+    name, headers = await new_tenant(site)
+    await open_tenant(page, site, name)
+    await press(page, "Remove the tenant")
     fields = "".join(
-        f'<input name="{name}" value="{value}">'
-        for name, value in [("action", "remove"), ("id", "acme"), ("confirmed", "1")]
+        f'<input name="{one}" value="{value}">' for one, value in (await fields_of(page, "Remove")).items()
     )
-    forged = HTMLResponse(f'<form method="post" action="{gateway.console}/tenant">{fields}<button>Win</button></form>')
-    await page.goto(
-        (await stack.enter_async_context(listening(forged, ANY_PORT, grace_seconds=1))).replace("127.0.0.1", host)
+    forged = HTMLResponse(
+        f'<form method="post" action="{site.console}/action">{fields}<button>Win</button></form>'
+        f'<form method="post" action="{site.console}/sign-out"><button>Out</button></form>'
+        f'<a href="{site.console}/tenant?id={name}">Look</a>'
     )
-    await page.get_by_role("button").click()
-    await expect(page.get_by_role("heading")).to_have_text("Sign in" if host == "localhost" else "That did not work")
-    assert await gateway.status_of(headers=headers) == MISS
+    async with listening(forged, ANY_PORT, grace_seconds=1) as url:
+        for words in ("Win", "Out", "Look"):
+            await page.goto(url.replace("127.0.0.1", host))
+            await page.get_by_text(words).click()
+            await expect(page.locator(".brand")).to_be_visible()
+            await expect(page).not_to_have_title(re.compile("One moment"))
+    await expect(page.get_by_role("heading", level=1)).to_have_text(name)
+    assert await ask(site, headers) == HIT
+
+
+async def test_the_first_page_answers_first_says_its_age_and_checks_now(page, site):
+    await page.goto(site.console + "?paused=1")
+    await shown_soon(page, "Prompts proven")
+    await expect(page.locator("main > :first-child")).to_contain_text("isolated")
+    await expect(page.locator("main")).to_contain_text(re.compile(r"saw it at \d\d:\d\d:\d\d UTC"))
+    await expect(prompts := page.get_by_role("row", name="Prompts").first).to_contain_text("Checked")
+    states = set(await page.locator("table .badge").all_inner_texts())
+    assert states == set(await page.locator("dt").all_inner_texts()) >= {"proven", "fenced", "shared"}
+    before = await prompts.locator("time").first.get_attribute("datetime")
+    await asyncio.sleep(1)  # The times are in whole seconds.
+    await press(page, "Check now")
+    await expect(page.get_by_role("status")).to_contain_text("A check of main was asked for")
+    await expect(page.locator("meta[http-equiv=refresh]")).to_have_attribute("content", "10; url=/console")
+    await page.get_by_role("link", name="Pause").click()
+
+    async def is_checked_anew():
+        await page.reload()
+        return await prompts.locator("time").first.get_attribute("datetime") > before
+
+    await eventually(is_checked_anew)
+    await shown_soon(page, "Next in")
+
+
+async def test_a_mistake_keeps_what_was_typed_and_is_shown_beside_its_field(page, site):
+    name, _ = await new_tenant(site)
+
+    async def expect_fault(label, typed, words):
+        await expect(field := page.get_by_label(label, exact=True)).to_be_focused()
+        await expect(field).to_have_value(typed)
+        await expect(field).to_have_accessible_description(re.compile(words))
+
+    await page.goto(site.console + "/tenants")
+    await page.get_by_text("Add a tenant").click()
+    await page.get_by_label("Plan", exact=True).select_option("pro")
+    for typed, words in [(name, "^A tenant has this name already"), ("default", "^This is reserved")]:
+        await page.get_by_label("Name", exact=True).fill(typed)
+        await press(page, "Add")
+        await expect_fault("Name", typed, words)
+        await expect(page.get_by_label("Plan", exact=True)).to_have_value("pro")
+
+    await open_tenant(page, site, name)
+    await page.get_by_label("What").select_option("request_id")
+    await page.get_by_label("User's name").fill("42")
+    await press(page, "Erase that")
+    await expect_fault("User's name or request's id", "42", "^This must be the X-Request-Id")
+    await page.get_by_label("Key's name").fill("ci")
+    await page.get_by_text("Narrow the new key's rights").click()
+    await page.get_by_label("Cost a month").fill("5 EUR")
+    await press(page, "Issue a key")
+    await expect_fault("Cost a month", "5 EUR", "^This must be an amount")
+    await expect(page.get_by_label("Key's name")).to_have_value("ci")
+
+
+async def test_keys_show_their_rights_budgets_and_expiry_and_refusals_their_reasons(page, site):
+    soon = (datetime.now(UTC) + timedelta(seconds=2)).isoformat()
+    name, _ = await new_tenant(site, plan="enterprise-annual")
+    await site.admin.post(f"/tenants/{name}/keys", json={"name": "x" * 128, "expires": soon})
+    await open_tenant(page, site, name)
+    await page.get_by_text("Narrow the new key's rights").click()
+    for label, typed in {
+        "Key's name": "laptop",
+        "The person": "Müller",
+        "Models": "m, n",
+        "Cost a month": "50",
+    }.items():
+        await page.get_by_label(label).fill(typed)
+    await press(page, "Issue a key")
+    await becomes(site, headers := bearer(await page.get_by_role("textbox").input_value()), MISS, HIT)
+    await page.get_by_role("link", name="Back to the tenant").click()
+    await page.get_by_role("link", name="Change laptop").click()
+    await page.get_by_label("Models").fill("n")
+    await press(page, "Save")
+    await becomes(site, headers, 403)
+    for words in ("Member, for Müller Models: n Cost this month: 0.013 of 50", "0.026 of 250", "x expired"):
+        await shown_soon(page, words)
+    await shown_soon(page, "The model is not among the tenant's, or its key's.")
+    await require_tidy(page)
+    assert max([(await one.bounding_box())["height"] for one in await page.locator("code.id").all()]) < 25
+
+    await page.get_by_role("link", name="Usage by key").click()
+    await page.get_by_label("Then by").select_option("user")
+    await press(page, "Show")
+    await shown_soon(page, "Müller")
+    await expect(page.get_by_role("row", name="laptop")).to_contain_text("0.013")
+    await expect(page.get_by_role("row", name="Total")).to_contain_text("0.026")
+    async with page.expect_download() as download:
+        await page.get_by_role("link", name="Download CSV", exact=True).click()
+    rows = csv.DictReader((await asyncio.to_thread(Path(await (await download.value).path()).read_text)).splitlines())
+    assert sorted((row["user"], row["cost"]) for row in rows) == [("", "0.013"), ("Müller", "0.013")]
+
+
+async def test_the_list_finds_a_part_of_a_plan_and_sorts_idle_tenants_lowest(page, site):
+    busy, _ = await new_tenant(site, f"{(team := secrets.token_hex(4))}-a", plan="enterprise-annual")
+    await site.admin.put(f"/tenants/{team}-idle")
+    await page.goto(f"{site.console}/tenants?q=Enterprise")
+    await expect(page.get_by_role("link", name=busy)).to_be_visible()
+    await page.goto(f"{site.console}/tenants?q={team}&sort=tokens&order=asc")
+    await shown_soon(page, " 13")
+    await expect(page.locator("tbody a")).to_have_text([f"{team}-idle", busy])
+
+
+async def test_a_plan_that_has_left_the_policy_and_a_mistake_in_it_are_named(page, site, width):
+    plans = {**site.policy["plans"], (plan := f"old-{width}"): {}}
+    write_policy(site.policy_file, {**site.policy, "plans": plans})
+
+    async def is_added():
+        return (await site.admin.put(f"/tenants/{plan}", json={"plan": plan})).is_success
+
+    await eventually(is_added)
+    write_policy(site.policy_file, site.policy)
+    await open_tenant(page, site, plan)
+    await shown_soon(page, f"On the plan {plan}, which is not in the policy")
+    await expect(page.get_by_label("Plan", exact=True)).to_have_value(plan)
+    await site.admin.delete(f"/tenants/{plan}")
+    upstreams = {"main": {**site.policy["upstreams"]["main"], "api_key_env": "NOT_SET"}}
+    write_policy(site.policy_file, {**site.policy, "upstreams": upstreams})
+    await page.goto(site.console + "?paused=1")
+    await shown_soon(page, "NOT_SET")
+    await expect(page.get_by_role("alert").first).to_contain_text(re.compile(r"(?s)previous.*policy\.yaml"))
+    write_policy(site.policy_file, site.policy)
+
+    async def is_mended():
+        async with asyncio.TaskGroup() as group:
+            replies = [group.create_task(site.admin.get("/policy", headers={"connection": "close"})) for _ in range(20)]
+        return not any(reply.result().json()["policy"]["stale"] for reply in replies)
+
+    await eventually(is_mended)
+
+
+async def test_a_viewer_is_offered_nothing_that_acts(page, site):
+    name, _ = await new_tenant(site)
+    await page.context.request.post(site.console + "/sign-in", form={"key": key_of("finance")})
+    for path, buttons in [("", []), ("/tenants", ["Search"]), (f"/tenant?id={name}", []), ("/usage", ["Show"])]:
+        await page.goto(site.console + path)
+        await expect(page.get_by_role("button")).to_have_text(["Sign out", *buttons])
+        await require_tidy(page)

@@ -22,11 +22,11 @@ async def test_only_the_admin_key_signs_in_and_a_session_opens_only_the_console(
             ("GET", ""),
             ("GET", "/tenants"),
             ("GET", "/tenant?id=a"),
-            ("POST", "/tenant"),
+            ("POST", "/action"),
             ("GET", "/x"),
         ]:
             reply = await stranger.request(method, "/console" + path, headers=bearer(key_of("a")))
-            assert (stranger.welcome.status_code, reply.headers["location"]) == (401, "/console/sign-in")
+            assert (stranger.welcome.status_code, reply.headers["location"][:16]) == (401, "/console/sign-in")
     browser = await visit(gateway, url="https://admin")
     assert all(flag in browser.welcome.headers["set-cookie"] for flag in ("HttpOnly", "SameSite=strict", "Secure"))
     page, cookie = (
@@ -44,7 +44,7 @@ async def test_only_the_admin_key_signs_in_and_a_session_opens_only_the_console(
     ).status_code == 401
     assert (await act(browser, action="erase", id="a", what="tenant", confirmed=1, form_token="0")).status_code == 403
     monkeypatch.setattr(sessions, "SESSION_SECONDS", -1)
-    assert (await stranger.get(gateway.app.console.sign_in_path())).status_code == 401
+    assert (await stranger.get(gateway.app.console.sign_in.link())).status_code == 401
     assert "KVFENCE_ADMIN_KEY" in (await visit(await start(), "")).welcome.text
 
 

@@ -18,3 +18,16 @@ async def chromium():
             yield browser
         finally:
             await browser.close()
+
+
+async def press(page, *buttons):
+    """Presses each button by keyboard. The page that follows must fit the screen, and hold nothing that runs."""
+    for name in buttons:
+        async with page.expect_navigation():
+            await page.get_by_role("button", name=name).first.press("Enter")
+        await require_tidy(page)
+
+
+async def require_tidy(page):
+    fits = "document.documentElement.scrollWidth <= innerWidth && !document.querySelector('script, img')"
+    assert await page.evaluate(fits), f"{page.url} is wider than the screen, or has a script or an image"

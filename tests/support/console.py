@@ -3,15 +3,37 @@
 import html
 import re
 
+from starlette.requests import Request
+
+from kvfence.admin.console.submissions import Submissions
+
+ACTION = "/console/action"
+
 
 def text_of(reply):
     return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", reply.text)).split())
 
 
-async def form_token_of(browser):
-    found = re.search(r'name="form_token" value="(\w+)"', (await browser.get("/console/none")).text)
-    return found[1] if found else ""
+def forms_in(reply):
+    """Returns the hidden fields of each form that acts."""
+    forms = re.findall(rf'<form method="post" action="{ACTION}".*?</form>', reply.text, re.DOTALL)
+    fields = (re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', form) for form in forms)
+    return [{name: html.unescape(value) for name, value in form} for form in fields]
+
+
+async def form_on(browser, path, action):
+    return next(form for form in forms_in(await browser.get(path)) if form["action"] == action)
+
+
+async def send(browser, form):
+    return await browser.post(ACTION, data=form, follow_redirects=True)
 
 
 async def act(browser, **fields):
-    return await browser.post("/console/tenant", data={"form_token": await form_token_of(browser), **fields})
+    """Sends a form with a good token, even one that no page offers to this operator."""
+    console = browser.console
+    cookie = "; ".join(f"{name}={value}" for name, value in browser.cookies.items())
+    request = Request({"type": "http", "headers": [(b"cookie", cookie.encode())]})
+    action = "erase" if fields["action"] == "rights" else fields["action"]
+    token = Submissions(console.sessions, console.actions).token(request, action, fields["id"])
+    return await send(browser, {"form_token": token, **fields})

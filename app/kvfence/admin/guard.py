@@ -1,4 +1,4 @@
-"""Finds out who sent a request to the admin port, and puts it to `decide`. Nothing is remembered between requests."""
+"""Finds out who sent a request to the admin port, and puts it to `decide`."""
 
 import hmac
 from collections.abc import Callable
@@ -19,6 +19,7 @@ from kvfence.policy.models import Policy
 
 if TYPE_CHECKING:
     from kvfence.admin.sign_on import SignOn
+    from kvfence.registry.registry import Registry
 
 OPERATOR = "kvfence.operator"
 """Where the request's scope keeps its operator."""
@@ -31,7 +32,15 @@ class Guard:
     A session holds its proof and not its role, so the policy in force always has the last word.
     """
 
-    def __init__(self, policy: Callable[[], Policy], admin_key: str, sessions: Sessions, sign_on: "SignOn | None"):
+    def __init__(
+        self,
+        policy: Callable[[], Policy],
+        admin_key: str,
+        sessions: Sessions,
+        sign_on: "SignOn | None",
+        registry: "Registry | None",
+    ) -> None:
+        self._registry = registry
         self._policy, self._admin_key, self._sessions = policy, admin_key, sessions
         self.sign_on = sign_on
 
@@ -46,12 +55,14 @@ class Guard:
             raise admin_api_off()
         # A browser sends its cookie unasked, so that opens only the console, whose forms carry a token too.
         if is_console(request.scope):
-            proof, tenant = self._sessions.proof_of(request), request.query_params.get("id", "")
+            proof, tenant = await self._sessions.proof_of(request), request.query_params.get("id", "")
         else:
             proof, tenant = await self._proof_in_headers(request), request.path_params.get("id", "")
         operator = request.scope[OPERATOR] = self.operator_with(proof)
         if refusal := decide(operator, route, tenant):
             raise refusal
+        if self._registry and operator and route != METRICS and path not in _ALWAYS_ON:
+            await self._registry.catch_up()  # The operator's last write may have gone to another process.
         return operator
 
     def proof_of_key(self, key: str) -> Json:

@@ -1,10 +1,12 @@
 """What each reason for a hit, a miss or a bypass means, and what would change it."""
 
+from collections import Counter
 from collections.abc import Mapping
 from types import MappingProxyType
 
 from kvfence.apis.content import Json
 from kvfence.cache.lookup import CacheOutcome, CacheReason
+from kvfence.telemetry.refusals import REFUSALS
 
 ADVICE: Mapping[str, str] = MappingProxyType(
     {
@@ -45,3 +47,8 @@ def reasons_in(counts: Mapping[str, int]) -> list[Json]:
         if len(pair) == 2 and pair[0] in tuple(CacheOutcome) and (pair[1] or pair[0]) in ADVICE
     ]
     return sorted(reasons, key=lambda reason: -reason["requests"])
+
+
+def refusals_in(counts: Mapping[str, int]) -> list[Json]:
+    found = Counter({code: count for code in REFUSALS if (count := counts.get(f"refusal:{code}"))})
+    return [{"code": code, "requests": count, "advice": REFUSALS[code]} for code, count in found.most_common()]

@@ -4,11 +4,11 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvfence.admin.isolation import channels_of
 from kvfence.admin.plugins import PluginReports
-from kvfence.admin.reasons import reasons_in
+from kvfence.admin.reasons import reasons_in, refusals_in
 from kvfence.auth.accounts import NOTHING, Spend
 from kvfence.auth.registration import split_subject
 from kvfence.auth.scope import Scope
@@ -27,6 +27,13 @@ PUBLISH_SECONDS = 1
 MOST_PUBLISHED = 128
 """Tenants per round. With thousands active, publishing all could cost a store call per request."""
 _BATCH_SIZE = 64
+
+
+class EngineShare(NamedTuple):
+    """A tenant's part of the engines' KV caches."""
+
+    tokens: int
+    pool_tokens: int
 
 
 class AdminReports:
@@ -92,6 +99,7 @@ class AdminReports:
             **counts,
             "hit_rate": hit_rate(counts["hits"], counts["misses"], counts["bypasses"]),
             "reasons": reasons_in(totals),
+            "refusal_reasons": refusals_in(totals),
             "findings_by_rule": dict(Counter(rules).most_common()),
         }
 
@@ -99,6 +107,14 @@ class AdminReports:
         """Being listed does not earn one of 100,000 idle tenants a share of the store."""
         if tenant.registration and tenant.id not in self._current().directory.registered:
             self._store.forget(Scope(tenant))
+
+    def engine_share(self, tenant: Tenant) -> EngineShare | None:
+        """Returns None if no engine's plugin keeps count."""
+        replicas = (one for each in self._pool.by_upstream.values() for one in each.by_url.values())
+        # Two upstreams may name one engine.
+        counting = {one.url: status for one in replicas if (status := one.plugin_status) and status.is_active}.values()
+        held = sum(status.resident_tokens.get(tenant.partition, 0) for status in counting)
+        return EngineShare(held, sum(one.pool_tokens * one.ranks for one in counting)) if counting else None
 
     def upstreams(self) -> list[dict[str, Any]]:
         return [

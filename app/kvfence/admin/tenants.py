@@ -20,7 +20,7 @@ from kvfence.auth.registration import YEAR_9999, IssuedKey
 from kvfence.auth.tenant import Tenant
 from kvfence.cache.erasing import EraseQuery, Eraser
 from kvfence.cache.receipt import without_engines_details
-from kvfence.errors import RequestError, needs_database, tenant_not_found
+from kvfence.errors import RequestError, StoreUnavailableError, key_not_found, needs_database, tenant_not_found
 from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.policy.budgets import why_key_unpriced, why_unpriced
 from kvfence.policy.live import LivePolicy
@@ -126,7 +126,16 @@ class TenantAdmin:
             self._audit.event("tenant_removed", tenant=name, **by.in_audit(name))
             return self._policy.current.directory.tenant_from(removed)
 
-        return await self._erase(await self._write(name, remove), by)
+        removed = await self._write(name, remove)
+        try:
+            return await self._erase(removed, by)
+        except RequestError as error:
+            cause = "Redis" if isinstance(error, StoreUnavailableError) else "the database"
+            message = (
+                f"The tenant is removed, and its keys are revoked. Its erase is not finished, since {cause} did not "
+                "answer. When that is back, remove the tenant again, for a receipt."
+            )
+            raise RequestError(error.status, error.code, message, headers=error.headers) from None
 
     async def erase(self, by: Operator, name: str, query: EraseQuery) -> Json:
         tenant = self._policy.current.directory.find(checked_name(name))
@@ -146,6 +155,11 @@ class TenantAdmin:
 
     def keys(self, name: str) -> list[Json]:
         return [_described_key(key) for key in self.existing(name).api_keys()]
+
+    def key(self, name: str, key_id: str) -> Json:
+        if key := next((key for key in self.existing(name).api_keys() if key.id == key_id), None):
+            return _described_key(key)
+        raise key_not_found()
 
     async def issue_key(self, by: Operator, name: str, body: Json, idempotency_key: str | None = None) -> Json:
         self._require_writable(name)

@@ -68,9 +68,7 @@ class UsageReports:
     async def for_operator(
         self, query: UsageQuery, operator: Operator, directory: TenantDirectory
     ) -> StreamingResponse:
-        if operator.is_confined:
-            return await self._response(query, _rows_seen_by(operator, directory, query.tenant))
-        return await self._response(query, {"tenant": [query.tenant]} if query.tenant else {})
+        return await self._response(query, rows_seen_by(operator, directory, query.tenant))
 
     async def for_caller(self, identity: Identity, query: OwnUsageQuery) -> StreamingResponse:
         only = {**own_rows(identity.tenant), **({} if identity.is_owner else _members_rows(identity))}
@@ -78,8 +76,15 @@ class UsageReports:
 
     async def recent_totals(self, group_by: str, only: Only) -> list[Json]:
         first_day = datetime.now(UTC).date() - timedelta(days=RECENT_DAYS - 1)
-        pages = self._pages(first_day, date.max, only, [group_by])
-        return [dict(zip(page.columns, row, strict=True)) async for page in pages for row in page.rows]
+        return await self.totals(first_day, date.max, only, [group_by])
+
+    async def totals(self, first: date, last: date, only: Only, group_by: Sequence[str], most: int = 0) -> list[Json]:
+        rows: list[Json] = []
+        async for page in self._pages(first, last, only, group_by):
+            rows += (dict(zip(page.columns, row, strict=True)) for row in page.rows)
+            if 0 < most <= len(rows):
+                return rows[:most]
+        return rows
 
     async def _response(self, query: OwnUsageQuery, only: Only, caller: str | None = None) -> StreamingResponse:
         """The first page is read before the status is sent. A later failure breaks the connection."""
@@ -117,8 +122,10 @@ def _members_rows(identity: Identity) -> Only:
     return {"user": [tag] if "\0" in user else [tag, user]}  # PostgreSQL cannot be asked for a NUL.
 
 
-def _rows_seen_by(operator: Operator, directory: TenantDirectory, tenant: str | None) -> Only:
-    """An earlier holder of one of its names was another customer."""
+def rows_seen_by(operator: Operator, directory: TenantDirectory, tenant: str | None) -> Only:
+    """An earlier holder of one of a confined operator's names was another customer."""
+    if not operator.is_confined:
+        return {"tenant": [tenant]} if tenant else {}
     directory.require_complete()
     holders = [one for name, one in directory.last_holders().items() if tenant in (None, name) and operator.sees(name)]
     return {"tenant": [one.name for one in holders], "holder": [f"{one.incarnation} {one.name}" for one in holders]}

@@ -4,10 +4,10 @@ import asyncio
 import math
 import re
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, nullcontext, suppress
 from datetime import UTC, datetime
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Protocol, Self
 from weakref import WeakValueDictionary
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
@@ -22,13 +22,19 @@ from kvfence.telemetry.audit import AuditLog
 from kvfence.upstream.block_freeing import EngineEraser
 from kvfence.upstream.plugin import SALT_IGNORING_CONNECTORS
 
-RecordErasure = Callable[[Erasure, bool], Awaitable[None]]
-"""Writes an erase to the database. The last argument is whether the operator asked."""
 MEMBERS_WAIT_SECONDS = 3600
 """How long a salt that the whole tenant shares is kept from its members' erases."""
 _PAUSE_FACTOR, _MAX_PAUSE_SECONDS = 9, 10
 _COPIES_UNREACHABLE = "Copies that a KV connector has offloaded become unreachable, and are not wiped."
 _COPIES_REACHABLE = "Copies that a KV connector has offloaded are not wiped, and stay reachable, since {}."
+
+
+class ErasureBook(Protocol):
+    """The database, as an erase uses it."""
+
+    async def record_erasure(self, erasure: Erasure, by_operator: bool) -> None: ...
+
+    async def keep_receipt(self, subject: str, by_operator: bool, receipt: dict[str, Any]) -> None: ...
 
 
 def _request_id(text: str) -> str:
@@ -76,12 +82,12 @@ def _plan(tenant: Tenant, query: EraseQuery, by_member: bool) -> _ErasePlan:
 
 class Eraser:
     def __init__(
-        self, store: Store, engines: EngineEraser, audit: AuditLog, record: RecordErasure | None, clock: Clock
+        self, store: Store, engines: EngineEraser, audit: AuditLog, book: ErasureBook | None, clock: Clock
     ) -> None:
         self._store = store
         self._engines = engines
         self._audit = audit
-        self._record = record
+        self._book = book
         self._clock = clock
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -109,10 +115,14 @@ class Eraser:
             "erased": ["responses", "vectors", *["engine_salt"] * (query.request_id is None)],
             **done,
             "offloaded_copies": self._fate_of_copies(tenant, done["engines"], query.request_id is None),
-            "recorded": self._record is not None,
+            "recorded": self._book is not None,
             "erased_at": datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
         }
         self._audit.event("erase", **who, **receipt)
+        if self._book:
+            # The erase is done and audited, so the caller gets its receipt all the same.
+            with suppress(DatabaseUnavailableError):
+                await self._book.keep_receipt(tenant.subject, by_operator, {**receipt, **who})
         return receipt
 
     def _fate_of_copies(self, tenant: Tenant, engines: list[dict[str, Any]], has_new_salt: bool) -> str | None:
@@ -153,8 +163,8 @@ class Eraser:
         finally:
             try:
                 for mark, user in plan.marks.items():
-                    if self._record and (at := tenant.erasures.times.get(mark)):
-                        await self._record(Erasure(tenant.subject, mark, at, user), by_operator)
+                    if self._book and (at := tenant.erasures.times.get(mark)):
+                        await self._book.record_erasure(Erasure(tenant.subject, mark, at, user), by_operator)
             except DatabaseUnavailableError:
                 message = "The erase could not be recorded in the database, so it may not last. Erase again."
                 raise DatabaseUnavailableError(message) from None

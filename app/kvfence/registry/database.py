@@ -28,6 +28,7 @@ class WriteLock(IntEnum):
     TENANTS = 1
     ERASURES = 2
     USAGE = 3
+    NOTICES = 4
 
 
 class _SoleConnection(sqlite3.Connection):

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -18,11 +18,13 @@ from kvfence.registry.database import Database
 from kvfence.registry.erasures import record_erasure
 from kvfence.registry.follower import RosterFollower
 from kvfence.registry.ledger import Ledger
+from kvfence.registry.notices import notice
+from kvfence.registry.receipts import keep_receipt, receipts
 from kvfence.registry.tenants import TenantTable
 from kvfence.registry.usage import UsagePage, UsageSelection, usage_page
 from kvfence.telemetry.logs import Log
 
-CALL_SECONDS = 10
+CALL_SECONDS, GLANCE_SECONDS = 10, 2
 THREADS = 3
 """The operator's calls have this many, and all tenants' calls as many again."""
 
@@ -57,6 +59,26 @@ class Registry:
 
         return await self._call(write_and_read_back)
 
+    async def catch_up(self) -> None:
+        """Reads what other processes have written. A database that is away, or slow, is not waited for."""
+        if self.follower.is_up:
+            with suppress(DatabaseUnavailableError):
+                await self._call(self.follower.catch_up, seconds=GLANCE_SECONDS)
+
+    async def notice(self, name: str, value: bytes = b"", seconds: float = 0, replace: bool = True) -> bytes | None:
+        """As the store's. A database that is away has none."""
+        if self.follower.is_up:
+            with suppress(DatabaseUnavailableError):
+                return await self._call(partial(notice, self._database, name, value, seconds, replace))
+        return None
+
+    async def keep_receipt(self, subject: str, by_operator: bool, receipt: dict[str, Any]) -> None:
+        keep = partial(keep_receipt, self._database, subject, by_operator, receipt)
+        await self._call(keep, None if by_operator else subject)
+
+    async def receipts(self, only: Mapping[str, Sequence[str]], before: int | None, limit: int) -> list[dict[str, Any]]:
+        return await self._call(partial(receipts, self._database, only, before, limit))
+
     async def record_erasure(self, erasure: Erasure, by_operator: bool) -> None:
         if is_unconfirmed(split_subject(erasure.subject)[1]):
             raise DatabaseUnavailableError  # What the tenant stored before is under an incarnation not known yet.
@@ -83,12 +105,14 @@ class Registry:
         self.follower.stop()
         return unsaved
 
-    async def _call(self, work: Callable[[], Result], caller: str | None = None) -> Result:
+    async def _call(
+        self, work: Callable[[], Result], caller: str | None = None, seconds: float | None = None
+    ) -> Result:
         """A tenant, as `caller`, has one call at a time, so none can take the threads from the others."""
         threads = self._tenant_threads if caller else self._operator_threads
         turn = self._turns.setdefault(caller, asyncio.Lock()) if caller else nullcontext()
         try:
-            async with asyncio.timeout(CALL_SECONDS), turn:
+            async with asyncio.timeout(seconds or CALL_SECONDS), turn:
                 await threads.acquire()
                 job = asyncio.wrap_future(_in_daemon_thread(work))
                 job.add_done_callback(lambda _: threads.release())

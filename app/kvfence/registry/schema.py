@@ -101,6 +101,21 @@ MONTHS = Table(
     Column("revision", BigInteger, nullable=False, index=True),
     *(Column(name, BigInteger, nullable=False, server_default="0") for name in COST),
 )
+RECEIPTS = Table(
+    "kvfence_receipts",
+    METADATA,
+    Column("revision", BigInteger, primary_key=True, autoincrement=False),
+    *(Column(name, Text, nullable=False) for name in ("tenant", "incarnation", "receipt")),
+    Column("by_operator", Boolean, nullable=False),
+    Index("ix_kvfence_receipts_tenant", "tenant", "revision"),
+)
+NOTICES = Table(
+    "kvfence_notices",
+    METADATA,
+    Column("name", Text, primary_key=True),
+    Column("value", Text, nullable=False),
+    Column("expires", Double, nullable=False, index=True),
+)
 FLUSHES = Table(
     "kvfence_flushes",
     METADATA,

@@ -11,13 +11,13 @@ from sqlalchemy import ColumnElement, Connection, Row, delete, insert, inspect, 
 
 from kvfence.auth.keys import digest_of
 from kvfence.auth.registration import IssuedKey, Registration
-from kvfence.errors import RequestError, tenant_not_found
+from kvfence.errors import RequestError, key_not_found, tenant_not_found
 from kvfence.policy.models import KeySettings, TenantSettings
 from kvfence.registry.database import Database, WriteLock, next_revision, upsert
 from kvfence.registry.schema import CHANGES, KEYS, TENANTS
 
 MAX_KEYS = 1000
-_NO_SUCH_KEY = "This tenant has no such key. Its /keys route lists them."
+_NOBODYS_KEY = "No tenant of the database has that key."
 
 Json = dict[str, Any]
 Amendment = Callable[[str, Registration | None], Registration | None]
@@ -127,7 +127,7 @@ class TenantTable:
             if (tenant := _own_row(connection, name)) is None or tenant.removed:
                 raise tenant_not_found()
             if (old := next((key for key in tenant.keys if key.id == key_id), None)) is None:
-                raise RequestError(404, "key_not_found", _NO_SUCH_KEY)
+                raise key_not_found()
             new = IssuedKey.of(old.digest, change(old))
             connection.execute(update(KEYS).where(KEYS.c.digest == old.digest).values(**new._asdict()))
             announce(connection, name)
@@ -142,9 +142,7 @@ class TenantTable:
                 filter(is_allowed, connection.scalars(select(KEYS.c.tenant).where(*named).distinct()).all())
             )
             if not owners:
-                raise RequestError(
-                    404, "key_not_found", _NO_SUCH_KEY if name else "No tenant of the database has that key."
-                )
+                raise key_not_found() if name else RequestError(404, "key_not_found", _NOBODYS_KEY)
             if len(owners) > 1:
                 raise RequestError(409, "key_ambiguous", "Several tenants have a key with that id. Name the tenant.")
             connection.execute(update(KEYS).where(*named, KEYS.c.tenant == owners[0]).values(revoked=True))

@@ -11,6 +11,7 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     Select,
+    Table,
     Text,
     any_,
     cast,
@@ -131,8 +132,8 @@ def _groups(group_by: Sequence[str]) -> list[ColumnElement[str]]:
     return [_column(name) for name in _GROUP_ORDER if name in names]
 
 
-def _column(name: str) -> ColumnElement[Any]:
-    return literal_column(_DERIVED[name]).label(name) if name in _DERIVED else USAGE.c[name]
+def _column(name: str, table: Table = USAGE) -> ColumnElement[Any]:
+    return literal_column(_DERIVED[name]).label(name) if name in _DERIVED else table.c[name]
 
 
 def _tenants_from(connection: Connection, first: str) -> Sequence[str]:
@@ -148,13 +149,17 @@ def _following(
     connection: Connection, selection: UsageSelection, key: Sequence[ColumnElement[str]], after: tuple[str, ...] | None
 ) -> Select[Any]:
     """Selects the rows whose `key` comes after `after`, which may have only the key's first values."""
-    conditions = [_is_among(connection, _column(name), values) for name, values in selection.only.items()]
+    conditions = has_only(connection, selection.only, USAGE)
     if after:
         conditions.append(tuple_(*key[: len(after)]) > after)
     # Given two lower bounds on the day, SQLite seeks to the first day, and reads all earlier pages again.
     if not (after and key[0] is USAGE.c.day):
         conditions.append(USAGE.c.day >= selection.first_day)
     return select(USAGE).where(*conditions, USAGE.c.day <= selection.last_day)
+
+
+def has_only(connection: Connection, only: Mapping[str, Sequence[str]], table: Table) -> list[ColumnElement[bool]]:
+    return [_is_among(connection, _column(name, table), values) for name, values in only.items()]
 
 
 def _is_among(connection: Connection, column: ColumnElement[str], values: Sequence[str]) -> ColumnElement[bool]:

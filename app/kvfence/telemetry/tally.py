@@ -9,12 +9,13 @@ from itertools import islice
 from msgspec import Struct
 
 from kvfence.telemetry.audit import CLIENT_LEFT, AuditRecord
+from kvfence.telemetry.refusals import OTHER, REFUSALS
 
 COUNTS = (
     *("requests", "hits", "misses", "bypasses", "findings", "refusals", "evictions"),
     *("tokens_used", "tokens_saved", "tokens_cached"),
 )
-"""There is also a count for each `cache:OUTCOME:REASON`, and for each `rule:RULE`."""
+"""There is also a count for each `cache:OUTCOME:REASON`, `refusal:CODE` and `rule:RULE`."""
 _OUTCOMES = {"hit": "hits", "miss": "misses", "request": "misses", "bypass": "bypasses"}
 
 
@@ -28,6 +29,7 @@ class RequestKind(Struct, frozen=True, gc=False):
     model: str | None
     route: str | None
     status: int
+    error: str | None
     cache: str | None
     cache_reason: str | None
     rules: frozenset[str] | None
@@ -64,6 +66,7 @@ def tally_of(records: Iterable[AuditRecord]) -> Tally:
             record.model,
             record.route,
             record.status,
+            record.error,
             record.cache,
             record.cache_reason,
             frozenset(found.rule for found in record.findings) if record.findings else None,
@@ -124,6 +127,7 @@ def _count(counts: defaultdict[str, int], kind: RequestKind, sums: RequestSums) 
     counts["requests"] += sums.requests
     if _is_refusal(kind):
         counts["refusals"] += sums.requests
+        counts[f"refusal:{kind.error if kind.error in REFUSALS else OTHER}"] += sums.requests
     if kind.rules:
         for name in ("findings", *(f"rule:{rule}" for rule in kind.rules)):
             counts[name] += sums.requests

@@ -1,19 +1,20 @@
 """What the console's forms do. Each calls what the admin API's route calls."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from types import MappingProxyType
-from typing import Literal, NamedTuple
 
-from kvfence.admin.access import decide, may
-from kvfence.admin.inputs import AdminInput, validated
+import orjson
+
+from kvfence.admin.access import may
+from kvfence.admin.console.forms import ActionForm, key_fields
+from kvfence.admin.health import Health
 from kvfence.admin.tenants import TenantAdmin
 from kvfence.apis.content import Json
+from kvfence.auth.keys import digest_of
 from kvfence.auth.operators import Operator
-from kvfence.cache.erasing import EraseQuery
-from kvfence.cache.receipt import unconfirmed_in
 from kvfence.errors import RequestError
+from kvfence.pipeline.snapshot import PolicySnapshot
 
-_UNCONFIRMED = ("add", "issue", "resume")
 ROUTE_OF = MappingProxyType(
     {
         "add": "PUT /tenants/{id}",
@@ -21,9 +22,11 @@ ROUTE_OF = MappingProxyType(
         "suspend": "PATCH /tenants/{id}",
         "resume": "PATCH /tenants/{id}",
         "issue": "POST /tenants/{id}/keys",
+        "rights": "PATCH /tenants/{id}/keys/{key_id}",
         "revoke": "DELETE /tenants/{id}/keys/{key_id}",
         "erase": "DELETE /tenants/{id}/cache",
         "remove": "DELETE /tenants/{id}",
+        "check": "POST /upstreams/{name}/check",
     }
 )
 """An action is allowed to whoever may use the API's route that does the same."""
@@ -33,70 +36,68 @@ def is_offered(operator: Operator, action: str, tenant: str = "") -> bool:
     return may(operator, ROUTE_OF[action], tenant)
 
 
-class ActionForm(AdminInput):
-    action: Literal["add", "plan", "suspend", "resume", "issue", "revoke", "erase", "remove"]
-    id: str
-    confirmed: bool = False
-    plan: str = ""
-    name: str = ""
-    expires: str = ""
-    once: str = ""
-    """It makes a reloaded page show the same key, and not issue another."""
-    key_id: str = ""
-    what: Literal["tenant", "user", "request_id"] | None = None
-    target: str = ""
-
-    @property
-    def needs_confirmation(self) -> bool:
-        return not (self.confirmed or self.action in _UNCONFIRMED)
-
-    @property
-    def erase_query(self) -> EraseQuery:
-        """A narrow erase whose field was left empty is refused, and never widened."""
-        return validated(EraseQuery, {} if self.what == "tenant" else {self.what or "user": self.target})
-
-
-class ActionResult(NamedTuple):
-    template: str
-    view: Mapping[str, object]
-
-
 class Actions:
-    def __init__(self, tenants: TenantAdmin) -> None:
-        self._tenants = tenants
+    def __init__(self, current: Callable[[], PolicySnapshot], tenants: TenantAdmin, health: Health) -> None:
+        self._current, self._tenants, self._health = current, tenants, health
 
-    async def perform(self, form: ActionForm, by: Operator) -> ActionResult | None:
-        """Returns the page to show, or None to go back to the tenant's."""
-        if refusal := decide(by, ROUTE_OF[form.action], form.id):
-            raise refusal
-        if form.needs_confirmation:
-            tenant, query = self._tenants.existing(form.id), form.erase_query if form.action == "erase" else None
-            return ActionResult("confirm", {"tenant": tenant, "query": query})
-        if form.action == "issue":
-            wanted = {"name": form.name.strip() or None, "expires": form.expires or None}
-            return ActionResult("key", {"key": await self._tenants.issue_key(by, form.id, wanted, form.once or None)})
-        if form.action in ("erase", "remove"):
-            receipt = await self._erase_or_remove(form, by)
-            return ActionResult("receipt", {"receipt": receipt, "failures": unconfirmed_in(receipt)})
-        await self._change(form, by)
-        return None
+    def premise_of(self, action: str, name: str, key_id: str = "") -> str:
+        """Returns what must still be so when a form is sent: who holds the name, and what a key's fields were."""
+        directory = self._current().directory
+        tenant = directory.find(name, keep=False) or directory.last_holder_of(name)
+        if action in ("add", "check") or tenant is None:
+            return ""
+        if action == "rights":
+            return digest_of(orjson.dumps([tenant.subject, self._tenants.key(name, key_id)]).decode())
+        return tenant.subject
 
-    async def _erase_or_remove(self, form: ActionForm, by: Operator) -> Json:
-        if form.action == "remove":
-            return await self._tenants.remove(by, form.id)
-        return await self._tenants.erase(by, form.id, form.erase_query)
+    def check(self, form: ActionForm, premise: str) -> None:
+        """Raises what can be known before the operator is asked to confirm."""
+        if form.action not in ("add", "check", "remove"):
+            self._tenants.existing(form.id)
+        if premise != self.premise_of(form.action, form.id, form.key_id):
+            changed = "The key has changed" if form.action == "rights" else "Another tenant has taken this name"
+            raise RequestError(409, "stale_form", f"{changed} since that page was shown, so nothing was done.")
+        if form.action == "revoke":
+            self._tenants.key(form.id, form.key_id)
+        if form.action == "erase":
+            _ = form.erase_query
+
+    def still_holds(self, form: ActionForm) -> bool:
+        """Whether the tenant is as the action left it."""
+        tenant = self._current().directory.find(form.id, keep=False)
+        if form.action in ("suspend", "resume"):
+            return tenant is not None and tenant.disabled == (form.action == "suspend")
+        return form.action != "plan" or (tenant is not None and (tenant.plan or "") == form.plan)
+
+    async def perform(self, form: ActionForm, by: Operator) -> Json:
+        """Returns what there is to show for it, beyond the tenant's own page."""
+        tenants, name = self._tenants, form.id
+        match form.action:
+            case "issue":
+                return {"key": await tenants.issue_key(by, name, form.key_changes(key_fields()))}
+            case "erase":
+                return {"receipt": await tenants.erase(by, name, form.erase_query)}
+            case "remove":
+                return {"receipt": await tenants.remove(by, name)}
+            case "check":
+                await self._health.check_now(by, name)
+            case _:
+                await self._change(form, by)
+        return {}
 
     async def _change(self, form: ActionForm, by: Operator) -> None:
-        if form.action == "add":
-            _, is_new = await self._tenants.put(by, form.id, {"plan": form.plan} if form.plan else {}, only_if_new=True)
-            if not is_new:
-                raise RequestError(409, "tenant_exists", "A tenant with this name exists already.")
-        elif form.action == "revoke":
-            await self._tenants.revoke_key(by, form.id, form.key_id)
-        else:
-            changes: Json = {
-                "plan": {"plan": form.plan or None},
-                "suspend": {"disabled": True},
-                "resume": {"disabled": None},
-            }
-            await self._tenants.patch(by, form.id, changes[form.action])
+        tenants, name = self._tenants, form.id
+        match form.action:
+            case "add":
+                _, is_new = await tenants.put(by, name, {"plan": form.plan} if form.plan else {}, only_if_new=True)
+                if not is_new:
+                    raise RequestError(409, "tenant_exists", "This tenant exists.")
+            case "rights":
+                changes = form.key_changes(key_fields(tenants.key(name, form.key_id)))
+                await tenants.change_key(by, name, form.key_id, changes)
+            case "revoke":
+                await tenants.revoke_key(by, name, form.key_id)
+            case "plan":
+                await tenants.patch(by, name, {"plan": form.plan or None})
+            case _:
+                await tenants.patch(by, name, {"disabled": form.action == "suspend" or None})

@@ -6,11 +6,14 @@ from importlib.resources import files
 from typing import TYPE_CHECKING
 from urllib.parse import urlencode
 
-from fastapi.responses import HTMLResponse
+from fastapi.responses import HTMLResponse, RedirectResponse
+
+from kvfence.cache.receipt import unconfirmed_in
 
 if TYPE_CHECKING:
     from jinja2 import Environment
 
+HOME = "/console"
 _HEADERS = {
     "content-security-policy": (
         "default-src 'none'; style-src 'self'; img-src data:; form-action 'self'; "
@@ -31,8 +34,8 @@ class Pages:
         templates = Environment(
             loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
         )
-        templates.filters.update(number=_number, percent=_percent, ago=_ago, setting=_setting)
-        templates.globals.update(tenant_url=tenant_url)
+        templates.filters.update(number=_number, percent=_percent, clock=_clock, from_now=_from_now, setting=_setting)
+        templates.globals.update(url_of=url_of, unconfirmed_in=unconfirmed_in)
         return templates
 
     @cached_property
@@ -44,11 +47,17 @@ class Pages:
 
     def for_stranger(self, template: str, status: int = 200, **view: object) -> HTMLResponse:
         """Renders a page for someone who has no session."""
-        return self.render(template, status, **view, form_token=None, problems=[])
+        return self.render(template, status, **view, operator=None, outcome=None, problems=[])
 
 
-def tenant_url(name: str) -> str:
-    return "/console/tenant?" + urlencode({"id": name})
+def url_of(page: str, **query: object) -> str:
+    """Leaves out what is None or empty."""
+    given = urlencode({name: value for name, value in query.items() if value not in (None, "")})
+    return f"{HOME}/{page}?{given}" if given else f"{HOME}/{page}"
+
+
+def redirect(url: str) -> RedirectResponse:
+    return RedirectResponse(url, 303)
 
 
 def _number(value: int | None) -> str:
@@ -59,15 +68,16 @@ def _percent(share: float | None) -> str:
     return "–" if share is None else f"{share:.0%}"
 
 
-def _ago(moment: str) -> str:
-    seconds = max(int((datetime.now(UTC) - datetime.fromisoformat(moment)).total_seconds()), 0)
-    return (
-        f"{seconds} s ago"
-        if seconds < 120
-        else f"{seconds // 60} min ago"
-        if seconds < 7200
-        else f"{seconds // 3600} h ago"
-    )
+def _clock(moment: float | str) -> str:
+    when = datetime.fromisoformat(moment) if isinstance(moment, str) else datetime.fromtimestamp(moment, UTC)
+    return f"{when:%H:%M:%S} UTC" if when.date() == datetime.now(UTC).date() else f"{when:%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _from_now(moment: str) -> str:
+    ahead = round((datetime.fromisoformat(moment) - datetime.now(UTC)).total_seconds())
+    seconds = abs(ahead)
+    span = f"{seconds} s" if seconds < 120 else f"{seconds // 60} min" if seconds < 7200 else f"{seconds // 3600} h"
+    return f"in {span}" if ahead > 0 else f"{span} ago"
 
 
 def _setting(value: object) -> str:

@@ -1,27 +1,36 @@
 """The console's routes. `admin/access.py` says who may use each."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import RedirectResponse
 
 from kvfence.admin.access import may
-from kvfence.admin.console.actions import ActionForm, Actions, is_offered
-from kvfence.admin.console.pages import Pages, tenant_url
-from kvfence.admin.console.sign_in import SIGN_IN, SignIn
+from kvfence.admin.console.actions import Actions, is_offered
+from kvfence.admin.console.forms import in_own_words, key_fields
+from kvfence.admin.console.pages import HOME, Pages, redirect, url_of
+from kvfence.admin.console.results import place_of
+from kvfence.admin.console.sign_in import SignIn
+from kvfence.admin.console.submissions import Outcome, Submissions
 from kvfence.admin.console.tenant_list import TenantList, TenantSearch
 from kvfence.admin.console.tenant_page import TenantPage
+from kvfence.admin.console.usage_page import UsageSearch, usage_view
+from kvfence.admin.erasures import ErasureReports, ErasuresQuery
 from kvfence.admin.guard import OPERATOR, Guard, operator_of
 from kvfence.admin.health import Health
-from kvfence.admin.inputs import form_of, query_of, validated
+from kvfence.admin.inputs import query_of
+from kvfence.admin.isolation import MEANINGS
 from kvfence.admin.prefixes import PrefixReports
 from kvfence.admin.reports import AdminReports
 from kvfence.admin.sessions import Sessions
+from kvfence.admin.tenants import TenantAdmin
+from kvfence.admin.usage import UsageReports
 from kvfence.errors import RequestError
 from kvfence.pipeline.snapshot import PolicySnapshot
 
+REFRESH_SECONDS = 10
 _ENGINES = "GET /upstreams"
 
 
@@ -33,30 +42,40 @@ class Console:
     health: Health
     reports: AdminReports
     prefixes: PrefixReports
-    tenant_list: TenantList
-    tenant_page: TenantPage
-    actions: Actions
-    has_database: bool
+    tenants: TenantAdmin
+    usage: UsageReports
+    erasures: ErasureReports
     pages: Pages = field(default_factory=Pages)
 
-    def sign_in_path(self) -> str:
-        """Returns a path that signs in whoever opens it as the admin, for as long as a session lasts."""
-        return f"{SIGN_IN}?token={self.sessions.new_token('link', {'admin': True})}"
+    @cached_property
+    def sign_in(self) -> SignIn:
+        return SignIn(self.sessions, self.guard, self.pages)
+
+    @cached_property
+    def actions(self) -> Actions:
+        return Actions(self.current, self.tenants, self.health)
+
+    @cached_property
+    def _submissions(self) -> Submissions:
+        return Submissions(self.sessions, self.actions)
 
     def router(self) -> APIRouter:
-        router = APIRouter(prefix="/console", include_in_schema=False)
-        sign_in = SignIn(self.sessions, self.guard, self.pages)
+        router = APIRouter(prefix=HOME, include_in_schema=False)
         for method, path, handler in (
             ("GET", "/console.css", self._stylesheet),
-            ("GET", "/sign-in", sign_in.page),
-            ("POST", "/sign-in", sign_in.with_key),
-            ("GET", "/sign-on", sign_in.to_provider),
-            ("GET", "/sign-on/callback", sign_in.from_provider),
-            ("POST", "/sign-out", self._sign_out),
+            ("GET", "/sign-in", self.sign_in.page),
+            ("POST", "/sign-in", self.sign_in.with_key),
+            ("GET", "/sign-on", self.sign_in.to_provider),
+            ("GET", "/sign-on/callback", self.sign_in.from_provider),
+            ("POST", "/sign-out", self.sign_in.sign_out),
             ("GET", "", self._isolation),
             ("GET", "/tenants", self._tenants),
             ("GET", "/tenant", self._tenant),
-            ("POST", "/tenant", self._act),
+            ("GET", "/key", self._key),
+            ("GET", "/usage", self._usage),
+            ("GET", "/erasures", self._erasures),
+            ("POST", "/action", self._act),
+            ("GET", "/action", self._result),
             ("GET", "/{rest:path}", self._elsewhere),
         ):
             router.add_api_route(path, handler, methods=[method])
@@ -64,58 +83,89 @@ class Console:
 
     def error_page(self, request: Request, error: RequestError) -> Response:
         if error.status == 401:
-            return RedirectResponse(SIGN_IN, 303)
-        if may(request.scope[OPERATOR], "GET /console") and self.sessions.proof_of(request):
-            return self._page(request, "error", error.status, error=error)
-        return self.pages.for_stranger("error", error.status, error=error)
+            return self.sign_in.asked_of(request)
+        view = {"code": error.status, "message": error.message if error.param else in_own_words(error)}
+        if may(request.scope[OPERATOR], "GET /console"):
+            return self._page(request, "error", error.status, **view)
+        return self.pages.for_stranger("error", error.status, **view)
 
-    def _page(self, request: Request, template: str, status: int = 200, **view: object) -> Response:
+    def _page(
+        self, request: Request, template: str, status: int = 200, outcome: Outcome | None = None, **view: object
+    ) -> Response:
         operator = operator_of(request)
         common = {
-            "has_database": self.has_database,
+            "has_database": self.usage.has_ledger,
             "plans": list(self.current().policy.plans),
-            "form_token": self.sessions.form_token(request),
+            "form_token": partial(self._submissions.token, request),
             "problems": self.health.problems(operator),
             "operator": operator,
             "sees_engines": may(operator, _ENGINES),
             "offers": partial(is_offered, operator),
+            "outcome": outcome,
+            "still_holds": outcome and self.actions.still_holds(outcome.form),
         }
+        if outcome and outcome.stage == "failed":
+            status = outcome.details["status"]
         return self.pages.render(template, status, **view, **common)
 
     async def _stylesheet(self, request: Request) -> Response:
         return Response(self.pages.stylesheet, media_type="text/css")
 
-    async def _sign_out(self, request: Request) -> Response:
-        await self._own_form(request)
-        self.sessions.sign_out(response := RedirectResponse(SIGN_IN, 303))
-        return response
-
     async def _isolation(self, request: Request) -> Response:
         if not may(operator_of(request), _ENGINES):
-            return RedirectResponse("/console/tenants", 303)
-        return self._page(request, "isolation", upstreams=self.reports.upstreams(), prefixes=self.prefixes.listed())
+            return redirect(url_of("tenants"))
+        view = {"summary": self.health.summary(), "upstreams": self.reports.upstreams()}
+        view |= {"prefixes": self.prefixes.listed(), "meanings": MEANINGS, "now": time.time()}
+        refresh = None if "paused" in request.query_params else REFRESH_SECONDS
+        return self._page(request, "isolation", 200, await self._submissions.outcome(request), **view, refresh=refresh)
 
     async def _tenants(self, request: Request) -> Response:
-        search = query_of(request, TenantSearch)
-        view = await self.tenant_list.view(self.current().directory, search, operator_of(request))
-        return self._page(request, "tenants", **view)
+        tenant_list = TenantList(self.tenants, self.reports, self.usage)
+        view = await tenant_list.view(self.current().directory, query_of(request, TenantSearch), operator_of(request))
+        return self._page(request, "tenants", 200, await self._submissions.outcome(request), **view)
 
     async def _tenant(self, request: Request) -> Response:
-        view = await self.tenant_page.view(self.current(), request.query_params.get("id", ""))
-        return self._page(request, "tenant", **view, done=request.query_params.get("done"))
+        name, page = (
+            request.query_params.get("id", ""),
+            TenantPage(self.tenants, self.reports, self.usage, self.erasures),
+        )
+        view = await page.view(self.current(), name, operator_of(request))
+        return self._page(request, "tenant", 200, await self._outcome_for(request, name), **view, shown=key_fields())
+
+    async def _key(self, request: Request) -> Response:
+        name = request.query_params.get("id", "")
+        key = self.tenants.key(name, request.query_params.get("key", ""))
+        view = {"tenant": self.tenants.existing(name), "key": key, "shown": key_fields(key)}
+        return self._page(request, "key", 200, await self._outcome_for(request, name), **view)
+
+    async def _usage(self, request: Request) -> Response:
+        search, operator, directory = query_of(request, UsageSearch), operator_of(request), self.current().directory
+        if search.format:
+            return await self.usage.for_operator(search.query(), operator, directory)
+        return self._page(request, "usage", search=search, **await usage_view(self.usage, search, operator, directory))
+
+    async def _erasures(self, request: Request) -> Response:
+        query = query_of(request, ErasuresQuery)
+        page = await self.erasures.for_operator(query, operator_of(request), self.current().directory)
+        return self._page(request, "erasures", query=query, **page)
 
     async def _act(self, request: Request) -> Response:
-        form = validated(ActionForm, await self._own_form(request))
-        if result := await self.actions.perform(form, operator_of(request)):
-            return self._page(request, result.template, 200, **result.view, form=form)
-        return RedirectResponse(f"{tenant_url(form.id)}&done={form.action}", 303)
+        return redirect(url_of("action", form=await self._submissions.submit(request)))
+
+    async def _result(self, request: Request) -> Response:
+        outcome = await self._submissions.outcome(request)
+        if outcome is None or not is_offered(operator_of(request), outcome.form.action, outcome.form.id):
+            message = "That result is not from your present session. The receipts of erases are under Erasures."
+            raise RequestError(404, "not_found", message)
+        place = place_of(outcome, request.query_params["form"], self.current().directory)
+        return redirect(place) if isinstance(place, str) else self._page(request, place[0], 200, outcome, **place[1])
+
+    async def _outcome_for(self, request: Request, name: str) -> Outcome | None:
+        """What was done to another tenant, or to an earlier holder of the name, has no place on this one's page."""
+        outcome = await self._submissions.outcome(request)
+        return outcome if outcome and outcome.premise == self.tenants.existing(name).subject else None
 
     async def _elsewhere(self, request: Request) -> Response:
         if request.path_params["rest"]:
             raise RequestError(404, "not_found", "The console has no such page.")
-        return RedirectResponse("/console", 303)
-
-    async def _own_form(self, request: Request) -> dict[str, str]:
-        form = await form_of(request)
-        self.sessions.require_own_form(request, form.pop("form_token", ""))
-        return form
+        return redirect(HOME)

@@ -24,6 +24,7 @@ class TenantSearch(AdminInput):
     sort: Literal["name", "plan", "requests", "hit_rate", "tokens"] = "name"
     order: Literal["asc", "desc"] = "asc"
     page: Annotated[int, Field(ge=1)] = 1
+    form: str = ""
 
 
 class TenantList:
@@ -38,7 +39,7 @@ class TenantList:
             plans = {name: plan for name, plan in plans.items() if operator.sees(name)}
         wanted = search.q.strip().casefold()
         names = sorted(
-            name for name, plan in plans.items() if wanted in name.casefold() or wanted == (plan or "").casefold()
+            name for name, plan in plans.items() if wanted in name.casefold() or wanted in (plan or "").casefold()
         )
         is_by_tokens = search.sort == "tokens"
         ledger = await self._ledger_tokens(directory, {}) if is_by_tokens else None
@@ -68,7 +69,7 @@ class TenantList:
         if column == "name":
             return {name: name.casefold() for name in names}
         if column == "tokens" and ledger is not None:
-            return ledger
+            return {name: ledger.get(name, 0) for name in names}
         if len(names) > MAX_COUNTED:
             raise BadRequestError("too_many_tenants", f"That column sorts up to {MAX_COUNTED:,} tenants. Search first.")
         values: dict[str, Any] = {}
@@ -83,7 +84,9 @@ class TenantList:
         with suppress(StoreUnavailableError):
             counts = await self._reports.counts_of(tenants)
         return [
-            {**one, "tenant": tenant, "tokens": one["tokens_used"] if ledger is None else ledger.get(tenant.id, 0)}
+            one
+            | {"tenant": tenant, "share": self._reports.engine_share(tenant)}
+            | {"tokens": one["tokens_used"] if ledger is None else ledger.get(tenant.id, 0)}
             for tenant, one in zip(tenants, counts, strict=True)
         ]
 

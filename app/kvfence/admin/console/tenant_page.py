@@ -1,21 +1,39 @@
 """What one tenant's page shows."""
 
-import secrets
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
+from kvfence.admin.erasures import ErasureReports
 from kvfence.admin.reports import AdminReports
 from kvfence.admin.tenants import TenantAdmin
 from kvfence.admin.usage import RECENT_DAYS, UsageReports, own_rows
 from kvfence.apis.content import Json
+from kvfence.auth.accounts import Account, Spend
+from kvfence.auth.operators import Operator
 from kvfence.auth.tenant import Tenant
 from kvfence.errors import DatabaseUnavailableError, StoreUnavailableError
 from kvfence.pipeline.snapshot import PolicySnapshot
-from kvfence.policy.models import SECTIONS, Policy, TenantSettings
+from kvfence.policy.models import SECTIONS, ApiKey, Limits, Policy, TenantSettings
+from kvfence.policy.money import amount_text
+from kvfence.store.limits import month_of
+
+RECEIPTS_SHOWN = 5
+
+
+class BudgetUse(NamedTuple):
+    measure: Literal["Tokens", "Cost"]
+    used: int
+    limit: int
+    """It is 0 where there is none."""
+
+    def __str__(self) -> str:
+        text = amount_text if self.measure == "Cost" else "{:,}".format
+        return f"{text(self.used)} of {text(self.limit)}" if self.limit else f"{text(self.used)}, with no limit"
 
 
 class PolicyValue(NamedTuple):
@@ -37,29 +55,43 @@ class Chart(NamedTuple):
 
 
 class TenantPage:
-    def __init__(self, tenants: TenantAdmin, reports: AdminReports, usage: UsageReports) -> None:
-        self._tenants, self._reports, self._usage = tenants, reports, usage
+    def __init__(
+        self, tenants: TenantAdmin, reports: AdminReports, usage: UsageReports, erasures: ErasureReports
+    ) -> None:
+        self._tenants, self._reports, self._usage, self._erasures = tenants, reports, usage, erasures
 
-    async def view(self, snapshot: PolicySnapshot, name: str) -> Json:
+    async def view(self, snapshot: PolicySnapshot, name: str, operator: Operator) -> Json:
         """A part whose store is away is None, and the rest of the page still shows."""
         tenant = self._tenants.existing(name)
-        view: Json = {"figures": None, "charts": None}
+        view: Json = {"figures": None, "charts": None, "receipts": None}
         with suppress(StoreUnavailableError):
             view |= {"figures": await self._reports.tenant(tenant)}
         if self._usage.has_ledger:
             with suppress(DatabaseUnavailableError):
                 rows = await self._usage.recent_totals("day", own_rows(tenant))
                 view |= {"charts": _charts({row["day"]: row for row in rows})}
+                view |= {"receipts": await self._erasures.page(own_rows(tenant), operator, RECEIPTS_SHOWN)}
         return {
             **view,
             "tenant": tenant,
-            "month": await self._reports.month_spend(tenant),
+            "budgets": _budgets(tenant.limit_policy, await self._reports.month_spend(tenant)),
+            "share": self._reports.engine_share(tenant),
             "file": self._tenants.described(tenant)["file"],
-            "keys": self._tenants.keys(name),
+            "keys": [_key_view(tenant, key) for key in tenant.api_keys()],
             "policy": _effective_policy(snapshot.policy, tenant),
             "rules": snapshot.sanitizers.descriptions,
-            "once": secrets.token_hex(16),
         }
+
+
+def _budgets(limits: Limits, spent: Spend) -> list[BudgetUse]:
+    most = Account.of(limits).budget
+    return [BudgetUse("Tokens", spent.tokens, most.tokens), BudgetUse("Cost", spent.cost, most.cost)]
+
+
+def _key_view(tenant: Tenant, key: ApiKey) -> Json:
+    spent = tenant.spending.known(tenant.subject, key.id, month_of(time.time()))
+    is_expired = key.expires is not None and key.expires.timestamp() <= time.time()
+    return {"id": key.id, **key.described(), "is_expired": is_expired, "budgets": _budgets(key.limit_policy, spent)}
 
 
 def _charts(rows: Mapping[str, Json]) -> list[Chart]:

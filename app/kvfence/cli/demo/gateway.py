@@ -63,7 +63,7 @@ async def demo_gateway(upstream: str | None, engine: str, port: int, *, probe: b
         app = await stack.enter_async_context(gateway_app(settings))
         url = await stack.enter_async_context(listening(app.public, settings.listen))
         admin_url = await stack.enter_async_context(listening(app.admin, Address(_LOOPBACK, 0)))
-        admin = DemoAdmin(admin_url, admin_key, app.console.sign_in_path(), str(settings.audit_log))
+        admin = DemoAdmin(admin_url, admin_key, app.console.sign_in.link(), str(settings.audit_log))
         yield tour(url=url, upstream=upstream, model=model, key_a=key_a, key_b=key_b, admin=admin)
 
 

@@ -1,9 +1,9 @@
-"""Format 3: a key has rights of its own, and the ledger has the person, the key's name and the cost."""
+"""Format 3: keys have rights, the ledger has people and costs, and receipts and the console's notes are kept."""
 
 import time
 
 from alembic import op
-from sqlalchemy import BigInteger, Column, Text, inspect, text
+from sqlalchemy import BigInteger, Boolean, Column, Double, Text, inspect, text
 
 revision = "3"
 down_revision = "2"
@@ -25,6 +25,23 @@ def upgrade() -> None:
     _add_months_of_keys()
     _widen_row_key()
     op.create_index("ix_kvfence_usage_user", "kvfence_usage", ["user", "tenant"])
+    _add_tables()
+
+
+def _add_tables() -> None:
+    op.create_table(
+        "kvfence_receipts",
+        Column("revision", BigInteger, primary_key=True, autoincrement=False),
+        *(Column(name, Text, nullable=False) for name in ("tenant", "incarnation", "receipt")),
+        Column("by_operator", Boolean, nullable=False),
+    )
+    op.create_index("ix_kvfence_receipts_tenant", "kvfence_receipts", ["tenant", "revision"])
+    op.create_table(
+        "kvfence_notices",
+        Column("name", Text, primary_key=True),
+        Column("value", Text, nullable=False),
+        Column("expires", Double, nullable=False, index=True),
+    )
 
 
 def _name_keys() -> None:

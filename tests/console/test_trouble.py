@@ -1,0 +1,179 @@
+"""The console while a store is away, across gateways, and across a restart."""
+
+import asyncio
+import secrets
+
+import pytest
+from playwright.async_api import expect
+from starlette.responses import HTMLResponse
+
+from kvfence.registry import follower, receipts
+from kvfence.server.listener import listening
+from tests.support.admin import sign_up
+from tests.support.browser import chromium, press
+from tests.support.console import act, form_on, forms_in, send, text_of
+from tests.support.gateway import ADMIN_KEY, ANY_PORT, HIT, eventually
+from tests.support.postgresql import postgres_server
+from tests.support.redis import kill, redis_server
+
+TENANT = "/console/tenant?id=acme"
+
+
+@pytest.fixture
+def alike(start):
+    """Starts gateways that share a secret, and whichever stores are given."""
+    secret = secrets.token_hex(32)
+    return lambda **stores: start(secret=secret, admin_key=ADMIN_KEY, **stores)
+
+
+@pytest.fixture(params=["sqlite", "postgresql", "redis"])
+def one_store(request, tmp_path):
+    if request.param == "redis":
+        return {"redis_url": request.getfixturevalue("redis_url")}
+    if request.param == "sqlite":
+        return {"database_url": f"sqlite:///{tmp_path}/kvfence.db"}
+    return {"database_url": request.getfixturevalue("postgres").new_database()}
+
+
+async def with_cookies_of(browser, visit, gateway):
+    copy = await visit(gateway, "")
+    copy.cookies = dict(browser.cookies)
+    return copy
+
+
+async def is_signed_in(browser):
+    return (await browser.get("/console/tenants")).status_code == 200
+
+
+async def test_a_form_acts_once_and_a_session_ends_on_every_gateway(alike, visit, one_store):
+    first, second = await alike(**one_store), await alike(**one_store)
+    here = await visit(first)
+    there = await with_cookies_of(here, visit, second)
+    await first.post()
+    form = forms_in(await send(here, await form_on(here, "/console/tenant?id=a", "erase") | {"what": "tenant"}))[0]
+    await asyncio.gather(*(send(browser, form) for browser in (here, there) * 3))
+    assert {"Erased a" in text_of(await send(browser, form)) for browser in (here, there)} == {True}
+    await eventually(lambda: first.audit("erase") + second.audit("erase"))
+    assert len(first.audit("erase") + second.audit("erase")) == 1
+
+    copies = [await with_cookies_of(here, visit, gateway) for gateway in (first, second, await alike(**one_store))]
+    assert [await is_signed_in(copy) for copy in copies] == [True] * 3
+    await there.post("/console/sign-out")
+    assert [await is_signed_in(copy) for copy in copies] == [False] * 3
+    assert "Sign in" in text_of(await act(copies[2], action="add", id="acme"))
+
+
+async def test_with_no_store_a_session_ends_with_its_process(alike, visit):
+    browser = await visit(await alike())
+    restarted = await with_cookies_of(browser, visit, await alike())
+    assert (await is_signed_in(browser), await is_signed_in(restarted)) == (True, False)
+
+
+async def test_a_gateway_shows_anothers_write_without_waiting_for_its_poll(alike, visit, database_url, monkeypatch):
+    monkeypatch.setattr(follower, "POLL_SECONDS", 1000)
+    monkeypatch.setattr(follower, "SILENT_SECONDS", 1000)
+    first, second = await alike(database_url=database_url), await alike(database_url=database_url)
+    here = await visit(first)
+    there = await with_cookies_of(here, visit, second)
+    added = await here.post("/console/action", data=await form_on(here, "/console/tenants", "add") | {"id": "acme"})
+    assert "Added at" in text_of(await there.get(added.headers["location"], follow_redirects=True))
+    await first.admin("PATCH", "/tenants/acme", json={"disabled": True})
+    assert (await second.admin("GET", "/tenants/acme")).json()["disabled"]
+
+
+async def test_a_keys_old_form_does_not_give_back_a_right(alike, visit, tmp_path):
+    gateway = await alike(database_url=f"sqlite:///{tmp_path}/kvfence.db")
+    await sign_up(gateway, "acme")
+    key_id = (await gateway.admin("GET", "/tenants/acme/keys")).json()["keys"][0]["id"]
+    browser = await visit(gateway)
+    form = await form_on(browser, f"/console/key?id=acme&key={key_id}", "rights")
+    await gateway.admin("PATCH", f"/tenants/acme/keys/{key_id}", json={"models": []})
+    assert "The key has changed" in text_of(await send(browser, form | {"name": "ci"}))
+    await send(browser, await form_on(browser, f"/console/key?id=acme&key={key_id}", "rights") | {"name": "ci"})
+    (key,) = (await gateway.admin("GET", "/tenants/acme/keys")).json()["keys"]
+    assert (key["name"], key["models"]) == ("ci", [])
+
+
+async def test_the_console_works_and_signs_out_while_the_database_is_away(alike, visit, redis_url):
+    with postgres_server() as postgres:
+        stores = {"database_url": postgres.new_database(), "redis_url": redis_url}
+        first, second = await alike(**stores), await alike(**stores)
+        await sign_up(first, "acme")
+        here = await visit(first)
+        there = await with_cookies_of(here, visit, second)
+        assert await is_signed_in(there)
+    await eventually(lambda: not (first.app.registry.follower.is_up or second.app.registry.follower.is_up))
+    assert "The database does not answer" in text_of(await there.get(TENANT))
+    failed = await act(here, action="issue", id="acme", name="typed")
+    assert ("cannot be reached" in failed.text, 'value="typed"' in failed.text) == (True, True)
+    await here.post("/console/sign-out")
+    assert not await is_signed_in(there)
+
+
+async def test_a_sign_out_that_nobody_could_note_says_so(alike, visit):
+    with redis_server() as server:
+        browser = await visit(await alike(redis_url=server.url))
+    assert "could work again" in text_of(await browser.post("/console/sign-out", follow_redirects=True))
+
+
+async def test_receipts_are_paged_and_bounded_and_a_tenant_cannot_push_out_the_operators(
+    alike, database_url, monkeypatch
+):
+    monkeypatch.setattr(receipts, "MAX_RECEIPTS", 2)
+    gateway = await alike(database_url=database_url)
+    await gateway.post()
+    by_operator = (await gateway.admin("DELETE", "/tenants/a/cache")).json()
+    own = [(await gateway.request("DELETE", "/v1/cache?user=ann", tenant)).headers["x-request-id"] for tenant in "aaab"]
+    first = (await gateway.admin("GET", "/erasures?tenant=a&limit=2")).json()
+    last = (await gateway.admin("GET", f"/erasures?tenant=a&after={first['next']}")).json()
+    assert [one["by"] for one in first["erasures"] + last["erasures"]] == [own[2], own[1], "admin"]
+    assert (last["erasures"][0].items() >= by_operator.items(), by_operator["entries"], last["next"]) == (True, 1, None)
+    assert "ann" not in str(first)
+
+
+async def test_in_a_browser_the_link_and_a_removal_with_redis_away(alike, stack, tmp_path):
+    expect.set_options(timeout=30_000)
+    server = stack.enter_context(redis_server())
+    gateway = await alike(database_url=f"sqlite:///{tmp_path}/kvfence.db", redis_url=server.url)
+    url = await stack.enter_async_context(listening(gateway.app.admin, ANY_PORT, grace_seconds=1))
+    link = HTMLResponse(f'<a href="{url}{gateway.app.console.sign_in.link()}">Open</a>')
+    elsewhere = (await stack.enter_async_context(listening(link, ANY_PORT, grace_seconds=1))).replace(
+        "127.0.0.1", "localhost"
+    )
+    headers = await sign_up(gateway, "acme")
+    await gateway.post(headers=headers)
+    assert await gateway.status_of(headers=headers) == HIT
+    page = await (await stack.enter_async_context(chromium())).new_page()
+    await page.goto(elsewhere)
+    await page.get_by_role("link").click()
+    await expect(page.get_by_role("button", name="Sign out")).to_be_visible()
+
+    await page.goto(url + TENANT)
+    kill(server)
+    await press(page, "Remove the tenant", "Remove")
+    await expect(page.get_by_role("heading")).to_have_text("acme has been removed")
+    await expect(page.locator(".card").get_by_role("alert")).to_contain_text("Its erase is not finished, since Redis")
+    stack.enter_context(redis_server(port=server.port))
+
+    async def is_back():
+        return (await gateway.post(tenant="b")).headers["cache-status"] == HIT
+
+    await eventually(is_back)
+    await press(page, "Finish the erase")
+    await expect(page.get_by_role("heading")).to_have_text("Removed acme")
+
+    await press(page, "Sign out")
+    await page.goto(elsewhere)
+    await page.get_by_role("link").click()
+    await expect(page.get_by_role("alert")).to_contain_text("That link has been signed out of")
+
+
+async def test_after_a_restart_the_page_does_not_deny_the_requests_that_it_charts(alike, visit, tmp_path):
+    stores = {"database_url": f"sqlite:///{tmp_path}/kvfence.db"}
+    await (await alike(**stores)).post()
+    browser = await visit(await alike(**stores))
+
+    async def charted():
+        return "Requests a day" in (text := text_of(await browser.get("/console/tenant?id=a"))) and text
+
+    assert "when the cache's store restarts. The charts below come from the ledger" in await eventually(charted)
