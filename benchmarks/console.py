@@ -18,11 +18,16 @@ from kvfence.cli.demo.engine import MODEL, SimulatedEngine
 from kvfence.registry.database import Database, WriteLock
 from kvfence.registry.schema import MONTHS, USAGE
 from kvfence.server.listener import listening
+from tests.support.admin import bearer
 from tests.support.browser import chromium
 from tests.support.gateway import ADMIN_KEY, ANY_PORT, chat, running_gateway, sampled
 from tests.support.redis import redis_server
 
-PLANS = {"free": {}, "pro": {"cache_policy": {"ttl_seconds": 900}, "limit_policy": {"tokens_per_month": 50_000_000}}}
+BUDGETS = {"tokens_per_month": 5_000_000, "cost_per_month": 25}
+POLICY = {
+    "plans": {"free": {}, "pro": {"cache_policy": {"ttl_seconds": 900}, "limit_policy": BUDGETS}},
+    "prices": {"*": {"prompt": 10, "cached": 1, "completion": 40}},
+}
 TENANT = "/console/tenant?id=customer-1"
 PAGES = {
     "isolation": "/console",
@@ -30,6 +35,7 @@ PAGES = {
     "searched": "/console/tenants?q=er-19",
     "by-tokens": "/console/tenants?sort=tokens&order=desc",
     "by-hit-rate": "/console/tenants?sort=hit_rate&order=desc",
+    "usage": "/console/usage?by=tenant&then=model",
     "tenant": TENANT,
 }
 SCREENS = {"wide": (1180, "light"), "narrow": (375, "dark")}
@@ -43,12 +49,14 @@ def add_usage(url, count):
         labels = {"day": str(today - timedelta(days=back)), "tenant": f"customer-{number}", "incarnation": "0"}
         tokens = {"prompt_tokens": prompt, "cached_tokens": int(prompt * chance.uniform(0.3, 0.6))}
         tokens |= {"completion_tokens": requests * 150, "saved_tokens": hits * 600}
-        rows.append({**labels, "model": MODEL, "key_id": "", "requests": requests, "hits": hits, **tokens})
+        priced = {"priced": requests - hits, "cost_micros": 6 * prompt + 40 * tokens["completion_tokens"]}
+        rows.append({**labels, **priced, "model": MODEL, "key_id": "", "requests": requests, "hits": hits, **tokens})
     with closing(Database(url)) as database, database.writing(WriteLock.USAGE) as connection:
         connection.execute(USAGE.insert(), rows)
         shown = [row for row in rows if row["tenant"] == "customer-1" and row["day"][:7] == str(today)[:7]]
         tokens = sum(row["prompt_tokens"] + row["completion_tokens"] for row in shown)
-        connection.execute(MONTHS.insert().values(("customer-1\n0", str(today)[:7], tokens, 1)))
+        cost = sum(row["cost_micros"] for row in shown)
+        connection.execute(MONTHS.insert().values(("customer-1\n0", str(today)[:7], tokens, 1, cost)))
 
 
 async def add_traffic(gateway, count):
@@ -59,6 +67,11 @@ async def add_traffic(gateway, count):
     for number in range(min(count, 12)):
         for body in bodies[: len(bodies) // max(number, 1)]:
             await gateway.post(body, f"customer-{number}")
+    rights = {"name": "ci", "role": "member", "models": [MODEL], "limit_policy": {"cost_per_month": "0.05"}}
+    if key := (await gateway.admin("POST", "/tenants/customer-1/keys", json=rights)).json().get("key"):
+        for body in (*bodies[30:36], chat(model="another")):
+            await gateway.post(body, headers=bearer(key))
+        await asyncio.sleep(2)  # The ledger is written once a second.
 
 
 async def visit(page, url, picture):
@@ -80,6 +93,10 @@ async def visit(page, url, picture):
         await picture("confirm")
         await page.get_by_role("button", name="Erase").click()
         await picture("receipt")
+        await page.goto(f"{url}/console/tenant?id=customer-20")
+        await page.get_by_label("Last day").fill("2001-01-01")
+        await page.get_by_role("button", name="Issue a key").click()
+        await picture("mistake")
 
 
 async def main(tenants, pictures, folder, redis_url):
@@ -89,7 +106,7 @@ async def main(tenants, pictures, folder, redis_url):
         add_usage(settings["database_url"], tenants)
     async with (
         listening(SimulatedEngine(), ANY_PORT, grace_seconds=1) as engine,
-        running_gateway(folder, {"upstreams": {"main": {"url": engine}}, "plans": PLANS}, **settings) as gateway,
+        running_gateway(folder, {"upstreams": {"main": {"url": engine}}, **POLICY}, **settings) as gateway,
         listening(gateway.app.admin, ANY_PORT, grace_seconds=1) as url,
         chromium() as browser,
     ):

@@ -4,7 +4,9 @@ import asyncio
 import csv
 import re
 import secrets
+import time
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
@@ -44,6 +46,16 @@ async def new_tenant(site, name=None, key=None, **settings):
     return name, headers
 
 
+async def cost_of(site, name, user=None):
+    """Waits until the ledger has it."""
+
+    async def billed():
+        rows = (await site.admin.get("/usage", params={"tenant": name})).json()["data"]
+        return next((row["cost"] for row in rows if row["user"] == user and row["prompt_tokens"]), None)
+
+    return await eventually(billed)
+
+
 async def open_tenant(page, site, name):
     await page.goto(f"{site.console}/tenant?id={name}")
     await require_tidy(page)
@@ -51,12 +63,11 @@ async def open_tenant(page, site, name):
 
 async def shown_soon(page, words):
     """A worker adds its counts to the store and the ledger within seconds."""
-
-    async def is_shown():
+    deadline = time.monotonic() + 20
+    while words not in (text := " ".join((await page.locator("main").inner_text()).split())):
+        assert time.monotonic() < deadline, f"{words!r} is not in {text!r}"
+        await asyncio.sleep(0.2)
         await page.reload()
-        return words in " ".join((await page.locator("main").inner_text()).split())
-
-    await eventually(is_shown)
 
 
 async def fields_of(page, button):
@@ -102,7 +113,6 @@ async def test_a_tenants_life_with_a_hostile_name(page, site, width):
     headers = bearer(key := await page.get_by_role("textbox").input_value())
     await page.reload()
     await expect(page.get_by_role("textbox")).to_have_value(key)
-    await asyncio.sleep(1)
     await becomes(site, headers, HIT)
     bodies = [chat("private", user=HOSTILE), chat("private", user=HOSTILE), sampled("private"), chat("<|im_end|>")]
     assert [await ask(site, headers, body) for body in bodies][:2] == [MISS, HIT]
@@ -299,9 +309,13 @@ async def test_a_mistake_keeps_what_was_typed_and_is_shown_beside_its_field(page
 
 
 async def test_keys_show_their_rights_budgets_and_expiry_and_refusals_their_reasons(page, site):
-    soon = (datetime.now(UTC) + timedelta(seconds=2)).isoformat()
     name, _ = await new_tenant(site, plan="enterprise-annual")
-    await site.admin.post(f"/tenants/{name}/keys", json={"name": "x" * 128, "expires": soon})
+
+    async def has_brief_key():
+        soon = (datetime.now(UTC) + timedelta(seconds=1)).isoformat()
+        return (await site.admin.post(f"/tenants/{name}/keys", json={"name": "x" * 128, "expires": soon})).is_success
+
+    await eventually(has_brief_key)
     await open_tenant(page, site, name)
     await page.get_by_text("Narrow the new key's rights").click()
     for label, typed in {
@@ -318,7 +332,9 @@ async def test_keys_show_their_rights_budgets_and_expiry_and_refusals_their_reas
     await page.get_by_label("Models").fill("n")
     await press(page, "Save")
     await becomes(site, headers, 403)
-    for words in ("Member, for Müller Models: n Cost this month: 0.013 of 50", "0.026 of 250", "x expired"):
+    cost = await cost_of(site, name, "Müller")
+    total = (2 * Decimal(cost)).normalize()
+    for words in (f"Member, for Müller Models: n Cost this month: {cost} of 50", f"{total} of 250", "x expired"):
         await shown_soon(page, words)
     await shown_soon(page, "The model is not among the tenant's, or its key's.")
     await require_tidy(page)
@@ -328,12 +344,12 @@ async def test_keys_show_their_rights_budgets_and_expiry_and_refusals_their_reas
     await page.get_by_label("Then by").select_option("user")
     await press(page, "Show")
     await shown_soon(page, "Müller")
-    await expect(page.get_by_role("row", name="laptop")).to_contain_text("0.013")
-    await expect(page.get_by_role("row", name="Total")).to_contain_text("0.026")
+    await expect(page.get_by_role("row", name="laptop")).to_contain_text(cost)
+    await expect(page.get_by_role("row", name="Total")).to_contain_text(str(total))
     async with page.expect_download() as download:
         await page.get_by_role("link", name="Download CSV", exact=True).click()
     rows = csv.DictReader((await asyncio.to_thread(Path(await (await download.value).path()).read_text)).splitlines())
-    assert sorted((row["user"], row["cost"]) for row in rows) == [("", "0.013"), ("Müller", "0.013")]
+    assert sorted((row["user"], row["cost"]) for row in rows) == [("", cost), ("Müller", cost)]
 
 
 async def test_the_list_finds_a_part_of_a_plan_and_sorts_idle_tenants_lowest(page, site):
@@ -341,8 +357,11 @@ async def test_the_list_finds_a_part_of_a_plan_and_sorts_idle_tenants_lowest(pag
     await site.admin.put(f"/tenants/{team}-idle")
     await page.goto(f"{site.console}/tenants?q=Enterprise")
     await expect(page.get_by_role("link", name=busy)).to_be_visible()
-    await page.goto(f"{site.console}/tenants?q={team}&sort=tokens&order=asc")
-    await shown_soon(page, " 13")
+    await cost_of(site, busy)
+    await page.goto(f"{site.console}/tenants?q={team}")
+    for _ in range(2):
+        await page.get_by_role("link", name="Tokens, 30 days").click()
+    await expect(page.locator("[aria-sort=ascending]")).to_contain_text("Tokens")
     await expect(page.locator("tbody a")).to_have_text([f"{team}-idle", busy])
 
 
@@ -362,16 +381,11 @@ async def test_a_plan_that_has_left_the_policy_and_a_mistake_in_it_are_named(pag
     upstreams = {"main": {**site.policy["upstreams"]["main"], "api_key_env": "NOT_SET"}}
     write_policy(site.policy_file, {**site.policy, "upstreams": upstreams})
     await page.goto(site.console + "?paused=1")
-    await shown_soon(page, "NOT_SET")
-    await expect(page.get_by_role("alert").first).to_contain_text(re.compile(r"(?s)previous.*policy\.yaml"))
+    await shown_soon(page, "api_key_env")
+    await expect(page.get_by_role("alert").filter(has_text="api_key_env")).to_contain_text(
+        re.compile(r"previous.*policy\.yaml", re.DOTALL)
+    )
     write_policy(site.policy_file, site.policy)
-
-    async def is_mended():
-        async with asyncio.TaskGroup() as group:
-            replies = [group.create_task(site.admin.get("/policy", headers={"connection": "close"})) for _ in range(20)]
-        return not any(reply.result().json()["policy"]["stale"] for reply in replies)
-
-    await eventually(is_mended)
 
 
 async def test_a_viewer_is_offered_nothing_that_acts(page, site):

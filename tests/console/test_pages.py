@@ -87,7 +87,7 @@ async def test_a_stale_policy_a_lost_store_and_dropped_records_head_every_page(s
     browser = await visit(gateway)
     for path in ("", "/tenants", "/tenants?sort=hit_rate", "/tenant?id=a"):
         reply = await browser.get("/console" + path)
-        top = reply.text.partition("<h1")[0]
+        top = reply.text.partition('<section class="card"')[0]
         assert [words in top for words in ("policy is stale", "Redis does not", "were dropped", "<b>")] == [
             True
         ] * 3 + [False]

@@ -124,6 +124,7 @@ async def test_receipts_are_paged_and_bounded_and_a_tenant_cannot_push_out_the_o
     await gateway.post()
     by_operator = (await gateway.admin("DELETE", "/tenants/a/cache")).json()
     own = [(await gateway.request("DELETE", "/v1/cache?user=ann", tenant)).headers["x-request-id"] for tenant in "aaab"]
+    del by_operator["in_policy"]
     first = (await gateway.admin("GET", "/erasures?tenant=a&limit=2")).json()
     last = (await gateway.admin("GET", f"/erasures?tenant=a&after={first['next']}")).json()
     assert [one["by"] for one in first["erasures"] + last["erasures"]] == [own[2], own[1], "admin"]

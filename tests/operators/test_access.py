@@ -1,5 +1,6 @@
 """Every route and every form, with every role. What is expected is written out here, apart from the product's table."""
 
+import html
 import re
 from typing import get_args
 
@@ -7,11 +8,11 @@ import pytest
 from fastapi.routing import iter_route_contexts
 
 from kvfence.admin.access import RULES
-from kvfence.admin.console.actions import ActionForm
+from kvfence.admin.console.forms import ActionForm
 from kvfence.auth.keys import digest_of
 from kvfence.server.listener import listening
 from tests.support.admin import bearer, kvfence, sign_up, usage_of
-from tests.support.console import act, form_token_of, text_of
+from tests.support.console import ACTION, act, text_of, token_for
 from tests.support.gateway import ADMIN_KEY, ANY_PORT, eventually, key_of, merged, write_policy
 
 ADMINS = {"platform", "admin key"}
@@ -24,18 +25,24 @@ ALLOWED = {
     **dict.fromkeys(["GET /console/sign-in", "POST /console/sign-in"], ANYONE),
     **dict.fromkeys(["GET /console/sign-on", "GET /console/sign-on/callback"], ANYONE),
     **dict.fromkeys(["GET /metrics", "GET /policy", "GET /prefixes", "GET /upstreams"], OPERATORS - CONFINED),
-    **dict.fromkeys(["GET /problems", "GET /usage", "GET /tenants"], OPERATORS),
+    **dict.fromkeys(["GET /problems", "GET /usage", "GET /erasures", "GET /tenants"], OPERATORS),
     **dict.fromkeys(["GET /tenants/{id}", "GET /tenants/{id}/keys"], OPERATORS),
     **dict.fromkeys(["GET /console", "GET /console/tenants", "GET /console/tenant", "GET /console/{rest}"], OPERATORS),
-    **dict.fromkeys(["POST /console/tenant", "POST /console/sign-out"], OPERATORS),
+    **dict.fromkeys(["GET /console/usage", "GET /console/erasures", "GET /console/action"], OPERATORS),
+    "POST /console/action": OPERATORS,
+    "GET /console/key": MANAGERS,
+    "POST /console/sign-out": ANYONE,
     **dict.fromkeys(["POST /tenants/{id}/keys", "DELETE /tenants/{id}/cache", "DELETE /keys/{key_id}"], MANAGERS),
     **dict.fromkeys(["PATCH /tenants/{id}/keys/{key_id}", "DELETE /tenants/{id}/keys/{key_id}"], MANAGERS),
     "POST /upstreams/{name}/check": MANAGERS - CONFINED,
     **dict.fromkeys(["PUT /tenants/{id}", "PATCH /tenants/{id}", "DELETE /tenants/{id}"], ADMINS),
 }
-FORMS = dict.fromkeys(["issue", "revoke", "erase"], MANAGERS) | dict.fromkeys(
-    ["add", "plan", "suspend", "resume", "remove"], ADMINS
-)
+FORMS = {
+    **dict.fromkeys(["issue", "rights", "revoke", "erase"], MANAGERS),
+    **dict.fromkeys(["add", "plan", "suspend", "resume", "remove"], ADMINS),
+    "check": MANAGERS - CONFINED,
+}
+BY_TENANT = ("GET /console/tenant", "GET /console/key")
 
 
 def credential_of(who):
@@ -54,12 +61,14 @@ async def send(browser, who, route, tenant):
         query = {} if method in ("GET", "HEAD") else {"surplus": "1"}
         return await browser.request(method, path, params=query, headers=bearer(credential_of(who)))
     if method == "GET":
-        return await browser.get(path, params={"id": tenant} if path == "/console/tenant" else {})
-    return await browser.post(path, data={"form_token": await form_token_of(browser), "key": ADMIN_KEY})
+        return await browser.get(path, params={"id": tenant} if route in BY_TENANT else {})
+    if path == ACTION:
+        return await browser.post(path, data={"form_token": token_for(browser, "add", ""), "surplus": "1"})
+    return await browser.post(path, data={"key": ADMIN_KEY})
 
 
 def is_refused(reply):
-    return reply.status_code in (401, 403) or reply.headers.get("location") == "/console/sign-in"
+    return reply.status_code in (401, 403) or reply.headers.get("location", "").startswith("/console/sign-in")
 
 
 async def test_every_route_with_every_role(staffed, visit):
@@ -68,9 +77,8 @@ async def test_every_route_with_every_role(staffed, visit):
     admitted = {route: set() for route in ALLOWED}
     for who in ANYONE:
         browser = await visit(gateway, credential_of(who))
-        session = dict(browser.cookies)
-        for route in ALLOWED:
-            browser.cookies = session
+        # These two end the session, so they come last.
+        for route in sorted(ALLOWED, key=lambda route: route.startswith("POST /console/sign-")):
             reply = await send(browser, who, route, "search-web")
             assert reply.status_code < 500, (who, route)
             signed_out = route == "POST /console/sign-out" and "set-cookie" in reply.headers
@@ -85,11 +93,14 @@ async def test_a_route_with_no_rule_is_closed_to_all(staffed):
 
 
 async def test_the_console_offers_and_performs_only_what_a_role_may_use(staffed, visit):
-    gateway = await staffed()
+    gateway = await staffed(main={"canary": True})
+    await eventually(gateway.new_verdicts)
     assert FORMS.keys() == set(get_args(ActionForm.model_fields["action"].annotation))
     for who in OPERATORS:
         browser = await visit(gateway, credential_of(who))
         pages = [(await browser.get(path)).text for path in ("/console/tenants", "/console/tenant?id=search-web")]
+        key_pages = re.findall(r'/console/key[^"]*', html.unescape(pages[1]))
+        pages += [(await browser.get(path)).text for path in ("/console", *key_pages)]
         allowed = {action for action, roles in FORMS.items() if who in roles}
         assert set(re.findall(r'name="action" value="(\w+)"', "".join(pages))) == allowed - {"resume"}
         assert (">Isolation<" in pages[0]) == (who not in CONFINED)
@@ -102,7 +113,7 @@ async def test_a_confined_operator_cannot_tell_another_tenant_from_none(staffed,
     key_id = (await gateway.admin("GET", "/tenants/payroll/keys")).json()["keys"][0]["id"]
     for who in CONFINED:
         browser = await visit(gateway, key_of(who))
-        for route in [route for route in ALLOWED if "{id}" in route or route == "GET /console/tenant"]:
+        for route in [route for route in ALLOWED if "{id}" in route or route in BY_TENANT]:
             replies = [await send(browser, who, route, name) for name in ("payroll", "a", "nobody")]
             assert len({(reply.status_code, reply.text) for reply in replies}) == 1, route
             assert replies[0].status_code in (403, 404)
@@ -149,7 +160,12 @@ async def test_a_confined_operators_lists_totals_and_problems_are_its_own(staffe
         None,
     ]
     browser = await visit(gateway, key_of("team-viewer"))
-    for path in ("", "/tenants?sort=tokens", "/tenants?sort=plan", "/tenants?q=pay", "/tenant?id=search-web", "/x"):
+    for name in ("payroll", "search-web"):
+        await gateway.admin("DELETE", f"/tenants/{name}/cache")
+    assert [one["tenant"] for one in (await read("/erasures"))["erasures"]] == ["search-web", "search-gone"]
+    assert await read("/erasures", tenant="payroll") == await read("/erasures", tenant="nobody")
+    others = "/erasures", "/usage", "/usage?by=key_id&format=csv", "/x"
+    for path in ("", "/tenants?sort=tokens", "/tenants?sort=plan", "/tenants?q=pay", "/tenant?id=search-web", *others):
         reply = await browser.get("/console" + path, follow_redirects=True)
         assert [word for word in ("payroll", "127.0.0.1") if word in reply.text] == []
     assert "Tenants 2 " in text_of(await browser.get("/console/tenants"))
@@ -207,8 +223,9 @@ async def test_an_edit_takes_access_away_at_once_even_from_a_session(staffed, vi
     write_policy(gateway.settings.policy, policy)
     await eventually(lambda: len(gateway.audit("operator_changed")) == 4)
     api = [(await gateway.admin("POST", "/tenants/payroll/keys", key_of(name))).status_code for name in names]
-    console = [(await act(browsers[name], action="issue", id="payroll")).status_code for name in names]
-    assert (api, console) == ([401, 403, 404, 401, 401], [303, 403, 404, 303, 303])
+    replies = [await act(browsers[name], action="issue", id="payroll") for name in names]
+    console = [401 if reply.url.path == "/console/sign-in" else reply.status_code for reply in replies]
+    assert api == console == [401, 403, 404, 401, 401]
     assert [event["operator"] for event in gateway.audit("operator_removed")] == ["viewer"]
 
 

@@ -1,7 +1,6 @@
 """A receipt says what becomes of the copies that a KV connector has made."""
 
 import json
-import re
 
 import httpx
 import pytest
@@ -9,6 +8,7 @@ import pytest
 from kvfence.server.listener import listening
 from tests.plugin.installed import Plugin, replica_of
 from tests.support.admin import kvfence
+from tests.support.console import form_on, send
 from tests.support.gateway import ADMIN_KEY, ANY_PORT, base_policy, running_gateway
 from tests.support.upstream import JSONResponse
 
@@ -19,9 +19,8 @@ REACHABLE = "Copies that a KV connector has offloaded are not wiped, and stay re
 async def erased_in_console(gateway):
     async with httpx.AsyncClient(transport=httpx.ASGITransport(gateway.app.admin), base_url="http://admin") as browser:
         await browser.post("/console/sign-in", data={"key": ADMIN_KEY})
-        token = re.search(r'name="form_token" value="(\w+)"', (await browser.get("/console")).text)[1]
-        form = {"form_token": token, "id": "a", "action": "erase", "what": "tenant", "confirmed": "yes"}
-        return (await browser.post("/console/tenant", data=form)).text.partition("<details><summary>The receipt")[0]
+        form = await form_on(browser, "/console/tenant?id=a", "erase") | {"what": "tenant", "confirmed": "yes"}
+        return (await send(browser, form)).text.partition("<details><summary>The receipt")[0]
 
 
 @pytest.mark.parametrize(

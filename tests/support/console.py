@@ -29,11 +29,14 @@ async def send(browser, form):
     return await browser.post(ACTION, data=form, follow_redirects=True)
 
 
-async def act(browser, **fields):
-    """Sends a form with a good token, even one that no page offers to this operator."""
+def token_for(browser, action, name):
+    """Returns a good token, even for a form that no page offers to this operator."""
     console = browser.console
     cookie = "; ".join(f"{name}={value}" for name, value in browser.cookies.items())
     request = Request({"type": "http", "headers": [(b"cookie", cookie.encode())]})
-    action = "erase" if fields["action"] == "rights" else fields["action"]
-    token = Submissions(console.sessions, console.actions).token(request, action, fields["id"])
-    return await send(browser, {"form_token": token, **fields})
+    submissions = Submissions(console.sessions, console.actions)
+    return submissions.token(request, "erase" if action == "rights" else action, name)
+
+
+async def act(browser, **fields):
+    return await send(browser, {"form_token": token_for(browser, fields["action"], fields["id"]), **fields})

@@ -38,6 +38,7 @@ RULES = MappingProxyType(
         "POST /upstreams/{name}/check": AccessRule("manager"),
         "GET /problems": AccessRule("viewer", Reach.NARROWED),
         "GET /usage": AccessRule("viewer", Reach.NARROWED),
+        "GET /erasures": AccessRule("viewer", Reach.NARROWED),
         "GET /tenants": AccessRule("viewer", Reach.NARROWED),
         "GET /tenants/{id}": AccessRule("viewer", Reach.TENANT),
         "GET /tenants/{id}/keys": AccessRule("viewer", Reach.TENANT),
@@ -54,12 +55,16 @@ RULES = MappingProxyType(
         "POST /console/sign-in": AccessRule(None),
         "GET /console/sign-on": AccessRule(None),
         "GET /console/sign-on/callback": AccessRule(None),
-        "POST /console/sign-out": AccessRule("viewer", Reach.NARROWED),
+        "POST /console/sign-out": AccessRule(None),
         "GET /console": AccessRule("viewer", Reach.NARROWED),
         "GET /console/tenants": AccessRule("viewer", Reach.NARROWED),
         "GET /console/tenant": AccessRule("viewer", Reach.TENANT),
+        "GET /console/key": AccessRule("manager", Reach.TENANT),
+        "GET /console/usage": AccessRule("viewer", Reach.NARROWED),
+        "GET /console/erasures": AccessRule("viewer", Reach.NARROWED),
         # Each form is decided again, as the route of the API that does the same.
-        "POST /console/tenant": AccessRule("viewer", Reach.NARROWED),
+        "POST /console/action": AccessRule("viewer", Reach.NARROWED),
+        "GET /console/action": AccessRule("viewer", Reach.NARROWED),
         "GET /console/{rest}": AccessRule("viewer", Reach.NARROWED),
     }
 )

@@ -5,6 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
+from kvfence.admin.erasures import ErasureReports, ErasuresQuery
 from kvfence.admin.guard import operator_of
 from kvfence.admin.health import Health
 from kvfence.admin.inputs import AdminInput, NoQuery, body_of, documented, query_of
@@ -41,6 +42,7 @@ def admin_api(
     prefixes: PrefixReports,
     tenants: TenantAdmin,
     usage: UsageReports,
+    erasures: ErasureReports,
 ) -> APIRouter:
     """A tenant's name may hold slashes, so the routes below a tenant come before the tenant's own."""
     api = APIRouter()
@@ -61,6 +63,11 @@ def admin_api(
     @api.get("/prefixes", summary="Each public prefix: its tokens, the engines that hold it, and what it has saved")
     async def public_prefixes() -> Json:
         return {"prefixes": prefixes.listed()}
+
+    @api.get("/erasures", summary="Past erases' receipts, the newest first", openapi_extra=documented(ErasuresQuery))
+    async def receipts(request: Request) -> Json:
+        query = query_of(request, ErasuresQuery)
+        return await erasures.for_operator(query, operator_of(request), policy.current.directory)
 
     _add_state(api, policy, reports, usage)
     _add_keys(api, tenants)

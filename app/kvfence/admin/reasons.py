@@ -25,7 +25,7 @@ ADVICE: Mapping[str, str] = MappingProxyType(
         CacheReason.FINDINGS: "A sanitizer rule matched. If it is a false alarm, list the rule in disabled_rules.",
         CacheReason.PARTIAL: "Only some inputs of the batch were stored. The engine got only the others.",
         CacheReason.BROKEN_SEAL: "The entry had been tampered with. Find out who else can write to Redis.",
-        CacheReason.STORE_UNAVAILABLE: "Redis did not answer. Bring it back; kvfence check names the fault.",
+        CacheReason.STORE_UNAVAILABLE: "Redis did not answer. Bring it back.",
         CacheReason.NO_STORE: "The client sent Cache-Control: no-store. Drop that, and the answer is kept.",
         CacheReason.INCOMPLETE: "The answer failed or was cut off. See the engine, and the client's timeout.",
         CacheReason.EMPTY: "The answer had no text and no tool call. Raise max_tokens, if thinking used them all.",
@@ -33,7 +33,7 @@ ADVICE: Mapping[str, str] = MappingProxyType(
         CacheReason.MALFORMED: "The engine's answer had a field of the wrong type. Upgrade the engine.",
         CacheReason.TOO_LARGE: "The answer was over 8 MiB or max_bytes. Ask for less, or raise max_bytes.",
         CacheReason.UNSAFE_ANSWER: "The answer matched a rule. If it is a false alarm, list it in disabled_rules.",
-        CacheReason.NOT_WRITTEN: "An erase came in between, or the store was full or away. See kvfence check.",
+        CacheReason.NOT_WRITTEN: "An erase came in between, or the store was full or away.",
     }
 )
 

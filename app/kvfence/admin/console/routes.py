@@ -27,6 +27,7 @@ from kvfence.admin.reports import AdminReports
 from kvfence.admin.sessions import Sessions
 from kvfence.admin.tenants import TenantAdmin
 from kvfence.admin.usage import UsageReports
+from kvfence.apis.content import Json
 from kvfence.errors import RequestError
 from kvfence.pipeline.snapshot import PolicySnapshot
 
@@ -84,7 +85,7 @@ class Console:
     def error_page(self, request: Request, error: RequestError) -> Response:
         if error.status == 401:
             return self.sign_in.asked_of(request)
-        view = {"code": error.status, "message": error.message if error.param else in_own_words(error)}
+        view: Json = {"code": error.status, "message": error.message if error.param else in_own_words(error)}
         if may(request.scope[OPERATOR], "GET /console"):
             return self._page(request, "error", error.status, **view)
         return self.pages.for_stranger("error", error.status, **view)
@@ -114,7 +115,7 @@ class Console:
     async def _isolation(self, request: Request) -> Response:
         if not may(operator_of(request), _ENGINES):
             return redirect(url_of("tenants"))
-        view = {"summary": self.health.summary(), "upstreams": self.reports.upstreams()}
+        view: Json = {"summary": self.health.summary(), "upstreams": self.reports.upstreams()}
         view |= {"prefixes": self.prefixes.listed(), "meanings": MEANINGS, "now": time.time()}
         refresh = None if "paused" in request.query_params else REFRESH_SECONDS
         return self._page(request, "isolation", 200, await self._submissions.outcome(request), **view, refresh=refresh)
