@@ -382,9 +382,8 @@ async def test_a_plan_that_has_left_the_policy_and_a_mistake_in_it_are_named(pag
     write_policy(site.policy_file, {**site.policy, "upstreams": upstreams})
     await page.goto(site.console + "?paused=1")
     await shown_soon(page, "api_key_env")
-    await expect(page.get_by_role("alert").filter(has_text="api_key_env")).to_contain_text(
-        re.compile(r"previous.*policy\.yaml", re.DOTALL)
-    )
+    banner = page.get_by_role("alert").filter(has_text="api_key_env")
+    await expect(banner).to_contain_text(re.compile(r"previous.*policy\.yaml", re.DOTALL))
     write_policy(site.policy_file, site.policy)
 
 
