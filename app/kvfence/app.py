@@ -204,7 +204,7 @@ class Gateway:
         keeper = ErasureKeeper(self._store, self._roster.erasures, lambda: self._current().directory, clock, forget)
         planner = PrefixPlanner(self._current, self._pool)
         upkeep = self._store, self._retention, keeper, self.semantic, self.slice_tables, planner
-        for work in (*upkeep, self._gauges, self._plugins, self._reports, self._budgets):
+        for work in (*upkeep, self._gauges, self._plugins, self._reports, self._budgets, self.console.sessions.notes):
             stack.callback(start_supervised(type(work).__name__, work.run, self.log).cancel)
         self.policy.on_replaced = self._reporter.access_changed
         self.policy.start(on_reload, on_rejection)

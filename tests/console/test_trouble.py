@@ -7,14 +7,15 @@ import pytest
 from playwright.async_api import expect
 from starlette.responses import HTMLResponse
 
+from kvfence.admin import notes
 from kvfence.registry import follower, receipts
 from kvfence.server.listener import listening
 from tests.support.admin import sign_up
-from tests.support.browser import chromium, press
+from tests.support.browser import chromium, press, require_tidy
 from tests.support.console import act, form_on, forms_in, send, text_of
 from tests.support.gateway import ADMIN_KEY, ANY_PORT, HIT, eventually
 from tests.support.postgresql import postgres_server
-from tests.support.redis import kill, redis_server
+from tests.support.redis import free_port, kill, redis_server
 
 TENANT = "/console/tenant?id=acme"
 
@@ -89,9 +90,57 @@ async def test_a_keys_old_form_does_not_give_back_a_right(alike, visit, tmp_path
     form = await form_on(browser, f"/console/key?id=acme&key={key_id}", "rights")
     await gateway.admin("PATCH", f"/tenants/acme/keys/{key_id}", json={"models": []})
     assert "The key has changed" in text_of(await send(browser, form | {"name": "ci"}))
-    await send(browser, await form_on(browser, f"/console/key?id=acme&key={key_id}", "rights") | {"name": "ci"})
+    await send(
+        browser,
+        await form_on(browser, f"/console/key?id=acme&key={key_id}", "rights") | {"name": "ci", "models": "none"},
+    )
     (key,) = (await gateway.admin("GET", "/tenants/acme/keys")).json()["keys"]
     assert (key["name"], key["models"]) == ("ci", [])
+    for typed, models in [("", None), ("a, b", ["a", "b"]), (",", ["a", "b"]), ("none", [])]:
+        await send(browser, await form_on(browser, f"/console/key?id=acme&key={key_id}", "rights") | {"models": typed})
+        assert (await gateway.admin("GET", "/tenants/acme/keys")).json()["keys"][0]["models"] == models
+    assert "has this name already" in text_of(await act(browser, action="add", id="acme"))
+    assert "This is reserved" in text_of(await browser.get("/console/usage?tenant=default"))
+    await eventually(lambda: [event for event in gateway.audit("admin") if event["route"] == "/console/usage"])
+    assert gateway.audit("tenant_changed") == []
+
+
+async def test_a_store_that_missed_a_sign_out_is_told_later(alike, visit, stack, tmp_path, monkeypatch):
+    monkeypatch.setattr(notes, "RETRY_SECONDS", 0.05)
+    database = {"database_url": f"sqlite:///{tmp_path}/kvfence.db"}
+    gateway = await alike(**database, redis_url=stack.enter_context(redis_server()).url)
+    browser = await visit(gateway)
+    without_redis = await with_cookies_of(browser, visit, await alike(**database))
+    with monkeypatch.context() as outage:
+        outage.setattr(follower.RosterFollower, "is_up", False)
+        await browser.post("/console/sign-out")
+    await eventually(lambda: not gateway.app.console.sessions.notes._owed)
+    assert not await is_signed_in(without_redis)
+
+
+async def test_a_gateway_that_lags_does_not_call_a_new_tenant_removed(alike, visit, redis_url, tmp_path, monkeypatch):
+    monkeypatch.setattr(follower, "POLL_SECONDS", 1000)
+    stores = {"database_url": f"sqlite:///{tmp_path}/kvfence.db", "redis_url": redis_url}
+    first, second = await alike(**stores), await alike(**stores)
+    here = await visit(first)
+    there = await with_cookies_of(here, visit, second)
+    monkeypatch.setattr(second.app.registry.follower, "catch_up", lambda: None)
+    added = await here.post("/console/action", data=await form_on(here, "/console/tenants", "add") | {"id": "acme"})
+    assert "Its result will show here" in text_of(await there.get(added.headers["location"]))
+
+
+async def test_a_leak_heads_the_first_page_however_many_replicas_are_down(start, upstream, stack):
+    upstream.engine.honours_salt = False
+    urls = [*(f"http://127.0.0.1:{free_port()}" for _ in range(6)), upstream.url]
+    gateway = await start(main={"url": urls, "engine": "vllm", "canary": True}, admin_key=ADMIN_KEY)
+    await eventually(lambda: any(one["verdict"] == "leaking" for one in gateway.new_verdicts()))
+    url = await stack.enter_async_context(listening(gateway.app.admin, ANY_PORT, grace_seconds=1))
+    page = await (await stack.enter_async_context(chromium())).new_page(viewport={"width": 360, "height": 640})
+    await page.goto(url + gateway.app.console.sign_in.link())
+    await expect(page.locator("h1.fault")).to_contain_text("Tenants are not isolated", timeout=30_000)
+    await expect(page.get_by_role("alert").first).to_contain_text("leaks between tenants")
+    await expect(page.locator("details.fault summary")).to_contain_text("Lesser problems")
+    await require_tidy(page)
 
 
 async def test_the_console_works_and_signs_out_while_the_database_is_away(alike, visit, redis_url):
@@ -154,6 +203,7 @@ async def test_in_a_browser_the_link_and_a_removal_with_redis_away(alike, stack,
     await press(page, "Remove the tenant", "Remove")
     await expect(page.get_by_role("heading")).to_have_text("acme has been removed")
     await expect(page.locator(".card").get_by_role("alert")).to_contain_text("Its erase is not finished, since Redis")
+    await expect(page.locator(".card code")).to_have_text("kvfence tenant remove -- acme")
     stack.enter_context(redis_server(port=server.port))
 
     async def is_back():

@@ -36,6 +36,7 @@ from kvfence.policy.models import (
 )
 from kvfence.policy.values import ADMIN, TenantName
 from kvfence.telemetry.audit import AuditLog
+from kvfence.upstream.commands import quoted
 
 if TYPE_CHECKING:
     from kvfence.registry.registry import Registry
@@ -133,7 +134,7 @@ class TenantAdmin:
             cause = "Redis" if isinstance(error, StoreUnavailableError) else "the database"
             message = (
                 f"The tenant is removed, and its keys are revoked. Its erase is not finished, since {cause} did not "
-                "answer. When that is back, remove the tenant again, for a receipt."
+                f"answer. When that is back, remove it again for a receipt: `kvfence tenant remove -- {quoted(name)}`."
             )
             raise RequestError(error.status, error.code, message, headers=error.headers) from None
 

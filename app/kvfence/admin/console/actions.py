@@ -89,9 +89,9 @@ class Actions:
         tenants, name = self._tenants, form.id
         match form.action:
             case "add":
-                _, is_new = await tenants.put(by, name, {"plan": form.plan} if form.plan else {}, only_if_new=True)
-                if not is_new:
+                if self._current().directory.find(name, keep=False):
                     raise RequestError(409, "tenant_exists", "This tenant exists.")
+                await tenants.put(by, name, {"plan": form.plan} if form.plan else {}, only_if_new=True)
             case "rights":
                 changes = form.key_changes(key_fields(tenants.key(name, form.key_id)))
                 await tenants.change_key(by, name, form.key_id, changes)

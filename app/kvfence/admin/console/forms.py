@@ -6,13 +6,14 @@ from typing import Literal
 
 from pydantic import ConfigDict
 
-from kvfence.admin.inputs import AdminInput, validated
+from kvfence.admin.inputs import AdminInput, invalid, validated
 from kvfence.apis.content import Json
 from kvfence.cache.erasing import EraseQuery
 from kvfence.errors import RequestError
 from kvfence.policy.models import Limits
 
 LIMITS = tuple(Limits.model_fields)
+_NO_MODEL = "none"
 _AT_ONCE = ("add", "issue", "rights", "resume", "check")
 _OWN_WORDS = MappingProxyType(
     {
@@ -60,7 +61,7 @@ class ActionForm(AdminInput):
         if "user" in changes:
             changes["role"] = self.role or None
         if changes.get("models"):
-            changes["models"] = [model.strip() for model in self.models.split(",") if model.strip()]
+            changes["models"] = _models_in(self.models)
         limits = {name: changes.pop(name) for name in LIMITS if name in changes}
         return changes | ({"limit_policy": limits} if limits else {})
 
@@ -74,12 +75,19 @@ class ActionForm(AdminInput):
         return {"field": field, "message": in_own_words(error)}
 
 
+def _models_in(text: str) -> list[str]:
+    if not (models := [model.strip() for model in text.split(",") if model.strip()]):
+        raise invalid("models", f"must name a model, or be {_NO_MODEL}")
+    return [] if models == [_NO_MODEL] else models
+
+
 def key_fields(key: Json | None = None) -> dict[str, str]:
     """Returns what a key's form shows. A role that merely follows from `user` is left empty."""
     key = key or {}
     is_implied = key.get("role") == ("member" if key.get("user") else "owner")
     texts = {name: key.get(name) for name in ("name", "expires", "user")}
-    texts |= {"role": None if is_implied else key.get("role"), "models": ", ".join(key.get("models") or ())}
+    models = None if key.get("models") is None else ", ".join(key["models"]) or _NO_MODEL
+    texts |= {"role": None if is_implied else key.get("role"), "models": models}
     texts |= {name: key.get("limit_policy", {}).get(name) for name in LIMITS}
     return {name: str(text or "") for name, text in texts.items()}
 

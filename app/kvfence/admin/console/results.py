@@ -14,7 +14,7 @@ def place_of(outcome: Outcome, outcome_id: str, directory: TenantDirectory) -> s
     """Returns a template and its view, or the URL of the page that had the form."""
     form, has_failed = outcome.form, outcome.stage == "failed"
     if outcome.stage == "begun":
-        return "working", {"is_overdue": time.time() > outcome.at + LONGEST_ACTION_SECONDS}
+        return _working(outcome)
     if form.action == "check":
         return f"{HOME}?form={outcome_id}"
     if form.action == "add" and has_failed:
@@ -25,7 +25,8 @@ def place_of(outcome: Outcome, outcome_id: str, directory: TenantDirectory) -> s
     if "receipt" in outcome.details:
         return "receipt", {"tenant": tenant}
     if tenant is None:
-        return "gone", {}
+        directory.require_complete()
+        return ("gone", {}) if _has_gone(outcome, directory) else _working(outcome)
     key_id = outcome.details["key"]["id"] if "key" in outcome.details else form.key_id
     key = next((one for one in tenant.api_keys() if one.id == key_id), None)
     if "key" in outcome.details:
@@ -35,3 +36,14 @@ def place_of(outcome: Outcome, outcome_id: str, directory: TenantDirectory) -> s
     if form.action == "rights" and has_failed and key:
         return url_of("key", id=form.id, key=key_id, form=outcome_id)
     return url_of("tenant", id=form.id, form=outcome_id)
+
+
+def _working(outcome: Outcome) -> tuple[str, Json]:
+    return "working", {"is_overdue": time.time() > outcome.at + LONGEST_ACTION_SECONDS}
+
+
+def _has_gone(outcome: Outcome, directory: TenantDirectory) -> bool:
+    """Otherwise this process has yet to hear of the tenant."""
+    last = directory.find(outcome.form.id, keep=False) or directory.last_holder_of(outcome.form.id)
+    is_known = last is not None and (last.subject == outcome.premise or last.holder.began_at > outcome.at)
+    return is_known or not outcome.premise
