@@ -55,7 +55,7 @@ _OF_THE_HOP = (b"connection", b"content-length", b"transfer-encoding")
 @asynccontextmanager
 async def two_workers(folder):
     async with AsyncExitStack() as stack:
-        engine = await stack.enter_async_context(listening(upstream := Upstream(), ANY_PORT, grace_seconds=1))
+        engine = await stack.enter_async_context(listening(Upstream(), ANY_PORT, grace_seconds=1))
         redis, policy = stack.enter_context(redis_server()), merged(base_policy(engine), POLICY)
         stores = {"redis_url": redis.url, "database_url": f"sqlite:///{folder}/kvfence.db"}
         secret = {"secret": secrets.token_hex(32), "admin_key": ADMIN_KEY}
@@ -70,7 +70,7 @@ async def two_workers(folder):
         ]
         console = await stack.enter_async_context(listening(proxy_to(behind), ANY_PORT, grace_seconds=1)) + "/console"
         files = {"policy": policy, "policy_file": served.folder / "policy.yaml"}
-        yield SimpleNamespace(console=console, public=public, admin=admin, redis=redis, upstream=upstream, **files)
+        yield SimpleNamespace(console=console, public=public, admin=admin, **stores, **files)
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")

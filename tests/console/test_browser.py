@@ -5,6 +5,7 @@ import csv
 import re
 import secrets
 import time
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
@@ -13,6 +14,8 @@ import pytest
 from playwright.async_api import expect
 from starlette.responses import HTMLResponse
 
+from kvfence.registry.database import Database
+from kvfence.registry.tenants import TenantTable
 from kvfence.server.listener import listening
 from tests.support.admin import bearer
 from tests.support.browser import press, require_tidy
@@ -366,14 +369,9 @@ async def test_the_list_finds_a_part_of_a_plan_and_sorts_idle_tenants_lowest(pag
 
 
 async def test_a_plan_that_has_left_the_policy_and_a_mistake_in_it_are_named(page, site, width):
-    plans = {**site.policy["plans"], (plan := f"old-{width}"): {}}
-    write_policy(site.policy_file, {**site.policy, "plans": plans})
-
-    async def is_added():
-        return (await site.admin.put(f"/tenants/{plan}", json={"plan": plan})).is_success
-
-    await eventually(is_added)
-    write_policy(site.policy_file, site.policy)
+    plan = f"old-{width}"
+    with closing(Database(site.database_url)) as database:
+        TenantTable(database).save(plan, lambda _: {"plan": plan})  # As a gateway with other files would.
     await open_tenant(page, site, plan)
     await shown_soon(page, f"On the plan {plan}, which is not in the policy")
     await expect(page.get_by_label("Plan", exact=True)).to_have_value(plan)

@@ -90,10 +90,8 @@ async def test_a_keys_old_form_does_not_give_back_a_right(alike, visit, tmp_path
     form = await form_on(browser, f"/console/key?id=acme&key={key_id}", "rights")
     await gateway.admin("PATCH", f"/tenants/acme/keys/{key_id}", json={"models": []})
     assert "The key has changed" in text_of(await send(browser, form | {"name": "ci"}))
-    await send(
-        browser,
-        await form_on(browser, f"/console/key?id=acme&key={key_id}", "rights") | {"name": "ci", "models": "none"},
-    )
+    form = await form_on(browser, f"/console/key?id=acme&key={key_id}", "rights")
+    await send(browser, form | {"name": "ci", "models": "none"})
     (key,) = (await gateway.admin("GET", "/tenants/acme/keys")).json()["keys"]
     assert (key["name"], key["models"]) == ("ci", [])
     for typed, models in [("", None), ("a, b", ["a", "b"]), (",", ["a", "b"]), ("none", [])]:

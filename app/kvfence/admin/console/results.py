@@ -44,6 +44,6 @@ def _working(outcome: Outcome) -> tuple[str, Json]:
 
 def _has_gone(outcome: Outcome, directory: TenantDirectory) -> bool:
     """Otherwise this process has yet to hear of the tenant."""
-    last = directory.find(outcome.form.id, keep=False) or directory.last_holder_of(outcome.form.id)
-    is_known = last is not None and (last.subject == outcome.premise or last.holder.began_at > outcome.at)
+    last = directory.last_holders().get(outcome.form.id)
+    is_known = last is not None and (last.subject == outcome.premise or last.began_at > outcome.at)
     return is_known or not outcome.premise
