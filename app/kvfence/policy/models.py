@@ -35,6 +35,7 @@ from kvfence.policy.values import (
     ModelPattern,
     Name,
     OperatorName,
+    ProxyUrl,
     RuleId,
     Seconds,
     Size,
@@ -91,6 +92,11 @@ class TlsPolicy(Frozen):
 class UpstreamPolicy(Frozen):
     url: Many[BaseUrl]
     """The base URL of each replica, without `/v1` or a trailing slash."""
+    pods: Many[BaseUrl] = ()
+    """With these, `url` is a router. Each address of a plain `http` name is one engine behind it."""
+    router: Annotated[Literal["llm-d", "vllm-router", "smg", "aibrix"], AnyCase] | None = None
+    proxy: ProxyUrl | None = None
+    proxy_auth_env: VariableName | None = None
     engine: EngineName = AUTO
     api_key_env: VariableName | None = None
     models: Many[ModelPattern] = ("*",)
@@ -117,6 +123,12 @@ class UpstreamPolicy(Frozen):
     def _expands_only_plain_http(self) -> Self:
         if self.expand_addresses and any(url.startswith("https:") for url in self.url):
             raise ValueError("cannot expand an https URL, whose certificate names no address; list the replicas")
+        if self.proxy and (self.expand_addresses or self.pods):
+            raise ValueError(
+                "cannot have a proxy beside pods or expand_addresses, which are reached by their addresses"
+            )
+        if self.proxy_auth_env and not self.proxy:
+            raise ValueError("has a proxy_auth_env and no proxy")
         return self
 
 

@@ -113,6 +113,14 @@ def base_url(text: str) -> str:
     return f"{url.scheme}://{url.netloc}{path.removesuffix('/v1')}"
 
 
+def _proxy_url(text: str) -> str:
+    if "@" in text:
+        raise ValueError("may not hold credentials; put USER:PASSWORD in a variable, and name it in proxy_auth_env")
+    if not re.fullmatch(r"https?://[^\s/,?#$]+/?", text.strip()):
+        raise ValueError("must be an HTTP proxy's URL, such as http://egress:3128")
+    return base_url(text)
+
+
 def _variable_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or _LOOKS_LIKE_A_KEY.search(name):
         raise ValueError("must be the name of an environment variable, such as VLLM_API_KEY: no `$`, and not the key")
@@ -186,6 +194,7 @@ Digest = Annotated[str, AfterValidator(_digest)]
 Expiry = Annotated[datetime, BeforeValidator(_expiry)]
 Day = Annotated[date, BeforeValidator(_day)]
 BaseUrl = Annotated[str, AfterValidator(base_url)]
+ProxyUrl = Annotated[str, AfterValidator(_proxy_url)]
 VariableName = Annotated[str, AfterValidator(_variable_name)]
 HostPattern = Annotated[str, AfterValidator(_host_pattern)]
 ModelName = Annotated[str, AfterValidator(_model_name)]
