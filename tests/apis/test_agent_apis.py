@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.apis import message, output_message, response
 from tests.support.gateway import HIT, MISS, apart_from_identity, chat, key_of, sampled
+from tests.support.observer import unpadded
 from tests.support.upstream import stream
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -71,7 +72,8 @@ async def claude(gateway):
 async def test_a_message_stream_is_passed_on_whole_and_served_again_both_ways(gateway, upstream, claude):
     upstream.will(stream(*MESSAGE_EVENTS))
     gateway.http.headers["anthropic-version"] = claude.default_headers["anthropic-version"]
-    assert (await gateway.post(chat(max_tokens=9, stream=True), path=MESSAGES)).content == b"".join(MESSAGE_EVENTS)
+    streamed = await gateway.post(chat(max_tokens=9, stream=True), path=MESSAGES)
+    assert unpadded(streamed.content) == b"".join(MESSAGE_EVENTS)
     assert apart_from_identity((await gateway.post(chat(max_tokens=9), path=MESSAGES)).json()) == apart_from_identity(
         BLOCKS
     )

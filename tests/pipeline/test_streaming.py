@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from tests.support.gateway import CHAT, HIT, apart_from_identity, chat, eventually, key_of
+from tests.support.observer import unpadded
 from tests.support.upstream import DONE, USAGE, PausedReply, chunk, completion, event, held_answer, stream
 
 DETAILED_USAGE = {**USAGE, "prompt_tokens_details": {"cached_tokens": 3}}
@@ -125,7 +126,7 @@ async def test_an_event_is_passed_on_unchanged_before_the_next_is_sent(gateway, 
     upstream.will(held := PausedReply(first := chunk({"content": "Hel"}), chunk(finish_reason="stop") + DONE))
     async with open_stream(gateway) as reply:
         parts = reply.aiter_bytes()
-        assert await anext(parts) == first
+        assert unpadded(await anext(parts)) == first
         held.release.set()
         assert b"".join([part async for part in parts]).endswith(DONE)
 
@@ -211,5 +212,6 @@ async def test_an_answer_whose_fragments_cannot_be_joined_is_passed_on_but_not_s
     events = [*map(chunk, deltas), chunk({"content": "Hi"}, "stop"), DONE]
     upstream.will(stream(*events))
     reply = await gateway.post(chat(stream=True))
-    assert (reply.content, (await gateway.record_of(reply))["cache_reason"]) == (b"".join(events), "unjoined")
+    assert unpadded(reply.content) == b"".join(events)
+    assert (await gateway.record_of(reply))["cache_reason"] == "unjoined"
     assert await gateway.status_of() != HIT

@@ -9,6 +9,7 @@ import pytest
 from kvfence.server import responder
 from kvfence.server.responder import COMMENT
 from tests.support.gateway import CHAT, chat, eventually, key_of
+from tests.support.observer import unpadded
 from tests.support.upstream import DONE, JSONResponse, PausedReply, chunk, held_answer
 
 ANSWER = chunk({"content": "Hi"}, "stop") + DONE
@@ -27,7 +28,7 @@ async def after_two_comments(gateway, then):
             received += part
             if received.count(COMMENT) >= 2:
                 then()
-    return received.replace(COMMENT, b"")
+    return unpadded(received.replace(COMMENT, b""))
 
 
 @pytest.mark.usefixtures("impatient")

@@ -163,7 +163,13 @@ class Api(ABC):
 
     def may_slice(self, name: str) -> bool:
         """Some fields are needed before the slices are, and stop strings are edited by what the rest holds."""
-        return name in self.body.fields and name not in ("model", "stop", "stop_sequences", *self.naming)
+        return name in self.body.fields and name not in (
+            "model",
+            "stream_options",
+            "stop",
+            "stop_sequences",
+            *self.naming,
+        )
 
     def only_scores(self, body: Json) -> bool:
         """Whether this request's text is scored and not obeyed, so that it is not edited."""

@@ -8,6 +8,7 @@ from kvfence.apis.base import CLIENT_SALTS, Api, Scrubber
 from kvfence.apis.bodies import load_part, split_body
 from kvfence.apis.content import FieldRef, Json, RequestContent, Slice, TextSource
 from kvfence.apis.jsontext import dump
+from kvfence.apis.padding import PADDING_OPTION
 from kvfence.apis.tools import settle_tool_choice
 from kvfence.errors import BadRequestError
 
@@ -27,6 +28,8 @@ class ApiCall:
     added_text: tuple[str, ...] = ()
     alias: str | None = None
     """The model name that the client used, if the engine knows the model by another name."""
+    padded: bool = True
+    """Whether the events are padded, if the reply is a stream."""
 
     @property
     def model(self) -> str:
@@ -119,7 +122,16 @@ def check_call(api: Api, body: Json, content: RequestContent, headers: Mapping[s
         settle_tool_choice(body, content.hosted_tools)
     for name in CLIENT_SALTS:
         body.pop(name, None)
-    return ApiCall(api, body, content, _forwarded(api, headers) if api.headers else {}, size)
+    padded = _take_padding_option(body) if "stream_options" in body and api.generates else True
+    return ApiCall(api, body, content, _forwarded(api, headers) if api.headers else {}, size, padded=padded)
+
+
+def _take_padding_option(body: Json) -> bool:
+    """The option is the gateway's own, and some engines refuse a field that they do not know."""
+    padded: bool = body["stream_options"].pop(PADDING_OPTION, True)
+    if not body["stream_options"]:
+        del body["stream_options"]
+    return padded
 
 
 def parse_call(api: Api, raw: bytes, extra_fields: Collection[str] = ()) -> ApiCall:

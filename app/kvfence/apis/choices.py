@@ -11,8 +11,8 @@ from kvfence.apis.content import Json, TextSource
 from kvfence.apis.deltas import DeltaMerger
 from kvfence.apis.grammars import grammar_request
 from kvfence.apis.jsontext import load_reply
-from kvfence.apis.omissions import ignored
 from kvfence.apis.outlines import Outline, conforms
+from kvfence.apis.padding import PADDING_OPTION
 from kvfence.apis.prompts import Stops, TokenBias, TokenIds, is_batch
 from kvfence.apis.shapes import (
     Flag,
@@ -61,10 +61,7 @@ SAMPLING: Mapping[str, Shape] = MappingProxyType(
             typed("structural_tag", dict.fromkeys(["structures", "triggers", "format"], FreeForm())),
         ),
         "stream": Flag(),
-        "stream_options": Record(
-            {"include_usage": Flag(), "continuous_usage_stats": Flag()},
-            omitted=ignored("it only pads events", "include_obfuscation"),
-        ),
+        "stream_options": Record(dict.fromkeys(["include_usage", "continuous_usage_stats", PADDING_OPTION], Flag())),
         "user": Label(),
         "safety_identifier": Label(),
         "echo": Flag(),

@@ -167,7 +167,7 @@ ENGINES = MappingProxyType(
         "openai": Engine(
             Fence.MARKER,
             "OpenAI does not promise to reuse a prompt; test it with `kvfence probe`",
-            stripped="prompt_cache_key",
+            stripped="prompt_cache_key obfuscation",
             routing_field="prompt_cache_key",
             # `owners` is empty, since other gateways and engines list their models under OpenAI's names.
             paid=True,

@@ -1,6 +1,6 @@
 """One authenticated request, as the server hands it to the pipeline."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -24,8 +24,8 @@ class Responder(Protocol):
     async def send_json_part(self, part: bytes, last: bool = False) -> None:
         """Sends a piece of a relayed reply, whose edits have been turned back already."""
 
-    async def send_events(self, events: bytes, last: bool = False) -> None:
-        """Waits while the client is behind."""
+    def send_events(self, events: bytes, last: bool = False) -> Awaitable[None]:
+        """Takes whole events, and waits while the client is behind."""
 
 
 class RequestBody(Protocol):

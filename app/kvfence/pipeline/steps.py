@@ -11,6 +11,7 @@ from kvfence.pipeline.caching import CacheSteps
 from kvfence.pipeline.context import Admitted, RequestContext
 from kvfence.pipeline.forwarding import Forwarder
 from kvfence.pipeline.intake import Intake
+from kvfence.pipeline.padded_reply import padding
 from kvfence.pipeline.plan import PreparedRequest
 from kvfence.pipeline.replying import render, reply
 from kvfence.pipeline.restored_reply import restoring
@@ -31,7 +32,7 @@ class Pipeline:
         memory, quota = admitted.memory, admitted.quota
         with context.client:
             request = await self.intake.prepare(context, api, await self._read(context, admitted), memory)
-        responder = restoring(context.responder, request, memory)
+        responder = restoring(padding(context.responder, request, memory), request, memory)
 
         lookup = await self._look_up(context, request, admitted)
         answer = NO_ANSWER

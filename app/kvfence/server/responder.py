@@ -113,6 +113,8 @@ class AsgiResponder:
     async def _write_events(self, events: bytes, last: bool) -> None:
         if not self._started:
             self._is_stream = True
+            # Compression lets the size of a padded event depend on its text again, if only a little.
+            self._headers["cache-control"] += ", no-transform"
             await self._send(self._head(200, _STREAM_HEADERS))
         await self._write(events, last)
 

@@ -40,7 +40,7 @@ _FAILED_ENDINGS = (None, "", "refusal", "pause_turn", "abort", "error")
 
 
 class _AnthropicApi(Api):
-    unkeyed = frozenset({"stream", "metadata"})
+    unkeyed = frozenset({"stream", "stream_options", "metadata"})
     itemised = ("messages", "tools")
     naming = ("metadata", *CLIENT_SALTS)
     headers = MappingProxyType({"anthropic-version": "2023-06-01", "anthropic-beta": ""})

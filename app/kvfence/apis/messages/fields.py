@@ -7,6 +7,7 @@ from kvfence.apis.base import Body
 from kvfence.apis.choices import OWN_TEXT, SAMPLING
 from kvfence.apis.content import FieldRef, Json, MediaKind, RequestContent, TextSource
 from kvfence.apis.omissions import ACCOUNT, OUTSIDE, REPLY_ONLY, STORED, ignored, named, refused
+from kvfence.apis.padding import PaddingOptions
 from kvfence.apis.parts import DATA
 from kvfence.apis.shapes import (
     Either,
@@ -184,6 +185,7 @@ BODY = Body(
         "metadata": Record({"user_id": Label()}),
         "inference_geo": Label(64),
         "server_timeout_minutes": Integer(0),
+        "stream_options": PaddingOptions(),
         **{name: SAMPLING[name] for name in ("temperature", "top_p", "top_k", "min_tokens", "stream", "watermarking")},
     },
     required=["messages", "max_tokens"],

@@ -4,6 +4,7 @@ from kvfence.apis.base import Body
 from kvfence.apis.choices import NAMED_SCHEMA, OWN_TEXT, SAMPLING
 from kvfence.apis.content import FieldRef, Json, MediaKind, RequestContent, TextSource
 from kvfence.apis.omissions import ACCOUNT, GATEWAYS_MEDIA_ID, OUTSIDE, REPLY_ONLY, STORED, ignored, named, refused
+from kvfence.apis.padding import PaddingOptions
 from kvfence.apis.parts import DATA, INLINE_FILE, INPUT_IMAGE, NO_FILE_ID, openai_part
 from kvfence.apis.shapes import (
     Either,
@@ -207,13 +208,13 @@ BODY = Body(
         "truncation": OneOf("auto", "disabled"),
         "chat_template_kwargs": TEMPLATE_ARGUMENTS,
         "enable_response_messages": Flag(),
+        "stream_options": PaddingOptions(),
         **dict.fromkeys(["metadata", "moderation", "context_management", "image"], FreeForm()),
         **{name: SAMPLING[name] for name in _SAMPLING_NAMES},
     },
     required=["input"],
     omitted={
         **ignored("the engine always gets `store: false`", "store"),
-        **ignored("it only pads events", "stream_options"),
         **named(ACCOUNT, "service_tier", "prompt_cache_options", "prompt_cache_retention"),
         **named(ACCOUNT, "access_programs", "storage_routing"),
         **refused("it leaves the response in a store that all tenants share", "background", "background_options"),

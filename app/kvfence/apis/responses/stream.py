@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from kvfence.apis.base import Fragment, Scrubber, StreamAssembler
 from kvfence.apis.content import Json
 from kvfence.apis.jsontext import load_reply
+from kvfence.apis.padding import PADDING_FIELD
 from kvfence.apis.sse import Event, encode_event
 
 _ENDINGS = ("response.completed", "response.incomplete")
@@ -37,7 +38,8 @@ class ResponseAssembler(StreamAssembler):
         if kind in _ENDINGS:
             self.ended = self.usage_is_final = True
             self._response, self.usage, self.size = response, response.get("usage"), len(event.data)
-        return encode_event(payload, kind) if response and self._scrub(response) else event.raw
+        was_padded = payload.pop(PADDING_FIELD, None) is not None
+        return encode_event(payload, kind) if (response and self._scrub(response)) or was_padded else event.raw
 
     def answer(self) -> Json:
         return self._response
