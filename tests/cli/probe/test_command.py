@@ -37,8 +37,8 @@ async def test_a_leak_is_reported_three_ways_with_no_key_and_no_markup(tmp_path)
     data, page = (tmp_path / "r.json").read_text(), (tmp_path / "r.html").read_text()
     assert (result.exit_code, json.loads(data)["verdict"]) == (1, "leak")
     assert len(json.loads(data)["timings"]["other_key"]) == 2
-    assert result.stdout.startswith("The probe sends up to 361 requests")
-    assert result.stderr.splitlines()[-1] == "Probing: 361 of 361"
+    assert result.stdout.startswith("The probe sends up to 521 requests")
+    assert result.stderr.splitlines()[-1] == "Probing: 521 of 521"
     assert ("&lt;script&gt;" in page, "<script" in page, page.count("<circle")) == (True, False, 6)
     for text in ("secret-", "\x1b[2J"):
         assert text not in result.output + data + page

@@ -11,6 +11,7 @@ from starlette.routing import Route
 
 from kvfence.apis.messages.stream import replay as replay_message
 from kvfence.apis.responses.stream import replay as replay_response
+from kvfence.apis.sse import EventDecoder, encode_event
 from kvfence.cli.demo.model import SimulatedAnswer
 from kvfence.cli.demo.openai_api import ChatBody, EngineBackend, Json, checked
 
@@ -48,7 +49,7 @@ class AgentApis:
             ],
             "usage": {**usage, "total_tokens": prompt_tokens + len(answer.pieces)},
         }
-        return _events(replay_response(response)) if body.stream else JSONResponse(response)
+        return _events(replay_response(response), answer) if body.stream else JSONResponse(response)
 
     async def _message(self, request: Request) -> Response:
         given = await request.json()
@@ -68,7 +69,7 @@ class AgentApis:
                 "output_tokens": len(answer.pieces),
             },
         }
-        return _events(replay_message(message)) if body.stream else JSONResponse(message)
+        return _events(replay_message(message), answer) if body.stream else JSONResponse(message)
 
     async def _count(self, request: Request) -> Response:
         given = await request.json()
@@ -92,5 +93,19 @@ def _id(prefix: str) -> str:
     return f"{prefix}_{uuid.uuid4().hex}"
 
 
-def _events(events: bytes) -> Response:
-    return Response(events, media_type="text/event-stream")
+def _events(replayed: bytes, answer: SimulatedAnswer) -> Response:
+    """A replay has the whole text in one event, where an engine sends one for each token."""
+    payloads = [json.loads(event.data or b"") for event in EventDecoder().feed(replayed)]
+    events = [one for payload in payloads for one in _by_token(payload, answer.pieces)]
+    for number, event in enumerate(events):
+        if "sequence_number" in event:
+            event["sequence_number"] = number
+    return Response(b"".join(encode_event(one, one["type"]) for one in events), media_type="text/event-stream")
+
+
+def _by_token(event: Json, pieces: list[str]) -> list[Json]:
+    if event["type"] == "response.output_text.delta":
+        return [{**event, "delta": piece} for piece in pieces]
+    if event["type"] == "content_block_delta":
+        return [{**event, "delta": {**event["delta"], "text": piece}} for piece in pieces]
+    return [event]

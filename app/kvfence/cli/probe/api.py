@@ -48,6 +48,9 @@ class ProbeApi(Protocol):
     def answer(self, body: Any) -> ProbeAnswer:
         """Raises `LookupError`, `TypeError` or `AttributeError` for a body of another shape."""
 
+    def streamed_text(self, event: Any) -> str:
+        """Returns the text that an event adds. It raises as `answer` does."""
+
 
 class _OpenAiProbeApi:
     def headers(self, key: str | None) -> dict[str, str]:
@@ -74,6 +77,9 @@ class ChatApi(_OpenAiProbeApi):
     def answer(self, body: Any) -> ProbeAnswer:
         return _answer(body, body["choices"][0]["message"].get("content"), "prompt_tokens")
 
+    def streamed_text(self, event: Any) -> str:
+        return _first_text(event["choices"][0]["delta"], "content", "reasoning", "reasoning_content")
+
 
 class CompletionsApi(_OpenAiProbeApi):
     route = "/v1/completions"
@@ -86,6 +92,9 @@ class CompletionsApi(_OpenAiProbeApi):
 
     def answer(self, body: Any) -> ProbeAnswer:
         return _answer(body, body["choices"][0]["text"], "prompt_tokens")
+
+    def streamed_text(self, event: Any) -> str:
+        return _first_text(event["choices"][0], "text")
 
 
 class ResponsesApi(_OpenAiProbeApi):
@@ -106,6 +115,9 @@ class ResponsesApi(_OpenAiProbeApi):
     def answer(self, body: Any) -> ProbeAnswer:
         parts = [part for item in body["output"] for part in item.get("content") or ()]
         return _answer(body, "".join(part.get("text", "") for part in parts), "input_tokens")
+
+    def streamed_text(self, event: Any) -> str:
+        return _first_text(event, "delta")
 
 
 class MessagesApi:
@@ -136,6 +148,9 @@ class MessagesApi:
         counts = [_count(usage.get(f"{kind}input_tokens")) for kind in ("", "cache_read_", "cache_creation_")]
         return ProbeAnswer(str(body.get("id") or ""), text, sum(filter(None, counts)) or None, counts[1])
 
+    def streamed_text(self, event: Any) -> str:
+        return _first_text(event["delta"], "text", "thinking")
+
 
 APIS: Mapping[str, ProbeApi] = MappingProxyType(
     {"chat": ChatApi(), "completions": CompletionsApi(), "responses": ResponsesApi(), "messages": MessagesApi()}
@@ -164,6 +179,10 @@ def _answer(body: Any, text: object, counted_as: str) -> ProbeAnswer:
     usage = body.get("usage") or {}
     cached = (usage.get(f"{counted_as}_details") or {}).get("cached_tokens")
     return ProbeAnswer(str(body.get("id") or ""), str(text or ""), _count(usage.get(counted_as)), _count(cached))
+
+
+def _first_text(holder: Any, *fields: str) -> str:
+    return next(filter(None, map(holder.get, fields)), "")
 
 
 def declares_hit(headers: Mapping[str, str]) -> bool:

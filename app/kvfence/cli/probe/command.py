@@ -23,6 +23,7 @@ class CheckName(StrEnum):
     PLANTED_ANSWER = auto()
     MEDIA_TIMING = auto()
     GRAMMAR_TIMING = auto()
+    STREAM_SIZES = auto()
     EVICTION = auto()
     PREFIX_EVICTION = auto()
     PUBLIC_TAIL = auto()

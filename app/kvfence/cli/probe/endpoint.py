@@ -71,31 +71,39 @@ class Endpoint:
         self.model = target.model or ""
         self.clock = clock
         self.requests = 0
-        self._api = target.api
+        self.api = target.api
         self._http = http
         self._on_reply = on_reply
 
     async def choose_model(self) -> None:
         if self.model:
             return
-        body, _, _ = await self._call(KeyHolder.OWNER, "/v1/models", None)
+        content, _, _ = await self._call(KeyHolder.OWNER, "/v1/models", None)
         try:
-            self.model = str(body["data"][0]["id"])
+            self.model = str(_parsed(content)["data"][0]["id"])
         except (LookupError, TypeError):
             raise ProbeError(f"{self.url}/v1/models lists no model. Name one with --model.") from None
 
     async def ask(self, caller: KeyHolder, question: ProbeQuestion) -> TimedReply:
-        request = self._api.body(self.model, question)
+        request = self.api.body(self.model, question)
         if question.opening:
             request = question.opening.followed_by(request, question.text)
-        body, headers, seconds = await self._call(caller, self._api.route, request)
+        content, headers, seconds = await self._call(caller, self.api.route, request)
         try:
-            answer = self._api.answer(body)
+            answer = self.api.answer(_parsed(content))
         except (LookupError, TypeError, AttributeError):
-            raise ProbeError(f"{self.url}{self._api.route} did not send a completion. Check --url.") from None
+            raise ProbeError(f"{self.url}{self.api.route} did not send a completion. Check --url.") from None
         self.requests += 1
         self._on_reply()
         return TimedReply(answer, seconds, declares_hit(headers))
+
+    async def stream(self, caller: KeyHolder, question: ProbeQuestion) -> tuple[bytes, bool]:
+        """Returns the whole of a streamed reply, and whether it came compressed."""
+        request = self.api.body(self.model, question) | {"stream": True}
+        content, headers, _ = await self._call(caller, self.api.route, request)
+        self.requests += 1
+        self._on_reply()
+        return content, headers.get("content-encoding", "identity") != "identity"
 
     def quoted(self, text: str) -> str:
         """Returns the endpoint's text as one short, printable line with the keys redacted."""
@@ -103,13 +111,13 @@ class Endpoint:
             text = text.replace(key, "[key]")
         return "".join(filter(str.isprintable, " ".join(text.split())))[:_MAX_QUOTED_CHARS]
 
-    async def _call(self, caller: KeyHolder, route: str, payload: object) -> tuple[Any, httpx.Headers, float]:
+    async def _call(self, caller: KeyHolder, route: str, payload: object) -> tuple[bytes, httpx.Headers, float]:
         for attempt in range(MAX_ATTEMPTS):
             started = self.clock.now()
             response, content = await self._send(caller, route, payload)
             seconds = self.clock.now() - started
             if response.status_code == 200:
-                return _parsed(content), response.headers, seconds
+                return content, response.headers, seconds
             pause = _retry_after(response.headers.get("retry-after", ""), default=2**attempt)
             if response.status_code != 429 or pause > MAX_PAUSE_SECONDS or attempt == MAX_ATTEMPTS - 1:
                 break
@@ -117,7 +125,7 @@ class Endpoint:
         raise self._refusal(caller, route, response.status_code, _parsed(content))
 
     async def _send(self, caller: KeyHolder, route: str, payload: object) -> tuple[httpx.Response, bytes]:
-        method, headers = "POST" if payload else "GET", self._api.headers(self._keys[caller])
+        method, headers = "POST" if payload else "GET", self.api.headers(self._keys[caller])
         content = bytearray()
         try:
             async with (

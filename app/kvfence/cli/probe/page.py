@@ -5,12 +5,17 @@ from collections.abc import Iterator, Mapping
 from html import escape
 from statistics import median
 
+from kvfence.cli.probe import streams
 from kvfence.cli.probe.results import ArmTimings, Check, ProbeReport, ProbeVerdict
 
 _MEANINGS = {
     ProbeVerdict.LEAK: "What one key sends changes what another key sees.",
     ProbeVerdict.ISOLATED: "Each cache that was seen served its own key, and not the other.",
     ProbeVerdict.INCONCLUSIVE: "This run showed neither a leak nor isolation.",
+}
+_STREAM_MEANINGS = _MEANINGS | {
+    ProbeVerdict.LEAK: "The sizes of a stream's events show the lengths of its tokens.",
+    ProbeVerdict.ISOLATED: "The sizes of a stream's events did not show the lengths of its tokens.",
 }
 _METHODS = {
     "prefix_tokens": "One key sends a random prompt. The same key and the other key then send its first 95% with a new "
@@ -36,6 +41,10 @@ _METHODS = {
     "reworded_response": "One key asks a new question, and the other asks it with one word changed.",
     "planted_answer": "One key asks a question with an instruction to answer with a random number. The other asks it "
     "without the instruction, and then with it.",
+    "stream_sizes": "One key streams sampled answers. For neighbouring events whose texts differ in length, the "
+    "probe guesses that the larger event holds the longer text, as someone who watches encrypted traffic could. A leak "
+    "is judged by an exact sign test at a level of 0.000001. Isolation needs the guesses to be within 15 points of "
+    "chance, with 99% confidence.",
     "eviction": "Each key stores an answer, and one floods the cache until its own is gone. A wait as long as the "
     "flood tells eviction from expiry.",
     "prefix_eviction": "One key warms a prefix, and the other sends new prompts until its own first ones are gone from "
@@ -65,9 +74,9 @@ b {{ white-space: nowrap; color: #666 }}
 <h2>Timings</h2>
 {plot}
 <h2>Method</h2>
-<p>Measured from outside by <code>kvfence probe</code>. Each check has a positive control: the same key must be seen
-to hit. Without that it reads “no cache seen”, which is no claim of isolation. The verdict covers these two keys, this
-model and this route, at this time.</p>
+<p>Measured from outside by <code>kvfence probe</code>. Each check of a cache has a positive control: the same key
+must be seen to hit. Without that it reads “no cache seen”, which is no claim of isolation. The verdict covers these two
+keys, this model and this route, at this time.</p>
 <dl>{methods}</dl>
 </html>
 """
@@ -92,12 +101,17 @@ def page(report: ProbeReport) -> str:
     return _PAGE.format(
         verdict=report.verdict,
         badge=_badge(report.verdict),
-        meaning=_MEANINGS[report.verdict],
+        meaning=" ".join([_meaning(report), *map(escape, report.notes)]),
         facts=_definitions(facts),
         rows="".join(map(_row, report.checks)),
         plot=_plots(report),
         methods=_definitions({check.name: _METHODS[check.name] for check in report.checks}),
     )
+
+
+def _meaning(report: ProbeReport) -> str:
+    deciding = {check.name for check in report.checks if check.verdict is report.verdict and not check.advisory}
+    return (_STREAM_MEANINGS if deciding == {streams.NAME} else _MEANINGS)[report.verdict]
 
 
 def _plots(report: ProbeReport) -> str:

@@ -18,6 +18,8 @@ class Check:
     verdict: ProbeVerdict
     detail: str
     figures: dict[str, Any] = field(default_factory=dict)
+    advisory: bool = False
+    """True if the check is reported, but left out of the overall verdict."""
 
 
 @dataclass(frozen=True)
@@ -47,13 +49,22 @@ class ProbeReport:
 
     @property
     def verdict(self) -> ProbeVerdict:
-        found = {check.verdict for check in self.checks}
+        found = {check.verdict for check in self.checks if not check.advisory}
         gravest_first = (ProbeVerdict.LEAK, ProbeVerdict.INCONCLUSIVE, ProbeVerdict.ISOLATED)
         return next((verdict for verdict in gravest_first if verdict in found), ProbeVerdict.INCONCLUSIVE)
 
     @property
     def checks_prefixes(self) -> bool:
         return any(check.name.startswith(("prefix_", "public_tail")) for check in self.checks)
+
+    @property
+    def notes(self) -> list[str]:
+        """Explains each check that would have made the overall verdict worse, had it counted."""
+        return [
+            f"{check.name} reads '{check.verdict}', but counts towards the verdict only when --only names it."
+            for check in self.checks
+            if check.advisory and check.verdict is not ProbeVerdict.ISOLATED
+        ]
 
     def as_json(self) -> dict[str, Any]:
         return {"verdict": self.verdict, **asdict(self)}

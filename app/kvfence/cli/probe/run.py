@@ -2,13 +2,13 @@
 
 import random
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 
 import httpx
 
-from kvfence.cli.probe import attachments, eviction, length, prefix, public, responses
+from kvfence.cli.probe import attachments, eviction, length, prefix, public, responses, streams
 from kvfence.cli.probe.attachments import ATTACHMENTS, GRAMMAR, MEDIA, Attachment, check_attachment
 from kvfence.cli.probe.endpoint import CONNECT_SECONDS, Endpoint, ProbeClock, Target
 from kvfence.cli.probe.opening import PublicOpening
@@ -90,6 +90,7 @@ class ProbePlan:
         for attachment in ATTACHMENTS:
             tokens = attachments.PROMPT_TOKENS + attachment.tokens + 1
             checks[attachment.subject.name] = Cost(self.attachment_trials * REQUESTS_PER_TRIAL, tokens)
+        checks[streams.NAME] = Cost(streams.MAX_REQUESTS, responses.QUESTION_TOKENS + streams.ANSWER_TOKENS)
         checks[EVICTION] = Cost(self.flood + _EVICTION_CONTROLS)
         checks[eviction.NAME] = Cost(eviction.max_requests(self.prefix_flood), prompt_tokens + 1)
         return stages | {name: cost for name, cost in checks.items() if self.includes(name)}
@@ -152,6 +153,7 @@ class _Run:
             "reworded_response": partial(self._record, stored.reworded),
             "planted_answer": partial(self._record, stored.planted),
             **{attachment.subject.name: partial(self._time_attachment, attachment) for attachment in ATTACHMENTS},
+            streams.NAME: self._size_streams,
             EVICTION: partial(self._record, partial(stored.eviction, plan.flood)),
             eviction.NAME: self._flood_prefixes,
         }
@@ -188,6 +190,11 @@ class _Run:
         timings = self._timings[PREFIX.name] = timings_of(trials)
         checks = prefix.judge_tokens(trials), judge_timings(timings, PREFIX, plan.leak_p)
         self._checks += map(self._length.qualify, checks)
+
+    async def _size_streams(self) -> None:
+        """A default run's verdict is about what one key learns of another, and scripts rely on that."""
+        check = await streams.check_streams(self._endpoint, self._draws)
+        self._checks.append(replace(check, advisory=not self._plan.only))
 
     async def _flood_prefixes(self) -> None:
         flood = eviction.PrefixEviction(self._endpoint, self._draws, self._length.tokens, self._plan.prefix_flood)

@@ -63,6 +63,8 @@ def show(report: ProbeReport) -> None:
     console.print(table)
     if report.checks_prefixes:
         console.print(f"The prefix checks used prompts of about {report.prompt_tokens:,} tokens.")
+    for note in report.notes:
+        console.print(note)
     console.print(Text.assemble(f"{report.model} at {report.url}: ", _styled(report.verdict)), soft_wrap=True)
 
 
