@@ -8,6 +8,7 @@ from benchmarks.gateways.canned import SERIAL, STREAM_ENDING
 from benchmarks.gateways.load import connect, post
 from benchmarks.gateways.machine import cpu_seconds
 from tests.support.gateway import HIT, MISS
+from tests.support.observer import unpadded
 
 
 class CpuMeter:
@@ -49,6 +50,7 @@ class CpuMeter:
 
 def _is_whole(answer, reply):
     """A gateway may drop spaces and the engine's own fields, and replays a stored stream in fewer events."""
+    answer = unpadded(answer)
     has_ended = reply.startswith("{") or STREAM_ENDING.search(answer[-1000:])
     return has_ended and len(answer) > len(reply) / 4
 

@@ -45,7 +45,7 @@ TARGETS = (
     ("misses", "kvfence", "Portkey", ">=", 2),
     *[(f"later 200 KB {api}", "kvfence", "release", ">=", 2.5) for api in APIS],
     *[(f"first 200 KB {api}", "kvfence", "Portkey", ">=", 1.2) for api in APIS],
-    ("events", "kvfence", "release", ">=", 1),
+    ("events", "kvfence", "release", ">=", 0.9),  # The release does not pad, and padding may cost a tenth.
     *[(memory, "kvfence", "release", "<=", 1) for memory in ("fresh_mb", "idle_mb")],
     # Most of a stream's cost is in relaying its events, which `events` holds to the release's.
     *[(f"cpu {case}", "kvfence", "release", "<=", 1) for case in SLOW_SPOTS if case.endswith(":streamed")],

@@ -39,17 +39,21 @@ class _EngineEnd(asyncio.Protocol):
 
     def data_received(self, data):
         self._request += data
-        if self._request.endswith(b"}"):
+        if self._request.startswith(b"GET"):  # Unanswered, discovery would hold up each round's start.
+            self._transport.write(b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\nconnection: close\r\n\r\n")
+            self._transport.close()
+        elif self._request.endswith(b"}"):
             self._current.engines[int(re.search(rb"stream (\d+) ", self._request)[1])] = self._transport
             self._transport.write(_OPENING + _TOKEN)
 
 
 class _ClientEnd(asyncio.Protocol):
-    def __init__(self, current, number, contender):
+    def __init__(self, current, number, contender, fields):
         self._current, self._number, self._contender, self._head = current, number, contender, b""
+        self._fields = fields
 
     def connection_made(self, transport):
-        body = request_body(stream=True, temperature=0.7).replace(
+        body = request_body(stream=True, temperature=0.7, **self._fields).replace(
             SERIAL, f"stream {self._number} {secrets.token_hex(4)}"
         )
         key = self._contender.keys[self._number % len(self._contender.keys)]
@@ -67,19 +71,20 @@ class _ClientEnd(asyncio.Protocol):
         current.ended += b"[DONE]" in data
 
 
-async def events_per_second(contender, engine_port, seconds):
+async def events_per_second(contender, engine_port, seconds, clock=time.perf_counter, **fields):
+    """`fields` are added to each request, and `clock` counts the seconds of the rate."""
     loop, current = asyncio.get_running_loop(), _Round()
     host, port = contender.url.removeprefix("http://").split(":")
     async with await loop.create_server(lambda: _EngineEnd(current), "127.0.0.1", engine_port, backlog=STREAMS):
         connecting = [
-            loop.create_connection(lambda number=number: _ClientEnd(current, number, contender), host, port)
+            loop.create_connection(lambda number=number: _ClientEnd(current, number, contender, fields), host, port)
             for number in range(STREAMS)
         ]
         clients = [transport for transport, _ in await asyncio.gather(*connecting)]
         await _until(lambda: current.opened == STREAMS)
-        before, began = current.events, time.perf_counter()
+        before, began = current.events, clock()
         await asyncio.sleep(seconds)
-        rate = (current.events - before) / (time.perf_counter() - began)
+        rate = (current.events - before) / (clock() - began)
         current.is_over = True
         await _until(lambda: current.ended == STREAMS)
         for transport in (*clients, *current.engines.values()):
