@@ -263,7 +263,8 @@ async def serve(
     settings: Settings, sockets: Sequence[socket.socket], link: WorkerLink | None, stop: asyncio.Event
 ) -> None:
     """Runs one process's gateway until `stop` is set. The second socket, if there is one, is the admin port's."""
-    listen = partial(listening, tls=server_tls(settings), connections=ConnectionTable())
+    connections = ConnectionTable()
+    listen = partial(listening, tls=server_tls(settings), connections=connections)
     async with gateway_app(settings) as gateway, AsyncExitStack() as stack:
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, gateway.policy.request_reload)
         if link:
@@ -277,4 +278,4 @@ async def serve(
         gateway.log.info("listening", **urls, store="redis" if settings.redis_url else "memory", pid=os.getpid())
         await stop.wait()
         gateway.log.info("draining", grace_seconds=settings.grace_seconds)
-        await gateway.drain.wait(settings.grace_seconds)
+        await gateway.drain.wait(settings.grace_seconds, connections)

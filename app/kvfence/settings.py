@@ -100,6 +100,7 @@ class Settings(BaseSettings):
     tls_cert: Path | None = None
     tls_key: Path | None = None
     workers: Annotated[int, Field(ge=1, le=256)] = 1
+    # Within the 30 s that a supervisor commonly allows. A process that it kills loses usage, and its audit chain's end.
     grace_seconds: Annotated[float, Field(ge=0, le=86_400)] = 25
     audit_log: Path | None = None
     max_body_bytes: Annotated[int, Field(ge=1, le=2**32), BeforeValidator(parse_size)] = 32 * 2**20

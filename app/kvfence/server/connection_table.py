@@ -1,5 +1,6 @@
 """Counts the open files and the memory that connections hold, by owner, and sheds connections when either runs out."""
 
+import asyncio
 import resource
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
@@ -13,12 +14,14 @@ MAX_RESERVED_FILES = 512
 _KEYLESS_SHARE = 1 / 8
 # The lower limit is the most that macOS is sure to grant.
 _WANTED_FILES = (65_536, 10_240)
+_POLL_SECONDS = 0.05
 
 
 class Sheddable(Protocol):
     @property
     def is_busy(self) -> bool: ...
     def shed(self) -> None: ...
+    def shutdown(self) -> None: ...
 
 
 @dataclass(slots=True)
@@ -67,6 +70,16 @@ class ConnectionTable:
         self.memory -= memory
         if not share.connections:
             del self._shares[owner]
+
+    def end_keep_alive(self) -> None:
+        """Closes the idle connections now, and each of the others after its reply."""
+        for connection in list(self._owners):
+            connection.shutdown()
+
+    async def until_sent(self) -> None:
+        """Waits for the replies' last bytes, which a slow reader leaves behind after its request has ended."""
+        while any(owner is not None and connection.is_busy for connection, owner in self._owners.items()):  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
 
     def _shed_one(self, held_by: Callable[[_OpenConnections], int], limit: int) -> None:
         keyless = self._shares[None]

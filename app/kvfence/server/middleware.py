@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
 from starlette.responses import JSONResponse
@@ -17,8 +17,8 @@ from kvfence.errors import RequestError
 from kvfence.pipeline.context import RequestContext
 from kvfence.pipeline.results import StepResults, add_caller
 from kvfence.pipeline.snapshot import PolicySnapshot
-from kvfence.resources.timeout import wait_at_most
 from kvfence.server.connection import ClientLeftError, connection_of
+from kvfence.server.connection_table import ConnectionTable
 from kvfence.server.responder import AsgiResponder
 from kvfence.settings import Networks
 from kvfence.telemetry.audit import CLIENT_LEFT, MAX_CLIENT_ID_CHARS, AuditRecord, Measurements
@@ -57,10 +57,15 @@ class Drain:
         if self._draining and not self._in_flight:
             self._drained.set()
 
-    async def wait(self, seconds: float) -> None:
+    async def wait(self, seconds: float, connections: ConnectionTable) -> None:
         self._draining = True
-        if self._in_flight:
-            await wait_at_most(seconds, self._drained)
+        # A client with a pool of connections to this gateway would spend each of its retries on another of them.
+        connections.end_keep_alive()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                if self._in_flight:
+                    await self._drained.wait()
+                await connections.until_sent()
 
 
 class TenantMiddleware:

@@ -83,7 +83,10 @@ class _Supervisor:
             open_log().error("worker_died", pid=worker.pid, exit_code=worker.exitcode)
             time.sleep(RESTART_SECONDS)
         if not self._stopping:
-            self._workers.append(self._spawn())
+            self._workers.append(replacement := self._spawn())
+            # A signal that came during the spawn has missed it, and it would serve on until it was killed.
+            if self._stopping:
+                replacement.terminate()
 
     def _spawn(self) -> BaseProcess:
         # A worker inherits this, so a reload that comes while it starts does not end it.
