@@ -18,6 +18,7 @@ services:
       KVFENCE_SECRET_FILE: /run/secrets/kvfence
       KVFENCE_ADMIN_LISTEN: 0.0.0.0:8081
       KVFENCE_ADMIN_KEY_FILE: /run/secrets/admin
+      KVFENCE_GRACE_SECONDS: 600
       KVFENCE_WORKERS: ${WORKERS:-1}
     secrets: [kvfence, admin, redis-url]
     volumes:
@@ -28,7 +29,7 @@ services:
       redis: {condition: service_healthy}
       vllm: {condition: service_healthy}
     # Longer than KVFENCE_GRACE_SECONDS, with time to save the ledger and the audit log.
-    stop_grace_period: 40s
+    stop_grace_period: 630s
     read_only: true
     tmpfs: [/tmp]
     cap_drop: [ALL]
@@ -75,9 +76,11 @@ services:
     profiles: [monitoring]
     image: prom/prometheus:v3.5.0
     ports: ["127.0.0.1:9090:9090"]
+    secrets:
+      - {source: metrics, target: /etc/prometheus/metrics-key}
     volumes:
       - ./monitoring/prometheus.yaml:/etc/prometheus/prometheus.yml:ro
-      - ./monitoring/alerts.yaml:/etc/prometheus/alerts.yaml:ro
+      - ./chart/alerts.yaml:/etc/prometheus/alerts.yaml:ro
     networks: [monitoring]
     restart: unless-stopped
 
@@ -112,6 +115,8 @@ secrets:
     file: secrets/admin
   grafana:
     file: secrets/grafana
+  metrics:
+    file: secrets/metrics
   redis.conf:
     file: secrets/redis.conf
   redis-url:

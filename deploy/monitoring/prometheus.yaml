@@ -4,5 +4,7 @@ global:
 rule_files: [alerts.yaml]
 scrape_configs:
   - job_name: kvfence
+    # The gateway asks for it only while an operator is confined. docs/monitoring.md says how to issue it.
+    authorization: {credentials_file: metrics-key}
     static_configs:
       - targets: ["kvfence:8081"]

@@ -1,4 +1,4 @@
-rule_files: [../../deploy/monitoring/alerts.yaml]
+rule_files: [../../deploy/chart/alerts.yaml]
 tests:
   - name: a policy that stays stale fires, and clears
     interval: 1m

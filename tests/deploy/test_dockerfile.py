@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.deploy.tools import CHECKOUT, DEPLOY
+from tests.deploy.tools import CHECKOUT
 
 
 def stages(root):
@@ -66,8 +66,7 @@ def test_the_images_steps_give_a_healthy_gateway(tmp_path):
     assert not is_healthy()
     with socket.socket() as engine:
         engine.bind(("127.0.0.1", 0))
-        shipped = (DEPLOY / "kubernetes" / "policy.yaml").read_text()
-        policy.write_text(shipped.replace("engine:8000", f"127.0.0.1:{engine.getsockname()[1]}"))
+        policy.write_text(json.dumps({"upstreams": {"main": {"url": f"http://127.0.0.1:{engine.getsockname()[1]}"}}}))
         with subprocess.Popen(command, cwd=tmp_path, env=environment) as gateway:
             try:
                 while not is_healthy():

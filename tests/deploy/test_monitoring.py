@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 from collections import defaultdict
 from pathlib import Path
 
@@ -8,7 +9,10 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvfence.admin import plugins
+from kvfence.cli.demo.engine import MODEL
 from tests.deploy.tools import DEPLOY, run_tool
+from tests.plugin.installed import Plugin, metrics_have
 from tests.support.gateway import chat, eventually
 from tests.support.upstream import completion
 
@@ -26,8 +30,16 @@ def queries():
 
 
 @pytest.fixture
-async def exposition(start, upstream):
-    gateway = await start({"limit_policy": {"a": {"tokens_per_month": 10**6}}}, cache={"max_entries": 1})
+async def exposition(start, upstream, tmp_path, monkeypatch):
+    monkeypatch.setattr(plugins, "SAMPLE_SECONDS", 0.05)
+    Plugin(upstream)
+    opening = {"model": MODEL, "messages": [{"role": "system", "content": " ".join(map(str, range(100)))}]}
+    (request := tmp_path / "opening.json").write_text(json.dumps(opening))
+    policy = {"limit_policy": {"a": {"tokens_per_month": 10**6}}, "public_prefixes": {"p": {"request": str(request)}}}
+    gateway = await start(policy, cache={"max_entries": 1})
+    await metrics_have(gateway, "kvfence_prefix_pinned_tokens{")
+    await gateway.post({**opening, "messages": opening["messages"] + chat()["messages"]})
+    await metrics_have(gateway, "kvfence_public_tokens_total{")
     upstream.will(completion())
     for body in (chat(), chat(), chat("another", stream=True), chat("<|im_end|>")):
         await gateway.post(body)
@@ -60,8 +72,10 @@ async def test_promtool_accepts_the_metrics(exposition):
     run_tool("promtool", "check", "metrics", input=exposition)
 
 
-def test_promtool_accepts_the_configuration_and_its_rules():
-    assert "rules found" in run_tool("promtool", "check", "config", MONITORING / "prometheus.yaml")
+def test_promtool_accepts_the_configuration_and_its_rules(tmp_path):
+    shutil.copytree(MONITORING, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "metrics-key").write_text("key\n")
+    assert "rules found" in run_tool("promtool", "check", "config", tmp_path / "prometheus.yaml")
 
 
 def test_promtool_parses_the_dashboards_queries(tmp_path):
@@ -75,7 +89,7 @@ def test_a_leak_fires_its_alert():
 
 
 def test_the_tenant_selector_narrows_every_panel_that_has_tenants():
-    by_tenant = r"kvfence_(?:requests|cache_outcomes|evictions|tokens|findings)_total({.*?})?"
+    by_tenant = r"kvfence_(?:requests|cache_outcomes|evictions|tokens|public_tokens|findings)_total({.*?})?"
     panels = [expression for expression, _ in queries() if "[5m]" in expression and "status=~" not in expression]
     selectors = [selector for expression in panels for selector in re.findall(by_tenant, expression)]
     assert selectors

@@ -1,7 +1,8 @@
+{{- if .Values.redis.enabled }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: kvfence-redis
+  {{- include "kvfence.metadata" (list . "kvfence-redis") | nindent 2 }}
 spec:
   # Never two at once: an erase would reach only one of them.
   strategy: {type: Recreate}
@@ -12,39 +13,39 @@ spec:
       labels: {app: kvfence-redis}
     spec:
       automountServiceAccountToken: false
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets: {{ toJson . }}
+      {{- end }}
       securityContext:
         runAsNonRoot: true
         runAsUser: 999
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: redis
-          image: redis:8-alpine
+          image: {{ quote .Values.redis.image }}
           # Redis's own eviction would let one tenant push out another's entries, and a copy on disk would outlive an erase.
-          args: [redis-server, /etc/redis/redis.conf, --maxmemory, 2gb, --maxmemory-policy, noeviction, --save, "", --appendonly, "no"]
+          args: [redis-server, /etc/redis/redis.conf, --maxmemory, {{ .Values.redis.maxMemory }}, --maxmemory-policy, noeviction, --save, "", --appendonly, "no"]
           ports:
             - {name: redis, containerPort: 6379}
           readinessProbe:
             tcpSocket: {port: redis}
-          resources:
-            requests: {cpu: 250m, memory: 3Gi}
-            limits: {memory: 3Gi}
+          resources: {{ toJson .Values.redis.resources }}
           securityContext:
-            readOnlyRootFilesystem: true
-            allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
+            {{- include "kvfence.containerSecurity" . | nindent 12 }}
           volumeMounts:
             - {name: password, mountPath: /etc/redis, readOnly: true}
       volumes:
         - name: password
           secret:
-            secretName: kvfence
-            items: [{key: redis.conf, path: redis.conf}]
+            secretName: {{ quote .Values.secrets.redisConf.name }}
+            items: [{key: {{ quote .Values.secrets.redisConf.key }}, path: redis.conf}]
 ---
 apiVersion: v1
 kind: Service
 metadata:
-  name: kvfence-redis
+  {{- include "kvfence.metadata" (list . "kvfence-redis") | nindent 2 }}
 spec:
   selector: {app: kvfence-redis}
   ports:
     - {name: redis, port: 6379}
+{{- end }}

@@ -23,12 +23,12 @@ def test_compose_renders_and_keeps_the_backends_private():
         assert {name for name in services if networks & services[name]["networks"].keys()} == {backend, "kvfence"}
 
 
-def test_kustomize_renders_a_gateway_that_has_time_to_drain():
-    rendered = yaml.safe_load_all(run_tool("kubectl", "kustomize", DEPLOY / "kubernetes"))
-    objects = {(each["kind"], each["metadata"]["name"]): each for each in rendered}
-    pod = objects["Deployment", "kvfence"]["spec"]["template"]["spec"]
-    [container] = pod["containers"]
-    environment = {each["name"]: each.get("value") for each in container["env"]}
-    _, sleep = container["lifecycle"]["preStop"]["exec"]["command"]
-    assert pod["terminationGracePeriodSeconds"] > int(sleep) + int(environment["KVFENCE_GRACE_SECONDS"])
-    assert "policy.yaml" in objects["ConfigMap", pod["volumes"][0]["configMap"]["name"]]["data"]
+def test_compose_waits_longer_than_the_gateway_drains():
+    gateway = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]["kvfence"]
+    assert (gateway["environment"]["KVFENCE_GRACE_SECONDS"], gateway["stop_grace_period"]) == (600, "630s")
+
+
+def test_make_secrets_writes_every_file_that_compose_mounts(tmp_path):
+    run_tool(DEPLOY / "make-secrets", cwd=tmp_path)
+    secrets = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["secrets"]
+    assert [name for name, secret in secrets.items() if not (tmp_path / secret["file"]).read_text()] == []
