@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import json
 import re
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -28,7 +29,8 @@ from tests.support.observer import CODINGS, NO_PADDING, accuracy, events_in, obs
 from tests.support.process import gateway_process
 from tests.support.redis import free_port
 
-ROUNDS, SECONDS = 9, 1
+ROUNDS, SECONDS = 16, 1
+STREAMS = 100
 ANSWER_TOKENS, AT_ONCE = 200, 16
 
 
@@ -36,11 +38,18 @@ def cpu_seconds(pid):
     return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
 
 
+async def side_by_side(plain, padded):
+    """Both run at once, so that a busy machine slows them alike."""
+    return await asyncio.gather(plain(**NO_PADDING), padded())
+
+
 def cost():
-    port = free_port()
-    with kvfence((), f"http://127.0.0.1:{port}", canary=False) as gateway:
-        rate = partial(events_per_second, gateway, port, SECONDS, partial(cpu_seconds, gateway.pid))
-        rounds = [(uvloop.run(rate(**NO_PADDING)), uvloop.run(rate())) for _ in range(ROUNDS)]
+    rates = []
+    with ExitStack() as stack:
+        for port in (free_port(), free_port()):
+            gateway = stack.enter_context(kvfence((), f"http://127.0.0.1:{port}", canary=False))
+            rates.append(partial(events_per_second, gateway, port, SECONDS, partial(cpu_seconds, gateway.pid), STREAMS))
+        rounds = [uvloop.run(side_by_side(*rates[:: (-1) ** turn])) for turn in range(ROUNDS)]
     plain, padded = map(median, zip(*rounds, strict=True))
     ratios = sorted(padded / plain for plain, padded in rounds)
     print(f"Events for each second of CPU: {plain:,.0f} plain, {padded:,.0f} padded")

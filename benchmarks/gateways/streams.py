@@ -71,22 +71,22 @@ class _ClientEnd(asyncio.Protocol):
         current.ended += b"[DONE]" in data
 
 
-async def events_per_second(contender, engine_port, seconds, clock=time.perf_counter, **fields):
+async def events_per_second(contender, engine_port, seconds, clock=time.perf_counter, streams=STREAMS, **fields):
     """`fields` are added to each request, and `clock` counts the seconds of the rate."""
     loop, current = asyncio.get_running_loop(), _Round()
     host, port = contender.url.removeprefix("http://").split(":")
     async with await loop.create_server(lambda: _EngineEnd(current), "127.0.0.1", engine_port, backlog=STREAMS):
         connecting = [
             loop.create_connection(lambda number=number: _ClientEnd(current, number, contender, fields), host, port)
-            for number in range(STREAMS)
+            for number in range(streams)
         ]
         clients = [transport for transport, _ in await asyncio.gather(*connecting)]
-        await _until(lambda: current.opened == STREAMS)
+        await _until(lambda: current.opened == streams)
         before, began = current.events, clock()
         await asyncio.sleep(seconds)
         rate = (current.events - before) / (clock() - began)
         current.is_over = True
-        await _until(lambda: current.ended == STREAMS)
+        await _until(lambda: current.ended == streams)
         for transport in (*clients, *current.engines.values()):
             transport.close()
     return rate
