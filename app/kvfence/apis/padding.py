@@ -18,8 +18,8 @@ _SIZE_STEP = 128
 _MOST_HEADROOM = 4096
 _NOISE_BYTES = 512
 """Compression leaves a few bytes between a short token and a long one. Against this much, they are worth about 1%."""
-_DRAWN_BYTES = 4096
-"""Random bytes are drawn for several events at once, from OpenSSL, which is quicker than the kernel."""
+_DRAWN_BYTES = 16 * 2**10
+"""Random bytes are drawn for many events at once, from OpenSSL, which is quicker than the kernel."""
 _is_one_usual_event = re.compile(rb"(?:event:.*+\n)?data:.*+(?<=[^{ \t:]})\n\n").fullmatch
 _OPENING = b',"%b":"' % PADDING_FIELD.encode()
 # With no vowel and no digit, the filler never holds a word or a number that a script looks for, such as DONE.
@@ -36,15 +36,31 @@ class PaddingOptions(Record):
         return ignored("it cannot change the answer", name)[name]
 
 
+class Filler:
+    """Random letters, each handed out once. One event loop's streams share it, so it stays in the CPU's cache."""
+
+    def __init__(self) -> None:
+        self._drawn = self._letters = b""
+        self._used = 0
+
+    def take(self, least: int) -> bytes:
+        """Returns this many letters and a random number more, which two bytes that are not handed out choose."""
+        drawn, start = self._drawn, self._used + 2
+        if start + least + _NOISE_BYTES > len(drawn):
+            drawn, start = RAND_bytes(least + _DRAWN_BYTES), 2
+            self._drawn, self._letters = drawn, drawn.translate(_TO_FILLER)
+        self._used = end = start + least + (drawn[start - 2] << 8 | drawn[start - 1]) % _NOISE_BYTES
+        return self._letters[start:end]
+
+
 class EventPadder:
     """Pads the events of one stream."""
 
-    def __init__(self) -> None:
+    def __init__(self, filler: Filler | None = None) -> None:
+        self._fill = (filler or Filler()).take
         self._size = 0
         self._shortest = 0
         """An event shorter than this would be mostly filler, so it sets a new size."""
-        self._drawn = b""
-        self._used = 0
 
     def padded(self, events: bytes) -> bytes:
         """Takes whole events, with LF line ends."""
@@ -57,16 +73,11 @@ class EventPadder:
         return self._closed(opened) if opened else event
 
     def _closed(self, opened: bytes) -> bytes:
-        """Ends an event that lacks its closing brace. Two random bytes give the noise, and those after them fill."""
+        """Ends an event that lacks its closing brace."""
         length = len(opened)
         if not self._shortest <= length <= self._size:
             self._resize(length)
-        drawn, start, gap = self._drawn, self._used + 2, self._size - length
-        if start + gap + _NOISE_BYTES > len(drawn):
-            drawn, start = RAND_bytes(gap + _DRAWN_BYTES), 2
-            self._drawn = drawn
-        self._used = end = start + gap + (drawn[start - 2] << 8 | drawn[start - 1]) % _NOISE_BYTES
-        return b"".join((opened, _OPENING, drawn[start:end].translate(_TO_FILLER), b'"}\n\n'))
+        return b"".join((opened, _OPENING, self._fill(self._size - length), b'"}\n\n'))
 
     def _resize(self, length: int) -> None:
         """Fixed buckets would show which tokens cross a bucket's edge, so the size keeps room on both sides."""

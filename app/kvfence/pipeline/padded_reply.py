@@ -3,7 +3,7 @@
 from collections.abc import Awaitable
 from functools import partial
 
-from kvfence.apis.padding import EventPadder
+from kvfence.apis.padding import EventPadder, Filler
 from kvfence.pipeline.answer import REPLY_WAIT_SECONDS
 from kvfence.pipeline.context import Responder
 from kvfence.pipeline.plan import PreparedRequest
@@ -13,19 +13,20 @@ from kvfence.resources.memory import MemoryLease
 _PADDING_COPIES = 3
 
 
-def padding(responder: Responder, request: PreparedRequest, memory: MemoryLease) -> Responder:
-    return PaddingResponder(responder, request, memory) if request.call.streamed and request.call.padded else responder
+def padding(responder: Responder, request: PreparedRequest, memory: MemoryLease, filler: Filler) -> Responder:
+    is_padded = request.call.streamed and request.call.padded
+    return PaddingResponder(responder, request, memory, filler) if is_padded else responder
 
 
 class PaddingResponder:
-    def __init__(self, responder: Responder, request: PreparedRequest, memory: MemoryLease) -> None:
+    def __init__(self, responder: Responder, request: PreparedRequest, memory: MemoryLease, filler: Filler) -> None:
         self.keep_alive = responder.keep_alive
         self.send_json = responder.send_json
         self.send_json_part = responder.send_json_part
         self._responder = responder
         self._cpu = request.scope.cpu
         self._memory = memory
-        self._padder = EventPadder()
+        self._padder = EventPadder(filler)
 
     def send_events(self, events: bytes, last: bool = False) -> Awaitable[None]:
         """This is no coroutine itself, since one more for each token would cost as much as the padding."""

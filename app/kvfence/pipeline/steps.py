@@ -1,10 +1,11 @@
 """The steps of one request, in their order. The middleware has authenticated and admitted it, and records it."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from kvfence.apis.base import Api
+from kvfence.apis.padding import Filler
 from kvfence.cache.lookup import CacheControl, Lookup
 from kvfence.pipeline.answer import NO_ANSWER
 from kvfence.pipeline.caching import CacheSteps
@@ -26,13 +27,14 @@ class Pipeline:
     semantic: SemanticCache
     forwarder: Forwarder
     clock: Clock
+    filler: Filler = field(default_factory=Filler)
 
     async def serve(self, context: RequestContext, api: Api, admitted: Admitted) -> None:
         """A hang-up cancels a step under `context.client`. It never cancels a call to the store, which keeps counts."""
         memory, quota = admitted.memory, admitted.quota
         with context.client:
             request = await self.intake.prepare(context, api, await self._read(context, admitted), memory)
-        responder = restoring(padding(context.responder, request, memory), request, memory)
+        responder = restoring(padding(context.responder, request, memory, self.filler), request, memory)
 
         lookup = await self._look_up(context, request, admitted)
         answer = NO_ANSWER
