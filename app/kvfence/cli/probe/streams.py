@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 import orjson
 
-from kvfence.apis.sse import Event, EventDecoder
 from kvfence.cli.probe.api import ProbeApi, ProbeQuestion
 from kvfence.cli.probe.endpoint import Endpoint, KeyHolder, ProbeError
 from kvfence.cli.probe.results import Check, ProbeVerdict
@@ -52,18 +51,18 @@ def sized_tokens(api: ProbeApi, stream: bytes, is_compressed: bool) -> list[Size
     """A comment counts towards the event before it, since some servers pad with those."""
     tokens: list[SizedToken] = []
     gzip = zlib.compressobj()
-    for event in EventDecoder().feed(stream):
-        size = len(gzip.compress(event.raw) + gzip.flush(zlib.Z_SYNC_FLUSH) if is_compressed else event.raw)
-        if event.data is not None:
-            tokens.append(SizedToken(_text_length(api, event), size))
+    for event in stream.replace(b"\r\n", b"\n").split(b"\n\n"):
+        size = len(gzip.compress(event) + gzip.flush(zlib.Z_SYNC_FLUSH) if is_compressed else event)
+        if data := b"".join(line[5:] for line in event.splitlines() if line.startswith(b"data:")):
+            tokens.append(SizedToken(_text_length(api, data), size))
         elif tokens:
             tokens[-1] = replace(tokens[-1], size=tokens[-1].size + size)
     return [token for token in tokens if token.length]
 
 
-def _text_length(api: ProbeApi, event: Event) -> int:
+def _text_length(api: ProbeApi, data: bytes) -> int:
     try:
-        return len(api.streamed_text(orjson.loads(event.data or b"")).encode())
+        return len(api.streamed_text(orjson.loads(data)).encode())
     except (ValueError, LookupError, TypeError, AttributeError):
         return 0
 
