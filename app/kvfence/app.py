@@ -64,9 +64,10 @@ from kvfence.upstream.block_freeing import EngineEraser
 from kvfence.upstream.canary.sharing import SharedFindings
 from kvfence.upstream.catalog import ModelCatalog
 from kvfence.upstream.client import UpstreamClient
+from kvfence.upstream.polls import PollBoard
 from kvfence.upstream.pool import UpstreamPool
 from kvfence.upstream.public.reuse import ReuseCounter
-from kvfence.upstream.replicas import Services
+from kvfence.upstream.replica import Services
 from kvfence.upstream.transport import PooledTransport
 from kvfence.upstream.weights import WeightsBoard
 
@@ -109,8 +110,9 @@ class Gateway:
         stack.push_async_callback(self._client.close)
         findings = SharedFindings(self._store, self._keyring.derive("canary findings"))
         weights = WeightsBoard(self._store, self._keyring.derive("model weights"))
+        polls = PollBoard(self._store, self._keyring.derive("polls of pods"))
         self._reuse = ReuseCounter(self._client, self._reporter.release)
-        self._pool = UpstreamPool(Services(self._client, findings, self._reporter, self._reuse), weights)
+        self._pool = UpstreamPool(Services(self._client, findings, self._reporter, self._reuse, polls), weights)
         stack.callback(self._pool.stop)
 
     def _open_registry(self, url: str, clock: Clock, stack: AsyncExitStack) -> "Registry":

@@ -23,7 +23,7 @@ from kvfence.settings import Address
 from kvfence.upstream import heartbeat
 from kvfence.upstream.canary import monitor, runner
 from kvfence.upstream.commands import Commands
-from kvfence.upstream.replicas import STATES
+from kvfence.upstream.replica import STATES
 from tests.plugin.installed import Plugin
 from tests.support.admin import kvfence
 from tests.support.gateway import ADMIN_KEY, ANY_PORT, base_policy, chat, eventually, key_of, merged, write_policy

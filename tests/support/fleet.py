@@ -67,7 +67,7 @@ class Fleet(httpx.AsyncBaseTransport):
         return CanaryClient(UpstreamClient(self), upstream, "http://fleet", APIS[route], "m", draws=self.draws)
 
     async def handle_async_request(self, request):
-        status, body = self._reply(request.url.path, request.content)
+        status, body = self.reply_to(request.url.path, request.content)
         chunks = [b"", body if isinstance(body, bytes) else orjson.dumps(body)]
 
         async def read_chunk():
@@ -75,7 +75,7 @@ class Fleet(httpx.AsyncBaseTransport):
 
         return httpx.Response(status, stream=httpx.ByteStream(chunks[-1]), extensions={"read_chunk": read_chunk})
 
-    def _reply(self, route, payload):
+    def reply_to(self, route, payload):
         if self.draws.random() < self.sheds:
             return self.draws.choice([429, 503]), {}
         if payload:

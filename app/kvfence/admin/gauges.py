@@ -10,7 +10,7 @@ from kvfence.store.contract import Store
 from kvfence.telemetry.metrics import Metrics
 from kvfence.telemetry.reporter import Reporter
 from kvfence.upstream.pool import UpstreamPool
-from kvfence.upstream.replicas import STATES
+from kvfence.upstream.replica import STATES
 
 if TYPE_CHECKING:
     from kvfence.registry.registry import Registry
@@ -47,7 +47,7 @@ class GaugeSampler:
             metrics.database_down.set(not self._registry.is_working)
             metrics.usage_waiting.set(self._registry.ledger.waiting_rows)
         states = {
-            name: Counter(replica.state for replica in replicas.by_url.values())
+            name: Counter(replica.state for replica in replicas.every)
             for (name, _), replicas in self._pool.by_upstream.items()
         }
         # An upstream that has left the policy is still sampled, so that its gauges drop to zero.

@@ -22,7 +22,8 @@ from kvfence.upstream.addresses import SHARED_FIX
 from kvfence.upstream.canary.verdict import LEAK_FIX, State
 from kvfence.upstream.plugin import PluginStatus, ProblemKind
 from kvfence.upstream.pool import UpstreamPool
-from kvfence.upstream.replicas import Replica, ReplicaSet
+from kvfence.upstream.replica import Replica
+from kvfence.upstream.replicas import ReplicaSet
 from kvfence.upstream.routing import Upstream
 
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ class Health:
             raise RequestError(404, "upstream_not_found", "There is no such upstream.")
         if replicas.upstream.canary is None:
             raise RequestError(409, "canary_off", f"The canary is off for {name}. Set `canary: true` in the policy.")
-        monitors = {url: one.monitor for url, one in replicas.by_url.items() if one.monitor and one.monitor.targets}
+        monitors = {one.url: one.monitor for one in replicas.every if one.monitor and one.monitor.targets}
         self._audit.event("check_requested", upstream=name, **by.in_audit(None))
         await asyncio.gather(*(monitor.check_now() for monitor in monitors.values()))
         return {"upstream": name, "checking": list(monitors)}
@@ -161,13 +162,13 @@ class Health:
     def _of_engines(self) -> Iterator[Problem]:
         for (name, _), replicas in self._pool.by_upstream.items():
             if not replicas.by_url:
-                yield Problem(Severity.DOWN, f"{name} has no address.", "Start the engine, or correct its url.")
+                yield _without_address(replicas.upstream)
             if replicas.upstream.shares_address:
                 yield Problem(
                     Severity.WARNING, f"{name} is not dedicated, since another upstream has its address.", SHARED_FIX
                 )
-            for replica in replicas.by_url.values():
-                where = f"{name} at {replica.url}"
+            for replica in replicas.every:
+                where = replica.where
                 yield from _of_replica(where, replicas.upstream, replica)
                 if status := replica.plugin_status:
                     yield from self._of_plugin(where, replicas, status)
@@ -178,6 +179,13 @@ class Health:
             yield Problem(severity, f"On {where}, {problem.reason}.", problem.remedy)
         if reason := self._plugins.why_unmet(replicas, status):
             yield Problem(Severity.FAULT, f"{where} cannot honour engine_tokens, since {reason}.", status.unmet_fix)
+
+
+def _without_address(upstream: Upstream) -> Problem:
+    if upstream.policy.pods:
+        what = f"The pods of {upstream.name} have no address, so nothing behind its router is proven or erased."
+        return Problem(Severity.DOWN, what, "Start the engines, or correct `pods`.")
+    return Problem(Severity.DOWN, f"{upstream.name} has no address.", "Start the engine, or correct its url.")
 
 
 def _of_replica(where: str, upstream: Upstream, replica: Replica) -> Iterator[Problem]:
@@ -193,8 +201,8 @@ def _of_replica(where: str, upstream: Upstream, replica: Replica) -> Iterator[Pr
 
 
 def _of_missing_proof(where: str, upstream: Upstream, replica: Replica) -> Iterator[Problem]:
-    prefix, media, *_ = channels_of(upstream, replica)
-    if media["state"] == "refused":
+    prefix, *others = channels_of(upstream, replica)
+    if (media := next(iter(others), None)) and media["state"] == "refused":
         what = f"{where} is not proven to keep tenants' images apart, so they are refused."
         yield Problem(Severity.REFUSAL, what, media["remedy"])
     if not ((worst := worst_of(replica)) and worst.state is State.UNVERIFIED and prefix["remedy"]):

@@ -14,8 +14,8 @@ from kvfence.upstream.addresses import SHARED_FIX
 from kvfence.upstream.canary.runner import TargetRunner
 from kvfence.upstream.canary.target import CanaryTarget
 from kvfence.upstream.canary.verdict import LEAK_FIX, Channel, State
-from kvfence.upstream.plugin import GRAMMARS, MEDIA
-from kvfence.upstream.replicas import Replica
+from kvfence.upstream.plugin import GRAMMARS, MEDIA, PODS_FIX
+from kvfence.upstream.replica import Replica
 from kvfence.upstream.routing import Upstream
 
 CHANNELS = ("prefix", "media", "grammar", "eviction")
@@ -56,7 +56,9 @@ class Fencing(NamedTuple):
 
 def channels_of(upstream: Upstream, replica: Replica) -> list[Json]:
     described, model = [], _tenants_name_for_a_model(upstream, replica)
-    for channel, describe in zip(CHANNELS, (_prefix, _media, _grammar, _eviction), strict=True):
+    # A router has no caches of its own, and can only lose the salt.
+    describers = (_prefix,) if replica.is_router else (_prefix, _media, _grammar, _eviction)
+    for channel, describe in zip(CHANNELS, describers, strict=False):
         fencing = describe(upstream, replica, worst_of(replica, channel))
         if upstream.is_dedicated and fencing.state not in ("leaking", "refused"):
             fencing = Fencing("dedicated", f"Only {upstream.policy.dedicated_to} is routed here.")
@@ -121,11 +123,14 @@ def _own_fence(upstream: Upstream) -> str:
 
 
 def _prefix(upstream: Upstream, replica: Replica, worst: CanaryTarget | None) -> Fencing:
-    own = _own_fence(upstream)
+    own = "The router passes each tenant's fence on to its pods." if replica.is_router else _own_fence(upstream)
     if upstream.canary is None:
         return Fencing("unchecked", own, SHARED_FIX if upstream.shares_address else _CANARY_OFF)
     if worst and worst.state is State.LEAKING:
-        return Fencing("leaking", "The engine ignores its fence, so requests are refused.", f"{why(worst)} {LEAK_FIX}")
+        culprit = "router loses" if replica.is_router else "engine ignores"
+        return Fencing("leaking", f"The {culprit} its fence, so requests are refused.", f"{why(worst)} {LEAK_FIX}")
+    if replica.is_awaiting_proof:
+        return Fencing("fenced", f"{own} Its plugin vouches for that, until the canary has a verdict.")
     if worst and worst.state is State.UNCACHED:
         return Fencing("fenced", f"{own} A longer prompt than the canary has tried gets a marker.", why(worst))
     if worst and worst.state is State.ISOLATED:
@@ -140,7 +145,7 @@ def _prefix(upstream: Upstream, replica: Replica, worst: CanaryTarget | None) ->
         remedy += " Remove that cause, or turn require_verified off."
         return Fencing("refused", "Requests are refused until the fence is proven.", remedy)
     second = "Where that is not proven, prompts get a marker, and those that can take none may be refused."
-    return Fencing("fenced", f"{own} {second}", remedy)
+    return Fencing("fenced", f"{_own_fence(upstream)} {second}", remedy)
 
 
 def _plugin_partitions(replica: Replica, part: str) -> bool:
@@ -195,7 +200,7 @@ def _eviction(upstream: Upstream, replica: Replica, worst: CanaryTarget | None) 
         "One tenant's flood can evict another's prompts. It reveals load, not content.",
     )
     if status and status.is_active and replica.pods > status.ranks:
-        return Fencing("shared", shared, "The plugin answers for only some pods behind this URL. List each pod's URL.")
+        return Fencing("shared", shared, f"The plugin answers for only some pods behind this URL. {PODS_FIX}")
     if status and status.is_active:
         prove = "No canary checks this. To test it, run `kvfence probe --only prefix_eviction`."
         return Fencing("fenced", "The plugin keeps each tenant's share of the KV cache.", prove)

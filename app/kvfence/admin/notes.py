@@ -12,7 +12,7 @@ import orjson
 from cryptography.fernet import Fernet, InvalidToken
 
 from kvfence.apis.content import Json
-from kvfence.upstream.canary.sharing import Noticeboard, sealed_place
+from kvfence.upstream.notices import Noticeboard, sealed_place
 
 MAX_OWN_NOTES = 10_000
 RETRY_SECONDS = 2

@@ -10,7 +10,8 @@ from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.telemetry.reporter import Reporter
 from kvfence.upstream.plugin import Holding, PluginProblem, PluginStatus, ProblemKind, partitioned_on
 from kvfence.upstream.pool import UpstreamPool
-from kvfence.upstream.replicas import Replica, ReplicaSet
+from kvfence.upstream.replica import Replica
+from kvfence.upstream.replicas import ReplicaSet
 
 SAMPLE_SECONDS = 1
 

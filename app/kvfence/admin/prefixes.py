@@ -9,7 +9,7 @@ from kvfence.upstream.canary.verdict import LEAK_FIX, State
 from kvfence.upstream.plugin import Holding
 from kvfence.upstream.pool import UpstreamPool
 from kvfence.upstream.public.prefix import FAILURE_FIX, LENGTH_FIX, ROOM_FIX, PreparedPrefix
-from kvfence.upstream.replicas import Replica
+from kvfence.upstream.replica import Replica
 
 UNSERVED_FIX = "Correct its `models`, or the model in its request."
 

@@ -20,7 +20,7 @@ from kvfence.store.contract import Store
 from kvfence.store.limits import LimitRequest, month_of
 from kvfence.telemetry.tally import COUNTS, TenantCounts, hit_rate
 from kvfence.upstream.pool import UpstreamPool
-from kvfence.upstream.replicas import Replica
+from kvfence.upstream.replica import Replica
 from kvfence.upstream.routing import Upstream
 
 PUBLISH_SECONDS = 1
@@ -125,6 +125,7 @@ class AdminReports:
                 "queued": self._queues.by_upstream[name].waiting,
                 "max_concurrency": replicas.upstream.policy.max_concurrency,
                 "replicas": [_described(replicas.upstream, one, self._plugins) for one in replicas.by_url.values()],
+                "routers": [_described(replicas.upstream, one, self._plugins) for one in replicas.routers.values()],
             }
             for (name, engine), replicas in self._pool.by_upstream.items()
         ]

@@ -12,7 +12,7 @@ from kvfence.admin.notes import Notes
 from kvfence.apis.content import Json
 from kvfence.auth.keys import Keyring, mac
 from kvfence.errors import RequestError
-from kvfence.upstream.canary.sharing import Noticeboard
+from kvfence.upstream.notices import Noticeboard
 
 SESSION_SECONDS = 8 * 3600
 SIGN_ON_SESSION_SECONDS = 3600

@@ -6,7 +6,8 @@ from types import MappingProxyType
 
 from kvfence.admin.isolation import channels_of, leak_of, worst_of
 from kvfence.apis.content import Json
-from kvfence.upstream.replicas import Replica, ReplicaSet
+from kvfence.upstream.replica import Replica
+from kvfence.upstream.replicas import ReplicaSet
 from kvfence.upstream.routing import Upstream
 
 
@@ -22,6 +23,7 @@ class Condition(IntEnum):
     CHECKING = auto()
     DOWN = auto()
     EVICTABLE = auto()
+    VOUCHED = auto()
     PROVEN = auto()
     DEDICATED = auto()
 
@@ -72,6 +74,10 @@ _WORDS = MappingProxyType(
             "Tenants are isolated now, though on {where} they can evict each other's cached prompts, "
             "which reveals load but no content.",
         ),
+        Condition.VOUCHED: (
+            "good",
+            "Tenants are isolated now, on {where} by the word of the plugin until the canary has a verdict.",
+        ),
         Condition.PROVEN: ("good", "Tenants are isolated now, as the canary has proven on every replica they share."),
         Condition.DEDICATED: ("good", "Tenants are isolated now, since each upstream serves only one of them."),
     }
@@ -82,9 +88,9 @@ def summary_of(upstreams: Iterable[ReplicaSet]) -> Json:
     found: list[tuple[Condition, str]] = []
     for replicas in upstreams:
         upstream, by_url = replicas.upstream, replicas.by_url
-        for url, replica in by_url.items():
-            found.append((_condition_of(upstream, replica), f"{upstream.name} at {url}"))
-        if replicas.looked_up.is_set() and all(replica.state == "down" for replica in by_url.values()):
+        found += [(_condition_of(upstream, replica), replica.where) for replica in replicas.every]
+        tiers = [by_url, replicas.routers] if replicas.routers else [by_url]
+        if replicas.looked_up.is_set() and any(all(one.state == "down" for one in tier.values()) for tier in tiers):
             found.append((Condition.NONE_UP, upstream.name))
         elif not by_url:
             found.append((Condition.CHECKING, upstream.name))
@@ -103,14 +109,16 @@ def _condition_of(upstream: Upstream, replica: Replica) -> Condition:
         return Condition.DOWN
     states, worst = {one["channel"]: one["state"] for one in channels_of(upstream, replica)}, worst_of(replica)
     verdict = worst and worst.verdict
-    if states["media"] == "refused" or (states["prefix"] == "refused" and verdict):
+    if states.get("media") == "refused" or (states["prefix"] == "refused" and verdict):
         return Condition.REFUSING
     if states["prefix"] == "dedicated":
         return Condition.DEDICATED
     if states["prefix"] == "unchecked":
         return Condition.UNCHECKED
+    if replica.is_awaiting_proof:
+        return Condition.VOUCHED
     if not verdict:
         return Condition.CHECKING
     if not verdict.is_proof:
         return Condition.UNPROVEN
-    return Condition.EVICTABLE if states["eviction"] == "shared" else Condition.PROVEN
+    return Condition.EVICTABLE if states.get("eviction") == "shared" else Condition.PROVEN

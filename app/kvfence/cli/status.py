@@ -90,12 +90,13 @@ def _upstreams(upstreams: list[Json]) -> Table:
     table = Table("Upstream", "Engine", "Running", "Queued", "Replica", "State", *channels, "Why", box=box.SIMPLE_HEAD)
     for one in upstreams:
         load = Text(one["upstream"]), one["engine"], f"{one['running']} / {one['max_concurrency']}", str(one["queued"])
-        for replica in one["replicas"]:
+        for replica in (*one["routers"], *one["replicas"]):
             why = next((check["reason"] for check in replica["canary"] if check["verdict"] == replica["state"]), "")
             if replica["state"] == "unverified":
                 why = replica["channels"][0]["remedy"] or why  # Its commands are complete.
             states = [replica["state"], *(channel["state"] for channel in replica["channels"])]
             styled = [Text(state, _STYLES.get(state, "yellow")) for state in states]
+            styled += [Text("")] * (len(channels) + 1 - len(styled))
             table.add_row(*load, Text(replica["url"]), *styled, Text(why))
     return table
 

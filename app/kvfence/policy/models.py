@@ -112,6 +112,11 @@ class UpstreamPolicy(Frozen):
     timeouts: Timeouts = Timeouts()
     canary: Annotated[CanaryPolicy | None, Switch] = CanaryPolicy()
 
+    @property
+    def engines(self) -> tuple[str, ...]:
+        """Whom to ask what the engine is. A router may hide that, or answer for itself."""
+        return self.pods or self.url
+
     @field_validator("url")
     @classmethod
     def _has_a_replica(cls, urls: tuple[str, ...]) -> tuple[str, ...]:

@@ -20,7 +20,7 @@ class AddressBook:
         """A name keeps its last addresses while DNS is failing."""
 
     async def look_up(self, upstreams: Sequence[Upstream]) -> None:
-        hosts = {urlsplit(url).hostname or "" for upstream in upstreams for url in upstream.policy.url}
+        hosts = {urlsplit(url).hostname or "" for upstream in upstreams for url in _urls_of(upstream)}
         self._resolved = {host: self._resolved.get(host, set()) for host in hosts}
         await asyncio.gather(*map(self._resolve, hosts))
 
@@ -37,7 +37,7 @@ class AddressBook:
     def _addresses_of(self, upstream: Upstream) -> set[tuple[str, int]]:
         return {
             (host, url.port or (443 if url.scheme == "https" else 80))
-            for url in map(urlsplit, upstream.policy.url)
+            for url in map(urlsplit, _urls_of(upstream))
             for host in (url.hostname or "", *self._resolved.get(url.hostname or "", ()))
         }
 
@@ -46,6 +46,10 @@ class AddressBook:
             async with asyncio.timeout(_LOOKUP_SECONDS):
                 found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
             self._resolved[host] = {_canonical(str(address[0])) for *_, address in found}
+
+
+def _urls_of(upstream: Upstream) -> tuple[str, ...]:
+    return *upstream.policy.url, *upstream.policy.pods
 
 
 def _canonical(text: str) -> str:

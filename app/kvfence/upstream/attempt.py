@@ -10,7 +10,7 @@ from kvfence.telemetry.audit import AuditRecord
 from kvfence.upstream.client import UpstreamClient, UpstreamReply
 from kvfence.upstream.fence import IsolatedRequest
 from kvfence.upstream.public.reuse import PublicCall
-from kvfence.upstream.replicas import Replica
+from kvfence.upstream.replica import Replica
 from kvfence.upstream.routing import Upstream
 from kvfence.upstream.transport import Delivery
 
@@ -38,8 +38,10 @@ class Attempt:
             self.upstream, url, request.payload, request.secrets, request.headers, self._is_repeat, delivery
         )
 
-    def record_holder(self, call_id: str) -> Callable[[AuditRecord], None]:
-        replica = self.replica
+    def record_holder(self, call_id: str) -> Callable[[AuditRecord], None] | None:
+        """Behind a router there is no telling which pod to ask how much of the call was public."""
+        if (replica := self.replica).is_router:
+            return None
         return partial(replica.reuse.hold, PublicCall(call_id, self.upstream, replica.url, replica.publisher.name_of))
 
     def may_go_on_after(self, error: RequestError) -> bool:

@@ -8,7 +8,7 @@ from kvfence.auth.tenant import Tenant
 from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.plugin import CALL_SECONDS, erase_partition
 from kvfence.upstream.pool import UpstreamPool
-from kvfence.upstream.replicas import Replica
+from kvfence.upstream.replica import Replica
 from kvfence.upstream.routing import Upstream
 
 

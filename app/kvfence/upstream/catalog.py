@@ -4,15 +4,14 @@ import asyncio
 import contextvars
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from kvfence.apis.content import Json
 from kvfence.auth.tenant import Tenant
 from kvfence.errors import UpstreamError
-from kvfence.upstream.client import UpstreamClient, invalid_reply
+from kvfence.upstream.client import JsonSource, UpstreamClient, invalid_reply
 from kvfence.upstream.own_calls import despite_shedding
-from kvfence.upstream.routing import Router, Upstream, replica_urls
+from kvfence.upstream.routing import Router, Upstream, engine_urls
 
 LIST_SECONDS = 10
 CACHED_SECONDS = 5
@@ -23,12 +22,10 @@ OnListed = Callable[[str, list[Json]], None]
 """Takes a replica's URL, and the models that it has just listed."""
 
 
-async def models_at(
-    client: UpstreamClient, upstream: Upstream, url: str, on_listed: OnListed | None = None
-) -> list[Json]:
+async def models_at(client: JsonSource, upstream: Upstream, url: str, on_listed: OnListed | None = None) -> list[Json]:
     try:
-        async with asyncio.timeout(LIST_SECONDS), client.open(upstream, url + "/v1/models") as reply:
-            listed = (await reply.json()).get("data")
+        async with asyncio.timeout(LIST_SECONDS):
+            listed = (await client.fetch(upstream, url + "/v1/models")).get("data")
     except TimeoutError:
         raise UpstreamError(
             504, "upstream_timeout", "The upstream did not list its models in time.", is_outage=True
@@ -51,10 +48,7 @@ async def models_everywhere(
         except UpstreamError as error:
             return error if error.is_transient or error.code == "upstream_unauthorized" else []
 
-    urls: list[str] = []
-    with suppress(OSError):
-        urls = await replica_urls(upstream)
-    listings = await asyncio.gather(*map(listing, urls or upstream.policy.url))
+    listings = await asyncio.gather(*map(listing, await engine_urls(upstream) or upstream.policy.engines))
     if isinstance(listings[0], UpstreamError) and not any(type(one) is list for one in listings):
         raise listings[0]
     return [model for one in listings if isinstance(one, list) for model in one]
@@ -65,7 +59,7 @@ def is_adapter(model: Json) -> bool:
 
 
 async def model_names_at(
-    client: UpstreamClient, upstream: Upstream, url: str, known: Sequence[str] = (), on_listed: OnListed | None = None
+    client: JsonSource, upstream: Upstream, url: str, known: Sequence[str] = (), on_listed: OnListed | None = None
 ) -> list[str]:
     """Returns the listed models that this upstream serves. Without a list, those `known` or named in the policy."""
     try:
@@ -123,9 +117,19 @@ class ModelCatalog:
         return known
 
     async def _fetch(self, upstream: Upstream) -> list[Json] | UpstreamError:
+        if upstream.policy.pods:
+            return await self._fetch_from_pods(upstream)
         for url in upstream.policy.url:
             try:
                 return _with_aliases(await models_at(self._client, upstream, url), upstream.policy.aliases)
             except UpstreamError as error:
                 failure = error
         return failure
+
+    async def _fetch_from_pods(self, upstream: Upstream) -> list[Json] | UpstreamError:
+        """A router's own list may not say which models are adapters, and its pods may serve different ones."""
+        try:
+            by_name = {model["id"]: model for model in await models_everywhere(self._client, upstream)}
+        except UpstreamError as error:
+            return error
+        return _with_aliases(list(by_name.values()), upstream.policy.aliases)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from functools import lru_cache, partial
+from typing import Protocol
 
 import httpx
 
@@ -24,7 +25,7 @@ MAX_REPLY_BYTES = 64 * 2**20
 # A validation error may quote the whole request, more than once, and only its start is passed on.
 _MAX_ERROR_BYTES = 256 * 2**10
 _DRAIN_SECONDS = 0.05
-_KNOWN_URLS = 1024
+_KNOWN_URLS = 8192
 _FORGOTTEN_REQUEST = httpx.Request("GET", "")
 
 
@@ -73,7 +74,9 @@ def _translated(error: Exception) -> UpstreamError:
         return UpstreamError(504, "upstream_timeout", "The upstream did not answer in time. Try again.")
     message = "The upstream cannot be reached, or broke the connection. Try again shortly."
     never_sent = isinstance(error, httpx.ConnectError)
-    if never_sent and isinstance(error.__cause__, ssl.SSLError):
+    if isinstance(error, httpx.ProxyError):
+        never_sent, message = True, f"The upstream's proxy {error}. The operator should check its `proxy` setting."
+    elif never_sent and isinstance(error.__cause__, ssl.SSLError):
         message = "TLS with the upstream failed. The operator should check its certificate, and its `tls` policy."
     return UpstreamError(502, "upstream_unreachable", message, is_outage=True, never_sent=never_sent)
 
@@ -199,6 +202,10 @@ def _destination(url: str, tls: Tls | None) -> tuple[httpx.URL, ssl.SSLContext |
     return httpx.URL(url), tls.context if tls else None
 
 
+class JsonSource(Protocol):
+    async def fetch(self, upstream: Upstream, url: str, payload: bytes | None = None) -> Json: ...
+
+
 class UpstreamClient:
     def __init__(self, transport: httpx.AsyncBaseTransport) -> None:
         # At INFO, httpx logs every URL, and the path of an operator's may hold a secret.
@@ -229,6 +236,7 @@ class UpstreamClient:
         extensions = {
             "timeout": {"connect": timeouts.connect_seconds},
             "ssl_context": ssl_context,
+            "proxy": upstream.proxy,
             "only_once": only_once,
             "delivery": delivery,
         }
@@ -239,6 +247,10 @@ class UpstreamClient:
         if headers:
             request.headers = httpx.Headers(headers, encoding="utf-8")
         return _OpenCall(self._http, request, timeouts, secrets)
+
+    async def fetch(self, upstream: Upstream, url: str, payload: bytes | None = None) -> Json:
+        async with self.open(upstream, url, payload) as reply:
+            return await reply.json()
 
     async def close(self) -> None:
         await self._http.aclose()

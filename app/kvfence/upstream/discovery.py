@@ -30,7 +30,7 @@ FIRST_ROUND_SECONDS = 10
 """How long after startup a request may wait for the first round of discovery."""
 ROUND_SECONDS = 120
 MAX_MODELS = 64
-_POLICY_FIELDS = ("url", "engine", "models", "aliases", "revision", "tokenizer", "tls")
+_POLICY_FIELDS = ("url", "pods", "proxy", "engine", "models", "aliases", "revision", "tokenizer", "tls")
 _MAX_DEPTH = 8
 
 RequestFields = Mapping[tuple[str, str, str | None], object]
@@ -141,7 +141,7 @@ class EngineDiscovery:
         """Asks the first replica that answers, and returns whether one did."""
         with suppress(UpstreamError):
             await self._list()
-            for url in () if self.upstream.engine.paid else self.upstream.policy.url:
+            for url in () if self.upstream.engine.paid else self.upstream.policy.engines:
                 with suppress(UpstreamError, TimeoutError):
                     async with asyncio.timeout(ROUND_SECONDS):
                         await self._discover(url)
@@ -157,6 +157,9 @@ class EngineDiscovery:
             raise UpstreamError(outage.status, outage.code, outage.message, None, None, **flags)
 
     async def _fetch_models(self) -> UpstreamError | None:
+        if self.upstream.policy.pods:
+            # Each listing asks every pod, and any tenant can call for one.
+            await asyncio.sleep(self._listed_at + RELIST_SECONDS - time.monotonic())
         try:
             listed = await models_everywhere(self._client, self.upstream, self.weights.on_listed)
         except UpstreamError as error:
@@ -194,8 +197,7 @@ class EngineDiscovery:
             self._log.info("special_tokens", upstream=self.upstream.name, model=model, count=len(learnt.tokens))
 
     async def _learn_fields(self, url: str) -> None:
-        async with self._client.open(self.upstream, url + "/openapi.json") as reply:
-            document = await reply.json()
+        document = await self._client.fetch(self.upstream, url + "/openapi.json")
         with ShapeChecked():
             self._fields = await asyncio.to_thread(request_fields, document)
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from kvfence.errors import UpstreamError
 from kvfence.upstream.catalog import model_names_at
-from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.discovery import EngineDiscovery
+from kvfence.upstream.polls import SharedPoll
 
 BEAT_SECONDS = 2
 SILENT_SECONDS = 10
@@ -22,7 +22,7 @@ MISSED_BEATS, FAILED_REQUESTS = 3, 5
 
 @dataclass
 class Heartbeat:
-    client: UpstreamClient
+    poll: SharedPoll
     url: str
     on_listed: Callable[[], None]
     on_away: Callable[[], None]
@@ -30,6 +30,8 @@ class Heartbeat:
     on_back: Callable[[], None]
     models: list[str] = field(default_factory=list)
     has_listed: bool = False
+    is_refusing: bool = False
+    """Whether the last connection to it was refused."""
     _is_away: bool = False
     _missed_beats: int = 0
     _failed_requests: int = 0
@@ -58,7 +60,9 @@ class Heartbeat:
                 await self._beat(discovery())
             else:
                 self.has_listed, self._missed_beats = True, 0
-            await asyncio.sleep(BEAT_SECONDS)
+            # A router may use a pod as soon as it listens.
+            is_awaited = self.is_refusing and discovery().upstream.policy.pods
+            await asyncio.sleep(BEAT_SECONDS / 4 if is_awaited else BEAT_SECONDS)
 
     def on_answer(self) -> None:
         """The engine has served a request, a tenant's or the canary's."""
@@ -76,10 +80,15 @@ class Heartbeat:
         try:
             # If the engine is not the kind that was assumed, this replica is replaced before its canary makes a call.
             await discovery.recognise()
-            upstream, on_listed = discovery.upstream, discovery.weights.on_listed
-            self.models = await model_names_at(self.client, upstream, self.url, self.models, on_listed)
+            upstream = discovery.upstream
+            # Some routers have a list of their own, which names no weights.
+            on_listed = (
+                None if upstream.policy.pods and self.url in upstream.policy.url else discovery.weights.on_listed
+            )
+            self.models = await model_names_at(self.poll, upstream, self.url, self.models, on_listed)
         except UpstreamError as error:
             self._missed_beats += 1
+            self.is_refusing = error.never_sent and error.code != "upstream_timeout"
             self._silent_since = self._silent_since or time.monotonic()
             is_silent = self._missed_beats >= MISSED_BEATS and time.monotonic() >= self._silent_since + SILENT_SECONDS
             if error.never_sent:
@@ -100,10 +109,11 @@ class Heartbeat:
     def _on_outage(self) -> None:
         if not self._is_away:
             self._is_away = True
+            self.poll.distrust()
             self.on_away()
 
     def _on_sign_of_life(self) -> None:
-        self._silent_since = None
+        self._silent_since, self.is_refusing = None, False
         if self._is_away:
             self._is_away = False
             self.on_back()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import partial
 from typing import Any, NamedTuple
 
 from kvfence.apis.content import Json
@@ -14,8 +15,9 @@ from kvfence.apis.jsontext import dump
 from kvfence.auth.tenant import Tenant
 from kvfence.errors import UpstreamError
 from kvfence.resources.timeout import wait_at_most
-from kvfence.upstream.client import ShapeChecked, UpstreamClient, invalid_reply
+from kvfence.upstream.client import JsonSource, ShapeChecked, UpstreamClient, invalid_reply
 from kvfence.upstream.own_calls import despite_shedding
+from kvfence.upstream.polls import SharedPoll
 from kvfence.upstream.routing import Router, Upstream
 
 PROTOCOL = 1
@@ -31,9 +33,10 @@ SALT_IGNORING_CONNECTORS = frozenset(
 )
 _ROUTES = "/v1/kvfence"
 _ONLY_VLLM = "it is only for vLLM"
-_NOT_INSTALLED = "it is not installed, or is behind a router"
+_NOT_INSTALLED = "it is not installed, or is behind a router whose `pods` are not named"
+PODS_FIX = "List each replica's URL, or name the router's `pods`."
 _UPGRADE_FIX = "Upgrade the plugin."
-_PUBLIC_FIX = "Install plugins/vllm beside vLLM, and list each replica's URL; or narrow the prefix's `models`."
+_PUBLIC_FIX = "Install plugins/vllm beside vLLM, and list each replica's URL or set `pods`; or narrow its `models`."
 _INSTALL_FIX = "Install plugins/vllm beside vLLM, restart it, and list each replica's URL; or remove engine_tokens."
 _FIT_FIX = "Lower engine_tokens or vLLM's --max-model-len, or give its KV cache more memory."
 _CONNECTOR_FIX = "Use LMCacheMPConnector or vLLM's native offload, or run without a connector."
@@ -130,6 +133,11 @@ class PluginStatus:
         return f"the KV connector {names} ignores the salt" if names else None
 
     @property
+    def vouches(self) -> bool:
+        """Whether it has passed its self-test, and would let a request that has lost its salt reuse nothing."""
+        return self.is_active and self.fails_closed and not self.why_distrusted
+
+    @property
     def problems(self) -> list[PluginProblem]:
         """All that the operator should hear of. Every command, page, metric and alert takes it from here."""
         return list(self._problems())
@@ -149,7 +157,7 @@ class PluginStatus:
         if self.public.why_off:
             return self.public.why_off, self.public.remedy
         if pods > self.ranks:
-            return f"the plugin answers for only some of about {pods} pods behind this URL", "List each pod's URL."
+            return f"the plugin answers for only some of about {pods} pods behind this URL", PODS_FIX
         return None
 
     def why_unmet(self, partitioned: Sequence[Tenant], public_tokens: int = 0) -> str | None:
@@ -182,7 +190,7 @@ class PluginStatus:
             yield PluginProblem(ProblemKind.UNSALTED, reason, _UNSALTED_FIX)
 
 
-async def plugin_status(client: UpstreamClient, upstream: Upstream, url: str) -> PluginStatus:
+async def plugin_status(client: JsonSource, upstream: Upstream, url: str) -> PluginStatus:
     """Raises `UpstreamError` if the engine is down or busy."""
     if not upstream.engine.has_plugin:
         return PluginStatus(_ONLY_VLLM)
@@ -292,7 +300,7 @@ def _confirmation(ranks: list[Any] | None, pods: int) -> Json:
         reason = f"The plugin is installed but off: {_text(off['reason'])}. {_text(off.get('remedy') or '')}"
         return {"confirmed": False, "reason": reason.rstrip()}
     if pods > len(ranks):
-        return {"confirmed": False, "reason": f"It reached one of about {pods} pods. List each replica's URL."}
+        return {"confirmed": False, "reason": f"It reached one of about {pods} pods. {PODS_FIX}"}
     sums = {name: sum(int(rank[name]) for rank in ranks) for name in ("freed_tokens", "running_tokens")}
     return {"confirmed": True, "pods": pods or None, **sums, "zeroed": all(rank["zeroed"] for rank in ranks)}
 
@@ -303,13 +311,9 @@ async def _post(client: UpstreamClient, upstream: Upstream, url: str, body: Json
     return ranks
 
 
-async def _ask(client: UpstreamClient, upstream: Upstream, url: str, payload: bytes | None = None) -> list[Any] | None:
+async def _ask(client: JsonSource, upstream: Upstream, url: str, payload: bytes | None = None) -> list[Any] | None:
     """Returns each rank's answer, or None if no plugin of this protocol is there."""
-
-    async def call() -> Json:
-        async with client.open(upstream, url, payload) as reply:
-            return await reply.json()
-
+    call = partial(client.fetch, upstream, url, payload)
     try:
         async with asyncio.timeout(CALL_SECONDS):
             answer = await (call() if payload else despite_shedding(call))
@@ -338,25 +342,26 @@ def partitioned_on(upstream: Upstream, models: list[str], router: Router, tenant
 
 class PluginMonitor:
     def __init__(
-        self, client: UpstreamClient, upstream: Callable[[], Upstream], url: str, on_asked: Callable[[], None]
+        self, poll: SharedPoll, upstream: Callable[[], Upstream], url: str, on_asked: Callable[[], None]
     ) -> None:
         self.status: PluginStatus | None = None
         """What the replica last said. It is None until it has answered, and again once it may have been replaced."""
         self.last_known = PluginStatus(_NOT_INSTALLED)
         """The same, but kept through an outage."""
         self.was_asked = False
-        self._client, self._upstream, self._url, self._on_asked = client, upstream, url, on_asked
+        self._poll, self._upstream, self._url, self._on_asked = poll, upstream, url, on_asked
         self._woken = asyncio.Event()
 
     def forget(self) -> None:
         self.status = None
+        self._poll.distrust()
         self._woken.set()
 
     async def run(self) -> None:
         while True:
             self._woken.clear()
             with suppress(UpstreamError):
-                self.status = self.last_known = await plugin_status(self._client, self._upstream(), self._url)
+                self.status = self.last_known = await plugin_status(self._poll, self._upstream(), self._url)
             self.was_asked = True
             self._on_asked()
             is_absent = self.status and not self.status.ranks

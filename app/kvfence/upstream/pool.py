@@ -13,7 +13,8 @@ from kvfence.upstream.addresses import AddressBook
 from kvfence.upstream.attempt import Attempt, Result, try_in_turn
 from kvfence.upstream.discovery import EngineDiscovery
 from kvfence.upstream.isolation import OutboundRequest
-from kvfence.upstream.replicas import RESOLVE_SECONDS, ReplicaSet, Services
+from kvfence.upstream.replica import Services
+from kvfence.upstream.replicas import RESOLVE_SECONDS, ReplicaSet
 from kvfence.upstream.routing import Router, Upstream
 from kvfence.upstream.weights import WeightsBoard
 

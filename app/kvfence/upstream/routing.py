@@ -2,10 +2,12 @@
 
 import asyncio
 import os
+import re
 import socket
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from kvfence.apis.engines import AUTO, ENGINES, Engine, is_openai_host
 from kvfence.auth.tenant import Tenant
@@ -16,6 +18,8 @@ from kvfence.sanitize.vocabulary import Vocabulary
 from kvfence.upstream.commands import Commands
 from kvfence.upstream.tls import Tls, load_tls
 from kvfence.upstream.vocabularies import Vocabularies
+
+_ADDRESS = re.compile(r"[0-9.]+|.*:.*")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +34,8 @@ class Upstream:
     shares_address: bool = False
     """Whether it is dedicated to a tenant, and yet another tenant's requests can reach its address."""
     commands: Commands = field(default_factory=Commands)
+    proxy: str | None = field(default=None, repr=False)
+    """Its URL, with any credentials."""
 
     @property
     def is_dedicated(self) -> bool:
@@ -70,17 +76,26 @@ class Upstream:
         return int("*" in patterns)
 
 
-async def replica_urls(upstream: Upstream) -> list[str]:
-    """Raises `OSError` if a name that is to be expanded does not resolve."""
-    if not upstream.policy.expand_addresses:
-        return list(upstream.policy.url)
-    urls = []
-    for url in map(urlsplit, upstream.policy.url):
-        found = await asyncio.get_running_loop().getaddrinfo(url.hostname, url.port or 80, type=socket.SOCK_STREAM)
-        for family, _, _, _, (address, port, *_) in found:
-            host = f"[{address!s}]" if family == socket.AF_INET6 else str(address)
-            urls.append(f"http://{host}:{port!s}{url.path}")
-    return urls
+async def engine_urls(upstream: Upstream, known: dict[str, list[str]] | None = None) -> list[str]:
+    """Returns the URL of each replica, or of each pod. A name that does not resolve has what `known` last had."""
+    policy, known = upstream.policy, {} if known is None else known
+    if not (policy.pods or policy.expand_addresses):
+        return list(policy.url)
+    for url in policy.engines:
+        with suppress(OSError):
+            known[url] = await _addresses_of(url, one_family=bool(policy.pods))
+    return list(dict.fromkeys(found for urls in known.values() for found in urls))
+
+
+async def _addresses_of(text: str, one_family: bool) -> list[str]:
+    """With `one_family`, a pod that has both an IPv4 and an IPv6 address counts once."""
+    url = urlsplit(text)
+    if url.scheme == "https" or _ADDRESS.fullmatch(url.hostname or ""):
+        return [text]
+    found = await asyncio.get_running_loop().getaddrinfo(url.hostname, url.port or 80, type=socket.SOCK_STREAM)
+    old = [f"{address!s}:{port!s}" for family, *_, (address, port, *_) in found if family == socket.AF_INET]
+    new = [f"[{address!s}]:{port!s}" for family, *_, (address, port, *_) in found if family == socket.AF_INET6]
+    return [f"http://{host}{url.path}" for host in (old if old and one_family else old + new)]
 
 
 def require_upstreams(policy: Policy) -> None:
@@ -100,6 +115,7 @@ class Router:
                 load_tls(name, spec.tls),
                 _api_key(name, spec),
                 commands=commands,
+                proxy=_proxy(name, spec),
             )
             for name, spec in policy.upstreams.items()
         ]
@@ -137,6 +153,15 @@ def _best_match(upstreams: Iterable[Upstream], model: str) -> Upstream | None:
 
 def model_not_found() -> RequestError:
     return RequestError(404, "model_not_found", "No upstream serves that model. GET /v1/models lists them.", "model")
+
+
+def _proxy(name: str, spec: UpstreamPolicy) -> str | None:
+    if not (spec.proxy and spec.proxy_auth_env):
+        return spec.proxy
+    user, colon, password = os.environ.get(spec.proxy_auth_env, "").strip().partition(":")
+    if not colon:
+        raise ConfigError(f"upstreams.{name}.proxy_auth_env names a variable that holds no USER:PASSWORD. Set it.")
+    return spec.proxy.replace("://", f"://{quote(user, safe='')}:{quote(password, safe='')}@", 1)
 
 
 def _api_key(name: str, spec: UpstreamPolicy) -> str | None:

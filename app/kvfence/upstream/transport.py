@@ -37,9 +37,9 @@ class Delivery:
 class PooledTransport(httpx.AsyncBaseTransport):
     """Has no cap on connections. If an idle one breaks as it is reused, the request is sent once more, on a new one.
 
-    `httpx.ConnectError` and `httpx.ConnectTimeout` mean that the engine took nothing. A request's extensions may hold
-    an `ssl_context`, a `delivery`, and `only_once`, for one that takes a new connection and is not sent again. A
-    response has the extension `read_chunk`, which returns what has come of the body, and b"" at its end.
+    httpx's `ConnectError`, `ConnectTimeout` and `ProxyError` mean that the engine took nothing. A request's extensions
+    may hold an `ssl_context`, a `proxy`, a `delivery`, and `only_once`, for one that takes a new connection and is not
+    sent again. A response has the extension `read_chunk`, which returns what has come of the body, and b"" at its end.
     """
 
     def __init__(self) -> None:
@@ -83,6 +83,7 @@ class _RoundTrip(httpx.AsyncByteStream):
         self.reused_at: float | None = None
         self._session = session
         self._ssl_context: ssl.SSLContext | None = request.extensions.get("ssl_context")
+        self._proxy: str | None = request.extensions.get("proxy")
         self._is_small = len(request.content) <= _SMALL_BODY_BYTES
 
     def request(
@@ -96,6 +97,7 @@ class _RoundTrip(httpx.AsyncByteStream):
             data=data and _BytesPayload(data),
             timeout=timeout,
             ssl=self._ssl_context or True,
+            proxy=self._proxy,
             allow_redirects=False,
             middlewares=(self._send,),
         )
@@ -121,6 +123,10 @@ class _RoundTrip(httpx.AsyncByteStream):
             self.reply = await self._send_at_most_twice(request, send)
         except aiohttp.ConnectionTimeoutError as error:
             raise httpx.ConnectTimeout("Connecting timed out.") from error
+        except aiohttp.ClientProxyConnectionError as error:
+            raise httpx.ProxyError("cannot be reached") from error
+        except aiohttp.ClientHttpProxyError as error:
+            raise httpx.ProxyError(f"refused the connection with status {error.status}") from error
         except aiohttp.ClientConnectorError as error:
             raise httpx.ConnectError("Connecting failed.") from error
         except (aiohttp.ClientError, OSError) as error:

@@ -15,12 +15,13 @@ import orjson
 from cryptography.fernet import InvalidToken
 
 from kvfence.apis.content import Json
-from kvfence.upstream.canary.sharing import Noticeboard, sealed_place
+from kvfence.upstream.notices import Noticeboard, sealed_place
 
 SHARE_SECONDS = 5
 KEPT_SECONDS = 30 * 86_400
 LISTING_SECONDS = 15
 """A replica that has listed nothing for this long no longer counts, once another has."""
+_COMPARE_SECONDS = 0.5
 MAX_UNLISTED = 256
 """So many models are remembered beyond those now listed, since their replica may only be down."""
 
@@ -46,7 +47,7 @@ class ModelWeights:
         """Set once the store has been asked, whatever it said."""
         self._by_model: dict[str, str] = former._by_model if former else {}
         self._listings: dict[str, tuple[float, dict[str, str]]] = {}
-        self._changed = asyncio.Event()
+        self._changed, self._compared_at = asyncio.Event(), 0.0
 
     def key_of(self, model: str) -> tuple[bytes, ...]:
         """The model's part of a cache key. It is empty for an engine that names no root."""
@@ -55,9 +56,14 @@ class ModelWeights:
 
     def on_listed(self, url: str, models: list[Json]) -> None:
         """While replicas differ, as in a rollout, their answers are kept apart from those before and after."""
-        now = time.monotonic()
+        now, roots = time.monotonic(), _roots_in(models)
+        # With hundreds of pods, going through all of them for each one's listing would take the process's time.
+        if now < self._compared_at + _COMPARE_SECONDS and url in self._listings and self._listings[url][1] == roots:
+            self._listings[url] = now, roots
+            return
+        self._compared_at = now
         self._listings = {one: seen for one, seen in self._listings.items() if seen[0] > now - LISTING_SECONDS}
-        self._listings[url] = now, _roots_in(models)
+        self._listings[url] = now, roots
         listed = _digests(roots for _, roots in self._listings.values())
         unlisted = [pair for pair in self._by_model.items() if pair[0] not in listed]
         if (by_model := dict(unlisted[-MAX_UNLISTED:]) | listed) != self._by_model:

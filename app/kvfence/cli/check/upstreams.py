@@ -1,13 +1,15 @@
 """Runs each upstream's canary once, and reports the vLLM plugin's state and problems."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 from kvfence.admin.prefixes import UNSERVED_FIX
-from kvfence.apis.engines import AUTO, recognised
+from kvfence.apis.engines import AUTO, Fence, recognised
 from kvfence.apis.registry import APIS
 from kvfence.auth.tenant import Tenant
 from kvfence.cli.check.prefixes import PrefixCheck, prefixes_for
@@ -18,17 +20,19 @@ from kvfence.upstream.addresses import SHARED_FIX, AddressBook
 from kvfence.upstream.canary.check import Hints, check
 from kvfence.upstream.canary.client import CanaryClient
 from kvfence.upstream.canary.monitor import MODELS_AT_START
+from kvfence.upstream.canary.router import Pod, router_verdict
 from kvfence.upstream.canary.target import FIRST_API
-from kvfence.upstream.canary.verdict import LEAK_FIX, Channel, Instrument, State, Verdict, failed_verdict
+from kvfence.upstream.canary.verdict import LEAK_FIX, Channel, State, Verdict, failed_verdict, pods_counted_by
 from kvfence.upstream.catalog import model_names_at, models_everywhere
 from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.plugin import PluginStatus, partitioned_on, plugin_status
 from kvfence.upstream.public.prefix import PreparedPrefix
-from kvfence.upstream.routing import Upstream, replica_urls
+from kvfence.upstream.routing import Upstream, engine_urls
 from kvfence.upstream.transport import PooledTransport
 
 CHECK_SECONDS = 600
 _TENANTS_SHOWN = 5
+_PROXY_VARIABLES = ("HTTPS_PROXY", "https_proxy", "ALL_PROXY", "all_proxy", "HTTP_PROXY", "http_proxy")
 
 Emit = Callable[[CheckResult], None]
 
@@ -57,25 +61,27 @@ async def _upstream(client: UpstreamClient, snapshot: PolicySnapshot, upstream: 
         emit(
             CheckResult(upstream.name, "warning", "It is not dedicated: another upstream has its address.", SHARED_FIX)
         )
-    try:
-        urls = await replica_urls(upstream)
-    except OSError:
-        emit(CheckResult(upstream.name, "fault", "Its name has no address.", "Start the engine, or correct its url."))
+    if not (urls := await engine_urls(upstream)):
+        fix = f"Start the engine, or correct its {'pods' if upstream.policy.pods else 'url'}."
+        emit(CheckResult(upstream.name, "fault", "Its name has no address.", fix))
         return []
     with suppress(UpstreamError):
         upstream = replace(upstream, found_engine=recognised(await models_everywhere(client, upstream)))
         emit(_engine(upstream))
     prefixes = await prefixes_for(client, snapshot, upstream)
 
-    async def check_replica(url: str) -> None:
+    async def check_replica(url: str) -> dict[str, Verdict]:
         verdicts: dict[str, Verdict] = {}
         async for result in _replica(client, upstream, url, verdicts):
             emit(result)
-        pods = max((one.pods for one in verdicts.values() if one.instrument is not Instrument.CLOCK), default=0)
-        for result in await _plugin(client, snapshot, upstream, url, prefixes, pods):
+        for result in await _plugin(client, snapshot, upstream, url, prefixes, pods_counted_by(verdicts.values())):
             emit(result)
+        return verdicts
 
-    await asyncio.gather(*map(check_replica, urls))
+    found = dict(zip(urls, await asyncio.gather(*map(check_replica, urls)), strict=True))
+    for url in upstream.policy.url if upstream.policy.pods else ():
+        async for result in _router(client, upstream, url, found):
+            emit(result)
     return [prefix.name for prefix in prefixes]
 
 
@@ -123,7 +129,7 @@ async def _replica(
     try:
         models = await model_names_at(client, upstream, url)
     except UpstreamError as error:
-        yield CheckResult(subject, "fault", error.message, "Start the engine, or correct its url or key.")
+        yield CheckResult(subject, "fault", error.message, _way_to_reach(upstream, error))
         return
     if upstream.canary is None and upstream.is_dedicated:
         yield CheckResult(subject, "ok", "Reachable, and dedicated to one tenant.")
@@ -133,18 +139,48 @@ async def _replica(
         yield CheckResult(subject, "fault", "It serves none of its models.", "Correct `models` in the policy.")
     else:
         for model, api in product(models[:MODELS_AT_START], APIS.values()):
-            if api.generates and (result := await _route(CanaryClient(client, upstream, url, api, model), verdicts)):
+            caller = CanaryClient(client, upstream, url, api, model)
+            if api.generates and (result := await _route(caller, partial(_own_verdict, caller, verdicts))):
                 yield result
 
 
-async def _route(caller: CanaryClient, verdicts: dict[str, Verdict]) -> CheckResult | None:
+async def _router(
+    client: UpstreamClient, upstream: Upstream, url: str, found: Mapping[str, Mapping[str, Verdict]]
+) -> AsyncIterator[CheckResult]:
+    """`found` has each pod's first verdict for each model."""
+    models = list(dict.fromkeys(model for verdicts in found.values() for model in verdicts))
+    if upstream.canary is None:
+        async for reached in _replica(client, upstream, url, {}):
+            yield reached
+    for model, api in product(models[:MODELS_AT_START], APIS.values()):
+        caller = CanaryClient(client, upstream, url, api, model)
+        pods = [Pod(pod, verdicts[model].words) for pod, verdicts in found.items() if model in verdicts]
+        run = partial(router_verdict, caller, pods) if caller.fence is Fence.SALT else partial(_own_verdict, caller, {})
+        if api.generates and (result := await _route(caller, run)):
+            yield result
+
+
+def _way_to_reach(upstream: Upstream, error: UpstreamError) -> str:
+    variable = next((name for name in _PROXY_VARIABLES if os.environ.get(name)), None)
+    if variable and error.never_sent and not upstream.proxy:
+        return f"{variable} is set, but kvfence uses only the upstream's `proxy` setting. Set that, or correct its url."
+    return "Start the engine, or correct its url or key."
+
+
+async def _own_verdict(caller: CanaryClient, verdicts: dict[str, Verdict]) -> Verdict:
     """`verdicts` keeps each model's first. The length at which it showed reuse serves for the other routes."""
-    upstream, api, first = caller.upstream, caller.api, verdicts.get(caller.model)
+    first = verdicts.get(caller.model)
+    verdict = await check(caller, Channel.PREFIX, Hints(first.words if first else 0))
+    verdicts.setdefault(caller.model, verdict)
+    return verdict
+
+
+async def _route(caller: CanaryClient, run: Callable[[], Awaitable[Verdict]]) -> CheckResult | None:
+    upstream, api = caller.upstream, caller.api
     subject = f"{upstream.name} {caller.url}\n{caller.model}\n{api.route}"
     try:
         async with asyncio.timeout(CHECK_SECONDS):
-            verdict = await check(caller, Channel.PREFIX, Hints(first.words if first else 0))
-        verdicts.setdefault(caller.model, verdict)
+            verdict = await run()
     except TimeoutError:
         return CheckResult(subject, "fault", "The canary did not finish in time.", "See the engine's log.")
     except UpstreamError as error:

@@ -88,6 +88,17 @@ class CanaryClient:
     async def ask_once(self, request: Json, owner: str | None) -> CanaryReply:
         return await self._send(self._isolated(request, owner))
 
+    async def refusal_of(self, salt: str) -> str | None:
+        """Returns the words with which a call under this salt is refused, or None if it is served."""
+        isolated = self._isolated(self.request("a"), None)
+        try:
+            await despite_shedding(lambda: self._send(isolated.with_body({**isolated.body, "cache_salt": salt})))
+        except UpstreamError as error:
+            if error.upstream_status not in (400, 422):
+                raise
+            return error.message
+        return None
+
     def _isolated(self, request: Json, owner: str | None) -> IsolatedRequest:
         salt = owner or _new_salt()
         if self.prefix:

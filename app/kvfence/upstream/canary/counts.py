@@ -20,7 +20,10 @@ async def count_verdict(trial: CanaryTrial, misses: int, ranks: int = 0) -> Verd
     """Takes a trial whose owner has just had its first hit. `ranks` is how many the plugin says there are."""
     pods = await trial.warm(trial.is_hit, misses, MAX_MISSES)
     if pods > MAX_MISSES:
-        return _erratic(f"as behind a URL that hides over {MAX_PODS} pods; list each replica's URL", MAX_PODS)
+        return _erratic(
+            f"as behind a URL that hides over {MAX_PODS} pods; list each replica's URL, or set pods",
+            MAX_PODS,
+        )
     chance, strangers = 1.0, 0
     while chance > PROOF_CHANCE:
         if strangers == _MAX_BATCHES * _STRANGERS_PER_BATCH:

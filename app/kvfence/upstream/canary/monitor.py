@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from typing import Protocol
 
 from kvfence.apis.base import Api
 from kvfence.apis.engines import Fence
@@ -11,7 +12,7 @@ from kvfence.auth.keys import framed
 from kvfence.telemetry.tasks import start_supervised
 from kvfence.upstream.canary.runner import CanarySite, TargetRunner
 from kvfence.upstream.canary.target import FIRST_API, UNCHECKED, CanaryTarget
-from kvfence.upstream.canary.verdict import Channel, Instrument, State, Verdict
+from kvfence.upstream.canary.verdict import Channel, State, Verdict, pods_counted_by
 from kvfence.upstream.plugin import GRAMMARS, PluginStatus
 from kvfence.upstream.public.prefix import PreparedPrefix
 from kvfence.upstream.routing import Upstream
@@ -24,7 +25,32 @@ MAX_UNLISTED = 16
 TargetKey = tuple[str, str, Channel]
 
 
+class Proofs(Protocol):
+    """What a request's fence is chosen by: one replica's canary, or those of a router and its pods."""
+
+    @property
+    def pods(self) -> int: ...
+
+    @property
+    def leak(self) -> Verdict | None: ...
+
+    @property
+    def may_gain_unproven(self) -> bool: ...
+
+    def verdict(self, model: str, api: Api, channel: Channel = Channel.PREFIX) -> Verdict: ...
+
+    async def first_verdict(self, model: str, api: Api, channel: Channel = Channel.PREFIX) -> Verdict: ...
+
+    async def ready_verdict(self, model: str, api: Api) -> Verdict: ...
+
+    def lacks_model(self, model: str, api: Api, channel: Channel) -> bool: ...
+
+    def public_verdict(self, model: str) -> Verdict | None: ...
+
+
 class CanaryMonitor:
+    may_gain_unproven = False
+
     def __init__(self, site: CanarySite) -> None:
         self._site = site
         self._runners: dict[TargetKey, TargetRunner] = {}
@@ -59,9 +85,10 @@ class CanaryMonitor:
 
     @property
     def pods(self) -> int:
-        """How many caches stand behind the URL, or 0 if they are uncounted. The clock counts too many under load."""
-        verdicts = [one.finding.verdict for one in self.targets if one.finding and one.channel is Channel.PREFIX]
-        return max((one.pods for one in verdicts if one.instrument is not Instrument.CLOCK), default=0)
+        """How many caches stand behind the URL, or 0 if they are uncounted."""
+        return pods_counted_by(
+            one.finding.verdict for one in self.targets if one.finding and one.channel is Channel.PREFIX
+        )
 
     @property
     def leak(self) -> Verdict | None:
@@ -169,6 +196,22 @@ class CanaryMonitor:
         """Returns the verdict, waiting a limited time if there is none yet."""
         runner = self._runner((model, api.fenced_as, channel))
         return await runner.wait_and_use() if runner else UNCHECKED
+
+    async def ready_verdict(self, model: str, api: Api) -> Verdict:
+        return await self.first_verdict(model, api)
+
+    def has_finding(self, model: str, api: Api, channel: Channel = Channel.PREFIX) -> bool:
+        runner = self._runners.get((model, api.fenced_as, channel))
+        return bool(runner and runner.target.standing)
+
+    def is_pending(self, model: str, api: Api, channel: Channel) -> bool:
+        runner = self._runners.get((model, api.fenced_as, channel))
+        return bool(runner and runner.target.is_pending)
+
+    def words_for(self, model: str) -> int:
+        """Returns a length at which the model has shown reuse, or 0."""
+        findings = (one.finding for one in self.targets if one.model == model and one.channel is Channel.PREFIX)
+        return max((one.verdict.words for one in findings if one), default=0)
 
     def lacks_model(self, model: str, api: Api, channel: Channel) -> bool:
         runner = self._runners.get((model, api.fenced_as, channel))

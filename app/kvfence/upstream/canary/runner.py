@@ -5,14 +5,16 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from kvfence.apis.engines import Fence
 from kvfence.auth.keys import framed
 from kvfence.errors import UpstreamError
 from kvfence.resources.timeout import wait_at_most
 from kvfence.telemetry.reporter import Reporter
-from kvfence.upstream.canary.check import check
+from kvfence.upstream.canary.check import OnProgress, check
 from kvfence.upstream.canary.client import CanaryClient
+from kvfence.upstream.canary.router import IN_USE_SECONDS, Pod, router_verdict
 from kvfence.upstream.canary.sharing import LEASE_SECONDS, SharedFindings
-from kvfence.upstream.canary.target import UNCHECKED, CanaryTarget
+from kvfence.upstream.canary.target import TRUSTED_SECONDS, UNCHECKED, CanaryTarget
 from kvfence.upstream.canary.verdict import Channel, State, Verdict
 from kvfence.upstream.canary.watch import look
 from kvfence.upstream.client import UpstreamClient
@@ -40,6 +42,8 @@ class CanarySite:
     words: dict[str, int] = field(default_factory=dict)
     """A length at which each model has shown reuse."""
     running_checks: int = 0
+    pods_behind: Callable[[str], list[Pod]] | None = None
+    """It is set for a router, and gives the pods that serve a model."""
 
     @property
     def interval(self) -> float:
@@ -72,7 +76,7 @@ class TargetRunner:
     @property
     def next_check_at(self) -> float | None:
         """None if the target will have been dropped by then, for lack of use."""
-        due = max(self.target.due_at(self._site.interval), time.time())
+        due = max(self.target.due_at(self._interval), time.time())
         return due if self._is_needed(due) else None
 
     def wake(self) -> None:
@@ -130,14 +134,22 @@ class TargetRunner:
     async def _step(self) -> None:
         await self._exchange()
         target = self.target
-        if target.needs_look(time.time()):
+        if target.needs_look(time.time()) and await self._is_its_look():
             await self._look()
-        if not target.needs_check(time.time(), self._site.interval):
+        if not target.needs_check(time.time(), self._interval):
             self._due_since = None
         elif self._is_its_turn():
             await self._check_for_all()
         if target.standing:
             self._release_waiters()
+
+    async def _is_its_look(self) -> bool:
+        """One process looks at a pod for all. If its word is overdue, the others look for themselves."""
+        target = self.target
+        if not (self._site.upstream.policy.pods and target.standing and target.finding):
+            return True
+        is_overdue = time.time() > target.finding.seen_at + TRUSTED_SECONDS
+        return await self._site.shared.claim(self._subject + b"look") or is_overdue
 
     def _is_its_turn(self) -> bool:
         """Checks go one at a time, unless requests are waiting for this one or being refused by it."""
@@ -179,7 +191,7 @@ class TargetRunner:
             if await site.shared.claim(self._subject) or time.monotonic() > self._due_since + LEASE_WAIT_SECONDS:
                 # The lease's last holder may have finished just now.
                 await self._exchange()
-                if self.target.needs_check(time.time(), site.interval):
+                if self.target.needs_check(time.time(), self._interval):
                     await self._check_under_lease()
                 await site.shared.release(self._subject)
         finally:
@@ -203,9 +215,7 @@ class TargetRunner:
 
         self._is_running = True
         try:
-            verdict = await check(
-                self._caller, target.channel, target.hints(self._site.words.get(target.model, 0)), on_progress
-            )
+            verdict = await self._new_verdict(on_progress)
         except UpstreamError as error:
             self._fail(error, began)
         else:
@@ -218,6 +228,15 @@ class TargetRunner:
             self._is_running = False
             target.on_checked(began)
         self._report()
+
+    async def _new_verdict(self, on_progress: OnProgress) -> Verdict:
+        site, target = self._site, self.target
+        if not (site.pods_behind and self._caller.fence is Fence.SALT):
+            hints = target.hints(site.words.get(target.model, 0))
+            return await check(self._caller, target.channel, hints, on_progress)
+        former = target.standing if target.asked_at is None else None
+        is_recent = former and former.is_proof and time.time() < former.grown_at + site.interval
+        return await router_verdict(self._caller, site.pods_behind(target.model), former if is_recent else None)
 
     def _fail(self, error: UpstreamError, began: float) -> None:
         target = self.target
@@ -253,6 +272,15 @@ class TargetRunner:
         )
 
     @property
+    def _interval(self) -> float:
+        """A router has no looks between its checks, so those come sooner while it matters."""
+        site, target = self._site, self.target
+        if not (site.pods_behind and time.time() < target.used_at + IN_USE_SECONDS):
+            return site.interval
+        is_safe = all(pod.is_vouched_for and not pod.misses_salts for pod in site.pods_behind(target.model))
+        return site.interval if is_safe else min(site.interval, IN_USE_SECONDS)
+
+    @property
     def _caller(self) -> CanaryClient:
         site, target = self._site, self.target
         api = target.prefix.api if target.prefix else target.api
@@ -270,4 +298,5 @@ class TargetRunner:
             *self.target.key,
         )
         parts += (self.target.prefix.id,) if self.target.prefix else ()
+        parts += ("router", *upstream.policy.pods) if self._site.pods_behind else ()
         return framed(*(part.encode(errors="replace") for part in parts))

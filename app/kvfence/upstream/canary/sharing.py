@@ -4,26 +4,20 @@ The store can lose, withhold or replay what is posted. Each value is sealed for 
 worst that this does is to make a process check for itself.
 """
 
-import base64
 import secrets
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol
 
-from cryptography.fernet import Fernet, InvalidToken
+from cryptography.fernet import InvalidToken
 from pydantic import TypeAdapter, ValidationError
 
-from kvfence.auth.keys import mac
 from kvfence.upstream.canary.verdict import Verdict
+from kvfence.upstream.notices import Noticeboard, sealed_place
 
 LEASE_SECONDS = 6
 ASKED_SECONDS = 60
 _CLOCK_SKEW_SECONDS = 5
-
-
-class Noticeboard(Protocol):
-    async def notice(self, name: str, value: bytes = b"", seconds: float = 0, replace: bool = True) -> bytes | None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,8 +79,3 @@ class SharedFindings:
     async def release(self, subject: bytes) -> None:
         name, seal = sealed_place(self._key, b"lease", subject)
         await self._board.notice(name, seal.encrypt(b""), 1)
-
-
-def sealed_place(key: bytes, *subject: bytes) -> tuple[str, Fernet]:
-    """Returns a notice's name, and a seal that opens only what was posted under that name."""
-    return mac(key, b"name", *subject)[:16].hex(), Fernet(base64.urlsafe_b64encode(mac(key, b"seal", *subject)))

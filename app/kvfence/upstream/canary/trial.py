@@ -7,6 +7,7 @@ routes, evicts or sheds them, only chance could then make the owner's the ones t
 import math
 import secrets
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Self
 
 from kvfence.apis.content import Json
@@ -44,6 +45,10 @@ class CanaryTrial:
 
     def another(self) -> "CanaryTrial":
         return CanaryTrial(self.caller, self._draw)
+
+    def at(self, url: str) -> "CanaryTrial":
+        """Returns the same request and owner, for another engine."""
+        return CanaryTrial(replace(self.caller, url=url), self._draw, Watch(self._seed, self.owner, 0, 0, 0))
 
     async def own(self) -> CanaryReply:
         reply = await self.caller.ask(self.request, self.owner)

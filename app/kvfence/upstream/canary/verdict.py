@@ -1,5 +1,6 @@
 """The channels that a canary checks, and its verdicts."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -79,7 +80,7 @@ class Verdict:
     covers: int = 0
     """No prompt of up to this many tokens was reused for anyone."""
     grown_at: float = 0
-    """When prompts of every length were last tried in vain."""
+    """When the check's costly part was last made: long prompts tried in vain, or a router's pods warmed."""
     watch: Watch | None = None
     times: CompileTimes | None = None
 
@@ -100,9 +101,13 @@ class Verdict:
         """Given a reason to distrust what was measured, only a leak still counts, and no prompt is cleared."""
         if reason is None or self.state is State.LEAKING:
             return self
-        # The clock counts too many pods under load.
-        pods = 0 if self.instrument is Instrument.CLOCK else self.pods
+        pods = pods_counted_by([self])
         return Verdict(State.UNVERIFIED, reason, words=self.words, pods=pods, grown_at=self.grown_at, times=self.times)
+
+
+def pods_counted_by(verdicts: Iterable[Verdict]) -> int:
+    """The clock counts too many under load."""
+    return max((one.pods for one in verdicts if one.instrument is not Instrument.CLOCK), default=0)
 
 
 def failed_verdict(error: UpstreamError) -> Verdict:

@@ -1,0 +1,54 @@
+"""A router before simulated pods, which knows only the routes that serve tenants."""
+
+import json
+import zlib
+from itertools import count
+
+import httpx
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from tests.support.upstream import Received
+
+
+class FakeRouter:
+    """It keeps a session on one pod, and otherwise takes the pods in turn. It passes over one that is down."""
+
+    def __init__(self, http, pods=()):
+        self.pods, self.drops_salt, self.received = list(pods), False, []
+        self._http, self._turns = http, count()
+
+    async def __call__(self, scope, receive, send):
+        await (await self._reply(Request(scope, receive)))(scope, receive, send)
+
+    async def _reply(self, request):
+        if request.url.path == "/v1/models":
+            return JSONResponse({"data": [{"id": "simulated", "owned_by": "the router"}]})
+        if request.method != "POST" or "kvfence" in request.url.path or not request.url.path.startswith("/v1/"):
+            return Response(status_code=404)
+        body = await request.json()
+        self.received.append(Received(request.url.path, dict(request.headers), await request.body()))
+        if self.drops_salt:
+            body.pop("cache_salt", None)
+        session = request.headers.get("x-session-id")
+        first = (zlib.crc32(session.encode()) if session else next(self._turns)) % len(self.pods)
+        for pod in self.pods[first:] + self.pods[:first]:
+            try:
+                reply = await self._http.post(pod + request.url.path, content=json.dumps(body))
+            except httpx.TransportError:
+                continue
+            return Response(reply.content, reply.status_code, media_type=reply.headers["content-type"])
+        return Response(status_code=503)
+
+
+def validating_salts(upstream):
+    """Makes the engine refuse a malformed salt, as vLLM does."""
+    engine = upstream.engine
+
+    def reply(received):
+        if len(received.body.get("cache_salt", "")) <= 128:
+            return engine
+        return JSONResponse({"error": {"message": "cache_salt must be at most 128 characters"}}, 400)
+
+    for route in ("chat/completions", "completions", "responses", "messages", "embeddings"):
+        upstream.pages[f"/v1/{route}"] = lambda received: reply(received)
