@@ -1,6 +1,5 @@
 """A router before simulated pods, which knows only the routes that serve tenants."""
 
-import json
 import zlib
 from itertools import count
 
@@ -34,7 +33,7 @@ class FakeRouter:
         first = (zlib.crc32(session.encode()) if session else next(self._turns)) % len(self.pods)
         for pod in self.pods[first:] + self.pods[:first]:
             try:
-                reply = await self._http.post(pod + request.url.path, content=json.dumps(body))
+                reply = await self._http.post(pod + request.url.path, json=body)
             except httpx.TransportError:
                 continue
             return Response(reply.content, reply.status_code, media_type=reply.headers["content-type"])

@@ -10,12 +10,19 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
+from kvfence.apis.registry import APIS
 from kvfence.cli.check.run import results
 from kvfence.cli.demo.engine import MODEL
+from kvfence.policy.models import UpstreamPolicy
 from kvfence.server.listener import listening
 from kvfence.settings import Address
-from kvfence.upstream import heartbeat, replica, replicas
+from kvfence.upstream import heartbeat, replica, replicas, routing
 from kvfence.upstream.canary import runner
+from kvfence.upstream.canary.client import CanaryClient
+from kvfence.upstream.canary.router import Pod, router_verdict
+from kvfence.upstream.canary.verdict import State
+from kvfence.upstream.client import UpstreamClient
+from kvfence.upstream.transport import PooledTransport
 from tests.plugin.installed import Plugin, console_page
 from tests.support.gateway import ADMIN_KEY, ANY_PORT, CHAT, chat, eventually, sampled
 from tests.support.redis import free_port
@@ -63,7 +70,7 @@ async def fleet(stack, start, monkeypatch):
     monkeypatch.setattr(
         asyncio.get_running_loop(), "getaddrinfo", lambda *a, **k: asyncio.to_thread(with_pods, *a, **k)
     )
-    return SimpleNamespace(router=router, add=add, serve=serve, names=names)
+    return SimpleNamespace(url=url, router=router, add=add, serve=serve, names=names)
 
 
 async def described(gateway):
@@ -291,3 +298,18 @@ async def test_routing_headers_follow_the_conversation_and_the_tenant_and_no_cli
 
     await (await start(main={"router": router})).post(chat("One"))
     assert all(upstream.received[-1].headers[name] != sent[0][name] for name in filter(None, (affinity, fairness)))
+
+
+@pytest.mark.parametrize(
+    ("validates", "drops", "state"),
+    [(True, False, State.ISOLATED), (True, True, State.LEAKING), (False, False, State.UNVERIFIED)],
+)
+async def test_where_no_cached_tokens_are_reported_only_a_pods_refusal_proves_the_router(
+    fleet, stack, validates, drops, state
+):
+    pod = await fleet.add(2, validates=validates, reports_cached_tokens=False)
+    fleet.router.drops_salt = drops
+    stack.push_async_callback((client := UpstreamClient(PooledTransport())).close)
+    upstream = routing.Upstream("main", UpstreamPolicy(url=fleet.url, engine="vllm"), None, None)
+    caller = CanaryClient(client, upstream, fleet.url, APIS[CHAT], MODEL)
+    assert (await router_verdict(caller, [Pod(pod.url)])).state is state

@@ -38,13 +38,16 @@ async def router_verdict(caller: CanaryClient, pods: Sequence[Pod], former: Verd
     if not pods:
         raise UpstreamError(502, "upstream_unreachable", "none of the router's pods answers")
     caller = await caller.greeted()
-    is_passed_on = await _passes_on_bad_salt(caller, pods[0])
-    if is_passed_on is False:
+    if former and (is_passed_on := await _passes_on_bad_salt(caller, pods[0])) is not None:
+        return former if is_passed_on else _dropped(pods)
+    by_reuse = await _by_reuse(caller, pods) if caller.reports_reuse else None
+    # A malformed salt leaves an error in the engine's log, so it is sent only where reuse has not decided.
+    if by_reuse and by_reuse.state is not State.UNVERIFIED:
+        return by_reuse
+    if (is_passed_on := await _passes_on_bad_salt(caller, pods[0])) is False:
         return _dropped(pods)
-    if is_passed_on and former:
-        return former
-    if caller.reports_reuse and (verdict := await _by_reuse(caller, pods)):
-        return verdict
+    if by_reuse:
+        return by_reuse
     if is_passed_on:
         return _proof("a pod's refusal of a malformed salt came back through the router", None)
     reason = f"nothing shows that the router keeps cache_salt: {caller.upstream.engine.reuse_shown_by}"
