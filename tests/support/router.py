@@ -7,7 +7,7 @@ import httpx
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from tests.support.upstream import Received
+from tests.support.upstream import Received, completion
 
 
 class FakeRouter:
@@ -40,14 +40,12 @@ class FakeRouter:
         return Response(status_code=503)
 
 
-def validating_salts(upstream):
-    """Makes the engine refuse a malformed salt, as vLLM does."""
-    engine = upstream.engine
+def taking_any_salt(upstream):
+    """Makes the engine serve a salt that vLLM would refuse."""
 
     def reply(received):
-        if len(received.body.get("cache_salt", "")) <= 128:
-            return engine
-        return JSONResponse({"error": {"message": "cache_salt must be at most 128 characters"}}, 400)
+        is_malformed = len(received.body.get("cache_salt", "")) > 128
+        return completion() if is_malformed else upstream.engine
 
-    for route in ("chat/completions", "completions", "responses", "messages", "embeddings"):
+    for route in ("chat/completions", "completions", "responses", "messages"):
         upstream.pages[f"/v1/{route}"] = lambda received: reply(received)

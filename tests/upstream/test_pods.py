@@ -26,7 +26,7 @@ from kvfence.upstream.transport import PooledTransport
 from tests.plugin.installed import Plugin, console_page
 from tests.support.gateway import ADMIN_KEY, ANY_PORT, CHAT, chat, eventually, sampled
 from tests.support.redis import free_port
-from tests.support.router import FakeRouter, validating_salts
+from tests.support.router import FakeRouter, taking_any_salt
 from tests.support.upstream import Upstream, is_marked
 
 LONG = " ".join(f"private{number}" for number in range(80))
@@ -52,11 +52,11 @@ async def fleet(stack, start, monkeypatch):
         found = [one for name in (names if host == "pods.test" else [host]) for one in resolve(name, *args, **options)]
         return found or resolve("", "no such service")
 
-    async def add(number, plugin=False, validates=False, **options):
+    async def add(number, plugin=False, validates=True, **options):
         pod, host = Upstream(**options), f"127.0.0.{number}"
         pod.plugin = Plugin(pod) if plugin else None
-        if validates:
-            validating_salts(pod)
+        if not validates:
+            taking_any_salt(pod)
         pod.life = await stack.enter_async_context(AsyncExitStack())
         pod.url = await pod.life.enter_async_context(listening(pod, Address(host, port), grace_seconds=0))
         names[:], router.pods = {*names, host}, sorted({*router.pods, pod.url})
@@ -170,7 +170,7 @@ async def test_a_router_that_begins_to_drop_the_salt_is_caught_and_served_again_
 
 async def test_with_the_plugin_a_dropped_salt_is_reported_and_requests_go_on_with_a_marker(fleet):
     for number in (2, 3):
-        await fleet.add(number, validates=True, plugin=True)
+        await fleet.add(number, plugin=True)
     fleet.router.drops_salt = True
     gateway = await fleet.serve()
     await until_states(gateway, "unverified", "isolated", "isolated")
@@ -180,8 +180,8 @@ async def test_with_the_plugin_a_dropped_salt_is_reported_and_requests_go_on_wit
 
 
 async def test_pods_that_are_not_the_routers_prove_nothing(fleet):
-    await fleet.add(2, validates=True)
-    other = await fleet.add(3, validates=True)
+    await fleet.add(2)
+    other = await fleet.add(3)
     fleet.names.remove("127.0.0.3")
     fleet.router.pods = [other.url]
     gateway = await fleet.serve()
