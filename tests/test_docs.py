@@ -115,7 +115,9 @@ async def test_the_tutorial(shell):
         steps = [step.replace("127.0.0.1:8080", address) for step in blocks("sh", "docs/tutorial.md")]
         _, asked, status, erased, removed = [(await shell.paste(step)).replace("\r", "") for step in steps]
         async with httpx.AsyncClient(follow_redirects=True) as browser:
-            assert "Last proven" in (await browser.get(re.search(r"http://\S+token=\S+", demo.tour)[0])).text
+            signed_in = await browser.get(re.search(r"http://\S+token=\S+", demo.tour)[0])
+            onward = signed_in.url.join(re.search(r'content="0; url=([^"]+)"', signed_in.text)[1])
+            assert "Tenants are isolated now" in (await browser.get(onward)).text
     assert asked == example("docs/tutorial.md", "cache-status", "text")
     assert [words for words in ("No problem", "33%", "sampled", "temperature 0") if words not in status] == []
     assert ('"entries": 1' in erased, cache_statuses(erased), '"tenant": "acme"' in removed) == (True, [MISS], True)
