@@ -108,14 +108,16 @@ async def test_a_fleet(start, stack, tmp_path, redis_url):
     await a_conversation_stays_on_one_pod(fleet, model, block)
     await the_prefix_is_warm_on_both_and_an_erase_frees_both(fleet, model, block, opening)
     async with under_load(gateway, model, block) as outcomes:
+        killed_at = time.monotonic()
         second.close()
         await until(lambda: has_state(fleet, "down"))
         second.enter_context(running(engine))
         await until_up(http, pods[1])
         pinned = await until(fleet.is_pinned_on_second)
         print("pinned after", pinned, "and proven after", pinned + await until(fleet.is_proven))
-    print(outcomes)
-    assert (outcomes["leaked"], outcomes["failed"] <= 2, outcomes["served"] > 10) == (0, True, True)
+    print(Counter(outcome for _, outcome in outcomes))
+    assert "leaked" not in [outcome for _, outcome in outcomes]
+    assert {outcome for began, outcome in outcomes if began > killed_at} == {"served"}
 
     dropping = FakeRouter(http, [router])
     dropping.drops_salt = True
@@ -156,18 +158,19 @@ async def the_prefix_is_warm_on_both_and_an_erase_frees_both(fleet, model, block
 
 @asynccontextmanager
 async def under_load(gateway, model, block):
-    """Two clients keep sending a new prompt as one tenant, and then as the other."""
-    outcomes = Counter()
+    """Two clients keep sending a new prompt as one tenant, and then as the other. Yields each start and outcome."""
+    outcomes = []
 
     async def client():
         while True:
             prompt = new_prompt(block + 8)
             for name in "ab":
+                began = time.monotonic()
                 try:
                     answered = await Tenant(gateway.http, gateway.url, model, name).ask(prompt)
-                    outcomes["leaked" if answered.cached_tokens else "served"] += 1
-                except AssertionError:
-                    outcomes["failed"] += 1
+                    outcomes.append((began, "leaked" if answered.cached_tokens else "served"))
+                except AssertionError as error:
+                    outcomes.append((began, str(error)))
                 await asyncio.sleep(1)
 
     async with asyncio.TaskGroup() as group:
