@@ -142,7 +142,7 @@ class Gateway:
         pipeline = Pipeline(intake, CacheSteps(store, cache), self.semantic, forwarder, clock)
         self.public = public_app(settings, pipeline, self.memory, store, self._current, self.drain, self._reporter)
         add_open_routes(self.public, signer, self._require_ready)
-        add_tenant_routes(self.public, store, ModelCatalog(self._client), self._erase, self._usage)
+        add_tenant_routes(self.public, store, ModelCatalog(self._client, pool.models_of), self._erase, self._usage)
 
     def _require_ready(self) -> None:
         self.drain.require_open()

@@ -49,6 +49,8 @@ class UpstreamError(RequestError):
         self.is_outage = is_outage
         """True if the upstream is down, as opposed to up and refusing the request."""
         self.upstream_status: int | None = None
+        self.was_refused = False
+        """True if the host said that nothing listens on the port."""
 
     @property
     def is_transient(self) -> bool:

@@ -11,7 +11,10 @@ from tests.support.upstream import Received, completion
 
 
 class FakeRouter:
-    """It keeps a session on one pod, and otherwise takes the pods in turn. It passes over one that is down."""
+    """It keeps a session on one pod, and otherwise takes the pods in turn. It passes over one that is down.
+
+    `drops_salt` may be one pod's URL.
+    """
 
     def __init__(self, http, pods=()):
         self.pods, self.drops_salt, self.received = list(pods), False, []
@@ -27,11 +30,11 @@ class FakeRouter:
             return Response(status_code=404)
         body = await request.json()
         self.received.append(Received(request.url.path, dict(request.headers), await request.body()))
-        if self.drops_salt:
-            body.pop("cache_salt", None)
         session = request.headers.get("x-session-id")
         first = (zlib.crc32(session.encode()) if session else next(self._turns)) % len(self.pods)
         for pod in self.pods[first:] + self.pods[:first]:
+            if self.drops_salt in (True, pod):
+                body.pop("cache_salt", None)
             try:
                 reply = await self._http.post(pod + request.url.path, json=body)
             except httpx.TransportError:

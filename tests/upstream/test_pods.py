@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+from starlette.responses import Response
 
 from kvfence.apis.registry import APIS
 from kvfence.cli.check.run import results
@@ -17,7 +18,7 @@ from kvfence.policy.models import UpstreamPolicy
 from kvfence.server.listener import listening
 from kvfence.settings import Address
 from kvfence.upstream import heartbeat, replica, replicas, routing
-from kvfence.upstream.canary import runner
+from kvfence.upstream.canary import runner, target
 from kvfence.upstream.canary.client import CanaryClient
 from kvfence.upstream.canary.router import Pod, router_verdict
 from kvfence.upstream.canary.verdict import State
@@ -38,6 +39,7 @@ def _quick(monkeypatch):
     monkeypatch.setattr(replica, "BEAT_SECONDS", 0.2)
     monkeypatch.setattr(replicas, "RESOLVE_PODS_SECONDS", 0.05)
     monkeypatch.setattr(runner, "IN_USE_SECONDS", 0.5)
+    monkeypatch.setattr(target, "RETRY_SECONDS", 0.5)
     monkeypatch.setattr(runner, "TICK_SECONDS", 0.2)
 
 
@@ -179,12 +181,45 @@ async def test_with_the_plugin_a_dropped_salt_is_reported_and_requests_go_on_wit
     assert "the router drops cache_salt" in (await gateway.admin("GET", "/problems")).text
 
 
-async def test_pods_that_are_not_the_routers_prove_nothing(fleet):
-    await fleet.add(2)
-    other = await fleet.add(3)
-    fleet.names.remove("127.0.0.3")
-    fleet.router.pods = [other.url]
-    gateway = await fleet.serve()
+async def test_a_router_that_loses_the_salt_on_the_way_to_one_pod_is_caught(fleet):
+    pods = [await fleet.add(number) for number in (2, 3)]
+    fleet.router.drops_salt = pods[1].url
+    # Taking the pods in turn, it is sure to use that one.
+    await until_states(await fleet.serve(main={"router": None}), "leaking", "isolated", "isolated")
+
+
+@pytest.mark.parametrize("fault", ["key", "tls"])
+async def test_a_pod_that_listens_and_cannot_be_checked_is_not_taken_for_one_that_is_away(fleet, fault):
+    good, hidden = await fleet.add(2, plugin=True), await fleet.add(3, honours_salt=False)
+    hidden.pages["/v1/models"], fleet.router.pods = Response(status_code=401), [good.url]
+    gateway = await fleet.serve(main={"pods": [good.url, hidden.url.replace("http", "https", fault == "tls")]})
+    assert await goes_marked(gateway, fleet)
+    tokens = await gateway.post({"model": MODEL, "prompt": list(range(99))}, path="/v1/completions")
+    assert tokens.json()["error"]["code"] == "upstream_unverified"
+
+
+async def test_a_pod_counts_only_for_the_models_that_it_lists(fleet):
+    ours, other, unserved = [await fleet.add(number) for number in (2, 3, 4)]
+    other.engine.model, unserved.engine.model, fleet.router.pods = "other", "unserved", [ours.url]
+    gateway = await fleet.serve(main={"models": [MODEL, "other"]})
+    assert {one["id"] for one in (await gateway.request("GET", "/v1/models")).json()["data"]} == {MODEL, "other"}
+    await other.life.aclose()
+
+    async def is_down():
+        return "down" in [one["state"] for one in (await described(gateway))["replicas"]]
+
+    await eventually(is_down)
+    await asyncio.sleep(0.1)
+    assert not await goes_marked(gateway, fleet)
+    assert (await gateway.post({"model": "other", "prompt": [1, 2]}, path="/v1/completions")).status_code == 503
+
+
+async def test_pods_that_are_not_the_routers_prove_nothing_even_after_a_reload(fleet):
+    unused, used = await fleet.add(2), await fleet.add(3)
+    fleet.router.pods = [used.url]
+    gateway = await fleet.serve(main={"pods": used.url})
+    await until_states(gateway, "isolated", "isolated")
+    await gateway.reload(upstreams={"main": {"pods": unused.url}})
     await until_states(gateway, "unverified", "isolated")
     assert await goes_marked(gateway, fleet)
 
@@ -251,8 +286,8 @@ async def test_a_schema_is_compiled_on_every_pod_and_an_unknown_model_starts_no_
     schema = {"type": "json_schema", "json_schema": {"name": "mine", "schema": {"type": "object"}}}
     assert (await ask(gateway, response_format=schema)).status_code == 200
     assert sorted(sum(b'"mine"' in one.raw for one in pod.received) for pod in pods) == [1, 2]
-    await gateway.post(chat(model="no-such-model"))
-    assert sum(b"no-such-model" in one.raw for pod in pods for one in pod.received) == 1
+    assert (await gateway.post(chat(model="no-such-model"))).status_code == 404
+    assert sum(b"no-such-model" in one.raw for pod in pods for one in pod.received) == 0
 
 
 async def test_further_gateways_add_no_check_and_no_poll(fleet, redis_url, monkeypatch):

@@ -193,9 +193,9 @@ def _of_replica(where: str, upstream: Upstream, replica: Replica) -> Iterator[Pr
         what = f"{where} leaks between tenants, so requests are refused."
         yield Problem(Severity.LEAK, what, f"{why(leak)} {LEAK_FIX}")
     elif replica.heartbeat.is_unreachable:
-        yield Problem(Severity.DOWN, f"{where} is down.", "Start the engine, or correct its url or key.")
+        yield Problem(Severity.DOWN, f"{where} is down.", "Start it, or correct its url or key.")
     elif replica.state == "down":
-        yield Problem(Severity.DOWN, f"{where} fails every request.", "See the engine's log, and check its key.")
+        yield Problem(Severity.DOWN, f"{where} fails every request.", "See its log, and check its key.")
     else:
         yield from _of_missing_proof(where, upstream, replica)
 

@@ -18,6 +18,7 @@ class Condition(IntEnum):
     SALT_IGNORED = auto()
     REFUSING = auto()
     NONE_UP = auto()
+    NO_ROUTER = auto()
     UNCHECKED = auto()
     UNPROVEN = auto()
     CHECKING = auto()
@@ -49,6 +50,10 @@ _WORDS = MappingProxyType(
             "fault",
             "Isolation cannot be checked on {where}, where no replica is up: "
             "start the engine, or correct its url or key.",
+        ),
+        Condition.NO_ROUTER: (
+            "fault",
+            "Isolation cannot be checked on {where}, whose router is down: start it, or correct its url or key.",
         ),
         Condition.UNCHECKED: (
             "warning",
@@ -89,8 +94,9 @@ def summary_of(upstreams: Iterable[ReplicaSet]) -> Json:
     for replicas in upstreams:
         upstream, by_url = replicas.upstream, replicas.by_url
         found += [(_condition_of(upstream, replica), replica.where) for replica in replicas.every]
-        tiers = [by_url, replicas.routers] if replicas.routers else [by_url]
-        if replicas.looked_up.is_set() and any(all(one.state == "down" for one in tier.values()) for tier in tiers):
+        if replicas.routers and all(one.state == "down" for one in replicas.routers.values()):
+            found.append((Condition.NO_ROUTER, upstream.name))
+        if replicas.looked_up.is_set() and all(replica.state == "down" for replica in by_url.values()):
             found.append((Condition.NONE_UP, upstream.name))
         elif not by_url:
             found.append((Condition.CHECKING, upstream.name))

@@ -97,7 +97,7 @@ def _upstreams(upstreams: list[Json]) -> Table:
             states = [replica["state"], *(channel["state"] for channel in replica["channels"])]
             styled = [Text(state, _STYLES.get(state, "yellow")) for state in states]
             styled += [Text("")] * (len(channels) + 1 - len(styled))
-            table.add_row(*load, Text(replica["url"]), *styled, Text(why))
+            table.add_row(*load, Text(replica["url"] + " (router)" * (replica in one["routers"])), *styled, Text(why))
     return table
 
 

@@ -89,8 +89,8 @@ class _Listing(NamedTuple):
 class ModelCatalog:
     """Asks an upstream for its models at most once in `CACHED_SECONDS`, however many tenants ask."""
 
-    def __init__(self, client: UpstreamClient) -> None:
-        self._client = client
+    def __init__(self, client: UpstreamClient, known: Callable[[Upstream], list[Json]]) -> None:
+        self._client, self._known = client, known
         self._listings: dict[str, _Listing] = {}
 
     async def models_for(self, router: Router, tenant: Tenant) -> list[Json]:
@@ -117,19 +117,12 @@ class ModelCatalog:
         return known
 
     async def _fetch(self, upstream: Upstream) -> list[Json] | UpstreamError:
-        if upstream.policy.pods:
-            return await self._fetch_from_pods(upstream)
-        for url in upstream.policy.url:
+        # A router's own list may not say which models are adapters, and its pods may serve different ones.
+        if upstream.policy.pods and (listed := self._known(upstream)):
+            return _with_aliases(listed, upstream.policy.aliases)
+        for url in upstream.policy.engines:
             try:
                 return _with_aliases(await models_at(self._client, upstream, url), upstream.policy.aliases)
             except UpstreamError as error:
                 failure = error
         return failure
-
-    async def _fetch_from_pods(self, upstream: Upstream) -> list[Json] | UpstreamError:
-        """A router's own list may not say which models are adapters, and its pods may serve different ones."""
-        try:
-            by_name = {model["id"]: model for model in await models_everywhere(self._client, upstream)}
-        except UpstreamError as error:
-            return error
-        return _with_aliases(list(by_name.values()), upstream.policy.aliases)

@@ -78,7 +78,9 @@ def _translated(error: Exception) -> UpstreamError:
         never_sent, message = True, f"The upstream's proxy {error}. The operator should check its `proxy` setting."
     elif never_sent and isinstance(error.__cause__, ssl.SSLError):
         message = "TLS with the upstream failed. The operator should check its certificate, and its `tls` policy."
-    return UpstreamError(502, "upstream_unreachable", message, is_outage=True, never_sent=never_sent)
+    unreachable = UpstreamError(502, "upstream_unreachable", message, is_outage=True, never_sent=never_sent)
+    unreachable.was_refused = isinstance(getattr(error.__cause__, "os_error", None), ConnectionRefusedError)
+    return unreachable
 
 
 def _chunk_reader(response: httpx.Response) -> Callable[[], Awaitable[bytes]]:

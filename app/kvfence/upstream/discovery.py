@@ -18,7 +18,7 @@ from kvfence.telemetry.logs import Log
 from kvfence.telemetry.tasks import start_supervised
 from kvfence.upstream.catalog import is_adapter, models_everywhere
 from kvfence.upstream.client import ShapeChecked, UpstreamClient, suppress_lasting_errors
-from kvfence.upstream.routing import Upstream
+from kvfence.upstream.routing import Upstream, model_not_found
 from kvfence.upstream.special_tokens import TokenLearner
 from kvfence.upstream.weights import ModelWeights, WeightsBoard
 
@@ -30,7 +30,18 @@ FIRST_ROUND_SECONDS = 10
 """How long after startup a request may wait for the first round of discovery."""
 ROUND_SECONDS = 120
 MAX_MODELS = 64
-_POLICY_FIELDS = ("url", "pods", "proxy", "engine", "models", "aliases", "revision", "tokenizer", "tls")
+_POLICY_FIELDS = (
+    "url",
+    "pods",
+    "proxy",
+    "proxy_auth_env",
+    "engine",
+    "models",
+    "aliases",
+    "revision",
+    "tokenizer",
+    "tls",
+)
 _MAX_DEPTH = 8
 
 RequestFields = Mapping[tuple[str, str, str | None], object]
@@ -45,7 +56,9 @@ class EngineDiscovery:
     ) -> None:
         """Until the engine answers, the engine kind, the adapters and the weights that `former` found stay in use."""
         self.upstream: Upstream = replace(upstream, found_engine=former.upstream.found_engine) if former else upstream
+        self.listed: dict[str, Json] = {}
         self.models: list[str] = []
+        """The names in `listed` that this upstream serves."""
         self._adapters: set[str] = former._adapters if former else set()
         self.weights: ModelWeights = ModelWeights(former.weights if former else None)
         self._client = client
@@ -101,10 +114,22 @@ class EngineDiscovery:
         """A name that is not in the list may be an adapter that has just been loaded, so the engine is asked."""
         may_have_adapters = self.upstream.engine.has_adapters or not self.is_recognised
         if may_have_adapters and model not in self.models:
+            if self.upstream.policy.pods and self.listed and not self.is_known_adapter(model):
+                raise model_not_found()  # The pods' polls keep the list fresh, and asking them all is costly.
             with suppress(UpstreamError):
                 if self.models or time.monotonic() - self._listed_at > RELIST_SECONDS:
                     await self._list()
         return self.is_known_adapter(model)
+
+    def on_listed(self, url: str, listed: list[Json]) -> None:
+        """Takes what one replica has just listed."""
+        self.weights.on_listed(url, listed)
+        if self.upstream.policy.pods and self.listed and any(model["id"] not in self.listed for model in listed):
+            self._adapters.update(model["id"] for model in listed if is_adapter(model))
+            self._take({model["id"]: model for model in listed} | self.listed)
+
+    def _take(self, listed: dict[str, Json]) -> None:
+        self.listed, self.models = listed, list(filter(self.upstream.serves, listed))
 
     def is_known_adapter(self, model: str) -> bool:
         # SGLang also takes an adapter as `base:adapter`.
@@ -157,9 +182,6 @@ class EngineDiscovery:
             raise UpstreamError(outage.status, outage.code, outage.message, None, None, **flags)
 
     async def _fetch_models(self) -> UpstreamError | None:
-        if self.upstream.policy.pods:
-            # Each listing asks every pod, and any tenant can call for one.
-            await asyncio.sleep(self._listed_at + RELIST_SECONDS - time.monotonic())
         try:
             listed = await models_everywhere(self._client, self.upstream, self.weights.on_listed)
         except UpstreamError as error:
@@ -167,7 +189,7 @@ class EngineDiscovery:
         self._listed_at, self.is_recognised = time.monotonic(), True
         if not listed:
             return None  # One failed listing does not make it another engine.
-        self.models = list(dict.fromkeys(model["id"] for model in listed if self.upstream.serves(model["id"])))
+        self._take({model["id"]: model for model in listed})
         # An unlisted adapter may be on a replica that is down, so it is not forgotten.
         self._adapters.difference_update(model["id"] for model in listed)
         self._adapters.update(model["id"] for model in listed if is_adapter(model))

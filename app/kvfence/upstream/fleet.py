@@ -20,6 +20,7 @@ MEMO_SECONDS = 0.05
 SHARED_CALL_ID = "viarouter"
 """Routers hash the salt, so its suffix must be the same on every turn of a conversation."""
 _VOUCHED = Verdict(State.ISOLATED, "its plugin vouches for it")
+_OUT_OF_REACH = Verdict(State.UNVERIFIED, "one of its router's pods cannot be checked", is_weak=True)
 
 Value = TypeVar("Value")
 
@@ -94,26 +95,14 @@ class Fleet:
 
         return self._remembered("leak", find)
 
-    @property
-    def may_gain_unproven(self) -> bool:
-        """Whether a pod that does not answer could be serving, or could begin to, with no plugin to fence it."""
-
-        def find() -> bool:
-            answering = set(self._answering)
-            all_vouch = all(pod.is_vouched_for for pod in answering)
-            # A refused connection shows that nothing listens there. Silence may be only a firewall.
-            return not all(
-                pod in answering or pod.plugin.last_known.vouches or (all_vouch and pod.heartbeat.is_refusing)
-                for pod in self._pods()
-            )
-
-        return self._remembered("away", find)
+    def may_gain_unproven(self, model: str) -> bool:
+        return bool(self._absent(model))
 
     def serving(self, model: str) -> list[Replica]:
         """A name that no pod lists starts no canary, or a tenant could start one on every pod for each new name."""
 
         def find() -> list[Replica]:
-            return [pod for pod in self._answering if model in pod.heartbeat.models or not pod.heartbeat.models]
+            return [pod for pod in self._answering if pod.heartbeat.may_serve(model)]
 
         return self._remembered(("serving", model), find)
 
@@ -133,9 +122,8 @@ class Fleet:
         return await self._after_waiting_for(awaited, model, api, Channel.PREFIX)
 
     def lacks_model(self, model: str, api: Api, channel: Channel) -> bool:
-        return bool(self._answering) and all(
-            one.lacks_model(model, api, channel) for one in _monitors(self.serving(model))
-        )
+        pods = [pod for pod in self._pods() if pod.heartbeat.may_serve(model)]
+        return bool(self._answering) and all(one.lacks_model(model, api, channel) for one in _monitors(pods))
 
     def public_verdict(self, model: str) -> Verdict | None:
         """A pod that lacks the prefix ignores the salt's suffix. A new one's plugin vouches for it, as elsewhere."""
@@ -153,7 +141,7 @@ class Fleet:
     def plugins_fence(self, part: str) -> bool:
         def find() -> bool:
             fenced = [pod.plugin_fences(part) or _is_new_and_fences(pod, part) for pod in self._answering]
-            return bool(fenced) and all(fenced) and not self.may_gain_unproven
+            return bool(fenced) and all(fenced) and not self._absent()
 
         return self._remembered(("fences", part), find)
 
@@ -166,6 +154,21 @@ class Fleet:
             return [pod for pod in reachable if pod.heartbeat.has_listed] or reachable
 
         return self._remembered("answering", find)
+
+    def _absent(self, model: str | None = None) -> list[Replica]:
+        """The pods that do not answer, and could serve the model with no plugin to fence them."""
+
+        def find() -> list[Replica]:
+            answering = set(self._answering)
+            all_vouch = all(pod.is_vouched_for for pod in answering)
+            return [
+                pod
+                for pod in self._pods()
+                if not (pod in answering or pod.plugin.last_known.vouches or (all_vouch and pod.heartbeat.is_refusing))
+                and (model is None or pod.heartbeat.may_serve(model))
+            ]
+
+        return self._remembered(("absent", model), find)
 
     async def _after_waiting_for(
         self, pods: Callable[[str], list[Replica]], model: str, api: Api, channel: Channel
@@ -187,6 +190,9 @@ class Fleet:
         verdicts = [_verdict_of(pod, model, api, channel) for pod in self.serving(model)]
         if self._needs_router(verdicts, api, channel):
             verdicts.append(_verdict_of(self._router, model, api, channel))
+        # Only a refused connection shows that a pod is not serving now. Silence may be a firewall.
+        if not all(pod.heartbeat.is_refusing for pod in self._absent(model)):
+            verdicts.append(_OUT_OF_REACH)
         covers = min((one.covers for one in verdicts if one.state is not State.ISOLATED), default=0)
         return replace(min(verdicts, key=_strength, default=UNCHECKED), covers=covers)
 

@@ -4,7 +4,9 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
+from kvfence.apis.content import Json
 from kvfence.errors import UpstreamError
 from kvfence.upstream.catalog import model_names_at
 from kvfence.upstream.discovery import EngineDiscovery
@@ -32,6 +34,7 @@ class Heartbeat:
     has_listed: bool = False
     is_refusing: bool = False
     """Whether the last connection to it was refused."""
+    _can_list: bool = False
     _is_away: bool = False
     _missed_beats: int = 0
     _failed_requests: int = 0
@@ -46,6 +49,9 @@ class Heartbeat:
     @property
     def fails_every_request(self) -> bool:
         return self._failed_requests >= FAILED_REQUESTS and time.monotonic() < self._failed_at + FAILING_SECONDS
+
+    def may_serve(self, model: str) -> bool:
+        return model in self.models or not self._can_list
 
     def is_passed_over(self, tenant: str) -> bool:
         """One tenant's failures move nobody else. Only a request can show a recovery, so one is soon let through."""
@@ -80,15 +86,11 @@ class Heartbeat:
         try:
             # If the engine is not the kind that was assumed, this replica is replaced before its canary makes a call.
             await discovery.recognise()
-            upstream = discovery.upstream
-            # Some routers have a list of their own, which names no weights.
-            on_listed = (
-                None if upstream.policy.pods and self.url in upstream.policy.url else discovery.weights.on_listed
-            )
-            self.models = await model_names_at(self.poll, upstream, self.url, self.models, on_listed)
+            on_listed = partial(self._on_listing, discovery)
+            self.models = await model_names_at(self.poll, discovery.upstream, self.url, self.models, on_listed)
         except UpstreamError as error:
             self._missed_beats += 1
-            self.is_refusing = error.never_sent and error.code != "upstream_timeout"
+            self.is_refusing = error.was_refused
             self._silent_since = self._silent_since or time.monotonic()
             is_silent = self._missed_beats >= MISSED_BEATS and time.monotonic() >= self._silent_since + SILENT_SECONDS
             if error.never_sent:
@@ -99,6 +101,12 @@ class Heartbeat:
             self.has_listed, self._missed_beats = True, 0
             self.on_listed()
             self._on_sign_of_life()
+
+    def _on_listing(self, discovery: EngineDiscovery, url: str, models: list[Json]) -> None:
+        """Some routers have a list of their own, which names neither weights nor adapters."""
+        self._can_list, policy = True, discovery.upstream.policy
+        if not (policy.pods and url in policy.url):
+            discovery.on_listed(url, models)
 
     def _on_no_connection(self, error: UpstreamError) -> None:
         """A timeout may be only load, but a refusal means that the engine has stopped."""

@@ -98,7 +98,7 @@ async def _needs_marker(proofs: Proofs, upstream: Upstream, call: ApiCall, is_th
         _require_no_leak(proofs, verdict)
     if needs_proof and not is_proven:
         raise _refusal("upstream_unverified", f"is not proven to isolate tenants: {_why_not(verdict)}", verdict)
-    if is_proven and not (is_the_only_fence or proofs.may_gain_unproven):
+    if is_proven and not (is_the_only_fence or proofs.may_gain_unproven(call.model)):
         return False
     if (obstacle := why_no_marker_fits(call)) is None:
         return True

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import replace
 
+from kvfence.apis.content import Json
 from kvfence.errors import RequestError, UpstreamError
 from kvfence.resources.timeout import wait_at_most
 from kvfence.telemetry.tasks import start_supervised
@@ -89,6 +90,11 @@ class UpstreamPool:
         if discovery is None or discovery.upstream.policy.dedicated_to != chosen.policy.dedicated_to:
             raise RequestError(503, "upstream_changed", "This upstream has just been changed. Send the request again.")
         return discovery
+
+    def models_of(self, chosen: Upstream) -> list[Json]:
+        """Returns what its engines have lately listed."""
+        discovery = self._discoveries.get(chosen.name)
+        return list(discovery.listed.values()) if discovery else []
 
     def _replicas(self, chosen: Upstream) -> ReplicaSet:
         return self.by_upstream[chosen.name, self.discovery_of(chosen).upstream.engine_name]

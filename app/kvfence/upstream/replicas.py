@@ -48,6 +48,8 @@ class ReplicaSet:
         if self._resolver:
             self._resolver.cancel()
         policy = upstream.policy
+        if former.policy.pods != policy.pods:
+            self.routers = self._following(self.routers, (), self._new_router)  # They were proven for other pods.
         self.routers = self._following(self.routers, policy.url if policy.pods else (), self._new_router)
         if policy.expand_addresses or policy.pods:
             # The old URL's addresses must not be sent the new API key while the new URL is being resolved.

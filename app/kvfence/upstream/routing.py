@@ -5,7 +5,6 @@ import os
 import re
 import socket
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from urllib.parse import quote, urlsplit
 
@@ -19,6 +18,7 @@ from kvfence.upstream.commands import Commands
 from kvfence.upstream.tls import Tls, load_tls
 from kvfence.upstream.vocabularies import Vocabularies
 
+_NO_SUCH_NAME = (socket.EAI_NONAME, socket.EAI_NODATA)
 _ADDRESS = re.compile(r"[0-9.]+|.*:.*")
 
 
@@ -77,13 +77,16 @@ class Upstream:
 
 
 async def engine_urls(upstream: Upstream, known: dict[str, list[str]] | None = None) -> list[str]:
-    """Returns the URL of each replica, or of each pod. A name that does not resolve has what `known` last had."""
+    """Returns the URL of each replica, or of each pod. While DNS fails, a name has what `known` last had."""
     policy, known = upstream.policy, {} if known is None else known
     if not (policy.pods or policy.expand_addresses):
         return list(policy.url)
     for url in policy.engines:
-        with suppress(OSError):
+        try:
             known[url] = await _addresses_of(url, one_family=bool(policy.pods))
+        except OSError as error:
+            if policy.pods and error.errno in _NO_SUCH_NAME:
+                known.pop(url, None)
     return list(dict.fromkeys(found for urls in known.values() for found in urls))
 
 

@@ -149,15 +149,26 @@ async def _router(
 ) -> AsyncIterator[CheckResult]:
     """`found` has each pod's first verdict for each model."""
     models = list(dict.fromkeys(model for verdicts in found.values() for model in verdicts))
-    if upstream.canary is None:
-        async for reached in _replica(client, upstream, url, {}):
-            yield reached
+    try:
+        await model_names_at(client, upstream, url)
+    except UpstreamError as error:
+        yield CheckResult(f"{upstream.name} {url}", "fault", error.message, "Start the router, or correct its url.")
+        return
+    vouched = dict(
+        zip(found, await asyncio.gather(*(_is_vouched_for(client, upstream, pod) for pod in found)), strict=True)
+    )
     for model, api in product(models[:MODELS_AT_START], APIS.values()):
         caller = CanaryClient(client, upstream, url, api, model)
-        pods = [Pod(pod, verdicts[model].words) for pod, verdicts in found.items() if model in verdicts]
+        pods = [Pod(pod, verdicts[model].words, vouched[pod]) for pod, verdicts in found.items() if model in verdicts]
         run = partial(router_verdict, caller, pods) if caller.fence is Fence.SALT else partial(_own_verdict, caller, {})
         if api.generates and (result := await _route(caller, run)):
             yield result
+
+
+async def _is_vouched_for(client: UpstreamClient, upstream: Upstream, url: str) -> bool:
+    with suppress(UpstreamError):
+        return (await plugin_status(client, upstream, url)).vouches
+    return False
 
 
 def _way_to_reach(upstream: Upstream, error: UpstreamError) -> str:

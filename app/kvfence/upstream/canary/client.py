@@ -18,6 +18,7 @@ from kvfence.auth.scope import labelled_salt
 from kvfence.errors import UpstreamError
 from kvfence.upstream.client import ShapeChecked, UpstreamClient
 from kvfence.upstream.fence import IsolatedRequest, fence
+from kvfence.upstream.hints import routing_hints
 from kvfence.upstream.media import tag_images
 from kvfence.upstream.own_calls import despite_shedding
 from kvfence.upstream.public.prefix import OWN_PARTITION, PreparedPrefix, new_call_id
@@ -55,6 +56,8 @@ class CanaryClient:
     header_tokens: int = 0
     """What the template and the marker add to a prompt. A header may be cached for all, and is nobody's secret."""
     reports_reuse: bool = False
+    is_spread: bool = False
+    """Whether each call is a new conversation to a router, which then spreads them over its pods."""
     draws: Random = field(default_factory=secrets.SystemRandom)
 
     @property
@@ -107,6 +110,8 @@ class CanaryClient:
         call = parse_call(self.api, orjson.dumps({"model": self.model, **request}))
         tag_images(call.content.media, salt)
         isolated = fence(call, [0], self.upstream.engine, salt, self.marked)
+        if self.is_spread and (router := self.upstream.policy.router):
+            isolated.headers = {**isolated.headers, **routing_hints(router, OWN_PARTITION, secrets.token_hex(), "")}
         if owner == NO_SALT:
             return isolated.with_body({name: value for name, value in isolated.body.items() if name != "cache_salt"})
         if owner and self.fence is Fence.NO_CACHE:

@@ -34,8 +34,7 @@ class Proofs(Protocol):
     @property
     def leak(self) -> Verdict | None: ...
 
-    @property
-    def may_gain_unproven(self) -> bool: ...
+    def may_gain_unproven(self, model: str) -> bool: ...
 
     def verdict(self, model: str, api: Api, channel: Channel = Channel.PREFIX) -> Verdict: ...
 
@@ -49,8 +48,6 @@ class Proofs(Protocol):
 
 
 class CanaryMonitor:
-    may_gain_unproven = False
-
     def __init__(self, site: CanarySite) -> None:
         self._site = site
         self._runners: dict[TargetKey, TargetRunner] = {}
@@ -199,6 +196,9 @@ class CanaryMonitor:
 
     async def ready_verdict(self, model: str, api: Api) -> Verdict:
         return await self.first_verdict(model, api)
+
+    def may_gain_unproven(self, model: str) -> bool:
+        return False
 
     def has_finding(self, model: str, api: Api, channel: Channel = Channel.PREFIX) -> bool:
         runner = self._runners.get((model, api.fenced_as, channel))

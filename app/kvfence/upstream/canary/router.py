@@ -6,8 +6,8 @@ something that can happen only if the salt has arrived.
 
 import asyncio
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from kvfence.errors import UpstreamError
 from kvfence.upstream.canary.client import CanaryClient
 from kvfence.upstream.canary.facts import facts_of
 from kvfence.upstream.canary.search import PromptSearch
-from kvfence.upstream.canary.trial import MAX_MISSES, CanaryTrial
+from kvfence.upstream.canary.trial import MAX_MISSES, STRANGERS_PER_POD, CanaryTrial
 from kvfence.upstream.canary.verdict import Instrument, State, Verdict
 
 IN_USE_SECONDS = 15
@@ -34,17 +34,17 @@ class Pod(NamedTuple):
 
 
 async def router_verdict(caller: CanaryClient, pods: Sequence[Pod], former: Verdict | None = None) -> Verdict:
-    """`former` is a recent proof, which stands again if the cheap test bears it out."""
+    """`former` is a recent proof, which stands again if one cheap call bears it out."""
     if not pods:
         raise UpstreamError(502, "upstream_unreachable", "none of the router's pods answers")
-    caller = await caller.greeted()
-    if former and (is_passed_on := await _passes_on_bad_salt(caller, pods[0])) is not None:
+    caller = await replace(caller, is_spread=True).greeted()
+    if former and (is_passed_on := await _passes_on_bad_salt(caller, pods[0], 1)) is not None:
         return former if is_passed_on else _dropped(pods)
     by_reuse = await _by_reuse(caller, pods) if caller.reports_reuse else None
     # A malformed salt leaves an error in the engine's log, so it is sent only where reuse has not decided.
     if by_reuse and by_reuse.state is not State.UNVERIFIED:
         return by_reuse
-    if (is_passed_on := await _passes_on_bad_salt(caller, pods[0])) is False:
+    if (is_passed_on := await _passes_on_bad_salt(caller, pods[0], STRANGERS_PER_POD * len(pods))) is False:
         return _dropped(pods)
     if by_reuse:
         return by_reuse
@@ -54,32 +54,42 @@ async def router_verdict(caller: CanaryClient, pods: Sequence[Pod], former: Verd
     return Verdict(State.UNVERIFIED, reason)
 
 
-async def _passes_on_bad_salt(caller: CanaryClient, pod: Pod) -> bool | None:
-    """Returns None if the engine takes any salt, or if the refusal may be the router's own."""
+async def _passes_on_bad_salt(caller: CanaryClient, pod: Pod, calls: int) -> bool | None:
+    """Returns None if the engine takes any salt, or if a refusal may be the router's own."""
     if (engines_words := await replace(caller, url=pod.url).refusal_of(_BAD_SALT)) is None:
         return None
-    routers_words = await caller.refusal_of(_BAD_SALT)
-    return False if routers_words is None else routers_words == engines_words or None
+    for _ in range(calls):
+        if (routers_words := await caller.refusal_of(_BAD_SALT)) != engines_words:
+            return False if routers_words is None else None
+    return True
 
 
 async def _by_reuse(caller: CanaryClient, pods: Sequence[Pod]) -> Verdict | None:
-    """Every pod is given a new prompt under one salt. The router's first call with it can hit only under that salt.
+    """Every pod is given a new prompt under one salt. A call that loses the salt, or goes to another pod, then misses.
 
-    This also shows that the router leads to these pods. Returns None if they reuse nothing.
+    A router may lose it on the way to only some pods, so there are calls for each. Returns None if they reuse nothing.
     """
     words = max(pod.words for pod in pods) or await _likely_words(replace(caller, url=pods[0].url))
+    calls = range(STRANGERS_PER_POD * len(pods))
     for _ in range(_TRIES):
         trial = CanaryTrial.of_prompt(caller, words)
         if not await _warm(trial, pods):
             return None
-        if (await trial.own()).reused:
-            return _proof("a call through the router reused what its pods held under that salt", Instrument.COUNT)
-    # Without the salt, a stranger finds the last call's blocks as soon as two of them meet on one pod.
-    for _ in range(len(pods) + 1):
-        if (await trial.stranger()).reused:
+        if not await _any(not (await trial.own()).reused for _ in calls):
+            return _proof("calls through the router reused what its pods held under that salt", Instrument.COUNT)
+        # One stranger's hit may be its own, if the router sent its call twice.
+        if all([await _any((await trial.stranger()).reused for _ in calls) for _ in range(2)]):
             return _dropped(pods)
-    reason = "calls through the router never found what its pods held, so it drops cache_salt or has other pods"
+    reason = "calls through the router missed what its pods held, so it drops cache_salt or has other pods"
     return Verdict(State.UNVERIFIED, reason)
+
+
+async def _any(results: AsyncGenerator[bool, None]) -> bool:
+    async with aclosing(results):
+        async for result in results:
+            if result:
+                return True
+    return False
 
 
 async def _likely_words(pod: CanaryClient) -> int:
