@@ -21,7 +21,7 @@ disruptionBudget:
   maxUnavailable: 1
 
 # `policy` is the policy itself, as a map, or as text from `--set-file policy=policy.yaml`. A map with no `upstreams`
-# gets one, with a replica for each pod of `engines`. The pods reload an edit, and do not restart.
+# gets one: the `router`, or else a replica for each pod of `engines`. The pods reload an edit, and do not restart.
 # policy:
 #   plans:
 #     free: {limit_policy: {requests_per_minute: 60}}
@@ -107,14 +107,19 @@ engines:
 # A router between the gateway and the engines. With its pods' labels, it may reach the engines, and only the gateway
 # may reach it. See examples/.
 router:
+  # Where the gateway calls it. A policy with upstreams of its own must have one with this URL.
+  url: ""
+  # llm-d, vllm-router, smg or aibrix.
+  kind: ""
   selector: {}
   # The pods' ports, which may differ from the Service's.
   port: 8000
   metricsPort: 9090
 
-# vLLM with the plugin, on NVIDIA GPUs.
+# vLLM with the plugin.
 vllm:
   enabled: false
+  # An empty tag follows the chart's appVersion, so each new version replaces the pods.
   image: {repository: kvfence-vllm, tag: ""}
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   args: []
@@ -123,8 +128,8 @@ vllm:
   envFrom: []
   # A claim for the downloaded models. Without one, each new pod downloads its model again.
   modelsClaim: ""
-  resources:
-    limits: {nvidia.com/gpu: 1}
+  # One nvidia.com/gpu is added, unless these have claims or name any device, such as amd.com/gpu or rdma/ib.
+  resources: {}
   nodeSelector: {}
   tolerations: []
 
@@ -155,5 +160,6 @@ prometheusRule:
   enabled: false
   labels: {}
 
-# More objects for the release, such as an Ingress. Each is rendered as a template.
-extraObjects: []
+# More objects for the release, such as an Ingress, each under a name of your choice. Each is rendered as a template.
+# Write one as text if a template gives it a number or a list.
+extraObjects: {}

@@ -13,6 +13,9 @@ from tests.deploy.tools import CHECKOUT, DEPLOY, EVERY_OPTION
 
 CHART = DEPLOY / "chart"
 GATEWAY = ("kvfence", {"app": "kvfence"})
+VLLM_ROUTER = CHART / "examples/vllm-router.yaml"
+ROUTER = {"url": "http://router", "kind": "smg", "selector": {"app": "router"}}
+DIRECT = "# Not http://router\nupstreams: {main: {url: 'http://engine:8000'}}\n"
 pytestmark = pytest.mark.skipif(not shutil.which("helm"), reason="needs helm")
 
 
@@ -82,13 +85,14 @@ def test_the_defaults_keep_the_audit_log_and_fence_the_backends(tmp_path):
 
 @pytest.mark.parametrize(("drain", "grace"), [({}, 600), ({"delaySeconds": 45, "graceSeconds": 3600}, 3600)])
 def test_a_pod_is_given_longer_than_it_drains(drain, grace):
-    objects = render(drain=drain, vllm={"enabled": True})
-    for name in ("kvfence", "vllm"):
+    objects = render("-f", VLLM_ROUTER, drain=drain)
+    for name in ("kvfence", "vllm", "vllm-router"):
         pod, container, _ = pod_of(objects, name)
         _, delay = container["lifecycle"]["preStop"]["exec"]["command"]
         assert int(delay) >= 10
         assert (pod["terminationGracePeriodSeconds"], pod["enableServiceLinks"]) == (int(delay) + grace + 30, False)
     assert pod_of(objects)[2]["KVFENCE_GRACE_SECONDS"] == str(grace)
+    assert pod_of(objects, "vllm")[1]["readinessProbe"]["timeoutSeconds"] == 5
     assert f"--shutdown-timeout={grace}" in pod_of(objects, "vllm")[1]["args"]
 
 
@@ -129,6 +133,50 @@ def test_an_example_reaches_each_pod_and_lets_nobody_round_the_gateway(router, t
     calls = [(engine, 8000), (front, values["port"]), (("kvfence", {"app": "kvfence-redis"}), 6379)]
     assert all(allows(egress, "to", *call) for call in [*calls, (other, 53), (other, 5432)])
     assert not allows(egress, "to", other, 8000)
+
+
+@pytest.mark.parametrize(("router", "url"), [("llm-d", "'{}'"), ("vllm-router", "['{}/v1/']")])
+def test_an_example_leaves_a_text_policy_whole(router, url, tmp_path):
+    example = CHART / "examples" / f"{router}.yaml"
+    url = url.format(yaml.safe_load(example.read_text())["router"]["url"])
+    text = f"plans: {{pro: {{}}}}\nupstreams:\n  own:\n    url: {url}\n"
+    (values := tmp_path / "values.yaml").write_text(json.dumps({"policy": text}))
+    assert render("-f", values, "-f", example)["ConfigMap", "kvfence-policy"]["data"] == {"policy.yaml": text}
+
+
+def test_the_example_router_joins_the_users_values(tmp_path):
+    ingress = {"apiVersion": "networking.k8s.io/v1", "kind": "Ingress", "metadata": {"name": "{{ .Release.Name }}"}}
+    own = {"extraObjects": {"ingress": ingress}, "imagePullSecrets": [{"name": "pull"}]}
+    objects = render("-f", VLLM_ROUTER, policy={"plans": {"pro": {}}}, **own)
+    pod, container, _ = pod_of(objects, "vllm-router")
+    assert (("Ingress", "kvfence") in objects, pod["imagePullSecrets"]) == (True, [{"name": "pull"}])
+    policy = policy_of(objects, tmp_path)
+    assert ("pro" in policy.plans, policy.upstreams["main"].url) == (True, ("http://vllm-router:8000",))
+    image = container["image"].replace("registry.example.com", "$REGISTRY")
+    assert f"docker build --tag {image} " in (CHECKOUT / "docs/deployment.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("resources", "limits"),
+    [
+        ({}, {"nvidia.com/gpu": 1}),
+        ({"limits": {"memory": "8Gi"}}, {"memory": "8Gi", "nvidia.com/gpu": 1}),
+        ({"limits": {"amd.com/gpu": 1}}, {"amd.com/gpu": 1}),
+        ({"limits": {"nvidia.com/gpu": 0}}, {"nvidia.com/gpu": 0}),
+    ],
+)
+def test_vllm_gets_an_nvidia_gpu_unless_it_names_a_device(resources, limits):
+    _, container, _ = pod_of(render(vllm={"enabled": True, "resources": resources}), "vllm")
+    assert container["resources"] == {"limits": limits}
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_the_notes_warn_of_a_single_vllm(replicas):
+    # `helm template` prints no notes, so an object carries them.
+    carrier = 'kind: Notes\nmetadata: {name: notes}\ntext: {{ include "kvfence/templates/NOTES.txt" . | toJson }}'
+    objects = render(vllm={"enabled": True, "replicas": replicas}, extraObjects={"notes": carrier})
+    for name in ("vllm.replicas", "vllm.image.tag", "vllm.modelsClaim"):
+        assert (name in objects["Notes", "notes"]["text"]) == (replicas == 1)
 
 
 def test_no_monitoring_peer_closes_the_admin_port():
@@ -176,7 +224,15 @@ def test_every_option():
         ({"env": {"KVFENCE_GRACE_SECONDS": 900}}, "use drain.graceSeconds"),
         ({"policyConfigMap": "own", "policy": {"plans": {}}}, "one or the other"),
         ({"policyFiles": {"policy.yaml": ""}}, "Give it as policy"),
-        ({"router": {"selector": {"app": "router"}}}, "Set policy.upstreams"),
+        ({"engines": {"enabled": False}}, "Set policy.upstreams"),
+        ({"router": {"selector": {"app": "router"}}}, "Set all three"),
+        ({"router": ROUTER, "policy": DIRECT}, "go round the router"),
+        ({"router": ROUTER, "policy": "plans: {}"}, "go round the router"),
+        ({"router": ROUTER, "policy": yaml.safe_load(DIRECT)}, "go round the router"),
+        ({"router": ROUTER, "policyFiles": {"upstreams.yaml": DIRECT}}, "go round the router"),
+        ({"policy": "policy.yaml"}, "use --set-file"),
+        ({"policy": "- upstreams"}, "not a YAML mapping"),
+        ({"extraObjects": {"ingress": {"kind": "Ingress"}}}, "apiVersion"),
         ({"vllm": {"enabled": True}, "engines": {"namespace": "other"}}, "release's namespace"),
         ({"networkPolicy": {"monitoring": [{"namespaceSelector": {"name": "monitoring"}}]}}, "namespaceSelector"),
         ({"serviceMonitor": {"enabled": True}, "tlsSecret": "tls"}, "serverName"),

@@ -224,7 +224,12 @@ def test_the_chart_takes_over_from_the_manifests_and_then_takes_every_option(she
     upgrade = "helm upgrade kvfence ./chart -n kvfence --set image.registry=$REGISTRY"
     shell(f"{upgrade} -f chart/examples/llm-d.yaml")
     assert "engine-pods" in shell("kubectl -n llm-d-optimized-baseline get service")
+    with pytest.raises(AssertionError, match="go round the router"):
+        shell(step("examples/vllm-router.yaml"))
+    routed = "s|http://engine:8000|http://vllm-router:8000|; s|expand_addresses: true|pods: http://engine-pods:8000|"
+    shell(f"sed -i.old '{routed}' values.yaml")
     shell("kubectl -n kvfence delete deploy/vllm\n" + step("examples/vllm-router.yaml"))
+    assert "url: http://vllm-router:8000" in objects_in(shell)["ConfigMap", "kvfence-policy"]["data"]["policy.yaml"]
     shell(f'echo "$VALUES" | {upgrade} -f -', VALUES=json.dumps(EVERY_OPTION))
     assert ("Deployment", "kvfence") in objects_in(shell)
     assert len(shell("kubectl -n kvfence get hpa,pdb,servicemonitor,prometheusrule -o name").split()) == 4

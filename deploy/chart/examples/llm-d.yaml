@@ -5,15 +5,10 @@ engines:
   selector: {llm-d.ai/guide: optimized-baseline}
 
 router:
+  url: http://optimized-baseline-epp.llm-d-optimized-baseline
+  kind: llm-d
   # With `inferencePool.create: false`, the label is llm-d-router-standalone.
   selector: {llm-d-router-gateway: optimized-baseline-epp}
   # The Service's port 80 leads to Envoy, beside the endpoint picker.
   port: 8081
   metricsPort: 9090
-
-policy:
-  upstreams:
-    main:
-      url: http://optimized-baseline-epp.llm-d-optimized-baseline
-      pods: http://engine-pods.llm-d-optimized-baseline:8000
-      router: llm-d

@@ -2,19 +2,15 @@
 vllm: {enabled: true, replicas: 2}
 
 router:
+  url: http://vllm-router:8000
+  kind: vllm-router
   selector: {app: vllm-router}
   port: 8000
   metricsPort: 29000
 
-policy:
-  upstreams:
-    main:
-      url: http://vllm-router:8000
-      pods: http://engine-pods:8000
-      router: vllm-router
-
 extraObjects:
-  - apiVersion: apps/v1
+  routerDeployment: |
+    apiVersion: apps/v1
     kind: Deployment
     metadata: {name: vllm-router}
     spec:
@@ -27,13 +23,14 @@ extraObjects:
         spec:
           serviceAccountName: vllm-router
           enableServiceLinks: false
-          terminationGracePeriodSeconds: 640
+          imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+          terminationGracePeriodSeconds: {{ add .Values.drain.delaySeconds .Values.drain.graceSeconds 30 }}
           securityContext:
             runAsNonRoot: true
             seccompProfile: {type: RuntimeDefault}
           containers:
             - name: router
-              image: "{{ .Values.image.registry }}/vllm-router:0.1.17"
+              image: {{ include "kvfence.image" (list . (dict "repository" "vllm-router" "tag" "0.1.17")) }}
               args:
                 - --host=0.0.0.0
                 - --port=8000
@@ -50,24 +47,28 @@ extraObjects:
               lifecycle:
                 preStop:
                   exec:
-                    command: [sleep, "10"]
+                    command: [sleep, "{{ int .Values.drain.delaySeconds }}"]
               securityContext:
                 allowPrivilegeEscalation: false
                 capabilities: {drop: [ALL]}
-  - apiVersion: v1
+  routerService:
+    apiVersion: v1
     kind: Service
     metadata: {name: vllm-router}
     spec:
       selector: {app: vllm-router}
       ports: [{name: http, port: 8000}]
-  - apiVersion: v1
+  routerServiceAccount:
+    apiVersion: v1
     kind: ServiceAccount
     metadata: {name: vllm-router}
-  - apiVersion: rbac.authorization.k8s.io/v1
+  routerRole:
+    apiVersion: rbac.authorization.k8s.io/v1
     kind: Role
     metadata: {name: vllm-router}
     rules: [{apiGroups: [""], resources: [pods], verbs: [get, list, watch]}]
-  - apiVersion: rbac.authorization.k8s.io/v1
+  routerRoleBinding:
+    apiVersion: rbac.authorization.k8s.io/v1
     kind: RoleBinding
     metadata: {name: vllm-router}
     roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: vllm-router}

@@ -18,6 +18,9 @@
 {{- if hasKey .policyFiles "policy.yaml" }}
   {{- fail "policyFiles may not hold policy.yaml. Give it as policy: --set-file policy=policy.yaml." }}
 {{- end }}
+{{- if and (or .router.selector .router.url .router.kind) (not (and .router.selector .router.url .router.kind)) }}
+  {{- fail "router.url, router.kind and router.selector go together. Set all three, or none." }}
+{{- end }}
 {{- if and (not .engines.enabled) (or .vllm.enabled .router.selector) }}
   {{- fail "vllm and router need engines.enabled, which keeps others away from the engines." }}
 {{- end }}

@@ -1,4 +1,6 @@
 {{- range .Values.extraObjects }}
+{{- if . }}
 ---
-{{ tpl (toYaml .) $ }}
+{{ tpl (kindIs "string" . | ternary . (toYaml .)) $ }}
+{{- end }}
 {{- end }}

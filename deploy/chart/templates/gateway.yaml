@@ -8,7 +8,8 @@ spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ .Values.replicas }}
   {{- end }}
-  # Load balancers take up a new pod before the next old one stops.
+  # Time for load balancers to take up a new pod before the next old one stops. Some Kubernetes releases skip it in a
+  # Parallel StatefulSet's rollout, and then only the old pod's preStop delay covers that time.
   minReadySeconds: {{ .Values.drain.delaySeconds }}
   {{- if eq $audit.to "volume" }}
   serviceName: kvfence-admin

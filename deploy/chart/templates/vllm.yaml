@@ -47,11 +47,18 @@ spec:
             - {name: http, containerPort: {{ $.Values.engines.port }}}
           readinessProbe:
             httpGet: {path: /health, port: http}
+            timeoutSeconds: 5
           lifecycle:
             preStop:
               exec:
                 command: [sleep, "{{ int $.Values.drain.delaySeconds }}"]
-          resources: {{ toJson .resources }}
+          {{- /* Helm would merge a default in values.yaml with another maker's GPU. Only a device's name has a slash. */}}
+          {{- $resources := deepCopy .resources }}
+          {{- $names := keys (.resources.limits | default dict) (.resources.requests | default dict) | join " " }}
+          {{- if not (or .resources.claims (contains "/" $names)) }}
+            {{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" 1)) }}
+          {{- end }}
+          resources: {{ toJson $resources }}
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
             - {name: models, mountPath: /root/.cache/huggingface}
