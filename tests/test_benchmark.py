@@ -31,11 +31,10 @@ async def test_a_reply_of_the_wrong_kind_stops_it(gateway):
 
 
 @pytest.mark.parametrize("start", [partial(contenders.kvfence, canary=False), contenders.bare_relay])
-async def test_streams_run_to_their_end_through_each_contender(start, monkeypatch):
-    monkeypatch.setattr(streams, "STREAMS", 5)
+async def test_streams_run_to_their_end_through_each_contender(start):
     port = free_port()
     with start((), f"http://127.0.0.1:{port}") as contender:
-        assert await streams.events_per_second(contender, port, seconds=1) > 0
+        assert await streams.events_per_second(contender, port, seconds=1, streams=5) > 0
 
 
 @pytest.mark.parametrize("api", agents.APIS.values(), ids=agents.APIS)
