@@ -92,7 +92,8 @@ async def test_a_fleet(start, stack, tmp_path, redis_url):
     (second := stack.enter_context(ExitStack())).enter_context(running(engine))
     await asyncio.gather(*(until_up(http, pod) for pod in pods))
     flags = f"--port {port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()} --health-check-interval-secs 2"
-    stack.enter_context(running(f"{router_command} {flags} --policy consistent_hash --worker-urls {' '.join(pods)}"))
+    flags += " --policy consistent_hash --cb-failure-threshold 3"
+    stack.enter_context(running(f"{router_command} {flags} --worker-urls {' '.join(pods)}"))
     await until_up(http, router := f"http://127.0.0.1:{port}")
 
     block, model = status()["block_tokens"], (await http.get(pods[0] + "/v1/models")).json()["data"][0]["id"]

@@ -33,7 +33,7 @@ SALT_IGNORING_CONNECTORS = frozenset(
 )
 _ROUTES = "/v1/kvfence"
 _ONLY_VLLM = "it is only for vLLM"
-_NOT_INSTALLED = "it is not installed, or is behind a router whose `pods` are not named"
+_NOT_INSTALLED = "it is not installed, or is behind a router"
 PODS_FIX = "List each replica's URL, or name the router's `pods`."
 _UPGRADE_FIX = "Upgrade the plugin."
 _PUBLIC_FIX = "Install plugins/vllm beside vLLM, and list each replica's URL or set `pods`; or narrow its `models`."

@@ -35,8 +35,10 @@ extraObjects:
                 - --host=0.0.0.0
                 - --port=8000
                 - --prometheus-host=0.0.0.0
-                # It follows the gateway's X-Session-ID. The default policy would route by all tenants' text.
+                # It follows the gateway's X-Session-ID. The default policy ignores that.
                 - --policy=consistent_hash
+                # Below its five tries, so that a request for a pod that has died moves on to another.
+                - --cb-failure-threshold=3
                 - --service-discovery
                 - --selector=app=vllm
                 - --service-discovery-port=8000
