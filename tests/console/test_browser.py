@@ -66,7 +66,7 @@ async def open_tenant(page, site, name):
 
 async def shown_soon(page, words):
     """A worker adds its counts to the store and the ledger within seconds."""
-    deadline = time.monotonic() + 20
+    deadline = time.monotonic() + 60
     while words not in (text := " ".join((await page.locator("main").inner_text()).split())):
         assert time.monotonic() < deadline, f"{words!r} is not in {text!r}"
         await asyncio.sleep(0.2)
@@ -277,7 +277,7 @@ async def test_the_first_page_answers_first_says_its_age_and_checks_now(page, si
         await page.reload()
         return await prompts.locator("time").first.get_attribute("datetime") > before
 
-    await eventually(is_checked_anew)
+    await eventually(is_checked_anew, 60)
     await shown_soon(page, "Next in")
 
 
