@@ -129,7 +129,7 @@ async def test_a_gateway_that_lags_does_not_call_a_new_tenant_removed(alike, vis
 
 async def test_a_leak_heads_the_first_page_however_many_replicas_are_down(start, upstream, stack):
     upstream.engine.honours_salt = False
-    urls = [*(f"http://127.0.0.1:{free_port()}" for _ in range(6)), upstream.url]
+    urls = [*(f"http://127.0.0.99:{free_port()}" for _ in range(6)), upstream.url]
     gateway = await start(main={"url": urls, "engine": "vllm", "canary": True}, admin_key=ADMIN_KEY)
     await eventually(lambda: any(one["verdict"] == "leaking" for one in gateway.new_verdicts()))
     url = await stack.enter_async_context(listening(gateway.app.admin, ANY_PORT, grace_seconds=1))

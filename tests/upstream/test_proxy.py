@@ -80,14 +80,14 @@ async def test_plain_http_goes_through_it_too(start, proxy, upstream):
 @pytest.mark.parametrize(("fault", "words"), [("login", "with status 407"), ("address", "cannot be reached")])
 async def test_a_proxys_fault_is_named_without_its_credentials(start, proxy, hosted, monkeypatch, fault, words):
     monkeypatch.setenv("EGRESS_LOGIN", "gateway:wrong-password")
-    elsewhere = {"proxy": f"http://127.0.0.1:{free_port()}"} if fault == "address" else {}
+    elsewhere = {"proxy": f"http://127.0.0.99:{free_port()}"} if fault == "address" else {}
     reply = await (await start(main={**hosted, **proxy.policy, **elsewhere})).post()
     assert (reply.status_code, "upstream's proxy" in reply.text, words in reply.text) == (502, True, True)
     assert "wrong-password" not in reply.text
 
 
 async def test_the_variable_is_not_followed_and_the_check_names_the_setting(start, proxy, monkeypatch):
-    gateway = await start(main={"url": f"https://127.0.0.1:{free_port()}"})
+    gateway = await start(main={"url": f"https://127.0.0.99:{free_port()}"})
     monkeypatch.setenv("HTTPS_PROXY", proxy.policy["proxy"])
     fixes = [one.fix async for one in results(gateway.settings.policy) if one.level == "fault"]
     assert (["HTTPS_PROXY is set" in fix and "`proxy`" in fix for fix in fixes], proxy.heads) == ([True], [])
