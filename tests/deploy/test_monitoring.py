@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from kvfence.admin import plugins
 from kvfence.cli.demo.engine import MODEL
 from tests.deploy.tools import DEPLOY, run_tool
-from tests.plugin.installed import Plugin, metrics_have
+from tests.plugin.installed import Plugin, metrics_have, standing
 from tests.support.gateway import chat, eventually
 from tests.support.upstream import completion
 
@@ -37,6 +37,7 @@ async def exposition(start, upstream, tmp_path, monkeypatch):
     (request := tmp_path / "opening.json").write_text(json.dumps(opening))
     policy = {"limit_policy": {"a": {"tokens_per_month": 10**6}}, "public_prefixes": {"p": {"request": str(request)}}}
     gateway = await start(policy, cache={"max_entries": 1})
+    await standing(gateway, "public", "p")
     await metrics_have(gateway, "kvfence_prefix_pinned_tokens{")
     await gateway.post({**opening, "messages": opening["messages"] + chat()["messages"]})
     await metrics_have(gateway, "kvfence_public_tokens_total{")

@@ -136,3 +136,14 @@ async def replica_of(gateway, that=lambda replica: replica["plugin"]):
         return upstream["engine"] == "vllm" and that(replica := upstream["replicas"][0]) and replica
 
     return await eventually(described)
+
+
+async def standing(gateway, state, name="agent"):
+    """Waits until the prefix is in this state on its first engine."""
+
+    async def found():
+        listed = (await gateway.admin("GET", "/prefixes")).json()["prefixes"]
+        engines = next((one["engines"] for one in listed if one["name"] == name), ())
+        return engines and engines[0]["state"] == state and engines[0]
+
+    return await eventually(found)

@@ -22,7 +22,7 @@ from kvfence.upstream.canary.verdict import Channel
 from kvfence.upstream.public import publisher, reuse
 from kvfence_vllm import public
 from kvfence_vllm.label import call_id_of
-from tests.plugin.installed import Plugin, console_page, metrics_have, replica_of
+from tests.plugin.installed import Plugin, console_page, metrics_have, replica_of, standing
 from tests.support.admin import kvfence
 from tests.support.gateway import (
     ADMIN_KEY,
@@ -83,17 +83,6 @@ def checked(tmp_path, upstream):
         ]
 
     return checked
-
-
-async def standing(gateway, state, name="agent"):
-    """Waits until the prefix is in this state on its first engine."""
-
-    async def found():
-        listed = (await gateway.admin("GET", "/prefixes")).json()["prefixes"]
-        engines = next((one["engines"] for one in listed if one["name"] == name), ())
-        return engines and engines[0]["state"] == state and engines[0]
-
-    return await eventually(found)
 
 
 async def problems_of(gateway):
