@@ -1,13 +1,14 @@
 import pytest
 
-from kvfence.upstream import heartbeat, plugin
+from kvfence.upstream import heartbeat
 from kvfence.upstream.canary import runner, target
+from kvfence.upstream.plugin import monitor
 
 
 @pytest.fixture(autouse=True)
 def _quick_polls(monkeypatch):
-    monkeypatch.setattr(plugin, "POLL_SECONDS", 0.05)
-    monkeypatch.setattr(plugin, "POLL_ABSENT_SECONDS", 0.05)
+    monkeypatch.setattr(monitor, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(monitor, "POLL_ABSENT_SECONDS", 0.05)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 
 from kvfence.cli.check.run import results
 from kvfence.server.listener import listening
-from kvfence.upstream.plugin import UNSALTED_SECONDS, ProblemKind
+from kvfence.upstream.plugin.status import UNSALTED_SECONDS, ProblemKind
 from kvfence_vllm.guard import OTHER_RELEASE, Obstacle
 from tests.plugin.installed import Plugin, console_page, metrics_have, replica_of
 from tests.support.admin import kvfence

@@ -20,7 +20,7 @@ from kvfence.store.contract import Store
 from kvfence.telemetry.audit import AuditLog
 from kvfence.upstream.addresses import SHARED_FIX
 from kvfence.upstream.canary.verdict import LEAK_FIX, State
-from kvfence.upstream.plugin import PluginStatus, ProblemKind
+from kvfence.upstream.plugin.status import PluginStatus, ProblemKind
 from kvfence.upstream.pool import UpstreamPool
 from kvfence.upstream.replica import Replica
 from kvfence.upstream.replicas import ReplicaSet

@@ -14,7 +14,7 @@ from kvfence.upstream.addresses import SHARED_FIX
 from kvfence.upstream.canary.runner import TargetRunner
 from kvfence.upstream.canary.target import CanaryTarget
 from kvfence.upstream.canary.verdict import LEAK_FIX, Channel, State
-from kvfence.upstream.plugin import GRAMMARS, MEDIA, PODS_FIX
+from kvfence.upstream.plugin.status import GRAMMARS, MEDIA, PODS_FIX
 from kvfence.upstream.replica import Replica
 from kvfence.upstream.routing import Upstream
 
@@ -76,8 +76,7 @@ def worst_of(replica: Replica, channel: str = Channel.PREFIX) -> CanaryTarget | 
 
 
 def leak_of(replica: Replica) -> CanaryTarget | None:
-    targets = replica.monitor.targets if replica.monitor else ()
-    return next((target for target in targets if target.state is State.LEAKING), None)
+    return next((target for target in replica.targets if target.state is State.LEAKING), None)
 
 
 def _runners_of(replica: Replica, channel: str) -> list[TargetRunner]:
@@ -107,7 +106,8 @@ def _tenants_name_for_a_model(upstream: Upstream, replica: Replica) -> str | Non
 
 
 def _rank(state: State | None) -> float:
-    return list(State).index(state) if state else 1.5
+    """A check with no verdict yet is better than one that failed, and worse than any proof."""
+    return state.strength if state else State.UNVERIFIED.strength + 0.5
 
 
 def why(target: CanaryTarget) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from kvfence.admin.prefixes import PrefixReports
 from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.telemetry.reporter import Reporter
-from kvfence.upstream.plugin import Holding, PluginProblem, PluginStatus, ProblemKind, partitioned_on
+from kvfence.upstream.plugin.status import Holding, PluginProblem, PluginStatus, ProblemKind, partitioned_on
 from kvfence.upstream.pool import UpstreamPool
 from kvfence.upstream.replica import Replica
 from kvfence.upstream.replicas import ReplicaSet

@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 from kvfence.apis.content import Json
 from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.upstream.canary.verdict import LEAK_FIX, State
-from kvfence.upstream.plugin import Holding
+from kvfence.upstream.engine_replica import EngineReplica
+from kvfence.upstream.plugin.status import Holding
 from kvfence.upstream.pool import UpstreamPool
 from kvfence.upstream.public.prefix import FAILURE_FIX, LENGTH_FIX, ROOM_FIX, PreparedPrefix
-from kvfence.upstream.replica import Replica
 
 UNSERVED_FIX = "Correct its `models`, or the model in its request."
 
@@ -48,7 +48,7 @@ class PrefixReports:
         entries = sorted(self._current().policy.public_prefixes.items())
         return [{"name": name, "route": entry.route, "engines": engines.get(name, [])} for name, entry in entries]
 
-    def standings(self) -> Iterator[tuple[str, Replica, PreparedPrefix, PrefixStanding]]:
+    def standings(self) -> Iterator[tuple[str, EngineReplica, PreparedPrefix, PrefixStanding]]:
         """Leaves out an engine that generates nothing, whose model a wildcard may match."""
         for (upstream, _), replicas in self._pool.by_upstream.items():
             for replica in replicas.by_url.values():
@@ -64,7 +64,7 @@ class PrefixReports:
         return sorted(self._current().policy.public_prefixes.keys() - served)
 
 
-def _standing(replica: Replica, prefix: PreparedPrefix) -> PrefixStanding:
+def _standing(replica: EngineReplica, prefix: PreparedPrefix) -> PrefixStanding:
     if prefix.refusal:
         return PrefixStanding("failed", prefix.refusal, "Change its request, or its entry in the policy.")
     if replica.plugin_status and (obstacle := replica.plugin_status.why_not_public(replica.pods)):
@@ -80,7 +80,7 @@ def _standing(replica: Replica, prefix: PreparedPrefix) -> PrefixStanding:
 _TOO_SHORT = PrefixStanding("too_short", "it is shorter than a block, or the engine cached none of it", LENGTH_FIX)
 
 
-def _without_room(replica: Replica) -> PrefixStanding:
+def _without_room(replica: EngineReplica) -> PrefixStanding:
     held, ours = replica.publisher.held, {prefix.id for prefix in replica.publisher.wanted or ()}
     needed = sum(holding.tokens for prefix_id, holding in held.prefixes.items() if prefix_id in ours)
     if needed <= held.room_tokens:
@@ -88,7 +88,7 @@ def _without_room(replica: Replica) -> PrefixStanding:
     return PrefixStanding("no_room", held.why_no_room(needed), ROOM_FIX)
 
 
-def _proof(replica: Replica, prefix: PreparedPrefix) -> PrefixStanding:
+def _proof(replica: EngineReplica, prefix: PreparedPrefix) -> PrefixStanding:
     verdict = replica.monitor.public_verdict(prefix.model, is_use=False) if replica.monitor else None
     if replica.monitor is None or (verdict and verdict.state is State.ISOLATED):
         return PrefixStanding("public")

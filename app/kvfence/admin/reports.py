@@ -154,7 +154,7 @@ def _described(upstream: Upstream, replica: Replica, plugins: PluginReports) -> 
             "verdict": target.verdict.state,
             "reason": target.verdict.reason,
         }
-        for target in (replica.monitor.targets if replica.monitor else ())
+        for target in replica.targets
         if target.verdict
     ]
     figures = {"url": replica.url, "state": replica.state, "running": replica.in_flight}

@@ -11,7 +11,7 @@ from kvfence.auth.registration import IssuedKey, Registration
 from kvfence.auth.rights import KeyRights
 from kvfence.auth.roster import Roster
 from kvfence.errors import RequestError
-from kvfence.policy.models import ApiKey, Plan, Policy, TenantPolicy, TenantSettings
+from kvfence.policy.models import ApiKey, Policy, TenantPolicy, TenantSettings
 from kvfence.policy.values import matches_any
 from kvfence.resources.cpu import CpuShare
 
@@ -36,7 +36,7 @@ class Tenant:
         """A tenant that has one is the database's. Any other is the files'."""
         self.disabled, self.plan = account.disabled, account.plan
         self.lacks_plan = account.plan is not None and account.plan not in policy.plans
-        self._set_models(account, policy.plans.get(account.plan or ""))
+        self._set_models(account, policy.models_of(name) if name in policy.tenants else ())
         self.cache_policy = policy.cache_policy_of(name)
         self.sanitize_policy = policy.sanitize_policy_of(name)
         self.limit_policy = policy.limit_policy_of(name)
@@ -49,9 +49,9 @@ class Tenant:
         self.spending = self._roster.spending
         self.erasures = self._roster.erasures.of(self.subject)
 
-    def _set_models(self, account: TenantPolicy, plan: Plan | None) -> None:
+    def _set_models(self, account: TenantPolicy, models: tuple[str, ...]) -> None:
         self.lists_models = "models" in account.model_fields_set
-        self.models = account.models if self.lists_models or plan is None else plan.models
+        self.models = models
         # A plan is for many customers, so its bare `*` must not open one customer's adapter to the others.
         self._adapters = self.models if self.lists_models else tuple(one for one in self.models if one != "*")
 

@@ -20,7 +20,7 @@ from kvfence.errors import DatabaseUnavailableError, RequestError
 from kvfence.store.contract import CacheSize, Clock, Store
 from kvfence.telemetry.audit import AuditLog
 from kvfence.upstream.block_freeing import EngineEraser
-from kvfence.upstream.plugin import SALT_IGNORING_CONNECTORS
+from kvfence.upstream.plugin.status import SALT_IGNORING_CONNECTORS
 
 MEMBERS_WAIT_SECONDS = 3600
 """How long a salt that the whole tenant shares is kept from its members' erases."""

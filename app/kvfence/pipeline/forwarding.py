@@ -110,7 +110,7 @@ async def _send(exchange: Exchange, outbound: OutboundRequest, attempt: Attempt)
     """The conversation is freed as soon as no other replica can need it, since an answer may take minutes."""
     request, sent = exchange.request, exchange.upstream_call
     isolated = await isolate(attempt, outbound)
-    sent.hold_record = attempt.record_holder(isolated.call_id) if isolated.call_id else None
+    sent.hold_record = attempt.replica.record_holder(isolated.call_id) if isolated.call_id else None
     for name in request.call.api.conversation:
         isolated.body.pop(name, None)
     if attempt.is_last:

@@ -2,14 +2,11 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from functools import partial
 from typing import TypeVar
 
 from kvfence.errors import RequestError, UpstreamError
-from kvfence.telemetry.audit import AuditRecord
 from kvfence.upstream.client import UpstreamClient, UpstreamReply
 from kvfence.upstream.fence import IsolatedRequest
-from kvfence.upstream.public.reuse import PublicCall
 from kvfence.upstream.replica import Replica
 from kvfence.upstream.routing import Upstream
 from kvfence.upstream.transport import Delivery
@@ -37,12 +34,6 @@ class Attempt:
         return self.client.open(
             self.upstream, url, request.payload, request.secrets, request.headers, self._is_repeat, delivery
         )
-
-    def record_holder(self, call_id: str) -> Callable[[AuditRecord], None] | None:
-        """Behind a router there is no telling which pod to ask how much of the call was public."""
-        if (replica := self.replica).is_router:
-            return None
-        return partial(replica.reuse.hold, PublicCall(call_id, self.upstream, replica.url, replica.publisher.name_of))
 
     def may_go_on_after(self, error: RequestError) -> bool:
         """Whether another replica is left, and this one cannot have begun work."""

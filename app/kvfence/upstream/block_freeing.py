@@ -6,9 +6,9 @@ from weakref import WeakValueDictionary
 from kvfence.apis.content import Json
 from kvfence.auth.tenant import Tenant
 from kvfence.upstream.client import UpstreamClient
-from kvfence.upstream.plugin import CALL_SECONDS, erase_partition
+from kvfence.upstream.engine_replica import EngineReplica
+from kvfence.upstream.plugin.calls import CALL_SECONDS, erase_partition
 from kvfence.upstream.pool import UpstreamPool
-from kvfence.upstream.replica import Replica
 from kvfence.upstream.routing import Upstream
 
 
@@ -26,7 +26,7 @@ class EngineEraser:
         """Returns the KV connectors that the plugin last named, on the replicas that the tenant can reach."""
         return {name for _, replica in self._replicas_for(tenant) for name in replica.plugin.last_known.connectors}
 
-    def _replicas_for(self, tenant: Tenant) -> list[tuple[Upstream, Replica]]:
+    def _replicas_for(self, tenant: Tenant) -> list[tuple[Upstream, EngineReplica]]:
         return [
             (replicas.upstream, replica)
             for replicas in self._pool.by_upstream.values()
@@ -34,7 +34,7 @@ class EngineEraser:
             for replica in replicas.by_url.values()
         ]
 
-    async def _erase(self, upstream: Upstream, replica: Replica, tenant: Tenant) -> Json:
+    async def _erase(self, upstream: Upstream, replica: EngineReplica, tenant: Tenant) -> Json:
         turn = self._locks.setdefault((tenant.id, replica.url), asyncio.Lock())
         try:
             # The engine does this between two steps, so a tenant may have only one call there at a time.

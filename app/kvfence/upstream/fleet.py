@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -10,9 +10,11 @@ from kvfence.apis.base import Api
 from kvfence.apis.engines import Fence
 from kvfence.upstream.canary.monitor import CanaryMonitor
 from kvfence.upstream.canary.router import Pod
+from kvfence.upstream.canary.runner import CanarySite
 from kvfence.upstream.canary.target import UNCHECKED
 from kvfence.upstream.canary.verdict import Channel, State, Verdict
 from kvfence.upstream.discovery import EngineDiscovery
+from kvfence.upstream.engine_replica import EngineReplica
 from kvfence.upstream.replica import Replica, Services
 
 MEMO_SECONDS = 0.05
@@ -31,10 +33,14 @@ class RouterReplica(Replica):
     is_router = True
 
     def __init__(
-        self, url: str, discovery: EngineDiscovery, services: Services, pods: Callable[[], Collection[Replica]]
+        self, url: str, discovery: EngineDiscovery, services: Services, pods: Callable[[], Collection[EngineReplica]]
     ) -> None:
-        self._fleet = Fleet(self, pods)
         super().__init__(url, discovery, services)
+        self._fleet = Fleet(self, pods)
+
+    @property
+    def where(self) -> str:
+        return f"{self.upstream.name}'s router at {self.url}"
 
     @property
     def proofs(self) -> "Fleet | None":
@@ -44,9 +50,9 @@ class RouterReplica(Replica):
     def is_settled(self) -> bool:
         if self.monitor is None or self.heartbeat.is_unreachable or not self._models:
             return True
-        return bool(self.monitor.targets) and self.monitor.is_settled
+        return bool(self.targets) and self.monitor.is_settled
 
-    def engines_for(self, model: str) -> list[Replica]:
+    def engines_for(self, model: str) -> list[EngineReplica]:
         return self._fleet.serving(model)
 
     def plugin_fences(self, part: str) -> bool:
@@ -61,7 +67,13 @@ class RouterReplica(Replica):
     def new_call_id(self) -> str:
         return SHARED_CALL_ID
 
-    def pods_behind(self, model: str) -> list[Pod]:
+    def record_holder(self, call_id: str) -> None:
+        """There is no telling which pod to ask."""
+
+    def _canary_site(self) -> CanarySite:
+        return replace(super()._canary_site(), pods_behind=self._pods_behind)
+
+    def _pods_behind(self, model: str) -> list[Pod]:
         return [
             Pod(pod.url, pod.monitor.words_for(model), pod.is_vouched_for, pod.plugin.last_known.misses_salts)
             for pod in self._fleet.serving(model)
@@ -79,7 +91,7 @@ class RouterReplica(Replica):
 
 
 class Fleet:
-    def __init__(self, router: Replica, pods: Callable[[], Collection[Replica]]) -> None:
+    def __init__(self, router: Replica, pods: Callable[[], Collection[EngineReplica]]) -> None:
         self._router, self._pods = router, pods
         self._memo: dict[Hashable, Any] = {}
         self._memo_ends = 0.0
@@ -98,10 +110,10 @@ class Fleet:
     def may_gain_unproven(self, model: str) -> bool:
         return bool(self._absent(model))
 
-    def serving(self, model: str) -> list[Replica]:
+    def serving(self, model: str) -> list[EngineReplica]:
         """A name that no pod lists starts no canary, or a tenant could start one on every pod for each new name."""
 
-        def find() -> list[Replica]:
+        def find() -> list[EngineReplica]:
             return [pod for pod in self._answering if pod.heartbeat.may_serve(model)]
 
         return self._remembered(("serving", model), find)
@@ -115,23 +127,23 @@ class Fleet:
     async def ready_verdict(self, model: str, api: Api) -> Verdict:
         """For a request that can take a marker. One new pod must not hold up the whole fleet."""
 
-        def awaited(model: str) -> list[Replica]:
+        def awaited(model: str) -> list[EngineReplica]:
             pods = self.serving(model)
             return [] if any(one.has_finding(model, api) for one in _monitors(pods)) else pods
 
         return await self._after_waiting_for(awaited, model, api, Channel.PREFIX)
 
     def lacks_model(self, model: str, api: Api, channel: Channel) -> bool:
-        pods = [pod for pod in self._pods() if pod.heartbeat.may_serve(model)]
-        return bool(self._answering) and all(one.lacks_model(model, api, channel) for one in _monitors(pods))
+        def find() -> bool:
+            pods = [pod for pod in self._pods() if pod.heartbeat.may_serve(model)]
+            return bool(self._answering) and all(one.lacks_model(model, api, channel) for one in _monitors(pods))
+
+        return self._remembered(("lacks", model, api.fenced_as, channel), find)
 
     def public_verdict(self, model: str) -> Verdict | None:
-        """A pod that lacks the prefix ignores the salt's suffix. A new one's plugin vouches for it, as elsewhere."""
-
         def find() -> Verdict | None:
-            verdicts = [pod.monitor.public_verdict(model) for pod in self.serving(model) if pod.monitor]
-            found = [one for one in verdicts if one and (one.state is not State.UNVERIFIED or not one.is_unsettled)]
-            return min(found, key=_strength, default=None)
+            verdicts = (_public_verdict_of(pod, model) for pod in self.serving(model))
+            return min(filter(None, verdicts), key=_strength, default=None)
 
         return self._remembered(("public", model), find)
 
@@ -140,25 +152,25 @@ class Fleet:
 
     def plugins_fence(self, part: str) -> bool:
         def find() -> bool:
-            fenced = [pod.plugin_fences(part) or _is_new_and_fences(pod, part) for pod in self._answering]
+            fenced = [pod.plugin_fences(part) for pod in self._answering]
             return bool(fenced) and all(fenced) and not self._absent()
 
         return self._remembered(("fences", part), find)
 
     @property
-    def _answering(self) -> list[Replica]:
+    def _answering(self) -> list[EngineReplica]:
         """At the start, before any has answered, it is all that may."""
 
-        def find() -> list[Replica]:
+        def find() -> list[EngineReplica]:
             reachable = [pod for pod in self._pods() if not pod.heartbeat.is_unreachable]
             return [pod for pod in reachable if pod.heartbeat.has_listed] or reachable
 
         return self._remembered("answering", find)
 
-    def _absent(self, model: str | None = None) -> list[Replica]:
+    def _absent(self, model: str | None = None) -> list[EngineReplica]:
         """The pods that do not answer, and could serve the model with no plugin to fence them."""
 
-        def find() -> list[Replica]:
+        def find() -> list[EngineReplica]:
             answering = set(self._answering)
             all_vouch = all(pod.is_vouched_for for pod in answering)
             return [
@@ -171,7 +183,7 @@ class Fleet:
         return self._remembered(("absent", model), find)
 
     async def _after_waiting_for(
-        self, pods: Callable[[str], list[Replica]], model: str, api: Api, channel: Channel
+        self, pods: Callable[[str], list[EngineReplica]], model: str, api: Api, channel: Channel
     ) -> Verdict:
         if (verdict := self.verdict(model, api, channel)).is_proof or not self.serving(model):
             return verdict
@@ -180,7 +192,7 @@ class Fleet:
             await self._wait_for(replicas, model, api, channel)
         return self.verdict(model, api, channel)
 
-    async def _wait_for(self, replicas: list[Replica], model: str, api: Api, channel: Channel) -> None:
+    async def _wait_for(self, replicas: Sequence[Replica], model: str, api: Api, channel: Channel) -> None:
         if pending := [one for one in _monitors(replicas) if one.is_pending(model, api, channel)]:
             await asyncio.gather(*(one.first_verdict(model, api, channel) for one in pending))
             self._memo.clear()
@@ -221,13 +233,16 @@ def _is_vouched_for(pod: Replica, api: Api, channel: Channel) -> bool:
     return pod.is_vouched_for and channel is Channel.PREFIX and api.generates
 
 
-def _is_new_and_fences(pod: Replica, part: str) -> bool:
-    return not pod.pods and pod.is_vouched_for and pod.plugin.last_known.fences(part)
+def _public_verdict_of(pod: Replica, model: str) -> Verdict | None:
+    """A pod that lacks the prefix ignores the salt's suffix. A new one's plugin may vouch for it, as elsewhere."""
+    verdict = pod.monitor.public_verdict(model) if pod.monitor else None
+    is_new = verdict is not None and verdict.state is State.UNVERIFIED and verdict.is_unsettled
+    return None if is_new and pod.is_vouched_for else verdict
 
 
-def _monitors(replicas: list[Replica]) -> list[CanaryMonitor]:
+def _monitors(replicas: Iterable[Replica]) -> list[CanaryMonitor]:
     return [one.monitor for one in replicas if one.monitor]
 
 
 def _strength(verdict: Verdict) -> int:
-    return list(State).index(verdict.state)
+    return verdict.state.strength

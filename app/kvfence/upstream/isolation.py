@@ -21,7 +21,7 @@ from kvfence.upstream.grammars import hold_seconds
 from kvfence.upstream.hints import routing_hints
 from kvfence.upstream.media import needs_id, tag_images
 from kvfence.upstream.own_calls import despite_shedding
-from kvfence.upstream.plugin import GRAMMARS, MEDIA
+from kvfence.upstream.plugin.status import GRAMMARS, MEDIA
 from kvfence.upstream.replica import Replica
 from kvfence.upstream.routing import Upstream, model_not_found
 

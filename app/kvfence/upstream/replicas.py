@@ -3,11 +3,13 @@
 import asyncio
 import hashlib
 from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from kvfence.apis.call import ApiCall
 from kvfence.telemetry.tasks import start_supervised
 from kvfence.upstream.canary.target import UNCHECKED
 from kvfence.upstream.discovery import EngineDiscovery
+from kvfence.upstream.engine_replica import EngineReplica
 from kvfence.upstream.fleet import RouterReplica
 from kvfence.upstream.replica import Replica, Services
 from kvfence.upstream.routing import Upstream, engine_urls
@@ -15,10 +17,12 @@ from kvfence.upstream.routing import Upstream, engine_urls
 RESOLVE_SECONDS, RESOLVE_PODS_SECONDS = 10, 1
 _OVERLOAD_FACTOR, _OVERLOAD_SLACK = 1.5, 4
 
+Kind = TypeVar("Kind", bound=Replica)
+
 
 class ReplicaSet:
     def __init__(self, discovery: EngineDiscovery, services: Services) -> None:
-        self.by_url: dict[str, Replica] = {}
+        self.by_url: dict[str, EngineReplica] = {}
         """The engines. Behind a router they are its pods, and take no tenant's request from here."""
         self.routers: dict[str, Replica] = {}
         self._discovery, self._services = discovery, services
@@ -70,7 +74,7 @@ class ReplicaSet:
 
     def in_order_for(self, call: ApiCall, tenant: str, conversation: Callable[[], bytes]) -> list[Replica]:
         """Orders by rendezvous hashing, so that all gateways agree and a change of replicas moves few conversations."""
-        replicas = list((self.routers or self.by_url).values())
+        replicas: list[Replica] = list((self.routers or self.by_url).values())
         if len(replicas) < 2:
             return replicas
         key, load_limit = conversation(), sum(one.in_flight for one in replicas) / len(replicas) * _OVERLOAD_FACTOR
@@ -84,14 +88,15 @@ class ReplicaSet:
         return sorted(replicas, key=preference)
 
     def _set_urls(self, urls: Iterable[str]) -> None:
-        self.by_url = self._following(self.by_url, urls, lambda url: Replica(url, self._discovery, self._services))
+        self.by_url = self._following(self.by_url, urls, self._new_engine)
+
+    def _new_engine(self, url: str) -> EngineReplica:
+        return EngineReplica(url, self._discovery, self._services)
 
     def _new_router(self, url: str) -> Replica:
         return RouterReplica(url, self._discovery, self._services, lambda: self.by_url.values())
 
-    def _following(
-        self, former: dict[str, Replica], urls: Iterable[str], new: Callable[[str], Replica]
-    ) -> dict[str, Replica]:
+    def _following(self, former: dict[str, Kind], urls: Iterable[str], new: Callable[[str], Kind]) -> dict[str, Kind]:
         replicas = {url: former.get(url) or new(url) for url in dict.fromkeys(urls)}
         for replica in replicas.values():
             replica.follow(self._discovery)

@@ -10,7 +10,7 @@ from kvfence.pipeline.prefixes import prepare_prefixes
 from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.discovery import EngineDiscovery
-from kvfence.upstream.plugin import PluginStatus
+from kvfence.upstream.plugin.status import PluginStatus
 from kvfence.upstream.public.prefix import (
     FAILURE_FIX,
     LENGTH_FIX,

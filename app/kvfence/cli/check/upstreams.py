@@ -25,7 +25,8 @@ from kvfence.upstream.canary.target import FIRST_API
 from kvfence.upstream.canary.verdict import LEAK_FIX, Channel, State, Verdict, failed_verdict, pods_counted_by
 from kvfence.upstream.catalog import model_names_at, models_everywhere
 from kvfence.upstream.client import UpstreamClient
-from kvfence.upstream.plugin import PluginStatus, partitioned_on, plugin_status
+from kvfence.upstream.plugin.calls import plugin_status
+from kvfence.upstream.plugin.status import PluginStatus, partitioned_on
 from kvfence.upstream.public.prefix import PreparedPrefix
 from kvfence.upstream.routing import Upstream, engine_urls
 from kvfence.upstream.transport import PooledTransport

@@ -10,7 +10,8 @@ from kvfence.errors import UpstreamError
 from kvfence.upstream.canary.client import CanaryClient
 from kvfence.upstream.catalog import LIST_SECONDS, models_at
 from kvfence.upstream.own_calls import despite_shedding
-from kvfence.upstream.plugin import PluginStatus, plugin_status
+from kvfence.upstream.plugin.calls import plugin_status
+from kvfence.upstream.plugin.status import PluginStatus
 
 _MAX_METRICS_BYTES = 16 * 2**20
 _CACHE_CONFIG = re.compile(rb"^vllm:cache_config_info\{.*", re.MULTILINE)

@@ -7,7 +7,7 @@ from kvfence.upstream.canary.client import NO_SALT, CanaryClient
 from kvfence.upstream.canary.trial import CanaryTrial
 from kvfence.upstream.canary.verdict import Instrument, State, Verdict
 from kvfence.upstream.own_calls import despite_shedding
-from kvfence.upstream.plugin import PluginStatus
+from kvfence.upstream.plugin.status import PluginStatus
 
 _WRITES_PER_POD, _TRIES = 3, 5
 

@@ -13,7 +13,7 @@ from kvfence.telemetry.tasks import start_supervised
 from kvfence.upstream.canary.runner import CanarySite, TargetRunner
 from kvfence.upstream.canary.target import FIRST_API, UNCHECKED, CanaryTarget
 from kvfence.upstream.canary.verdict import Channel, State, Verdict, pods_counted_by
-from kvfence.upstream.plugin import GRAMMARS, PluginStatus
+from kvfence.upstream.plugin.status import GRAMMARS, PluginStatus
 from kvfence.upstream.public.prefix import PreparedPrefix
 from kvfence.upstream.routing import Upstream
 

@@ -7,7 +7,7 @@ from kvfence.upstream.canary.client import CanaryClient
 from kvfence.upstream.canary.facts import facts_of
 from kvfence.upstream.canary.search import EVERY_POD, LENGTHS, ONE_POD, PromptSearch, Step
 from kvfence.upstream.canary.verdict import State, Verdict
-from kvfence.upstream.plugin import public_reuse
+from kvfence.upstream.plugin.calls import public_reuse
 
 _LONGER = LENGTHS[1:3]
 """For a quick engine that has to be timed."""

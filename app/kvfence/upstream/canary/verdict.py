@@ -33,6 +33,10 @@ class State(StrEnum):
     """Nothing was reused, even for its owner. That speaks only for prompts up to the length tried."""
     ISOLATED = "isolated"
 
+    @property
+    def strength(self) -> int:
+        return list(State).index(self)
+
 
 class Instrument(StrEnum):
     """How reuse was seen."""

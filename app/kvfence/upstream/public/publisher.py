@@ -10,7 +10,9 @@ from kvfence.errors import UpstreamError
 from kvfence.resources.timeout import wait_at_most
 from kvfence.telemetry.audit import AuditLog
 from kvfence.upstream.client import UpstreamClient
-from kvfence.upstream.plugin import Holding, PluginMonitor, PublicStatus, announce_prefixes
+from kvfence.upstream.plugin.calls import announce_prefixes
+from kvfence.upstream.plugin.monitor import PluginMonitor
+from kvfence.upstream.plugin.status import Holding, PublicStatus
 from kvfence.upstream.public.prefix import PreparedPrefix, failure_of, new_ticket, send_prefix
 from kvfence.upstream.routing import Upstream
 

@@ -10,7 +10,7 @@ from kvfence.errors import UpstreamError
 from kvfence.resources.timeout import wait_at_most
 from kvfence.telemetry.audit import AuditRecord
 from kvfence.upstream.client import UpstreamClient
-from kvfence.upstream.plugin import public_reuse
+from kvfence.upstream.plugin.calls import public_reuse
 from kvfence.upstream.routing import Upstream
 
 GATHER_SECONDS = 0.25
