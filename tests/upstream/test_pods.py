@@ -24,6 +24,7 @@ from kvfence.upstream.canary.router import Pod, router_verdict
 from kvfence.upstream.canary.verdict import State
 from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.transport import PooledTransport
+from kvfence_vllm.label import call_id_of
 from tests.plugin.installed import Plugin, console_page
 from tests.support.gateway import ADMIN_KEY, ANY_PORT, CHAT, chat, eventually, sampled
 from tests.support.redis import free_port
@@ -31,6 +32,7 @@ from tests.support.router import FakeRouter, taking_any_salt
 from tests.support.upstream import Upstream, is_marked
 
 LONG = " ".join(f"private{number}" for number in range(80))
+SYSTEM = {"role": "system", "content": " ".join(f"rule{number}" for number in range(100))}
 
 
 @pytest.fixture(autouse=True)
@@ -75,6 +77,11 @@ async def fleet(stack, start, monkeypatch):
     return SimpleNamespace(url=url, router=router, add=add, serve=serve, names=names)
 
 
+def with_prefix(folder):
+    (prefix := folder / "prefix.json").write_text(json.dumps({"model": MODEL, "messages": [SYSTEM]}))
+    return {"public_prefixes": {"rules": {"request": str(prefix)}}}
+
+
 async def described(gateway):
     return (await gateway.admin("GET", "/upstreams")).json()["upstreams"][0]
 
@@ -112,9 +119,7 @@ async def until_marked(gateway, fleet, wanted):
 
 async def test_traffic_goes_to_the_router_and_an_erase_and_a_prefix_to_every_pod(fleet, tmp_path):
     pods = [await fleet.add(number, plugin=True) for number in (2, 3, 4)]
-    system = {"role": "system", "content": " ".join(f"rule{number}" for number in range(100))}
-    (prefix := tmp_path / "prefix.json").write_text(json.dumps({"model": MODEL, "messages": [system]}))
-    gateway = await fleet.serve({"public_prefixes": {"rules": {"request": str(prefix)}}})
+    gateway = await fleet.serve(with_prefix(tmp_path))
     await until_states(gateway, "isolated", *["isolated"] * 3)
     assert (await described(gateway))["engine"] == "vllm"
     assert [one["owned_by"] for one in (await gateway.request("GET", "/v1/models")).json()["data"]] == ["vllm"]
@@ -131,7 +136,7 @@ async def test_traffic_goes_to_the_router_and_an_erase_and_a_prefix_to_every_pod
         body = {
             "model": MODEL,
             "max_tokens": 1,
-            "messages": [system, {"role": "user", "content": f"Question {number}"}],
+            "messages": [SYSTEM, {"role": "user", "content": f"Question {number}"}],
         }
         assert cached_in(await gateway.post(body, "b")) >= 96
     assert len({one.body["cache_salt"] for one in fleet.router.received if b"Question" in one.raw}) == 1
@@ -278,6 +283,50 @@ async def test_with_the_plugin_pods_come_and_go_and_nobody_loses_their_prefixes(
     assert not await goes_marked(gateway, fleet)
     answering.set()
     await until_states(gateway, "isolated", "isolated", "isolated", "down")
+
+
+async def test_a_new_pod_that_nothing_vouches_for_keeps_a_prefix_closed_until_its_proof(fleet, tmp_path):
+    await fleet.add(2, plugin=True)
+    gateway = await fleet.serve(with_prefix(tmp_path))
+
+    async def opens_prefix(wanted):
+        text = secrets.token_hex()
+        await gateway.post({"model": MODEL, "max_tokens": 1, "messages": [SYSTEM, {"role": "user", "content": text}]})
+        sent = next(one for one in reversed(fleet.router.received) if text.encode() in one.raw)
+        return not is_marked(sent) and bool(call_id_of(sent.body["cache_salt"])) == wanted
+
+    await eventually(lambda: opens_prefix(True), 40)
+    new, answering = await fleet.add(3, plugin=True), asyncio.Event()
+    new.plugin.rank.unfenced["unsalted requests"] = "Upgrade the plugin."
+    fleet.router.pods.remove(new.url)
+
+    async def held(scope, receive, send):
+        await answering.wait()
+        await new.engine(scope, receive, send)
+
+    new.pages[CHAT] = lambda received: held if call_id_of(received.body.get("cache_salt")) else new.engine
+    await until_states(gateway, "isolated", "isolated", "isolated")
+    await eventually(lambda: opens_prefix(False), 40)
+    answering.set()
+    await eventually(lambda: opens_prefix(True), 40)
+
+
+@pytest.mark.parametrize(
+    ("failures", "status", "sent"),
+    [([502] * 3, 200, 4), ([502] * 4, 502, 4), ([500], 502, 1), (["late"], 502, 1)],
+)
+async def test_only_a_routers_prompt_502_is_repeated_and_only_three_times(start, upstream, failures, status, sent):
+    async def late(scope, receive, send):
+        await asyncio.sleep(patience)
+        await Response(status_code=502)(scope, receive, send)
+
+    patience = 1 if "late" in failures else 60
+    gateway = await start(main={"pods": upstream.url, "timeouts": {"connect_seconds": patience}})
+    upstream.will(*(late if one == "late" else Response(status_code=one) for one in failures))
+    reply = await ask(gateway)
+    assert (reply.status_code, len(upstream.received)) == (status, sent)
+    assert len({one.raw for one in upstream.received}) == 1
+    assert LONG in upstream.last["messages"][0]["content"]
 
 
 async def test_a_schema_is_compiled_on_every_pod_and_an_unknown_model_starts_no_canary(fleet):
