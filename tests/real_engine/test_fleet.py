@@ -8,6 +8,7 @@ import subprocess
 import time
 from collections import Counter
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from itertools import cycle
 
 import httpx
 import pytest
@@ -174,8 +175,17 @@ async def under_load(gateway, model, block):
                     outcomes.append((began, str(error)))
                 await asyncio.sleep(1)
 
+    async def agent():
+        """The router does not retry these routes."""
+        for path, field in cycle([("/v1/responses", "input"), ("/v1/messages", "messages")]):
+            began, limit = time.monotonic(), "max_output_tokens" if field == "input" else "max_tokens"
+            body = {"model": model, field: [{"role": "user", "content": new_prompt(8)}], limit: 1}
+            reply = await gateway.post(body, path=path)
+            outcomes.append((began, "served" if reply.is_success else f"{path}: {reply.text}"))
+            await asyncio.sleep(0.1)
+
     async with asyncio.TaskGroup() as group:
-        clients = [group.create_task(client()) for _ in range(2)]
+        clients = [group.create_task(one()) for one in (client, client, agent)]
         await asyncio.sleep(3)
         yield outcomes
         await asyncio.sleep(10)
