@@ -1,13 +1,15 @@
 import asyncio
 import os
 import signal
+import socket
 import subprocess
 import sys
 
 import httpx
 import pytest
 
-from tests.support.gateway import CHAT, base_policy, chat, eventually, key_of
+from kvfence.server.listener import bind, listening
+from tests.support.gateway import ANY_PORT, CHAT, base_policy, chat, eventually, key_of
 from tests.support.process import gateway_process
 from tests.support.upstream import DONE, PausedReply, chunk
 
@@ -69,3 +71,11 @@ def test_workers_that_cannot_start_say_why_and_end(redis_url, tmp_path):
     command = [sys.executable, "-m", "kvfence", "serve", "--workers", "2", "--policy", tmp_path / "absent"]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert (done.returncode, "absent" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+
+
+async def test_a_starting_worker_never_makes_the_shared_socket_block(upstream):
+    with bind(ANY_PORT) as serving:
+        serving.setblocking(False)
+        inherited = socket.socket(fileno=os.dup(serving.fileno()))
+        async with listening(upstream, inherited):
+            assert not os.get_blocking(serving.fileno())

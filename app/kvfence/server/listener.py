@@ -63,6 +63,8 @@ async def listening(
     Ports that are given the same `connections` share one set of limits.
     """
     listener = bind(where) if isinstance(where, Address) else where
+    # Workers share this flag, and `dup` would clear it, which leaves another worker stuck in `accept`.
+    listener.setblocking(False)
     sockets = [listener, *(listener.dup() for _ in range(_ACCEPTS_PER_PASS - 1))]
     server = _Server(_config(app, grace_seconds, tls, connections or ConnectionTable()))
     serving = asyncio.ensure_future(server.serve(sockets))
