@@ -1,5 +1,6 @@
 """The gateway's side of the plugin: labels, figures, erases, and what it leaves to the plugin to fence."""
 
+import asyncio
 import base64
 
 import pytest
@@ -11,6 +12,7 @@ from kvfence_vllm.label import label_of
 from tests.plugin.installed import Plugin, metrics_have, replica_of
 from tests.support.admin import kvfence
 from tests.support.gateway import ADMIN_KEY, ANY_PORT, base_policy, eventually, merged, sampled, write_policy
+from tests.support.redis import free_port
 from tests.support.upstream import JSONResponse
 
 
@@ -56,6 +58,28 @@ async def test_resident_tokens_show_and_an_erase_frees_them_on_every_rank(start,
     assert (receipt["engines"][0]["freed_tokens"], receipt["engines"][0]["zeroed"]) == (256, True)
     assert receipt["engines"][0]["pods"] is None
     await metrics_have(gateway, series, has=False)
+
+
+async def test_an_erase_waits_until_the_engine_has_been_recognised(start, upstream):
+    plugin, erasing = Plugin(upstream), asyncio.Event()
+
+    async def late_listing(scope, receive, send):
+        await erasing.wait()
+        await asyncio.sleep(0.1)
+        await plugin(scope, receive, send)
+
+    upstream.pages["/v1/models"] = late_listing
+    gateway = await start(admin_key=ADMIN_KEY)
+    plugin.rank.resident[gateway.app.policy.current.directory.find("a").partition] = 32
+    erasing.set()
+    receipt = (await gateway.admin("DELETE", "/tenants/a/cache")).json()
+    assert [one.get("freed_tokens") for one in receipt["engines"]] == [32]
+
+
+async def test_an_erase_says_that_an_engine_is_down_even_if_it_has_never_been_up(start):
+    gateway = await start(main={"url": f"http://127.0.0.99:{free_port()}"}, admin_key=ADMIN_KEY)
+    (engine,) = (await gateway.admin("DELETE", "/tenants/a/cache")).json()["engines"]
+    assert (engine["confirmed"], "cannot be reached" in engine["reason"]) == (False, True)
 
 
 async def test_a_tenants_own_receipt_counts_the_replicas_and_names_none(gateway, upstream):

@@ -1,14 +1,17 @@
 """Erases a tenant's blocks from the KV cache of every replica that it can reach."""
 
 import asyncio
+from contextlib import suppress
 from weakref import WeakValueDictionary
 
 from kvfence.apis.content import Json
 from kvfence.auth.tenant import Tenant
+from kvfence.errors import RequestError
 from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.engine_replica import EngineReplica
 from kvfence.upstream.plugin.calls import CALL_SECONDS, erase_partition
 from kvfence.upstream.pool import UpstreamPool
+from kvfence.upstream.replicas import ReplicaSet
 from kvfence.upstream.routing import Upstream
 
 
@@ -20,19 +23,31 @@ class EngineEraser:
 
     async def __call__(self, tenant: Tenant) -> list[Json]:
         """Returns each replica's part of the receipt."""
-        return await asyncio.gather(*(self._erase(*place, tenant) for place in self._replicas_for(tenant)))
+        await asyncio.gather(*(self._until_known(one.upstream) for one in self._sets_for(tenant)))
+        places = [(replicas, one) for replicas in self._sets_for(tenant) for one in replicas.by_url.values()]
+        return await asyncio.gather(*(self._receipt_part(*place, tenant) for place in places))
 
     def connectors_for(self, tenant: Tenant) -> set[str]:
         """Returns the KV connectors that the plugin last named, on the replicas that the tenant can reach."""
-        return {name for _, replica in self._replicas_for(tenant) for name in replica.plugin.last_known.connectors}
+        engines = (one for replicas in self._sets_for(tenant) for one in replicas.by_url.values())
+        return {name for engine in engines for name in engine.plugin.last_known.connectors}
 
-    def _replicas_for(self, tenant: Tenant) -> list[tuple[Upstream, EngineReplica]]:
-        return [
-            (replicas.upstream, replica)
-            for replicas in self._pool.by_upstream.values()
-            if replicas.upstream.policy.dedicated_to in (None, tenant.id)
-            for replica in replicas.by_url.values()
-        ]
+    def _sets_for(self, tenant: Tenant) -> list[ReplicaSet]:
+        return [one for one in self._pool.by_upstream.values() if one.upstream.policy.dedicated_to in (None, tenant.id)]
+
+    async def _until_known(self, upstream: Upstream) -> None:
+        with suppress(RequestError):  # A reload has replaced the upstream meanwhile.
+            await self._pool.known_replicas(upstream)
+
+    async def _receipt_part(self, replicas: ReplicaSet, replica: EngineReplica, tenant: Tenant) -> Json:
+        upstream = replicas.upstream
+        outcome: Json = {"confirmed": False, "reason": "The engine cannot be reached."}
+        if replicas.discovery.is_recognised or upstream.engine.has_plugin:
+            outcome = await self._erase(upstream, replica, tenant)
+        known = replica.plugin.last_known
+        has_plugin, connectors = outcome["confirmed"] or known.is_active, outcome.get("connectors") or known.connectors
+        where = {"upstream": upstream.name, "url": replica.url}
+        return {**where, "has_plugin": has_plugin, **outcome, "connectors": list(connectors)}
 
     async def _erase(self, upstream: Upstream, replica: EngineReplica, tenant: Tenant) -> Json:
         turn = self._locks.setdefault((tenant.id, replica.url), asyncio.Lock())
@@ -45,8 +60,5 @@ class EngineEraser:
                     if not outcome["confirmed"]:
                         break
         except TimeoutError:
-            outcome = {"confirmed": False, "reason": "This tenant's earlier erases were still under way."}
-        known = replica.plugin.last_known
-        has_plugin, connectors = outcome["confirmed"] or known.is_active, outcome.get("connectors") or known.connectors
-        where = {"upstream": upstream.name, "url": replica.url}
-        return {**where, "has_plugin": has_plugin, **outcome, "connectors": list(connectors)}
+            return {"confirmed": False, "reason": "This tenant's earlier erases were still under way."}
+        return outcome

@@ -73,6 +73,12 @@ class UpstreamPool:
 
         It uses the upstream's current policy, so that after a reload its new key goes only to its new hosts.
         """
+        replicas, call = await self.known_replicas(chosen), outbound.call
+        ordered = replicas.in_order_for(call, outbound.tenant, lambda: (outbound.salt + call.opening()).encode())
+        return await try_in_turn(self._client, replicas.upstream, ordered, outbound.tenant, send)
+
+    async def known_replicas(self, chosen: Upstream) -> ReplicaSet:
+        """After a start or a reload, waits a limited time for the kind of engine and for its addresses."""
         if not self.discovery_of(chosen).is_recognised:
             with suppress(UpstreamError):
                 await self.discovery_of(chosen).recognise()
@@ -80,9 +86,7 @@ class UpstreamPool:
             await self._addresses_compared.wait()
         if not self._replicas(chosen).looked_up.is_set():
             await wait_at_most(chosen.policy.timeouts.connect_seconds, self._replicas(chosen).looked_up)
-        replicas, call = self._replicas(chosen), outbound.call
-        ordered = replicas.in_order_for(call, outbound.tenant, lambda: (outbound.salt + call.opening()).encode())
-        return await try_in_turn(self._client, replicas.upstream, ordered, outbound.tenant, send)
+        return self._replicas(chosen)
 
     def discovery_of(self, chosen: Upstream) -> EngineDiscovery:
         discovery = self._discoveries.get(chosen.name)
