@@ -37,7 +37,7 @@ async def test_from_the_gateway_through_an_http_upstream_to_two_services(start, 
         )
         await JSONResponse(completion(f"{reply.tenant} {reply.user} {reply.request_id}"))(scope, receive, send)
 
-    upstream.engine = asking_the_services
+    upstream.will(asking_the_services, asking_the_services)
     for count, tenant in enumerate("ab", start=1):
         reply = await gateway.post(chat(user="ann"), tenant)
         request_id = reply.headers["x-request-id"]
