@@ -17,12 +17,13 @@ from kvfence.cli.demo.engine import MODEL
 from kvfence.policy.models import UpstreamPolicy
 from kvfence.server.listener import listening
 from kvfence.settings import Address
-from kvfence.upstream import heartbeat, replica, replicas, routing
+from kvfence.upstream import engine_replica, heartbeat, replica, replicas, routing
 from kvfence.upstream.canary import runner, target
 from kvfence.upstream.canary.client import CanaryClient
 from kvfence.upstream.canary.router import Pod, router_verdict
 from kvfence.upstream.canary.verdict import State
 from kvfence.upstream.client import UpstreamClient
+from kvfence.upstream.plugin import monitor as plugin_monitor
 from kvfence.upstream.transport import PooledTransport
 from kvfence_vllm.label import call_id_of
 from tests.plugin.installed import Plugin, console_page
@@ -184,6 +185,17 @@ async def test_with_the_plugin_a_dropped_salt_is_reported_and_requests_go_on_wit
     assert await goes_marked(gateway, fleet)
     assert [cached_in(await ask(gateway, tenant)) for tenant in "abab"] == [0] * 4
     assert "the router drops cache_salt" in (await gateway.admin("GET", "/problems")).text
+
+
+async def test_a_dropped_salt_is_no_longer_a_leak_once_every_plugin_vouches(fleet, monkeypatch):
+    monkeypatch.setattr(plugin_monitor, "POLL_SECONDS", 0.1)
+    monkeypatch.setattr(engine_replica, "POLL_SECONDS", 0.1)
+    pod = await fleet.add(2, plugin=True)
+    pod.pages["/v1/kvfence/status"], fleet.router.drops_salt = Response(status_code=503), True
+    gateway = await fleet.serve()
+    await until_states(gateway, "leaking", "isolated")
+    pod.pages.clear()
+    await until_states(gateway, "unverified", "isolated")
 
 
 async def test_a_router_that_loses_the_salt_on_the_way_to_one_pod_is_caught(fleet):

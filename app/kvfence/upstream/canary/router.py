@@ -115,5 +115,5 @@ def _proof(reason: str, instrument: Instrument | None) -> Verdict:
 
 def _dropped(pods: Sequence[Pod]) -> Verdict:
     if all(pod.is_vouched_for for pod in pods):
-        return Verdict(State.UNVERIFIED, f"{_DROPPED}, so the pods' plugins let nothing be reused")
+        return Verdict(State.UNVERIFIED, f"{_DROPPED}, so the pods' plugins let nothing be reused", is_contained=True)
     return Verdict(State.LEAKING, _DROPPED)

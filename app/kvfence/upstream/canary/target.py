@@ -171,11 +171,15 @@ class CanaryTarget:
         return bool(self.failure) or not self.standing or now >= due
 
     def on_verdict(self, verdict: Verdict, began: float, now: float, interval: float) -> None:
-        """Only evidence withdraws a proof. A leak ends with a proof, or a restart after which nothing is reused."""
+        """Only evidence withdraws a proof.
+
+        A leak ends with a proof, with plugins that contain it, or with a restart after which nothing is reused.
+        """
         standing, verdict = self.standing, verdict.overruled(self.why_distrusted)
         self.failure, self.progress = None, None
         self._wait(began, now, interval)
-        if standing and standing.state is State.LEAKING and verdict.state is State.UNVERIFIED:
+        was_leaking = standing is not None and standing.state is State.LEAKING
+        if was_leaking and verdict.state is State.UNVERIFIED and not verdict.is_contained:
             assert self.finding
             if not (verdict.grown_at and self.doubted_at > self.finding.checked_at):
                 self._not_before = now + interval if verdict.grown_at else self._not_before

@@ -76,6 +76,8 @@ class Verdict:
     reason: str
     is_weak: bool = False
     """Whether load may explain it, so that it must be repeated before it replaces a proof."""
+    is_contained: bool = False
+    """Whether the salt is lost, but plugins keep that from leaking."""
     words: int = 0
     """The length of the prompt that showed reuse."""
     pods: int = 0
