@@ -5,8 +5,10 @@ import base64
 
 import pytest
 
+from kvfence.cache.receipt import unconfirmed_in
 from kvfence.cli.check.run import results
 from kvfence.server.listener import listening
+from kvfence.upstream import discovery, heartbeat
 from kvfence_vllm.guard import Obstacle
 from kvfence_vllm.label import label_of
 from tests.plugin.installed import Plugin, metrics_have, replica_of
@@ -78,8 +80,24 @@ async def test_an_erase_waits_until_the_engine_has_been_recognised(start, upstre
 
 async def test_an_erase_says_that_an_engine_is_down_even_if_it_has_never_been_up(start):
     gateway = await start(main={"url": f"http://127.0.0.99:{free_port()}"}, admin_key=ADMIN_KEY)
-    (engine,) = (await gateway.admin("DELETE", "/tenants/a/cache")).json()["engines"]
-    assert (engine["confirmed"], "cannot be reached" in engine["reason"]) == (False, True)
+    (failure,) = unconfirmed_in((await gateway.admin("DELETE", "/tenants/a/cache")).json())
+    assert "cannot be reached" in failure
+    assert (await gateway.post({"prompt": "Hi"}, path="/tokenize")).json()["error"]["code"] == "starting"
+
+
+@pytest.mark.parametrize("first", [JSONResponse({}, 404), {"data": []}])
+@pytest.mark.parametrize("asks_for_adapter", [False, True])
+async def test_an_engine_that_lists_nothing_at_first(start, upstream, monkeypatch, first, asks_for_adapter):
+    monkeypatch.setattr(discovery, "RELIST_SECONDS", 0)
+    monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 60 if asks_for_adapter else 0.05)
+    Plugin(upstream)
+    upstream.pages["/v1/models"] = first
+    gateway = await start(admin_key=ADMIN_KEY)
+    assert (await gateway.post()).status_code == 200
+    upstream.pages["/v1/models"] = {"data": [{"id": "tuned", "owned_by": "vllm", "parent": "m"}]}
+    if asks_for_adapter:
+        assert (await gateway.post(sampled(model="tuned"))).status_code == 403
+    assert (await replica_of(gateway))["plugin"]["active"]
 
 
 async def test_a_tenants_own_receipt_counts_the_replicas_and_names_none(gateway, upstream):

@@ -12,6 +12,7 @@ import pytest
 from starlette.responses import Response
 
 from kvfence.apis.registry import APIS
+from kvfence.cache.receipt import unconfirmed_in
 from kvfence.cli.check.run import results
 from kvfence.cli.demo.engine import MODEL
 from kvfence.policy.models import UpstreamPolicy
@@ -51,9 +52,11 @@ async def fleet(stack, start, monkeypatch):
     """Pods have one port on several loopback addresses, and the name pods.test has those in `names`."""
     router = FakeRouter(await stack.enter_async_context(httpx.AsyncClient()))
     url, port, names = await stack.enter_async_context(listening(router, ANY_PORT, grace_seconds=1)), free_port(), []
-    resolve = socket.getaddrinfo
+    resolve, failing = socket.getaddrinfo, set()
 
     def with_pods(host, *args, **options):
+        if host in failing:
+            raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")
         found = [one for name in (names if host == "pods.test" else [host]) for one in resolve(name, *args, **options)]
         return found or resolve("", "no such service")
 
@@ -75,7 +78,7 @@ async def fleet(stack, start, monkeypatch):
     monkeypatch.setattr(
         asyncio.get_running_loop(), "getaddrinfo", lambda *a, **k: asyncio.to_thread(with_pods, *a, **k)
     )
-    return SimpleNamespace(url=url, router=router, add=add, serve=serve, names=names)
+    return SimpleNamespace(url=url, router=router, add=add, serve=serve, names=names, failing=failing)
 
 
 def with_prefix(folder):
@@ -85,6 +88,10 @@ def with_prefix(folder):
 
 async def described(gateway):
     return (await gateway.admin("GET", "/upstreams")).json()["upstreams"][0]
+
+
+async def has_pod_down(gateway):
+    return "down" in [one["state"] for one in (await described(gateway))["replicas"]]
 
 
 async def until_states(gateway, router, *pods):
@@ -215,6 +222,56 @@ async def test_a_pod_that_listens_and_cannot_be_checked_is_not_taken_for_one_tha
     assert tokens.json()["error"]["code"] == "upstream_unverified"
 
 
+async def test_dns_that_fails_hides_no_pod_at_the_start_or_after_a_reload(fleet):
+    good, leaky = await fleet.add(2), await fleet.add(3, honours_salt=False)
+    fleet.names[:], fleet.router.pods = ["127.0.0.3"], [good.url]
+    fleet.failing.add("pods.test")
+    gateway = await fleet.serve(main={"pods": [good.url, leaky.url.replace("127.0.0.3", "pods.test")]})
+    assert await goes_marked(gateway, fleet)
+    assert "DNS does not answer" in (await gateway.admin("GET", "/problems")).text
+    assert "pods.test" in unconfirmed_in((await gateway.admin("DELETE", "/tenants/a/cache")).json())[0]
+
+    fleet.failing.clear()
+    await until_states(gateway, "isolated", "isolated", "leaking")
+    fleet.failing.add("pods.test")
+    await gateway.reload(tenants={"c": {}})
+    await asyncio.sleep(0.2)
+    assert (await ask(gateway)).json()["error"]["code"] == "upstream_leaking"
+
+
+async def test_no_plugin_vouches_for_a_pod_once_a_stranger_has_had_a_hit(fleet, monkeypatch):
+    monkeypatch.setattr(target, "LOOK_SECONDS", 0.2)
+    pod = await fleet.add(2, plugin=True)
+    gateway = await fleet.serve()
+    await until_marked(gateway, fleet, False)
+
+    async def never_ends(*args):
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(runner, "check", never_ends)
+    monkeypatch.setattr(runner, "FIRST_VERDICT_SECONDS", 0.1)
+    pod.plugin._engine.honours_salt = False
+    await until_marked(gateway, fleet, True)
+
+
+async def test_a_repeat_that_is_refused_is_not_billed(fleet):
+    pod = await fleet.add(2)
+    gateway = await fleet.serve(main={"canary": {"require_verified": True}, "timeouts": {"connect_seconds": 60}})
+    usual = fleet.router._reply
+
+    async def reply(request):
+        if LONG.encode() not in await request.body():
+            return await usual(request)
+        await pod.life.aclose()
+        await eventually(lambda: has_pod_down(gateway))
+        await asyncio.sleep(0.1)
+        return Response(status_code=502)
+
+    fleet.router._reply = reply
+    record = await gateway.record_of(await ask(gateway))
+    assert (record["error"], record.get("prompt_tokens")) == ("upstream_unverified", None)
+
+
 async def test_a_pod_counts_only_for_the_models_that_it_lists(fleet):
     ours, other, unserved = [await fleet.add(number) for number in (2, 3, 4)]
     other.engine.model, unserved.engine.model, fleet.router.pods = "other", "unserved", [ours.url]
@@ -222,10 +279,7 @@ async def test_a_pod_counts_only_for_the_models_that_it_lists(fleet):
     assert {one["id"] for one in (await gateway.request("GET", "/v1/models")).json()["data"]} == {MODEL, "other"}
     await other.life.aclose()
 
-    async def is_down():
-        return "down" in [one["state"] for one in (await described(gateway))["replicas"]]
-
-    await eventually(is_down)
+    await eventually(lambda: has_pod_down(gateway))
     await asyncio.sleep(0.1)
     assert not await goes_marked(gateway, fleet)
     assert (await gateway.post({"model": "other", "prompt": [1, 2]}, path="/v1/completions")).status_code == 503

@@ -163,6 +163,9 @@ class Health:
         for (name, _), replicas in self._pool.by_upstream.items():
             if not replicas.by_url:
                 yield _without_address(replicas.upstream)
+            elif names := ", ".join(replicas.unresolved):
+                what = f"DNS does not answer for {names}, so some of {name}'s engines are not proven or erased."
+                yield Problem(Severity.DOWN, what, "Mend DNS, or correct the name.")
             if replicas.upstream.shares_address:
                 yield Problem(
                     Severity.WARNING, f"{name} is not dedicated, since another upstream has its address.", SHARED_FIX

@@ -109,6 +109,7 @@ class Forwarder:
 async def _send(exchange: Exchange, outbound: OutboundRequest, attempt: Attempt) -> Answer:
     """The conversation is freed as soon as no other replica can need it, since an answer may take minutes."""
     request, sent = exchange.request, exchange.upstream_call
+    sent.delivery.is_sent = False  # An earlier attempt that failed is not billed.
     isolated = await isolate(attempt, outbound)
     sent.hold_record = attempt.replica.record_holder(isolated.call_id) if isolated.call_id else None
     for name in request.call.api.conversation:

@@ -10,7 +10,7 @@ from kvfence.apis.content import RequestContent
 from kvfence.apis.shapes import missing
 from kvfence.apis.slices import TooMuchWorkError
 from kvfence.cache.slice_tables import SliceTables
-from kvfence.errors import BadRequestError
+from kvfence.errors import BadRequestError, RequestError
 from kvfence.pipeline.context import RequestContext
 from kvfence.pipeline.plan import IncomingRequest, PreparedRequest, RequestPlan
 from kvfence.resources.cpu import INLINE_BYTES, CpuShare
@@ -61,13 +61,16 @@ class Intake:
     async def _only_model(self, context: RequestContext, api: Api) -> str:
         """On some routes, a tenant that has only one model may leave it out."""
         router, tenant = context.snapshot.router, context.tenant
-        usable = {}
+        usable, is_waiting = {}, False
         for upstream in () if "model" in api.body.required else router.open_to(tenant):
             await (discovery := self._pool.discovery_of(upstream)).ready()
+            is_waiting |= not discovery.has_answered
             for name in filter(context.identity.key_allows, (*upstream.policy.aliases, *discovery.models)):
                 model = upstream.policy.aliases.get(name, name)
                 if tenant.may_use(name, await discovery.is_adapter(model)) and router.find(tenant, name) is upstream:
                     usable[upstream.name, model] = name
+        if is_waiting and not usable:
+            raise RequestError(503, "starting", "The upstream has not listed its models yet. Try again shortly.")
         if len(usable) != 1:
             missing("model")
         return usable.popitem()[1]

@@ -9,7 +9,7 @@ from kvfence.auth.tenant import Tenant
 from kvfence.errors import RequestError
 from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.engine_replica import EngineReplica
-from kvfence.upstream.plugin.calls import CALL_SECONDS, erase_partition
+from kvfence.upstream.plugin.calls import CALL_SECONDS, erase_partition, unconfirmed
 from kvfence.upstream.pool import UpstreamPool
 from kvfence.upstream.replicas import ReplicaSet
 from kvfence.upstream.routing import Upstream
@@ -24,8 +24,14 @@ class EngineEraser:
     async def __call__(self, tenant: Tenant) -> list[Json]:
         """Returns each replica's part of the receipt."""
         await asyncio.gather(*(self._until_known(one.upstream) for one in self._sets_for(tenant)))
-        places = [(replicas, one) for replicas in self._sets_for(tenant) for one in replicas.by_url.values()]
-        return await asyncio.gather(*(self._receipt_part(*place, tenant) for place in places))
+        sets = self._sets_for(tenant)
+        unresolved = [
+            {"upstream": one.upstream.name, "url": name, **unconfirmed("The name has no address."), "connectors": []}
+            for one in sets
+            for name in one.unresolved
+        ]
+        parts = (self._receipt_part(one, replica, tenant) for one in sets for replica in one.by_url.values())
+        return [*await asyncio.gather(*parts), *unresolved]
 
     def connectors_for(self, tenant: Tenant) -> set[str]:
         """Returns the KV connectors that the plugin last named, on the replicas that the tenant can reach."""
@@ -40,14 +46,15 @@ class EngineEraser:
             await self._pool.known_replicas(upstream)
 
     async def _receipt_part(self, replicas: ReplicaSet, replica: EngineReplica, tenant: Tenant) -> Json:
-        upstream = replicas.upstream
-        outcome: Json = {"confirmed": False, "reason": "The engine cannot be reached."}
+        upstream, outcome = replicas.upstream, unconfirmed("The engine cannot be reached.")
         if replicas.discovery.is_recognised or upstream.engine.has_plugin:
             outcome = await self._erase(upstream, replica, tenant)
         known = replica.plugin.last_known
-        has_plugin, connectors = outcome["confirmed"] or known.is_active, outcome.get("connectors") or known.connectors
-        where = {"upstream": upstream.name, "url": replica.url}
-        return {**where, "has_plugin": has_plugin, **outcome, "connectors": list(connectors)}
+        has_said = replica.plugin.has_answered and replicas.discovery.is_recognised
+        if known.is_active or (has_said and outcome["has_plugin"] is None):
+            outcome["has_plugin"] = known.is_active
+        connectors = list(outcome.get("connectors") or known.connectors)
+        return {"upstream": upstream.name, "url": replica.url, **outcome, "connectors": connectors}
 
     async def _erase(self, upstream: Upstream, replica: EngineReplica, tenant: Tenant) -> Json:
         turn = self._locks.setdefault((tenant.id, replica.url), asyncio.Lock())
@@ -60,5 +67,5 @@ class EngineEraser:
                     if not outcome["confirmed"]:
                         break
         except TimeoutError:
-            return {"confirmed": False, "reason": "This tenant's earlier erases were still under way."}
+            return unconfirmed("This tenant's earlier erases were still under way.")
         return outcome

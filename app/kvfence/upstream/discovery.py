@@ -13,6 +13,7 @@ from kvfence.apis.content import Json, UnknownField
 from kvfence.apis.engines import AUTO, possible_engines, recognised
 from kvfence.apis.registry import APIS
 from kvfence.errors import UpstreamError
+from kvfence.resources.timeout import wait_at_most
 from kvfence.sanitize.vocabulary import Vocabulary
 from kvfence.telemetry.logs import Log
 from kvfence.telemetry.tasks import start_supervised
@@ -69,8 +70,9 @@ class EngineDiscovery:
         """Keyed by token sample, so that adapters share their base model's vocabulary."""
         self._listing: asyncio.Task[UpstreamError | None] | None = None
         self._listed_at = 0.0
+        self._has_learnt = False
         self.is_recognised = upstream.policy.engine != AUTO
-        self._ready = asyncio.Event()
+        self._ready, self._woken = asyncio.Event(), asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
         self._on_new_engine: Callable[[], None] = lambda: None
 
@@ -102,6 +104,10 @@ class EngineDiscovery:
     def is_ready(self) -> bool:
         return self._ready.is_set() and self.weights.recalled.is_set()
 
+    @property
+    def has_answered(self) -> bool:
+        return bool(self._listed_at) or self.upstream.engine.paid
+
     async def ready(self) -> None:
         await self._ready.wait()
 
@@ -112,8 +118,8 @@ class EngineDiscovery:
 
     async def is_adapter(self, model: str) -> bool:
         """A name that is not in the list may be an adapter that has just been loaded, so the engine is asked."""
-        may_have_adapters = self.upstream.engine.has_adapters or not self.is_recognised
-        if may_have_adapters and model not in self.models:
+        is_unknown = self.upstream.policy.engine == AUTO and not (self.listed or self.upstream.engine.paid)
+        if (is_unknown or self.upstream.engine.has_adapters) and model not in self.models:
             if self.upstream.policy.pods and self.listed and not self.is_known_adapter(model):
                 raise model_not_found()  # The pods' polls keep the list fresh, and asking them all is costly.
             with suppress(UpstreamError):
@@ -124,6 +130,8 @@ class EngineDiscovery:
     def on_listed(self, url: str, listed: list[Json]) -> None:
         """Takes what one replica has just listed."""
         self.weights.on_listed(url, listed)
+        if listed and not self._has_learnt:
+            self._woken.set()  # An ingress may have answered for an engine that was still starting.
         if self.upstream.policy.pods and self.listed and any(model["id"] not in self.listed for model in listed):
             self._adapters.update(model["id"] for model in listed if is_adapter(model))
             self._take({model["id"]: model for model in listed} | self.listed)
@@ -157,8 +165,10 @@ class EngineDiscovery:
             # A provider's API has none of these routes.
             while not self.upstream.engine.paid:
                 is_done = await self.learn()
+                self._has_learnt = bool(self.listed)
                 self._ready.set()
-                await asyncio.sleep(INTERVAL_SECONDS if is_done else RETRY_SECONDS)
+                self._woken.clear()
+                await wait_at_most(INTERVAL_SECONDS if is_done else RETRY_SECONDS, self._woken)
         finally:
             self._ready.set()
 

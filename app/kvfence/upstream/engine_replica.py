@@ -36,6 +36,15 @@ class EngineReplica(Replica):
         return self.plugin.status
 
     @property
+    def is_vouched_for(self) -> bool:
+        return self.plugin.status is not None and self.was_vouched_for
+
+    @property
+    def was_vouched_for(self) -> bool:
+        """When it last answered. A plugin's word counts for nothing against a stranger's hit."""
+        return self.plugin.last_known.vouches and not any(one.shows_sharing for one in self.targets)
+
+    @property
     def is_settled(self) -> bool:
         if self.monitor is None or self.heartbeat.is_unreachable:
             return True

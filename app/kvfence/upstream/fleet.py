@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from kvfence.apis.base import Api
 from kvfence.apis.engines import Fence
@@ -27,14 +27,19 @@ _OUT_OF_REACH = Verdict(State.UNVERIFIED, "one of its router's pods cannot be ch
 Value = TypeVar("Value")
 
 
+class Pods(Protocol):
+    by_url: dict[str, EngineReplica]
+
+    @property
+    def unresolved(self) -> list[str]: ...
+
+
 class RouterReplica(Replica):
     """It takes the traffic. Its own canary shows only that it keeps the salt, and it has no plugin to ask."""
 
     is_router = True
 
-    def __init__(
-        self, url: str, discovery: EngineDiscovery, services: Services, pods: Callable[[], Collection[EngineReplica]]
-    ) -> None:
+    def __init__(self, url: str, discovery: EngineDiscovery, services: Services, pods: Pods) -> None:
         super().__init__(url, discovery, services)
         self._fleet = Fleet(self, pods)
 
@@ -91,7 +96,7 @@ class RouterReplica(Replica):
 
 
 class Fleet:
-    def __init__(self, router: Replica, pods: Callable[[], Collection[EngineReplica]]) -> None:
+    def __init__(self, router: Replica, pods: Pods) -> None:
         self._router, self._pods = router, pods
         self._memo: dict[Hashable, Any] = {}
         self._memo_ends = 0.0
@@ -135,7 +140,7 @@ class Fleet:
 
     def lacks_model(self, model: str, api: Api, channel: Channel) -> bool:
         def find() -> bool:
-            pods = [pod for pod in self._pods() if pod.heartbeat.may_serve(model)]
+            pods = [pod for pod in self._pods.by_url.values() if pod.heartbeat.may_serve(model)]
             return bool(self._answering) and all(one.lacks_model(model, api, channel) for one in _monitors(pods))
 
         return self._remembered(("lacks", model, api.fenced_as, channel), find)
@@ -153,7 +158,7 @@ class Fleet:
     def plugins_fence(self, part: str) -> bool:
         def find() -> bool:
             fenced = [pod.plugin_fences(part) for pod in self._answering]
-            return bool(fenced) and all(fenced) and not self._absent()
+            return bool(fenced) and all(fenced) and not (self._absent() or self._pods.unresolved)
 
         return self._remembered(("fences", part), find)
 
@@ -162,7 +167,7 @@ class Fleet:
         """At the start, before any has answered, it is all that may."""
 
         def find() -> list[EngineReplica]:
-            reachable = [pod for pod in self._pods() if not pod.heartbeat.is_unreachable]
+            reachable = [pod for pod in self._pods.by_url.values() if not pod.heartbeat.is_unreachable]
             return [pod for pod in reachable if pod.heartbeat.has_listed] or reachable
 
         return self._remembered("answering", find)
@@ -175,8 +180,8 @@ class Fleet:
             all_vouch = all(pod.is_vouched_for for pod in answering)
             return [
                 pod
-                for pod in self._pods()
-                if not (pod in answering or pod.plugin.last_known.vouches or (all_vouch and pod.heartbeat.is_refusing))
+                for pod in self._pods.by_url.values()
+                if not (pod in answering or pod.was_vouched_for or (all_vouch and pod.heartbeat.is_refusing))
                 and (model is None or pod.heartbeat.may_serve(model))
             ]
 
@@ -203,7 +208,7 @@ class Fleet:
         if self._needs_router(verdicts, api, channel):
             verdicts.append(_verdict_of(self._router, model, api, channel))
         # Only a refused connection shows that a pod is not serving now. Silence may be a firewall.
-        if not all(pod.heartbeat.is_refusing for pod in self._absent(model)):
+        if self._pods.unresolved or not all(pod.heartbeat.is_refusing for pod in self._absent(model)):
             verdicts.append(_OUT_OF_REACH)
         covers = min((one.covers for one in verdicts if one.state is not State.ISOLATED), default=0)
         return replace(min(verdicts, key=_strength, default=UNCHECKED), covers=covers)

@@ -86,7 +86,7 @@ class Replica(ABC):
 
     @property
     def is_vouched_for(self) -> bool:
-        return self.plugin_status is not None and self.plugin_status.vouches
+        return False
 
     @property
     def is_awaiting_proof(self) -> bool:

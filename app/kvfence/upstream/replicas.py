@@ -28,6 +28,8 @@ class ReplicaSet:
         self._discovery, self._services = discovery, services
         self.upstream: Upstream = discovery.upstream
         self.looked_up = asyncio.Event()
+        self._addresses: dict[str, list[str]] = {}
+        """What each name last resolved to. It outlasts a reload, which may come while DNS is failing."""
         self._resolver: asyncio.Task[None] | None = None
 
     @property
@@ -37,6 +39,13 @@ class ReplicaSet:
     @property
     def is_settled(self) -> bool:
         return self.looked_up.is_set() and self._discovery.is_ready and all(one.is_settled for one in self.every)
+
+    @property
+    def unresolved(self) -> list[str]:
+        """The names that may stand for engines which are not in `by_url`."""
+        policy = self.upstream.policy
+        names = policy.engines if policy.pods or policy.expand_addresses else ()
+        return [name for name in names if not (self.by_url and name in self._addresses)]
 
     @property
     def models(self) -> list[str]:
@@ -59,10 +68,12 @@ class ReplicaSet:
             # The old URL's addresses must not be sent the new API key while the new URL is being resolved.
             if former.policy.engines != policy.engines:
                 self._set_urls(())
+                self._addresses = {name: urls for name, urls in self._addresses.items() if name in policy.engines}
                 self.looked_up.clear()
             self._set_urls(list(self.by_url))
             self._resolver = start_supervised("Resolver", self._keep_resolving, self._services.reporter.log)
         else:
+            self._addresses = {}
             self._set_urls(policy.url)
             self.looked_up.set()
 
@@ -94,7 +105,7 @@ class ReplicaSet:
         return EngineReplica(url, self._discovery, self._services)
 
     def _new_router(self, url: str) -> Replica:
-        return RouterReplica(url, self._discovery, self._services, lambda: self.by_url.values())
+        return RouterReplica(url, self._discovery, self._services, self)
 
     def _following(self, former: dict[str, Kind], urls: Iterable[str], new: Callable[[str], Kind]) -> dict[str, Kind]:
         replicas = {url: former.get(url) or new(url) for url in dict.fromkeys(urls)}
@@ -105,9 +116,8 @@ class ReplicaSet:
         return replicas
 
     async def _keep_resolving(self) -> None:
-        known: dict[str, list[str]] = {}
         while True:
-            urls = await engine_urls(self.upstream, known)
+            urls = await engine_urls(self.upstream, self._addresses)
             # The last addresses stay in use while DNS is failing.
             if urls and set(urls) != self.by_url.keys():
                 self._set_urls(urls)

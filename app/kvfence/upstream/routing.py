@@ -86,7 +86,7 @@ async def engine_urls(upstream: Upstream, known: dict[str, list[str]] | None = N
             known[url] = await _addresses_of(url, one_family=bool(policy.pods))
         except OSError as error:
             if policy.pods and error.errno in _NO_SUCH_NAME:
-                known.pop(url, None)
+                known[url] = []
     return list(dict.fromkeys(found for urls in known.values() for found in urls))
 
 

@@ -53,6 +53,7 @@ class CanaryTarget:
     _not_before: float = 0
     _looked_at: float = 0
     _weak_results: int = 0
+    _saw_sharing: bool = False
 
     @property
     def key(self) -> tuple[str, str, Channel]:
@@ -94,6 +95,12 @@ class CanaryTarget:
         if self.channel is Channel.PUBLIC:
             return self.state is State.LEAKING
         return self.channel is Channel.PREFIX and self.api.generates and self.is_shown
+
+    @property
+    def shows_sharing(self) -> bool:
+        """Whether a stranger has reused a prompt, and no check has cleared the engine since."""
+        is_prompt = self.channel in (Channel.PREFIX, Channel.PUBLIC) and self.api.generates
+        return is_prompt and (self._saw_sharing or self.state is State.LEAKING)
 
     @property
     def is_failing(self) -> bool:
@@ -198,6 +205,7 @@ class CanaryTarget:
         self.failure, self._looked_at = None, began
         if not self.finding.verdict.watch:
             return None  # The proof was withdrawn during the look.
+        self._saw_sharing |= sight is Sight.SHARED
         # By the clock, load alone can hide the owner's hits.
         if sight is Sight.SHARED or (sight is Sight.LOST and self.finding.verdict.instrument is Instrument.COUNT):
             self.doubted_at = max(self.doubted_at, began)
@@ -232,7 +240,7 @@ class CanaryTarget:
         self.finding, self.failure, self._check_by, self._weak_results = finding, None, None, 0
         self.on_checked(finding.checked_at)
         if finding.verdict.is_proof:
-            self.proven_at = finding.checked_at
+            self.proven_at, self._saw_sharing = finding.checked_at, False
         if not self.standing:
             self.hurry()
 

@@ -126,25 +126,31 @@ def _text(value: object) -> str:
 async def erase_partition(client: UpstreamClient, upstream: Upstream, url: str, partition: str, pods: int) -> Json:
     """Returns this replica's part of an erase's receipt. `pods` is how many caches the canary saw behind the URL."""
     if not upstream.engine.has_plugin:
-        return {"confirmed": False, "reason": f"The plugin is off: {_ONLY_VLLM}."}
+        return unconfirmed(f"The plugin is off: {_ONLY_VLLM}.", has_plugin=False)
     try:
         ranks = await _ask(client, upstream, f"{url}{_ROUTES}/partitions/{partition}/erase", b"{}")
         with ShapeChecked():
             return {**_confirmation(ranks, pods), "connectors": _connectors_of(ranks or [])}
     except UpstreamError as error:
-        return {"confirmed": False, "reason": error.message}
+        return unconfirmed(error.message)
+
+
+def unconfirmed(reason: str, has_plugin: bool | None = None) -> Json:
+    """`has_plugin` is None if the engine did not say."""
+    return {"has_plugin": has_plugin, "confirmed": False, "reason": reason}
 
 
 def _confirmation(ranks: list[Any] | None, pods: int) -> Json:
     if ranks is None:
-        return {"confirmed": False, "reason": f"The plugin is off: {NOT_INSTALLED}."}
+        return unconfirmed(f"The plugin is off: {NOT_INSTALLED}.", has_plugin=False)
     if off := next((rank for rank in ranks if not rank["erased"]), None):
         reason = f"The plugin is installed but off: {_text(off['reason'])}. {_text(off.get('remedy') or '')}"
-        return {"confirmed": False, "reason": reason.rstrip()}
+        return unconfirmed(reason.rstrip(), has_plugin=False)
     if pods > len(ranks):
-        return {"confirmed": False, "reason": f"It reached one of about {pods} pods. {PODS_FIX}"}
+        return unconfirmed(f"It reached one of about {pods} pods. {PODS_FIX}", has_plugin=True)
     sums = {name: sum(int(rank[name]) for rank in ranks) for name in ("freed_tokens", "running_tokens")}
-    return {"confirmed": True, "pods": pods or None, **sums, "zeroed": all(rank["zeroed"] for rank in ranks)}
+    zeroed = all(rank["zeroed"] for rank in ranks)
+    return {"has_plugin": True, "confirmed": True, "pods": pods or None, **sums, "zeroed": zeroed}
 
 
 async def _post(client: UpstreamClient, upstream: Upstream, url: str, body: Json) -> list[Any]:

@@ -25,7 +25,7 @@ class PluginMonitor:
         """What the replica last said. It is None until it has answered, and again once it may have been replaced."""
         self.last_known = PluginStatus(NOT_INSTALLED)
         """The same, but kept through an outage."""
-        self.was_asked = False
+        self.was_asked = self.has_answered = False
         self._poll, self._upstream, self._url, self._on_asked = poll, upstream, url, on_asked
         self._woken = asyncio.Event()
 
@@ -39,6 +39,7 @@ class PluginMonitor:
             self._woken.clear()
             with suppress(UpstreamError):
                 self.status = self.last_known = await plugin_status(self._poll, self._upstream(), self._url)
+                self.has_answered = True
             self.was_asked = True
             self._on_asked()
             is_absent = self.status and not self.status.ranks
