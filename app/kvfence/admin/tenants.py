@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 
 from kvfence.admin.access import may
 from kvfence.admin.departures import Departures
+from kvfence.admin.erasures import note_owed_erase
 from kvfence.admin.inputs import checked_value, invalid, validated
 from kvfence.apis.content import Json
 from kvfence.auth.keys import Keyring, api_key_from, digest_of, mac, new_api_key
@@ -127,11 +128,14 @@ class TenantAdmin:
             self._audit.event("tenant_removed", tenant=name, **by.in_audit(name))
             return self._policy.current.directory.tenant_from(removed)
 
-        removed = await self._write(name, remove)
+        registry = self._require_writable(name)
+        removed = await registry.write(remove)
         try:
             return await self._erase(removed, by)
         except RequestError as error:
             cause = "Redis" if isinstance(error, StoreUnavailableError) else "the database"
+            if isinstance(error, StoreUnavailableError):
+                await note_owed_erase(registry, removed, by)
             message = (
                 f"The tenant is removed, and its keys are revoked. Its erase is not finished, since {cause} did not "
                 f"answer. When that is back, remove it again for a receipt: `kvfence tenant remove -- {quoted(name)}`."

@@ -12,6 +12,7 @@ from kvfence.admin.tenants import TenantAdmin
 from kvfence.apis.content import Json
 from kvfence.auth.keys import digest_of
 from kvfence.auth.operators import Operator
+from kvfence.auth.registration import subject_of
 from kvfence.errors import RequestError
 from kvfence.pipeline.snapshot import PolicySnapshot
 
@@ -61,6 +62,10 @@ class Actions:
             self._tenants.key(form.id, form.key_id)
         if form.action == "erase":
             _ = form.erase_query
+
+    def is_last_holder(self, name: str, incarnation: str) -> bool:
+        """Whether removing this name again would reach that tenant, and no later one."""
+        return self.premise_of("remove", name) == subject_of(name, incarnation)
 
     def still_holds(self, form: ActionForm) -> bool:
         """Whether the tenant is as the action left it."""

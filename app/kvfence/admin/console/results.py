@@ -6,6 +6,7 @@ from kvfence.admin.console.pages import HOME, url_of
 from kvfence.admin.console.submissions import Outcome
 from kvfence.apis.content import Json
 from kvfence.auth.directory import TenantDirectory
+from kvfence.auth.registration import split_subject
 
 LONGEST_ACTION_SECONDS = 600
 
@@ -26,7 +27,8 @@ def place_of(outcome: Outcome, outcome_id: str, directory: TenantDirectory) -> s
         return "receipt", {"tenant": tenant}
     if tenant is None:
         directory.require_complete()
-        return ("gone", {}) if _has_gone(outcome, directory) else _working(outcome)
+        gone = "gone", {"incarnation": split_subject(outcome.premise)[1]}
+        return gone if _has_gone(outcome, directory) else _working(outcome)
     key_id = outcome.details["key"]["id"] if "key" in outcome.details else form.key_id
     key = next((one for one in tenant.api_keys() if one.id == key_id), None)
     if "key" in outcome.details:

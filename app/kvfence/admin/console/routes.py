@@ -102,6 +102,7 @@ class Console:
             "operator": operator,
             "sees_engines": may(operator, _ENGINES),
             "offers": partial(is_offered, operator),
+            "is_last_holder": self.actions.is_last_holder,
             "outcome": outcome,
             "still_holds": outcome and self.actions.still_holds(outcome.form),
         }

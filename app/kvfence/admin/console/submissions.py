@@ -35,8 +35,8 @@ class Submissions:
     def __init__(self, sessions: Sessions, actions: Actions) -> None:
         self._sessions, self._notes, self._actions = sessions, sessions.notes, actions
 
-    def token(self, request: Request, action: str, name: str, key_id: str = "", premise: str | None = None) -> str:
-        return self._token(request, premise or self._actions.premise_of(action, name, key_id))
+    def token(self, request: Request, action: str, name: str, key_id: str = "") -> str:
+        return self._token(request, self._actions.premise_of(action, name, key_id))
 
     async def submit(self, request: Request) -> str:
         """Returns the id of the outcome. A repeat gets the first one's id, and does nothing."""
