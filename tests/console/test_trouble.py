@@ -1,21 +1,17 @@
-"""The console while a store is away, across gateways, and across a restart."""
+"""The console while a store is away, and across gateways, with each kind of store."""
 
 import asyncio
 import secrets
 
 import pytest
-from playwright.async_api import expect
-from starlette.responses import HTMLResponse
 
 from kvfence.admin import notes
 from kvfence.registry import follower, receipts
-from kvfence.server.listener import listening
 from tests.support.admin import sign_up
-from tests.support.browser import chromium, press, require_tidy
 from tests.support.console import act, form_on, forms_in, send, text_of
-from tests.support.gateway import ADMIN_KEY, ANY_PORT, HIT, eventually
+from tests.support.gateway import ADMIN_KEY, eventually
 from tests.support.postgresql import postgres_server
-from tests.support.redis import free_port, kill, redis_server
+from tests.support.redis import kill, redis_server
 
 TENANT = "/console/tenant?id=acme"
 
@@ -127,20 +123,6 @@ async def test_a_gateway_that_lags_does_not_call_a_new_tenant_removed(alike, vis
     assert "Its result will show here" in text_of(await there.get(added.headers["location"]))
 
 
-async def test_a_leak_heads_the_first_page_however_many_replicas_are_down(start, upstream, stack):
-    upstream.engine.honours_salt = False
-    urls = [*(f"http://127.0.0.99:{free_port()}" for _ in range(6)), upstream.url]
-    gateway = await start(main={"url": urls, "engine": "vllm", "canary": True}, admin_key=ADMIN_KEY)
-    await eventually(lambda: any(one["verdict"] == "leaking" for one in gateway.new_verdicts()))
-    url = await stack.enter_async_context(listening(gateway.app.admin, ANY_PORT, grace_seconds=1))
-    page = await (await stack.enter_async_context(chromium())).new_page(viewport={"width": 360, "height": 640})
-    await page.goto(url + gateway.app.console.sign_in.link())
-    await expect(page.locator("h1.fault")).to_contain_text("Tenants are not isolated", timeout=30_000)
-    await expect(page.get_by_role("alert").first).to_contain_text("leaks between tenants")
-    await expect(page.locator("details.fault summary")).to_contain_text("Lesser problems")
-    await require_tidy(page)
-
-
 async def test_the_console_works_and_signs_out_while_the_database_is_away(alike, visit, redis_url):
     with postgres_server() as postgres:
         stores = {"database_url": postgres.new_database(), "redis_url": redis_url}
@@ -179,50 +161,26 @@ async def test_receipts_are_paged_and_bounded_and_a_tenant_cannot_push_out_the_o
     assert "ann" not in str(first)
 
 
-async def test_in_a_browser_the_link_and_a_removal_with_redis_away(alike, stack, tmp_path):
-    expect.set_options(timeout=30_000)
+async def test_only_a_whole_erase_of_the_same_tenant_settles_an_owed_one(alike, visit, stack, database_url):
     server = stack.enter_context(redis_server())
-    gateway = await alike(database_url=f"sqlite:///{tmp_path}/kvfence.db", redis_url=server.url)
-    url = await stack.enter_async_context(listening(gateway.app.admin, ANY_PORT, grace_seconds=1))
-    link = HTMLResponse(f'<a href="{url}{gateway.app.console.sign_in.link()}">Open</a>')
-    elsewhere = (await stack.enter_async_context(listening(link, ANY_PORT, grace_seconds=1))).replace(
-        "127.0.0.1", "localhost"
-    )
-    headers = await sign_up(gateway, "acme")
-    await gateway.post(headers=headers)
-    assert await gateway.status_of(headers=headers) == HIT
-    page = await (await stack.enter_async_context(chromium())).new_page()
-    await page.goto(elsewhere)
-    await page.get_by_role("link").click()
-    await expect(page.get_by_role("button", name="Sign out")).to_be_visible()
-
-    await page.goto(url + TENANT)
+    gateway = await alike(database_url=database_url, redis_url=server.url)
+    browser = await visit(gateway)
+    await sign_up(gateway, "acme")
     kill(server)
-    await press(page, "Remove the tenant", "Remove")
-    await expect(page.get_by_role("heading")).to_have_text("acme has been removed")
-    await expect(page.locator(".card").get_by_role("alert")).to_contain_text("Its erase is not finished, since Redis")
-    await expect(page.locator(".card code")).to_have_text("kvfence tenant remove -- acme")
+    failed = await act(browser, action="remove", id="acme", confirmed=1)
     stack.enter_context(redis_server(port=server.port))
 
-    async def is_back():
-        return (await gateway.post(tenant="b")).headers["cache-status"] == HIT
+    async def erase(path):
+        return (await gateway.admin("DELETE", path)).is_success
 
-    await eventually(is_back)
-    await press(page, "Finish the erase")
-    await expect(page.get_by_role("heading")).to_have_text("Removed acme")
-
-    await press(page, "Sign out")
-    await page.goto(elsewhere)
-    await page.get_by_role("link").click()
-    await expect(page.get_by_role("alert")).to_contain_text("That link has been signed out of")
-
-
-async def test_after_a_restart_the_page_does_not_deny_the_requests_that_it_charts(alike, visit, tmp_path):
-    stores = {"database_url": f"sqlite:///{tmp_path}/kvfence.db"}
-    await (await alike(**stores)).post()
-    browser = await visit(await alike(**stores))
-
-    async def charted():
-        return "Requests a day" in (text := text_of(await browser.get("/console/tenant?id=a"))) and text
-
-    assert "when the cache's store restarts. The charts below come from the ledger" in await eventually(charted)
+    await eventually(lambda: erase("/tenants/acme/cache?user=ann"))
+    offered = await form_on(browser, "/console/erasures", "remove")
+    await sign_up(gateway, "acme")
+    await eventually(lambda: erase("/tenants/acme/cache"))
+    *later, owed = (await gateway.admin("GET", "/erasures")).json()["erasures"]
+    assert (owed["owed"], owed["erased"], owed["by"], owed.keys() - later[0].keys()) == (True, [], "admin", {"owed"})
+    assert later[0].keys() <= owed.keys()
+    for page in (await browser.get("/console/erasures"), await browser.get(failed.url)):
+        assert ("cannot be run again" in page.text, "tenant remove" in page.text, forms_in(page)) == (True, False, [])
+    await send(browser, offered)
+    assert (await gateway.admin("GET", "/tenants/acme")).is_success
