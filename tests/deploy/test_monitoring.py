@@ -13,7 +13,7 @@ from kvfence.admin import plugins
 from kvfence.cli.demo.engine import MODEL
 from tests.deploy.tools import DEPLOY, run_tool
 from tests.plugin.installed import Plugin, metrics_have, standing
-from tests.support.gateway import chat, eventually
+from tests.support.gateway import ADMIN_KEY, chat, eventually
 from tests.support.upstream import completion
 
 MONITORING = DEPLOY / "monitoring"
@@ -36,7 +36,7 @@ async def exposition(start, upstream, tmp_path, monkeypatch):
     opening = {"model": MODEL, "messages": [{"role": "system", "content": " ".join(map(str, range(100)))}]}
     (request := tmp_path / "opening.json").write_text(json.dumps(opening))
     policy = {"limit_policy": {"a": {"tokens_per_month": 10**6}}, "public_prefixes": {"p": {"request": str(request)}}}
-    gateway = await start(policy, cache={"max_entries": 1})
+    gateway = await start(policy, cache={"max_entries": 1}, admin_key=ADMIN_KEY)
     await standing(gateway, "public", "p")
     await metrics_have(gateway, "kvfence_prefix_pinned_tokens{")
     await gateway.post({**opening, "messages": opening["messages"] + chat()["messages"]})

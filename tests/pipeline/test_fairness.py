@@ -15,7 +15,7 @@ from kvfence.apis.call import parse_call
 from kvfence.apis.registry import APIS
 from kvfence.pipeline import plain_reply
 from kvfence.resources.memory import MemoryLease
-from kvfence.upstream import catalog
+from kvfence.upstream import catalog, heartbeat
 from tests.support.gateway import CHAT, HIT, MISS, chat, eventually, key_of, sampled
 from tests.support.upstream import DONE, USAGE, PausedReply, chunk, completion, held_answer, stream
 
@@ -240,9 +240,13 @@ async def test_a_tenants_long_calls_leave_slots_for_another(start, upstream):
     assert {reply.status_code for reply in await calls} == {200}
 
 
-async def test_many_requests_for_the_models_reach_the_engine_once(gateway, upstream, monkeypatch):
+async def test_many_requests_for_the_models_reach_the_engine_once(start, upstream, monkeypatch):
     monkeypatch.setattr(catalog, "CACHED_SECONDS", 600)
+    monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 600)
+    gateway = await start()
     await gateway.post()
+    (replicas,) = gateway.app._pool.by_upstream.values()
+    await eventually(lambda: replicas.by_url[upstream.url].heartbeat.has_listed)
     upstream.pages["/v1/models"] = {"data": [{"id": "m"}]}
     before, ask = [one.path for one in upstream.polled].count("/v1/models"), partial(gateway.request, "GET")
     replies = await asyncio.gather(*(ask("/v1/models", tenant) for tenant in "ab" * 20))

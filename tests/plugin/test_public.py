@@ -267,7 +267,7 @@ async def test_a_prefix_that_is_of_no_use_is_a_warning_and_requests_are_served(
         Plugin(upstream)
     policy = entry(opening("Hi" if cause == "short" else TEXT))
     if cause == "more pods":
-        monkeypatch.setattr("kvfence.upstream.replicas.Replica.pods", 3)
+        monkeypatch.setattr("kvfence.upstream.replica.Replica.pods", 3)
     else:
         assert [level for level, finding in await checked(policy) if words in finding] == ["warning"]
     gateway = await start(policy, admin_key=ADMIN_KEY)

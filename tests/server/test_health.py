@@ -100,7 +100,7 @@ async def test_the_summary_of_a_sound_engine(start, main, level, words):
 
 
 async def test_the_summary_follows_the_plugin_and_opens_the_status(start, upstream, stack, monkeypatch):
-    monkeypatch.setattr("kvfence.upstream.plugin.POLL_SECONDS", 0.05)
+    monkeypatch.setattr("kvfence.upstream.plugin.monitor.POLL_SECONDS", 0.05)
     plugin, gateway = Plugin(upstream), await start(main=CHECKED, admin_key=ADMIN_KEY)
     await says(gateway, "good", "as the canary has proven")
     plugin.ranks[0].connectors = ["LMCacheConnectorV1"]

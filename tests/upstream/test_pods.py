@@ -285,6 +285,17 @@ async def test_a_pod_counts_only_for_the_models_that_it_lists(fleet):
     assert (await gateway.post({"model": "other", "prompt": [1, 2]}, path="/v1/completions")).status_code == 503
 
 
+async def test_a_router_that_used_a_pod_before_dns_had_it_is_soon_proven(fleet):
+    await fleet.add(2)
+    late = await fleet.add(3)
+    fleet.names.remove("127.0.0.3")
+    fleet.router.pods = [late.url]
+    gateway = await fleet.serve()
+    await until_states(gateway, "unverified", "isolated")
+    fleet.names.append("127.0.0.3")
+    await until_states(gateway, "isolated", "isolated", "isolated")
+
+
 async def test_pods_that_are_not_the_routers_prove_nothing_even_after_a_reload(fleet):
     unused, used = await fleet.add(2), await fleet.add(3)
     fleet.router.pods = [used.url]

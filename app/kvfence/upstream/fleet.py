@@ -91,7 +91,7 @@ class RouterReplica(Replica):
         return [model for model in self._discovery.models if self._fleet.serving(model)]
 
     def _start_checks(self) -> None:
-        if self.monitor:
+        if self.monitor and self._fleet.has_heard_all:
             self.monitor.start_checks(self._models, with_grammars=False)
 
 
@@ -111,6 +111,12 @@ class Fleet:
             return next(filter(None, (one.leak for one in _monitors([self._router, *self._answering]))), None)
 
         return self._remembered("leak", find)
+
+    @property
+    def has_heard_all(self) -> bool:
+        """Whether each pod has either listed its models or failed to."""
+        listing = {pod for pod in self._answering if pod.heartbeat.has_listed}
+        return all(pod in listing or pod.heartbeat.is_unreachable for pod in self._pods.by_url.values())
 
     def may_gain_unproven(self, model: str) -> bool:
         return bool(self._absent(model))

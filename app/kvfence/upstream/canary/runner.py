@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kvfence.apis.engines import Fence
 from kvfence.auth.keys import framed
@@ -68,6 +68,7 @@ class TargetRunner:
         """It is set, and replaced, whenever there is news for the requests that wait."""
         self._patience_ends: float | None = None
         self._due_since: float | None = None
+        self._checked_pods: list[Pod] = []
 
     @property
     def is_checking(self) -> bool:
@@ -236,7 +237,17 @@ class TargetRunner:
             return await check(self._caller, target.channel, hints, on_progress)
         former = target.standing if target.asked_at is None else None
         is_recent = former and former.is_proof and time.time() < former.grown_at + site.interval
-        return await router_verdict(self._caller, site.pods_behind(target.model), former if is_recent else None)
+        self._checked_pods = pods = site.pods_behind(target.model)
+        verdict = await router_verdict(self._caller, pods, former if is_recent else None)
+        return replace(verdict, is_weak=True) if verdict.state is State.UNVERIFIED and self._has_new_pods else verdict
+
+    @property
+    def _has_new_pods(self) -> bool:
+        """A router's check misses wherever it has not warmed the pod."""
+        if not (self._site.pods_behind and self._checked_pods):
+            return False
+        checked = {pod.url for pod in self._checked_pods}
+        return any(pod.url not in checked for pod in self._site.pods_behind(self.target.model))
 
     def _fail(self, error: UpstreamError, began: float) -> None:
         target = self.target
@@ -275,6 +286,8 @@ class TargetRunner:
     def _interval(self) -> float:
         """A router has no looks between its checks, so those come sooner while it matters."""
         site, target = self._site, self.target
+        if target.state is State.UNVERIFIED and self._has_new_pods:
+            return 0
         if not (site.pods_behind and time.time() < target.used_at + IN_USE_SECONDS):
             return site.interval
         is_safe = all(pod.is_vouched_for and not pod.misses_salts for pod in site.pods_behind(target.model))
