@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from contextvars import ContextVar
 from types import SimpleNamespace
 
 from kvfence.cli.demo.engine import SimulatedEngine
@@ -14,6 +15,7 @@ class ClockedEngine(SimulatedEngine):
     """A token that is not cached takes 1 ms. Only the routes in `reports_on` report cached tokens."""
 
     def __init__(self, monkeypatch, reports_on=(), caches=True, **options):
+        self._reports = ContextVar("reports", default=False)
         super().__init__(any_model=True, **options)
         self.now, self.reports_on, self.caches = 0, reports_on, caches
         self.shared_key, self._shared = lambda body: None, set()
@@ -29,6 +31,15 @@ class ClockedEngine(SimulatedEngine):
                 return await send(caller, isolated)
 
         monkeypatch.setattr(client.CanaryClient, "_send", send_alone)
+
+    @property
+    def reports_cached_tokens(self):
+        """Each request has its own value, since the gateway's polls overlap the canary's calls."""
+        return self._reports.get()
+
+    @reports_cached_tokens.setter
+    def reports_cached_tokens(self, value):
+        self._reports.set(value)
 
     async def __call__(self, scope, receive, send):
         message = await receive()
