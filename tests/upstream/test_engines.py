@@ -2,14 +2,16 @@ import asyncio
 import json
 import re
 
+import httpx
 import pytest
 
 from kvfence.apis.engines import ENGINES
+from kvfence.cache.receipt import unconfirmed_in
 from kvfence.policy.models import UpstreamPolicy
 from kvfence.upstream.routing import Upstream
 from tests.support.apis import CASES
-from tests.support.gateway import CHAT, chat, eventually
-from tests.support.upstream import JSONResponse, held_answer, is_marked
+from tests.support.gateway import ADMIN_KEY, CHAT, base_policy, chat, eventually, running_gateway
+from tests.support.upstream import JSONResponse, completion, held_answer, is_marked
 
 LONG = " ".join(f"word{n}" for n in range(200))
 MARKER = r"\[[0-9a-f]{32}\]\n"
@@ -166,6 +168,20 @@ AZURE = [
 def test_only_openais_and_azures_own_hosts_are_taken_for_it_and_spared_the_canary(host, engine):
     upstream = Upstream("main", UpstreamPolicy(url=f"https://{host}"), None, None)
     assert (upstream.engine_name, upstream.canary is None) == (engine, engine == "openai")
+
+
+async def test_a_provider_whose_key_may_not_list_models_is_not_asked_to_and_owes_no_erase(tmp_path):
+    paths = []
+
+    def reply(request):
+        paths.append(request.url.path)
+        return httpx.Response(200 if request.method == "POST" else 403, json=completion())
+
+    policy = base_policy("https://api.openai.com")
+    async with running_gateway(tmp_path, policy, httpx.MockTransport(reply), admin_key=ADMIN_KEY) as gateway:
+        assert (await gateway.post()).status_code == 200
+        assert unconfirmed_in((await gateway.admin("DELETE", "/tenants/a/cache")).json()) == []
+    assert paths == ["/v1/chat/completions"]
 
 
 async def test_one_failed_listing_does_not_change_the_engine(start, upstream):

@@ -205,6 +205,14 @@ async def test_a_dropped_salt_is_no_longer_a_leak_once_every_plugin_vouches(flee
     await until_states(gateway, "unverified", "isolated")
 
 
+async def test_no_plugin_contains_a_dropped_salt_that_strangers_are_seen_to_gain_by(fleet):
+    await fleet.add(2, plugin=True)
+    unnamed = await fleet.add(3)
+    fleet.names.remove("127.0.0.3")
+    fleet.router.pods, fleet.router.drops_salt = [unnamed.url], True
+    await until_states(await fleet.serve(), "leaking", "isolated")
+
+
 async def test_a_router_that_loses_the_salt_on_the_way_to_one_pod_is_caught(fleet):
     pods = [await fleet.add(number) for number in (2, 3)]
     fleet.router.drops_salt = pods[1].url

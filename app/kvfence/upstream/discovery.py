@@ -71,7 +71,7 @@ class EngineDiscovery:
         self._listing: asyncio.Task[UpstreamError | None] | None = None
         self._listed_at = 0.0
         self._has_learnt = False
-        self.is_recognised = upstream.policy.engine != AUTO
+        self.is_recognised = upstream.policy.engine != AUTO or upstream.engine.paid
         self._ready, self._woken = asyncio.Event(), asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
         self._on_new_engine: Callable[[], None] = lambda: None

@@ -79,7 +79,7 @@ async def _by_reuse(caller: CanaryClient, pods: Sequence[Pod]) -> Verdict | None
             return _proof("calls through the router reused what its pods held under that salt", Instrument.COUNT)
         # One stranger's hit may be its own, if the router sent its call twice.
         if all([await _any((await trial.stranger()).reused for _ in calls) for _ in range(2)]):
-            return _dropped(pods)
+            return Verdict(State.LEAKING, _DROPPED)
     reason = "calls through the router missed what its pods held, so it drops cache_salt or has other pods"
     return Verdict(State.UNVERIFIED, reason)
 
