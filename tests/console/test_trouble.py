@@ -112,6 +112,41 @@ async def test_a_store_that_missed_a_sign_out_is_told_later(alike, visit, stack,
     assert not await is_signed_in(without_redis)
 
 
+async def test_a_sign_out_that_one_store_is_owed_keeps_no_later_one_from_the_other(
+    alike, visit, redis_url, tmp_path, monkeypatch
+):
+    async def away(*args, **options):
+        return None
+
+    monkeypatch.setattr(notes, "RETRY_SECONDS", 0.05)
+    gateway = await alike(database_url=f"sqlite:///{tmp_path}/kvfence.db", redis_url=redis_url)
+    earlier, later = await visit(gateway), await visit(gateway)
+    without_database = await with_cookies_of(later, visit, await alike(redis_url=redis_url))
+    assert await is_signed_in(without_database)
+    monkeypatch.setattr(gateway.app.registry, "notice", away)
+    await earlier.post("/console/sign-out")
+    with monkeypatch.context() as outage:
+        outage.setattr(gateway.app._store, "notice", away)
+        await later.post("/console/sign-out")
+
+    async def is_signed_out():
+        return not await is_signed_in(without_database)
+
+    await eventually(is_signed_out)
+
+
+async def test_a_gateway_that_lags_removes_no_later_holder_of_the_name(alike, redis_url, tmp_path, monkeypatch):
+    monkeypatch.setattr(follower, "POLL_SECONDS", 1000)
+    stores = {"database_url": f"sqlite:///{tmp_path}/kvfence.db", "redis_url": redis_url}
+    first, second = await alike(**stores), await alike(**stores)
+    await second.admin("PUT", "/tenants/acme", json={})
+    await first.admin("DELETE", "/tenants/acme")
+    await first.admin("PUT", "/tenants/acme", json={})
+    monkeypatch.setattr(second.app.registry, "catch_up", lambda: asyncio.sleep(0))
+    assert (await second.admin("DELETE", "/tenants/acme")).json()["error"]["code"] == "tenant_replaced"
+    assert (await first.admin("GET", "/tenants/acme")).status_code == 200
+
+
 async def test_a_gateway_that_lags_does_not_call_a_new_tenant_removed(alike, visit, redis_url, tmp_path, monkeypatch):
     monkeypatch.setattr(follower, "POLL_SECONDS", 1000)
     stores = {"database_url": f"sqlite:///{tmp_path}/kvfence.db", "redis_url": redis_url}

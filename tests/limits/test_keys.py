@@ -110,7 +110,7 @@ async def test_a_keys_budget_stops_its_misses_and_shows_while_its_team_goes_on(l
     assert await gateway.status_of(chat("The team's")) == MISS
     await gateway.app._budgets.look()
     [problem] = (await gateway.admin("GET", "/problems")).json()["problems"]
-    assert f"({cost.normalize()} of 0.05), and its misses are refused" in problem["what"]
+    assert f"({cost.normalize()} of 0.05), and its last miss did not fit" in problem["what"]
     for name, seen in (("a", [problem]), ("b", [])):
         assert (await gateway.admin("GET", "/problems", key_of(f"lead-{name}"))).json()["problems"] == seen
     series = f'kvfence_budget_spent{{budget="cost_per_month",key_id="{digest_of(key_of("ci"))[7:19]}",tenant="a"}} 1'
@@ -147,12 +147,13 @@ async def test_an_outsize_request_shows_as_a_problem_and_uses_up_no_notice(launc
 
     assert (await ask("Outsize", 500), sent) == (429, [])
     [problem] = (await gateway.admin("GET", "/problems")).json()["problems"]
-    assert "its misses are refused" in problem["what"]
+    assert "its last miss did not fit" in problem["what"]
     turn = 0
     while await ask(f"{turn}", 1) == 200:
         turn += 1
         assert await ask("Outsize", 500) == 429
-    assert sent == ["budget_low", "budget_spent"]
+    # The outsize request is announced from 80% on, and the last token all the same.
+    assert sent == ["budget_low", "budget_spent", "budget_spent"]
 
 
 @pytest.mark.parametrize("team", [{"cost_per_month": "0.1"}, {"tokens_per_month": 9000}])
@@ -170,6 +171,19 @@ async def test_a_key_with_a_small_budget_cannot_hold_its_teams(launch, upstream,
     assert await gateway.status_of(chat("The team's")) == MISS
     held.release.set()
     assert (await running).status_code == 200
+
+
+async def test_a_price_that_is_removed_under_a_budget_of_the_database_shows_and_spares_hits(launch, database):
+    gateway = await launch(database, prices=PRICES)
+    headers = await sign_up(gateway, "acme", models=["m"], limit_policy={"cost_per_month": 5})
+    assert await gateway.status_of(headers=headers) == MISS
+    gateway.policy["prices"] = {"renamed": PRICES["m"]}
+    await gateway.reload()
+    assert await gateway.status_of(headers=headers) == HIT
+    assert error_of(await gateway.post(chat("New"), headers=headers)) == (403, "model_not_priced")
+    await gateway.app._budgets.look()
+    [problem] = (await gateway.admin("GET", "/problems")).json()["problems"]
+    assert ("acme" in problem["what"], "the model m, which has no price" in str(problem)) == (True, True)
 
 
 LEAD = {"lead": {"role": "manager", "tenants": "acme", "keys": digest_of(key_of("lead"))}}
@@ -235,7 +249,7 @@ async def test_a_key_is_changed_through_the_api(launch, database):
     changes = {"models": None, "user": None, "limit_policy": {"cost_per_month": 0.1}}
     changed = (await gateway.admin("PATCH", path, json=changes)).json()
     limits = {"max_concurrency": 2, "cost_per_month": "0.1"}
-    assert changed == issued | {"models": None, "user": None, "role": "owner", "limit_policy": limits}
+    assert changed == issued | {"models": None, "user": None, "limit_policy": limits}
     assert await gateway.status_of(headers=headers) == MISS
     assert error_of(await gateway.post(chat(model="other"), headers=headers)) == (403, "model_not_priced")
     await gateway.admin("DELETE", path)

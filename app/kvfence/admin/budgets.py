@@ -9,6 +9,7 @@ from kvfence.auth.accounts import BUDGETS, Account
 from kvfence.auth.registration import split_subject
 from kvfence.auth.tenant import Tenant
 from kvfence.pipeline.snapshot import PolicySnapshot
+from kvfence.policy.budgets import why_key_unpriced, why_unpriced
 from kvfence.policy.money import amount_text
 from kvfence.store.contract import Clock, Store
 from kvfence.store.limits import month_of, next_month
@@ -50,7 +51,8 @@ class Standing(NamedTuple):
     def what(self) -> str:
         used, limit = map(amount_text if self.budget == "cost_per_month" else "{:,}".format, (self.used, self.limit))
         share = f"{self.used * 100 // self.limit}% of its {self.budget} ({used} of {limit})"
-        return f"The {self.owner} has used {share}" + (", and its misses are refused." if self.is_spent else ".")
+        refusal = "its misses are refused" if self.used >= self.limit else "its last miss did not fit"
+        return f"The {self.owner} has used {share}" + (f", and {refusal}." if self.is_spent else ".")
 
 
 class BudgetWatch:
@@ -60,6 +62,8 @@ class BudgetWatch:
         self._current, self._store, self._reporter, self._clock = current, store, reporter, clock
         self._spending = current().directory.roster.spending
         self._by_subject: dict[str, list[Standing]] = {}
+        self.unpriced: dict[str, str] = {}
+        """By subject, why a budget cannot be kept. A policy is held only against the tenants in its own files."""
         self._seen: tuple[object, str] = None, ""
         self._posted: set[str] = set()
         """This month's notices. A store that is not shared keeps none."""
@@ -105,12 +109,21 @@ class BudgetWatch:
     async def _look_at(self, subject: str, month: str) -> None:
         tenant = self._current().directory.find(split_subject(subject)[0], keep=False)
         self._by_subject.pop(subject, None)
+        self.unpriced.pop(subject, None)
         if tenant and tenant.subject == subject and (standings := list(self._standings(tenant, month))):
             self._by_subject[subject] = standings
+            if tenant.registration and (advice := next(filter(None, self._unpriced_in(tenant)), None)):
+                self.unpriced[subject] = advice
             for one in standings:
                 # One outsize request is refused by a budget that is hardly used. That must not use up the notice.
                 if one.is_mostly_used:
                     await self._alert(tenant, one, month)
+
+    def _unpriced_in(self, tenant: Tenant) -> Iterator[str | None]:
+        policy = self._current().policy
+        if tenant.limit_policy.cost_per_month:
+            yield why_unpriced(policy, tenant.id, tenant.models)
+        yield from (why_key_unpriced(policy, tenant.id, tenant.models, key) for key in tenant.api_keys())
 
     def _standings(self, tenant: Tenant, month: str) -> Iterator[Standing]:
         for account in self._accounts_of(tenant):
@@ -123,7 +136,7 @@ class BudgetWatch:
     def _accounts_of(self, tenant: Tenant) -> Iterator[Account]:
         yield from tenant.accounts
         for digest in tenant.key_digests():
-            if rights := tenant.rights_of(digest):
+            if (rights := tenant.rights_of(digest)) and not (rights.expires and rights.expires <= self._clock()):
                 yield from (account for account in rights.accounts if account.key_id)
 
     async def _alert(self, tenant: Tenant, standing: Standing, month: str) -> None:
@@ -140,4 +153,4 @@ class BudgetWatch:
 
 
 def _stage(standing: Standing) -> tuple[object, ...]:
-    return standing.key_id, standing.budget, standing.limit, standing.is_spent
+    return standing.key_id, standing.budget, standing.limit, standing.is_spent, standing.used >= standing.limit

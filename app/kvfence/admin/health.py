@@ -13,6 +13,7 @@ from kvfence.admin.prefixes import UNSERVED_FIX, PrefixReports
 from kvfence.admin.summary import summary_of
 from kvfence.apis.content import Json
 from kvfence.auth.operators import Operator
+from kvfence.auth.registration import split_subject
 from kvfence.errors import RequestError
 from kvfence.pipeline.snapshot import PolicySnapshot
 from kvfence.policy.live import LivePolicy
@@ -100,6 +101,10 @@ class Health:
         return self._policy.current.router.commands.completed(text)
 
     def _of_budgets(self, operator: Operator) -> Iterator[Problem]:
+        unpriced = ((split_subject(subject)[0], advice) for subject, advice in self._budgets.unpriced.items())
+        for tenant, advice in [one for one in unpriced if operator.sees(one[0])][:MAX_BUDGETS_SHOWN]:
+            what = f"Some misses of {tenant} are refused, since a model under its cost_per_month has no price."
+            yield Problem(Severity.REFUSAL, what, "Ask an admin." if operator.is_confined else f"It {advice}.", tenant)
         low = [standing for standing in self._budgets.running_low() if operator.sees(standing.tenant)]
         for standing in low[:MAX_BUDGETS_SHOWN]:
             yield Problem(Severity.WARNING, standing.what, self._budgets.remedy(), standing.tenant)

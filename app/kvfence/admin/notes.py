@@ -34,9 +34,10 @@ class Notes:
         while True:
             await asyncio.sleep(RETRY_SECONDS)
             for name, sealed in list(self._owed.items()):
-                if not all(await self._send(name, sealed)):
+                if not any(taken := await self._send(name, sealed)):
                     break
-                self._owed.pop(name, None)
+                if all(taken):
+                    self._owed.pop(name, None)
 
     async def read(self, subject: Subject) -> Json | None:
         name, seal = self._place(subject)

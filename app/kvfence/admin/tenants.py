@@ -129,7 +129,7 @@ class TenantAdmin:
             return self._policy.current.directory.tenant_from(removed)
 
         registry = self._require_writable(name)
-        removed = await registry.write(remove)
+        removed = await self._write(name, remove)
         try:
             return await self._erase(removed, by)
         except RequestError as error:
@@ -196,9 +196,12 @@ class TenantAdmin:
         _require_key_id(key_id)
 
         def merge(old: IssuedKey) -> KeySettings:
-            # A role that was never set goes on following `user`.
-            settings = old.settings().model_dump(mode="json", exclude={"digest"}, exclude_none=True)
-            return self._checked_key(by, name, _merged(settings, changes), changes)
+            before = old.settings()
+            settings = _merged(before.model_dump(mode="json", exclude={"digest"}, exclude_none=True), changes)
+            # A role that was never set follows `user`, but a key must not gain rights by losing its person.
+            if before.user and not settings.get("user"):
+                settings.setdefault("role", before.role_in_force)
+            return self._checked_key(by, name, settings, changes)
 
         def change(table: "TenantTable") -> Json:
             key = table.change_key(name, key_id, merge)
@@ -254,7 +257,16 @@ class TenantAdmin:
         return await self._write(name, save)
 
     async def _write(self, name: str, work: Callable[["TenantTable"], Result]) -> Result:
-        return await self._require_writable(name).write(work)
+        """A write first reads what this process has missed. It must not then act on another holder of the name."""
+        registrations = self._policy.current.directory.roster.registrations
+        meant = registrations.get(name)
+
+        def if_same_holder(table: "TenantTable") -> Result:
+            if meant and (found := registrations.get(name)) and found.subject != meant.subject:
+                raise RequestError(409, "tenant_replaced", "Another tenant has taken this name, so nothing was done.")
+            return work(table)
+
+        return await self._require_writable(name).write(if_same_holder)
 
     def _require_writable(self, name: str) -> "Registry":
         if self._registry is None:

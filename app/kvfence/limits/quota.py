@@ -95,10 +95,9 @@ class QuotaLease:
         A generous max_tokens should not make a request impossible, so it reserves no more than a minute's limit. The
         month is a cap and not a rate, so all that a request asks for has to fit in it.
         """
+        self.require_price(price)
         reserved, has_budget = prompt_tokens + answer_tokens, False
         for account in self._accounts:
-            if account.budget.cost and price is None:
-                raise refusals.unpriced()
             if 0 < account.tokens < reserved:
                 reserved = account.tokens
             has_budget = has_budget or account.has_budget
@@ -113,6 +112,10 @@ class QuotaLease:
             cost = price.most_for(prompt_tokens, asked)
             self._needs = Spend(prompt_tokens + asked or 1, cost or int(price != FREE))
             self._hold = Spend(prompt_tokens + most, price.most_for(prompt_tokens, most))
+
+    def require_price(self, price: TokenPrice | None) -> None:
+        if price is None and any(account.budget.cost for account in self._accounts):
+            raise refusals.unpriced()
 
     def _affordable_answers(self, prompt_tokens: int, price: TokenPrice) -> Iterator[int]:
         """The answer that each whole budget would pay for. A key that held more could block its team."""

@@ -16,6 +16,7 @@ from kvfence.pipeline.padded_reply import padding
 from kvfence.pipeline.plan import PreparedRequest
 from kvfence.pipeline.replying import render, reply
 from kvfence.pipeline.restored_reply import restoring
+from kvfence.policy.money import FREE
 from kvfence.semantic.cache import SemanticCache
 from kvfence.store.contract import Clock
 
@@ -39,6 +40,7 @@ class Pipeline:
         lookup = await self._look_up(context, request, admitted)
         answer = NO_ANSWER
         if lookup.needs_upstream:
+            quota.require_price(request.plan.price)
             with context.client:
                 answer = await self.forwarder.forward(context, request, admitted, lookup, responder)
             await self.caching.store(lookup, answer.units, answer.flaw, context.request_id, quota)
@@ -58,7 +60,7 @@ class Pipeline:
     async def _look_up(self, context: RequestContext, request: PreparedRequest, admitted: Admitted) -> Lookup:
         control = CacheControl.parse(context.headers.get("cache-control"))
         lookup = Lookup(request.scope, request.entry_ids, control, request.bypass, admitted.memory)
-        admitted.quota.price(request.prompt_tokens, request.answer_tokens, request.call, request.plan.price)
+        admitted.quota.price(request.prompt_tokens, request.answer_tokens, request.call, request.plan.price or FREE)
         await self.caching.admit_and_look_up(lookup, admitted.quota, request.call.streamed, context.client)
         if request.scope.policy.semantic:
             take_slot = partial(self.forwarder.slot, context.tenant)
