@@ -18,13 +18,16 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import httpx
+from sqlalchemy import MetaData, Table, insert, select
 
 from benchmarks.registry import fill
 from kvfence.registry.database import Database, WriteLock
+from kvfence.registry.schema import KEYS, TENANTS, USAGE
 from tests.support.gateway import ADMIN_KEY, CHAT, base_policy, chat, key_of
 from tests.support.postgresql import postgres_server
 from tests.support.process import gateway_process, resident_bytes
@@ -71,6 +74,22 @@ def add_usage(url, days):
                     f"INSERT INTO kvfence_usage SELECT {values}, {unpriced} FROM kvfence_tenants"
                 )
                 connection.exec_driver_sql("ANALYZE" if back == 1 and not database.is_sqlite else "SELECT 1")
+
+
+def copy_rows(url, other_url):
+    """Fills another checkout's database, whose format may lack some columns."""
+    with (
+        closing(Database(url)) as ours,
+        closing(Database(other_url)) as theirs,
+        ours.reading() as source,
+        theirs.writing(WriteLock.USAGE) as target,
+    ):
+        for table in (TENANTS, KEYS, USAGE):
+            copy = Table(table.name, MetaData(), autoload_with=target)
+            found = source.execute(select(*(table.c[column.name] for column in copy.columns)))
+            for rows in found.mappings().partitions(10_000):
+                target.execute(insert(copy), rows)
+        target.exec_driver_sql("SELECT 1" if theirs.is_sqlite else "ANALYZE")
 
 
 def cpu_seconds(pid):
@@ -184,29 +203,31 @@ def show(columns):
 def main(parts, against, postgresql, tenants, days):
     with ExitStack() as stack:
         server = stack.enter_context(postgres_server()) if postgresql else None
-        url = server.url() if server else f"sqlite:///{stack.enter_context(tempfile.TemporaryDirectory())}/kvfence.db"
-        fill(url, tenants)
-        add_usage(url, days)
+        folder, apps = stack.enter_context(tempfile.TemporaryDirectory()), list(filter(None, (OWN_APP, against)))
+        urls = {app: server.new_database() if server else f"sqlite:///{folder}/{n}.db" for n, app in enumerate(apps)}
+        fill(urls[OWN_APP], tenants)
+        add_usage(urls[OWN_APP], days)
         engine = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Engine))
         threading.Thread(target=engine.serve_forever, daemon=True).start()
         policy = {**base_policy(f"http://127.0.0.1:{engine.server_port}", ()), "plans": {"pro": {}}}
-        settings = {"database_url": url, "admin_key": ADMIN_KEY, "admin_listen": "127.0.0.1:0"}
 
-        def figures_of(part, app):
-            @contextmanager
-            def start(workers=1):
-                with redis_server() as redis:
-                    more = {"redis_url": redis.url, "secret": secrets.token_hex(32), "workers": workers}
-                    with gateway_process(policy, ["env", f"PYTHONPATH={app}"], **settings, **more) as served:
-                        while len(served.events("listening")) < workers:
-                            time.sleep(0.1)
-                        yield Site(app, served, [server.process.pid] if server else [])
+        @contextmanager
+        def start(app, workers=1):
+            settings = {"database_url": urls[app], "admin_key": ADMIN_KEY, "admin_listen": "127.0.0.1:0"}
+            with redis_server() as redis:
+                settings |= {"redis_url": redis.url, "secret": secrets.token_hex(32), "workers": workers}
+                with gateway_process(policy, ["env", f"PYTHONPATH={app}"], **settings) as served:
+                    while len(served.events("listening")) < workers:
+                        time.sleep(0.1)
+                    yield Site(app, served, [server.process.pid] if server else [])
 
-            return dict(PARTS[part](start, tenants))
-
+        if against:
+            with start(against):
+                pass  # It makes its own tables.
+            copy_rows(urls[OWN_APP], urls[against])
         print(f"{tenants:,} tenants, {tenants * days:,} rows. Columns: this checkout", against or "")
         for part in parts or PARTS:
-            show([figures_of(part, app) for app in (OWN_APP, against) if app])
+            show([dict(PARTS[part](partial(start, app), tenants)) for app in apps])
 
 
 if __name__ == "__main__":
