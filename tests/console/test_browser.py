@@ -264,7 +264,7 @@ async def test_signing_out_in_an_older_tab_ends_every_cookie_and_a_deep_link_is_
     await page.goto(site.console + "/tenants")
     cookies, newer = await page.context.cookies(), await page.context.new_page()
     await newer.goto(site.console + "/sign-in?next=/console/tenants")
-    await newer.keyboard.type(ADMIN_KEY)
+    await newer.get_by_label("Admin key").fill(ADMIN_KEY)
     await press(newer, "Sign in")
     cookies += await page.context.cookies()
     if page.viewport_size["width"] < 400:

@@ -26,7 +26,7 @@ async def test_a_receipt_tells_what_the_engine_has_freed(start, stack, tmp_path)
     console = await stack.enter_async_context(listening(gateway.app.admin, ANY_PORT, grace_seconds=1)) + "/console"
     page = await (await stack.enter_async_context(chromium())).new_page()
     await page.goto(console + "/tenant?id=a")
-    await page.keyboard.type(ADMIN_KEY)
+    await page.get_by_label("Admin key").fill(ADMIN_KEY)
     await press(page, "Sign in")
 
     async def shows_its_share():
