@@ -1,7 +1,6 @@
 """Lists the receipts of past erases, as far as an operator may see them, and tells which erases are still owed."""
 
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
@@ -12,7 +11,7 @@ from kvfence.apis.content import Json
 from kvfence.auth.directory import TenantDirectory
 from kvfence.auth.operators import Operator
 from kvfence.auth.tenant import Tenant
-from kvfence.cache.receipt import without_engines_details
+from kvfence.cache.receipt import receipt_time, without_engines_details
 from kvfence.errors import DatabaseUnavailableError, needs_database
 from kvfence.policy.values import TenantName
 
@@ -58,7 +57,7 @@ async def note_owed_erase(registry: "Registry", tenant: Tenant, by: Operator) ->
         "engines": [],
         "offloaded_copies": None,
         "recorded": True,
-        "erased_at": datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+        "erased_at": receipt_time(),
         "owed": True,
     }
     with suppress(DatabaseUnavailableError):

@@ -84,7 +84,7 @@ class Health:
             raise RequestError(404, "upstream_not_found", "There is no such upstream.")
         if replicas.upstream.canary is None:
             raise RequestError(409, "canary_off", f"The canary is off for {name}. Set `canary: true` in the policy.")
-        monitors = {one.url: one.monitor for one in replicas.every if one.monitor and one.monitor.targets}
+        monitors = {one.url: one.monitor for one in replicas.every if one.monitor and one.targets}
         self._audit.event("check_requested", upstream=name, **by.in_audit(None))
         await asyncio.gather(*(monitor.check_now() for monitor in monitors.values()))
         return {"upstream": name, "checking": list(monitors)}

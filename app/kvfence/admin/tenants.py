@@ -133,8 +133,9 @@ class TenantAdmin:
         try:
             return await self._erase(removed, by)
         except RequestError as error:
-            cause = "Redis" if isinstance(error, StoreUnavailableError) else "the database"
+            cause = "the database"
             if isinstance(error, StoreUnavailableError):
+                cause = "Redis"
                 await note_owed_erase(registry, removed, by)
             message = (
                 f"The tenant is removed, and its keys are revoked. Its erase is not finished, since {cause} did not "

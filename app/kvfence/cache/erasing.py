@@ -6,7 +6,6 @@ import re
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, nullcontext, suppress
-from datetime import UTC, datetime
 from typing import Annotated, Any, NamedTuple, Protocol, Self
 from weakref import WeakValueDictionary
 
@@ -16,6 +15,7 @@ from kvfence.auth.erasures import ANY_USER, EVERYTHING, Erasure, name_target, re
 from kvfence.auth.operators import Operator
 from kvfence.auth.scope import Scope, is_by_user
 from kvfence.auth.tenant import Tenant
+from kvfence.cache.receipt import receipt_time
 from kvfence.errors import DatabaseUnavailableError, RequestError
 from kvfence.store.contract import CacheSize, Clock, Store
 from kvfence.telemetry.audit import AuditLog
@@ -116,7 +116,7 @@ class Eraser:
             **done,
             "offloaded_copies": self._fate_of_copies(tenant, done["engines"], query.request_id is None),
             "recorded": self._book is not None,
-            "erased_at": datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+            "erased_at": receipt_time(),
         }
         self._audit.event("erase", **who, **receipt)
         if self._book:

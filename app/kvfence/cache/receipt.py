@@ -1,6 +1,11 @@
-"""Reads the receipt of an erase."""
+"""Dates and reads the receipt of an erase."""
 
+from datetime import UTC, datetime
 from typing import Any
+
+
+def receipt_time() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def without_engines_details(receipt: dict[str, Any]) -> dict[str, Any]:
