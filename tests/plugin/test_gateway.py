@@ -2,6 +2,8 @@
 
 import asyncio
 import base64
+from collections import defaultdict
+from itertools import cycle
 
 import pytest
 
@@ -13,7 +15,7 @@ from kvfence_vllm.guard import Obstacle
 from kvfence_vllm.label import label_of
 from tests.plugin.installed import Plugin, metrics_have, replica_of
 from tests.support.admin import kvfence
-from tests.support.gateway import ADMIN_KEY, ANY_PORT, base_policy, eventually, merged, sampled, write_policy
+from tests.support.gateway import ADMIN_KEY, ANY_PORT, CHAT, base_policy, eventually, merged, sampled, write_policy
 from tests.support.redis import free_port
 from tests.support.upstream import JSONResponse
 
@@ -121,12 +123,11 @@ async def test_the_commands_show_the_plugin_and_fail_if_it_does_not_confirm(star
 
 
 async def test_one_pods_word_does_not_confirm_an_erase_for_a_balanced_url(start, upstream, new_upstream):
-    pods, turns = [await new_upstream() for _ in range(2)], iter(range(10**6))
-    for pod in pods:
-        Plugin(pod)
-    upstream.engine = balancer(lambda scope: pods[next(turns) % 2 if "chat" in scope["path"] else 0].engine)
+    pods = [Plugin(await new_upstream()) for _ in range(2)]
+    turns = defaultdict(lambda: cycle(pods))
+    # The first route's calls all reach one pod, as they may by chance.
+    upstream.engine = balancer(lambda scope: pods[0] if scope["path"] == CHAT else next(turns[scope["path"]]))
     gateway = await start(main={"canary": True}, admin_key=ADMIN_KEY)
-    await eventually(lambda: gateway.new_verdicts())
     (engine,) = (await gateway.admin("DELETE", "/tenants/a/cache")).json()["engines"]
     assert (engine["confirmed"], "about 2 pods" in engine["reason"]) == (False, True)
     assert await image_as_sent(gateway, upstream) != IMAGE

@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 from kvfence.apis.content import Json
 from kvfence.auth.tenant import Tenant
 from kvfence.errors import RequestError
+from kvfence.upstream.canary.runner import FIRST_VERDICT_SECONDS, WAITING_TICK_SECONDS
 from kvfence.upstream.client import UpstreamClient
 from kvfence.upstream.engine_replica import EngineReplica
 from kvfence.upstream.plugin.calls import CALL_SECONDS, erase_partition, unconfirmed
@@ -48,6 +49,7 @@ class EngineEraser:
     async def _receipt_part(self, replicas: ReplicaSet, replica: EngineReplica, tenant: Tenant) -> Json:
         upstream, outcome = replicas.upstream, unconfirmed("The engine cannot be reached.")
         if replicas.discovery.is_recognised or upstream.engine.has_plugin:
+            await _until_pods_counted(replica)
             outcome = await self._erase(upstream, replica, tenant)
         known = replica.plugin.last_known
         has_said = replica.plugin.has_answered and replicas.discovery.is_recognised
@@ -69,3 +71,11 @@ class EngineEraser:
         except TimeoutError:
             return unconfirmed("This tenant's earlier erases were still under way.")
         return outcome
+
+
+async def _until_pods_counted(replica: EngineReplica) -> None:
+    """Waits for every route's count, since one alone may be too low, and one pod's word would then pass for all."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(FIRST_VERDICT_SECONDS):
+            while replica.may_hide_uncounted_pods:  # noqa: ASYNC110
+                await asyncio.sleep(WAITING_TICK_SECONDS)

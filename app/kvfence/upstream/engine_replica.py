@@ -51,6 +51,12 @@ class EngineReplica(Replica):
         knows_prefixes = self.publisher.is_settled or not self.heartbeat.models
         return self.heartbeat.has_listed and self.plugin.was_asked and knows_prefixes and self.monitor.is_settled
 
+    @property
+    def may_hide_uncounted_pods(self) -> bool:
+        """Whether a plugin may answer here for only one of several pods, which the first checks have yet to count."""
+        may_have_plugin = self.plugin.last_known.is_active or not self.plugin.was_asked
+        return may_have_plugin and not (self.upstream.policy.pods or self.is_settled)
+
     def plugin_fences(self, part: str) -> bool:
         """Behind one URL there may be pods that the plugin's answer does not speak for. A pod's own URL has none."""
         if (status := self.plugin.status) is None or not status.fences(part):
