@@ -20,7 +20,6 @@ from tests.support.holders import code_of, token_for
 from tests.support.upstream import completion
 
 ACME, PAUSED, GONE = "0123456789abcdef", "1111111111111111", "2222222222222222"
-DAY = time.strftime("%Y-%m-%d", time.gmtime())
 ROWS = {
     "tenants": [
         ("acme", ACME, None, '{"disabled":false}', False),
@@ -34,13 +33,18 @@ ROWS = {
     ],
     "changes": [(1, "acme"), (2, "paused"), (3, "gone")],
     "erasures": [(f"gone\n{GONE}", "*", 1, 1)],
-    "usage": [
-        (DAY, name, incarnation, "m", "0" * 12, 1, 0, 900, 0, 100, 0)
-        for name, incarnation in [("a", ""), ("acme", ACME), ("former", ""), ("gone", GONE)]
-    ],
-    "months": [(subject, DAY[:7], 1000, at) for at, subject in enumerate(["a", f"acme\n{ACME}", "former"], 1)],
     "flushes": [("0" * 24, 1)],
 }
+
+
+def dated_rows(day):
+    return {
+        "usage": [
+            (day, name, incarnation, "m", "0" * 12, 1, 0, 900, 0, 100, 0)
+            for name, incarnation in [("a", ""), ("acme", ACME), ("former", ""), ("gone", GONE)]
+        ],
+        "months": [(subject, day[:7], 1000, at) for at, subject in enumerate(["a", f"acme\n{ACME}", "former"], 1)],
+    }
 
 
 def migrate_to(url, revision):
@@ -52,12 +56,15 @@ def migrate_to(url, revision):
 
 
 def write_format_1(url):
+    """Returns the day of its usage, which is today."""
     migrate_to(url, "1")
+    day = time.strftime("%Y-%m-%d", time.gmtime())
     with closing(Database(url)) as database, database.writing(WriteLock.SCHEMA) as connection:
-        for table, rows in ROWS.items():
+        for table, rows in (ROWS | dated_rows(day)).items():
             places = ", ".join(f":v{at}" for at in range(len(rows[0])))
             values = [{f"v{at}": value for at, value in enumerate(row)} for row in rows]
             connection.execute(text(f"INSERT INTO kvfence_{table} VALUES ({places})"), values)
+    return day
 
 
 def rows_of(url):
@@ -98,13 +105,13 @@ def test_a_new_database_is_the_same_as_a_migrated_one(database_url, tmp_path, re
 @pytest.mark.parametrize("revision", ["1", "2"])
 async def test_usage_stays_whole_gains_its_keys_names_and_is_added_to(site, database_url, upstream, revision):
     upstream.will(completion())
-    write_format_1(database_url)
+    day = write_format_1(database_url)
     migrate_to(database_url, revision)
     live, revoked = (digest_of(key_of(name))[7:19] for name in ("acme", "revoked"))
     with closing(Database(database_url)) as database, database.writing(WriteLock.USAGE) as connection:
         connection.execute(text("UPDATE kvfence_keys SET name = 'Müller' WHERE revoked"))
         for key_id in (live, revoked):
-            row = f"'{DAY}', 'acme', '{ACME}', 'm', '{key_id}', 7, 2, {2**40 + 1}, 3, 4, 5"
+            row = f"'{day}', 'acme', '{ACME}', 'm', '{key_id}', 7, 2, {2**40 + 1}, 3, 4, 5"
             connection.execute(text(f"INSERT INTO kvfence_usage VALUES ({row})"))
     before = rows_of(database_url)
     shape_of(database_url)
