@@ -42,6 +42,11 @@ def ledger_log(gateway):
     return capture.entries
 
 
+async def has_left(server, application):
+    """Until then its pool has connections to both servers, and a call may get either."""
+    await eventually(lambda: not server.run(f"SELECT 1 FROM pg_stat_activity WHERE application_name = '{application}'"))
+
+
 async def requests_of(gateway, tenant):
     await eventually(lambda: not gateway.app.registry.ledger.waiting_rows)
     return sum(row["requests"] for row in await usage_of(gateway, tenant=tenant))
@@ -53,8 +58,9 @@ async def test_writes_follow_a_promoted_standby(own_postgres, stack, launch):
     # On a thread of its own, since a gateway that starts holds this loop until it has read the database.
     thread = stack.enter_context(start_blocking_portal())
     name = stack.enter_context(thread.wrap_async_context_manager(relay_to(old.port)))
-    named = await launch(database_url=f"postgresql://kvfence@127.0.0.1:{name.port}/postgres")
-    listed = await launch(database_url=f"postgresql://kvfence@127.0.0.1:{old.port},127.0.0.1:{new.port}/postgres")
+    named = await launch(database_url=f"postgresql://kvfence@127.0.0.1:{name.port}/postgres?application_name=named")
+    hosts = f"127.0.0.1:{old.port},127.0.0.1:{new.port}"
+    listed = await launch(database_url=f"postgresql://kvfence@{hosts}/postgres?application_name=listed")
     acme, log = await sign_up(named, "acme"), ledger_log(named)
     await eventually(lambda: old.run("SELECT 1 FROM pg_stat_replication WHERE state = 'streaming'"))
     result = check_database(new.url(), Policy())
@@ -68,6 +74,7 @@ async def test_writes_follow_a_promoted_standby(own_postgres, stack, launch):
     await eventually(lambda: log)
 
     await asyncio.to_thread(new.promote)
+    await has_left(old, "listed")
     await problems_become(listed, "")
     await sign_up(listed, "bolt")
     await listed.admin("PATCH", "/tenants/acme", json={"disabled": True})
@@ -80,6 +87,7 @@ async def test_writes_follow_a_promoted_standby(own_postgres, stack, launch):
     await problems_become(named, "read-only")
 
     name.target = new.port
+    await has_left(old, "named")
     await problems_become(named, "")
     await sign_up(named, "cask")
     assert await requests_of(named, "acme") == 2
