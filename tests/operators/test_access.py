@@ -203,7 +203,7 @@ async def test_a_rejected_policy_never_opens_the_metrics(start, left):
         {"operators": {"leads": {"role": "viewer", "tenants": "a", "groups": "x"}}}, admin_key=ADMIN_KEY
     )
     await gateway.reload(operators=left)
-    assert gateway.app.policy.rejection.withdrawn == ["operator leads removed"]
+    assert (await eventually(lambda: gateway.app.policy.rejection)).withdrawn == ["operator leads removed"]
     assert (await gateway.admin("GET", "/metrics", "")).status_code == 401
 
 
