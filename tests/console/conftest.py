@@ -77,7 +77,8 @@ class Site:
         (request := self._folder / "agent.json").write_text(json.dumps({"model": MODEL, "messages": [OPENING]}))
         prefixes = {"public_prefixes": {"agent": {"request": str(request)}}}
         self.policy = merged(base_policy(self.engine.url), POLICY | prefixes)
-        stores = {"redis_url": self._redis.url, "database_url": f"sqlite:///{self._folder}/kvfence.db"}
+        redis_url = self._redis.url + "?socket_timeout=10"  # A stall must not pass for an outage.
+        stores = {"redis_url": redis_url, "database_url": f"sqlite:///{self._folder}/kvfence.db"}
         self.settings = {"secret": secrets.token_hex(32), "admin_key": ADMIN_KEY, **stores}
         self.public, self.admin, self._behind = [
             await enter(httpx.AsyncClient(headers=headers, timeout=60)) for headers in ({}, bearer(ADMIN_KEY), {})

@@ -45,7 +45,7 @@ def provider():
 
 @pytest.fixture
 async def http(provider):
-    async with httpx.AsyncClient(base_url=provider, trust_env=False) as client:
+    async with httpx.AsyncClient(base_url=provider, trust_env=False, timeout=60) as client:
         yield client
 
 

@@ -132,14 +132,20 @@ async def test_a_stuck_backend_is_given_up_for_a_new_one(launch, own_postgres, m
         backends = connection.execute("SELECT pid FROM pg_stat_activity WHERE application_name = 'stuck'").fetchall()
     acme = await sign_up(other := await launch(database_url=url), "acme")
     monkeypatch.setattr(postgresql, "STATEMENT_SECONDS", 1)
-    for (pid,) in backends:
-        os.kill(pid, signal.SIGSTOP)
+
+    async def has_suspended():
+        """The short deadline holds for this gateway's statements too."""
+        return (await other.admin("PATCH", "/tenants/acme", json={"disabled": True})).is_success
+
+    async def is_suspended():
+        return (await stuck.request("GET", "/v1/cache", headers=acme)).status_code == 403
+
+    # A backend that stopped within a query could keep a page locked against the other gateway.
+    with stuck.app.registry.follower._lock:
+        for (pid,) in backends:
+            os.kill(pid, signal.SIGSTOP)
     try:
-        await other.admin("PATCH", "/tenants/acme", json={"disabled": True})
-
-        async def is_suspended():
-            return (await stuck.request("GET", "/v1/cache", headers=acme)).status_code == 403
-
+        await eventually(has_suspended)
         await eventually(is_suspended)
     finally:
         for (pid,) in backends:
