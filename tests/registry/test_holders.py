@@ -1,5 +1,6 @@
 """A name is not an identity, and a file displaces nobody."""
 
+import socket
 import time
 
 from kvfence.auth.keys import digest_of
@@ -8,7 +9,6 @@ from kvfence.server.listener import listening
 from tests.support.admin import kvfence, sign_up, usage_of
 from tests.support.gateway import ANY_PORT, HIT, MISS, chat, eventually, key_of
 from tests.support.holders import code_of, token_for
-from tests.support.redis import free_port
 
 
 async def test_a_token_and_a_bill_are_for_one_holder_of_a_name(site, sqlite_url, capsys):
@@ -106,7 +106,8 @@ async def test_a_file_never_displaces_a_live_tenant(site, sqlite_url, new_upstre
 async def test_the_key_commands_find_a_tenant_of_the_database(site, sqlite_url, stack):
     gateway = await stack.enter_async_context(site.gateway(database_url=sqlite_url))
     customer, policy = await sign_up(gateway, "acme"), gateway.settings.policy
-    before, down = policy.read_text(), {"policy": policy, "admin_listen": f"127.0.0.1:{free_port()}"}
+    (held := stack.enter_context(socket.socket())).bind(ANY_PORT)  # Nothing else can come to listen there.
+    before, down = policy.read_text(), {"policy": policy, "admin_listen": f"127.0.0.1:{held.getsockname()[1]}"}
     for known, words in [({"database_url": sqlite_url}, "is a tenant of the database"), ({}, "whether it exists")]:
         done = await kvfence("key", "new", "acme", **down, **known)
         assert (done.returncode, done.stdout, words in done.stderr, policy.read_text()) == (1, "", True, before)
