@@ -75,11 +75,13 @@ class Sentinel:
     async def start(self):
         self._primary = await start(self._stack)
         self._replica = await start(self._stack, "--replicaof", HOST, str(self._primary.port))
-        watch = f"sentinel monitor main {HOST} {self._primary.port} 1\nsentinel failover-timeout main 2000\n"
+        watch = f"sentinel monitor main {HOST} {self._primary.port} 1\n"
         self._sentinel = await start(self._stack, "--sentinel", config=watch)
         # Redis 6.2 lacks this command, and only takes longer.
         with suppress(ResponseError):
             await self._tell("DEBUG", "info-period", 200, "ping-period", 100, "publish-period", 200)
+            # After a stall of two seconds, it would do nothing for thirty.
+            await self._tell("DEBUG", "tilt-trigger", SETTLE_SECONDS * 1000)
         await eventually(self._has_settled, SETTLE_SECONDS)
         return f"redis+sentinel://{HOST}:{self._sentinel.port}/main"
 
@@ -94,12 +96,12 @@ class Sentinel:
     @asynccontextmanager
     async def primary_killed(self):
         kill(self._primary)
-        # It is this short only now, so that a busy machine does not cause a failover of its own.
-        await self._tell("SET", "main", "down-after-milliseconds", 500)
+        # These are this short only now, so that a busy machine neither causes a failover nor aborts one for good.
+        await self._tell("SET", "main", "down-after-milliseconds", 500, "failover-timeout", 2000)
         self._primary, self._replica = self._replica, self._primary
         yield
         await eventually(self._is_promoted, SETTLE_SECONDS)
-        await self._tell("SET", "main", "down-after-milliseconds", 30_000)
+        await self._tell("SET", "main", "down-after-milliseconds", 30_000, "failover-timeout", 180_000)
         self._replica = await start(self._stack, "--replicaof", HOST, str(self._primary.port), port=self._replica.port)
         await eventually(self._has_settled, SETTLE_SECONDS)
 

@@ -21,7 +21,7 @@ class Hostile:
 
     def __init__(self, send):
         self._send = send
-        self.acts = [self.oversized_upload, self.unfinished_uploads, self.unread_replies, self.flood, self.large_writes]
+        self.acts = [self.unread_replies, self.oversized_upload, self.unfinished_uploads, self.flood, self.large_writes]
         self.outcomes = Counter()
 
     @asynccontextmanager

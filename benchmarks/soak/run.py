@@ -72,7 +72,7 @@ async def soak(topology, requests, seed):
                 connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(REQUEST_SECONDS)
             )
         )
-        clients = Clients(http, [gateway.url for gateway in gateways], engine, report)
+        clients = Clients(http, [gateway.url for gateway in gateways], engine, report, random.Random(seed))
         rounds = max(len(redis.faults), min(requests // ROUND_REQUESTS, MAX_ROUNDS))
         for number, fault in zip(range(rounds), itertools.cycle(redis.faults)):
             batch = [any_request(chance) for _ in range(number, requests, rounds)]
@@ -95,9 +95,9 @@ async def soak(topology, requests, seed):
 
 
 class Clients:
-    def __init__(self, http, urls, engine, report):
+    def __init__(self, http, urls, engine, report, chance):
         self._http, self._urls, self._engine, self._report = http, urls, engine, report
-        self._hostile = Hostile(self._send)
+        self._hostile, self._chance = Hostile(self._send), chance
         report.hostile = self._hostile.outcomes
 
     async def round(self, batch, fault):
@@ -120,8 +120,9 @@ class Clients:
 
     async def _misbehave(self, reached):
         """Each act meets each gateway once a round, in an order that changes, so that it also meets each fault."""
-        turns = list(itertools.product(self._hostile.acts, self._urls))
-        random.shuffle(turns)
+        # The first stays first: a fault during a flood can leave the tenant's slots taken, and then it gets no reply.
+        first, *others = itertools.product(self._hostile.acts, self._urls)
+        turns = [first, *self._chance.sample(others, len(others))]
         for number, (act, url) in enumerate(turns, 1):
             try:
                 async with act(url):
