@@ -15,7 +15,7 @@ from starlette.responses import Response
 
 from benchmarks.gateways import agent_load, agents, canned, cases, contenders, cpu, engine, load, peers, report, streams
 from benchmarks.gateways.contenders import Contender
-from tests.support.gateway import CHAT, HIT, MISS, chat, key_of
+from tests.support.gateway import CHAT, HIT, MISS, chat, eventually, key_of
 from tests.support.redis import free_port
 
 
@@ -34,7 +34,8 @@ async def test_a_reply_of_the_wrong_kind_stops_it(gateway):
 async def test_streams_run_to_their_end_through_each_contender(start):
     port = free_port()
     with start((), f"http://127.0.0.1:{port}") as contender:
-        assert await streams.events_per_second(contender, port, seconds=1, streams=5) > 0
+        # Each round has to run to its end, but a contender that is stalled throughout one has a rate of 0.
+        assert await eventually(lambda: streams.events_per_second(contender, port, seconds=0.2, streams=5), 60) > 0
 
 
 @pytest.mark.parametrize("api", agents.APIS.values(), ids=agents.APIS)

@@ -25,6 +25,7 @@ from kvfence.server.listener import listening
 from kvfence.settings import Settings
 from tests.cli.demo.visitor import MISS_HIT_MISS, cache_statuses, running_demo
 from tests.support.gateway import ANY_PORT, MISS, base_policy, eventually, key_of, write_policy
+from tests.support.redis import patient
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -134,7 +135,7 @@ async def on_one_host(shell, engine_url, tmp_path, stack):
     redis = Path(stack.enter_context(TemporaryDirectory())) / "redis"  # A socket's path has to be short.
     start = step("redis-server").replace("http://127.0.0.1:8000", engine_url)
     start = start.replace("--port 6379", f"--port 0 --unixsocket {redis} --logfile redis.log")
-    start = re.sub(r"redis://(.*@)127.0.0.1:6379", rf"unix://\1{redis}", start)
+    start = re.sub(r"redis://(.*@)127.0.0.1:6379", patient(rf"unix://\1{redis}"), start)
     servers, export, rest = re.sub(":808[01]", ":0", start).partition("export")
     await shell.paste(servers)
     await eventually(redis.exists)

@@ -5,13 +5,11 @@ import shutil
 import subprocess
 import sys
 from importlib.metadata import distributions
-from pathlib import Path
 
 import pytest
 
 from tests.cli.demo.visitor import MISS_HIT_MISS, cache_statuses, running_demo
-
-CHECKOUT = Path(__file__).parents[1]
+from tests.deploy.tools import CHECKOUT, copy_source
 
 # The first install on a machine downloads every dependency.
 pytestmark = pytest.mark.timeout(300)
@@ -31,7 +29,7 @@ def clean_environment():
 def source(tmp_path):
     """A copy of the project as it stands, committed or not."""
     copy = tmp_path / "source"
-    shutil.copytree(CHECKOUT / "app", copy / "app")
+    copy_source(CHECKOUT / "app", copy / "app")
     for name in (".gitignore", "LICENSE", "README.md", "pyproject.toml"):
         shutil.copy(CHECKOUT / name, copy)
     return copy
@@ -72,7 +70,7 @@ def test_a_wheel_and_a_git_url_install_the_same_files_which_run_the_demo(source,
 
 
 def test_the_plugin_installs_with_no_dependency_and_registers_with_vllm(tmp_path):
-    source, target = shutil.copytree(Path(__file__).parents[1] / "plugins/vllm", tmp_path / "src"), tmp_path / "site"
+    source, target = copy_source(CHECKOUT / "plugins/vllm", tmp_path / "src"), tmp_path / "site"
     uv("pip", "install", "--target", target, source, cwd=tmp_path)
     (installed,) = distributions(path=[str(target)])
     (entry,) = installed.entry_points

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.deploy.tools import CHECKOUT
+from tests.deploy.tools import CHECKOUT, copy_source
+from tests.support.redis import free_port
 
 
 def stages(root):
@@ -38,7 +39,7 @@ def build(stage, folder):
     for *sources, target in map(str.split, stage["COPY"]):
         for source in sources:
             assert f"!{source}" in allowed
-            (shutil.copytree if (CHECKOUT / source).is_dir() else shutil.copy)(CHECKOUT / source, folder / target)
+            (copy_source if (CHECKOUT / source).is_dir() else shutil.copy)(CHECKOUT / source, folder / target)
     environment = {"PATH": f"{Path(sys.executable).parent}:{os.defpath}", "EXTRAS": ""}
     for step in stage["RUN"]:
         command = step.partition(" ")[2] if step.startswith("--mount") else step
@@ -53,8 +54,7 @@ def test_the_images_steps_give_a_healthy_gateway(tmp_path):
     building, final = stages(tmp_path)
     build(building, tmp_path / "src")
     environment = dict(pair.split("=", 1) for pair in shlex.split(final["ENV"][0].replace("$PATH", os.defpath)))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        environment["KVFENCE_LISTEN"] = f"127.0.0.1:{free.getsockname()[1]}"
+    environment["KVFENCE_LISTEN"] = f"127.0.0.1:{free_port()}"
     policy = Path(environment["KVFENCE_POLICY"]) / "policy.yaml"
     policy.parent.mkdir(parents=True)
     health_check = json.loads(final["HEALTHCHECK"][0].partition(" CMD ")[2])

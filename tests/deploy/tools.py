@@ -41,6 +41,11 @@ EVERY_OPTION = {
 }
 
 
+def copy_source(folder, target):
+    """Leaves out the bytecode, whose temporary files come and go while other tests run."""
+    return shutil.copytree(folder, target, ignore=shutil.ignore_patterns("__pycache__", ".pytest_cache"))
+
+
 def run_tool(name, *args, **options):
     """Its output. Skips the test where the tool is not installed."""
     if not shutil.which(name):

@@ -2,6 +2,7 @@ import asyncio
 import codecs
 import json
 import re
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 import pytest
@@ -116,7 +117,8 @@ async def test_a_head_that_never_ends_is_cut_off(gateway, connect, monkeypatch):
     monkeypatch.setattr(protocol, "HEAD_SECONDS", 0.1)
     reader, writer = await connect(gateway)
     writer.write(HEAD)
-    assert await reader.read() == b""
+    with suppress(ConnectionResetError):  # The time may be up before the gateway has read.
+        assert await reader.read() == b""
 
 
 async def test_a_missing_key_is_refused_before_the_body_is_read(gateway, connect):

@@ -97,6 +97,12 @@ async def ask_each_worker(served, client):
             os.kill(asleep["pid"], signal.SIGCONT)
 
 
+async def are_all_counted(served, client):
+    """A worker counts a request after its reply, and another may answer the scrape sooner."""
+    metrics = (await client.get(served.events("listening")[0]["admin_url"] + "/metrics")).text
+    return f'kvfence_requests_total{{route="/v1/cache",status="200",tenant="a"}} {REQUESTS}.0' in metrics
+
+
 @pytest.mark.parametrize("kind", [SmallDisk, FileSizeLimit])
 async def test_workers_serve_on_and_every_record_is_whole_or_counted(kind, tmp_path, upstream, redis_url):
     disk = kind(tmp_path)
@@ -110,8 +116,7 @@ async def test_workers_serve_on_and_every_record_is_whole_or_counted(kind, tmp_p
             disk.fill()
             await ask_each_worker(served, client)
             await eventually(lambda: len(served.events("audit_write_failed")) == failures + 2, 30)
-            metrics = (await client.get(served.events("listening")[0]["admin_url"] + "/metrics")).text
-            assert f'kvfence_requests_total{{route="/v1/cache",status="200",tenant="a"}} {REQUESTS}.0' in metrics
+            await eventually(lambda: are_all_counted(served, client))
             disk.free()
             await eventually(lambda: disk.audit.read_text().count('"event":"request"') == REQUESTS, 30)
             verify = ["audit", "verify", str(disk.audit), "--key", *served.events("audit_keys")[0]["keys"]]

@@ -1,7 +1,6 @@
 import asyncio
 import os
 import shutil
-import socket
 
 import openai
 import pytest
@@ -10,6 +9,7 @@ from kvfence.server import responder
 from kvfence.server.responder import COMMENT
 from tests.support.gateway import CHAT, chat, eventually, key_of
 from tests.support.observer import unpadded
+from tests.support.redis import free_port
 from tests.support.upstream import DONE, JSONResponse, PausedReply, chunk, held_answer
 
 ANSWER = chunk({"content": "Hi"}, "stop") + DONE
@@ -55,8 +55,7 @@ async def test_an_error_that_comes_sooner_keeps_its_status(gateway, upstream):
 
 @pytest.fixture
 async def nginx_url(gateway, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     folders = " ".join(f"{name}_temp_path {tmp_path};" for name in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
     server = f"server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass {gateway.url}; }} }}"
     main = f"daemon off; master_process off; pid {tmp_path}/pid; events {{}}"

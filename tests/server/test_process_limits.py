@@ -14,6 +14,7 @@ import httpx
 from kvfence.telemetry.logs import MAX_LOG_BACKLOG_BYTES
 from tests.support.gateway import CHAT, base_policy, chat, eventually, key_of, write_policy
 from tests.support.process import gateway_process
+from tests.support.redis import free_port
 
 
 def under(limits):
@@ -53,8 +54,7 @@ def fill(pipe):
 
 async def test_a_full_pipe_for_both_logs_holds_up_neither_requests_nor_shutdown(upstream, tmp_path):
     write_policy(tmp_path / "policy.yaml", base_policy(upstream.url))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     with ExitStack() as stack:
         for descriptor in (pipe := os.pipe()):
             stack.callback(os.close, descriptor)

@@ -20,6 +20,14 @@ async def client():
         yield client
 
 
+def is_running(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
 @pytest.mark.parametrize(("workers", "finishes"), [(1, True), (1, False), (2, True)])
 async def test_sigterm_fails_readiness_lets_streams_finish_and_flushes_the_log(
     upstream, client, redis_url, workers, finishes
@@ -39,7 +47,8 @@ async def test_sigterm_fails_readiness_lets_streams_finish_and_flushes_the_log(
         served.process.terminate()
         if finishes:
             await eventually(lambda: len(served.events("draining")) == workers)
-            await asyncio.sleep(0.3)  # for an idle worker to close its socket
+            # An idle worker could accept a connection and then leave.
+            await eventually(lambda: sum(is_running(event["pid"]) for event in served.events("listening")) == 1, 60)
             assert [(await client.get(served.url + path)).status_code for path in ("/readyz", "/healthz")] == [503, 200]
             held.release.set()
         assert (await streaming).text.endswith("[DONE]\n\n" if finishes else '"shutting_down"}}\n\n')

@@ -55,7 +55,7 @@ class Fleet(httpx.AsyncBaseTransport):
     """The mean of the seconds that a call waits."""
     compile_seconds: float = 0
     """For a grammar that no caller has sent to that rank."""
-    draws: Random = field(default_factory=Random)
+    draws: Random = field(default_factory=lambda: Random(0))
 
     def __post_init__(self):
         self.now = self.rank = self.calls = self.computed = self.longest = 0

@@ -42,6 +42,11 @@ def redis_server(*extra_args: str, port: int | None = None, config: str = "") ->
             process.wait()
 
 
+def patient(url: str) -> str:
+    """By default a gateway goes on without a Redis that takes a second, as one may on a busy machine."""
+    return f"{url}{'&' if '?' in url else '?'}socket_timeout=10&socket_connect_timeout=10"
+
+
 def kill(server: RedisServer) -> None:
     server.process.kill()
     server.process.wait()
@@ -58,8 +63,9 @@ def _program() -> str:
 
 
 def free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
+    """It is left in TIME_WAIT, so for a minute the kernel gives it to nobody else, though a server may ask for it."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()
         return listener.getsockname()[1]
 
 
