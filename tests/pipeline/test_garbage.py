@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import signal
 import socket
 
 import pytest
@@ -12,6 +11,7 @@ from kvfence.pipeline.results import StepResults
 from kvfence.store.redis.calls import ScriptCall
 from kvfence.telemetry.audit import AuditRecord
 from tests.support.gateway import chat, eventually
+from tests.support.patience import freeze
 from tests.support.redis import kill, redis_server
 from tests.support.upstream import JSONResponse, chunk, held_answer, stream
 
@@ -74,10 +74,10 @@ async def test_an_upstream_that_leaks(start, new_upstream):
 @pytest.mark.parametrize(
     "fail",
     [
-        lambda _, redis: redis.execute_command("ACL", "SETUSER", "default", "-@scripting"),
-        lambda server, redis: redis.replicaof("127.0.0.1", server.port),
-        lambda server, _: server.process.send_signal(signal.SIGSTOP),
-        lambda server, _: kill(server),
+        lambda _, redis, store: redis.execute_command("ACL", "SETUSER", "default", "-@scripting"),
+        lambda server, redis, store: redis.replicaof("127.0.0.1", server.port),
+        lambda server, _, store: freeze(server, store),
+        lambda server, _, store: kill(server),
     ],
     ids=["refusing", "demoted", "paused", "killed"],
 )
@@ -87,7 +87,7 @@ async def test_a_redis_that_fails_while_the_answer_is_awaited(start, upstream, f
         upstream.will(held := held_answer())
         waiting = asyncio.create_task(gateway.post(chat(LARGE)))
         await held.reached.wait()
-        fail(server, redis)
+        fail(server, redis, gateway.app._store)
         held.release.set()
         assert (await gateway.record_of(await waiting))["cache_reason"] == "not_written"
         assert await all_are_freed()

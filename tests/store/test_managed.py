@@ -1,7 +1,6 @@
 """Real servers with the restrictions of managed services, with a changing size, and with a lost shard."""
 
 import asyncio
-import signal
 import time
 from types import SimpleNamespace
 
@@ -23,6 +22,7 @@ from tests.store.support import keys_of, many, present, put
 from tests.store.test_shares import CAPACITY, MAXMEMORY, VALUE, cost, enrolled, flood
 from tests.store.test_topologies import SHARDS, cluster, reachable_again
 from tests.support.gateway import eventually
+from tests.support.patience import frozen
 from tests.support.relay import relay_to
 
 KEYLESS = "return redis.error_reply('ERR Lua scripts without any input keys are not supported.')"
@@ -75,9 +75,8 @@ async def test_caching_resumes_after_a_timeout_where_scripts_must_name_a_key(man
     server, _, url = await managed()
     store, scope = open_store(url), tenants.scope()
     await put(store, scope, {"x": b"v"})
-    server.process.send_signal(signal.SIGSTOP)
-    assert not (await store.begin(scope, ["x"])).reachable
-    server.process.send_signal(signal.SIGCONT)
+    with frozen(server, store):
+        assert not (await store.begin(scope, ["x"])).reachable
     await eventually(lambda: not store.health.is_down)
     assert await present(store, scope, "x") == ["x"]
 
@@ -144,30 +143,29 @@ def tenants_on(shard, count, log, **cache_policy):
 async def test_a_frozen_shard_holds_up_only_its_own_tenants_jobs(serve, open_store, run):
     nodes, url = await cluster(serve)
     store, log = open_store(url), ErasureLog()
-    (lowered, removed, erased), (frozen, *gone) = tenants_on(0, 3, log), tenants_on(2, 100, log)
-    for tenant in (lowered, removed, erased, frozen):
+    (lowered, removed, erased), (stuck, *gone) = tenants_on(0, 3, log), tenants_on(2, 100, log)
+    for tenant in (lowered, removed, erased, stuck):
         await put(store, Scope(tenant), many(5))
 
     def entries(shard, tenant):
         return sum(":e:" in key for key in keys_of(nodes[shard][1], Scope(tenant)))
 
-    nodes[2][0].process.send_signal(signal.SIGSTOP)
-    run(jobs := retention.Retention(store))
-    jobs.apply(tenants_on(2, 1, log, max_entries=2))
-    for tenant in (*gone, removed):
-        jobs.retire(tenant)
-    jobs.apply(tenants_on(0, 1, log, max_entries=2))
-    await eventually(lambda: (entries(0, lowered), entries(0, removed)) == (2, 0))
+    with frozen(nodes[2][0], store):
+        run(jobs := retention.Retention(store))
+        jobs.apply(tenants_on(2, 1, log, max_entries=2))
+        for tenant in (*gone, removed):
+            jobs.retire(tenant)
+        jobs.apply(tenants_on(0, 1, log, max_entries=2))
+        await eventually(lambda: (entries(0, lowered), entries(0, removed)) == (2, 0))
 
-    # Redis has not heard of this erase, as after a rollback.
-    erased.erasures.note("*", int(time.time() * 1000) + 1)
-    directory = SimpleNamespace(tenant_of=lambda _: erased)
-    run(retention.ErasureKeeper(store, log, lambda: directory, time.time, forget=lambda tenant: None))
-    await eventually(lambda: entries(0, erased) == 0)
+        # Redis has not heard of this erase, as after a rollback.
+        erased.erasures.note("*", int(time.time() * 1000) + 1)
+        directory = SimpleNamespace(tenant_of=lambda _: erased)
+        run(retention.ErasureKeeper(store, log, lambda: directory, time.time, forget=lambda tenant: None))
+        await eventually(lambda: entries(0, erased) == 0)
 
-    nodes[2][0].process.send_signal(signal.SIGCONT)
     await reachable_again(store, Scope(gone[0]))
-    await eventually(lambda: entries(2, frozen) == 2)
+    await eventually(lambda: entries(2, stuck) == 2)
 
 
 async def test_a_breaker_closes_although_the_probe_is_refused(serve, open_store, tenants):
@@ -176,7 +174,6 @@ async def test_a_breaker_closes_although_the_probe_is_refused(serve, open_store,
     store, first, second = open_store(server.url), tenants.scope("first"), tenants.scope("second")
     await put(store, second, {"x": b"v"})
     redis.execute_command("ACL", "SETUSER", "default", "resetkeys", f"~*{second.namespace}*")
-    server.process.send_signal(signal.SIGSTOP)
-    assert not (await store.begin(first, [])).reachable
-    server.process.send_signal(signal.SIGCONT)
+    with frozen(server, store):
+        assert not (await store.begin(first, [])).reachable
     await reachable_again(store, second)

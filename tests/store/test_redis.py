@@ -1,5 +1,4 @@
 import asyncio
-import signal
 import tempfile
 import traceback
 from contextlib import aclosing
@@ -14,6 +13,7 @@ from kvfence.store.contract import CacheSize, ReadResult, WriteResult
 from kvfence.store.redis import RedisStore
 from tests.store.support import keys_of, many, present, put, root_of
 from tests.support.gateway import eventually
+from tests.support.patience import frozen
 from tests.support.redis import redis_server
 
 
@@ -129,9 +129,8 @@ async def test_late_replies_of_a_frozen_redis_reach_nobody(log, tenants):
     with redis_server() as server:
         async with log.store(server.url) as store:
             await put(store, scope, {"x": b"x", "y": b"y"})
-            server.process.send_signal(signal.SIGSTOP)
-            assert not (await store.begin(scope, ["x"])).reachable
-            server.process.send_signal(signal.SIGCONT)
+            with frozen(server, store):
+                assert not (await store.begin(scope, ["x"])).reachable
             await eventually(lambda: "store_recovered" in log.events)
             assert (await store.begin(scope, ["y"])).values == [b"y"]
 

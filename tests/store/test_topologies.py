@@ -7,13 +7,15 @@ import subprocess
 import pytest
 from redis.crc import key_slot
 
+from kvfence.auth.scope import Scope
 from kvfence.errors import ConfigError, StoreUnavailableError
 from kvfence.store.contract import CacheSize, ReadResult
-from kvfence.store.redis import shard_client, shard_router
+from kvfence.store.redis import shard_client, shard_router, topology
 from kvfence.store.redis.inspection import memory_of_each_primary, missing_permissions, try_each_primary
-from tests.store.support import many, present, put, root_of
+from tests.store.support import many, present, put, reserved_port, root_of
 from tests.support.gateway import HIT, MISS, chat, eventually
-from tests.support.redis import documented_user, free_port, kill
+from tests.support.patience import USUAL_SECONDS, frozen
+from tests.support.redis import documented_user, kill
 
 HOST = "127.0.0.1"
 SHARDS = [range(5000), range(5000, 11000), range(11000, 16384)]
@@ -22,6 +24,11 @@ SHARDS = [range(5000), range(5000, 11000), range(11000, 16384)]
 @pytest.fixture(autouse=True)
 def _quick_refresh(monkeypatch):
     monkeypatch.setattr(shard_router, "REFRESH_SECONDS", 0.1)
+
+
+@pytest.fixture
+def _usual_timeout(monkeypatch):
+    monkeypatch.setattr(topology, "TIMEOUT_SECONDS", USUAL_SECONDS)
 
 
 @pytest.fixture
@@ -35,12 +42,12 @@ def tls(tmp_path):
 
 
 def serve_tls(serve, tls, *args, config="", **login):
-    port = free_port()
+    port = reserved_port()
     return serve("--port", "0", "--tls-port", str(port), *args, port=port, config=tls[0] + config, login=tls[2] | login)
 
 
-def generation_key(scope):
-    return root_of(scope) + "generation"
+def slot_of(scope):
+    return key_slot(root_of(scope).encode())
 
 
 async def hits_return(gateway, question):
@@ -63,7 +70,7 @@ async def cluster(serve):
     config = "cluster-enabled yes\ncluster-require-full-coverage no\n" + documented_user(
         "+cluster|slots +cluster|nodes"
     )
-    buses = [free_port() for _ in SHARDS]
+    buses = [reserved_port() for _ in SHARDS]
     nodes = [serve("--cluster-port", str(bus), config=config) for bus in buses]
     for epoch, ((_, client), slots) in enumerate(zip(nodes, SHARDS, strict=True), 1):
         client.execute_command("CLUSTER", "SET-CONFIG-EPOCH", epoch)
@@ -75,9 +82,11 @@ async def cluster(serve):
     return nodes, "redis+cluster://kvfence:PASSWORD@" + ",".join(f"{HOST}:{server.port}" for server, _ in nodes[:2])
 
 
-def tenant_on(tenants, shard):
+def tenant_on(tenants, shard, gateway):
+    """It has another slot than the gateway's tenant."""
+    taken = slot_of(Scope(gateway.app.policy.current.directory.find("a")))
     scopes = (tenants.scope(f"t{number}") for number in range(1000))
-    return next(scope for scope in scopes if key_slot(generation_key(scope).encode()) in SHARDS[shard])
+    return next(scope for scope in scopes if slot_of(scope) in SHARDS[shard] and slot_of(scope) != taken)
 
 
 async def test_tls_with_the_documented_acl_user(serve, tls, start):
@@ -92,8 +101,9 @@ async def test_tls_with_the_documented_acl_user(serve, tls, start):
         await memory_of_each_primary(address)  # The certificate is not trusted.
 
 
+@pytest.mark.usefixtures("_usual_timeout")
 async def test_a_gateway_starts_without_redis_and_outlives_a_pause_and_a_kill(serve, start):
-    port = free_port()
+    port = reserved_port()
     gateway = await start(redis_url=f"redis://{HOST}:{port}")
     assert await gateway.status_of() != HIT
     server, client = serve(port=port)
@@ -110,6 +120,7 @@ async def test_a_gateway_starts_without_redis_and_outlives_a_pause_and_a_kill(se
     await hits_return(gateway, "restarted")
 
 
+@pytest.mark.usefixtures("_usual_timeout")
 async def test_a_pool_of_one_connection_is_enough_to_recover(serve, start):
     server, _ = serve()
     gateway = await start(redis_url=server.url + "?max_connections=1")
@@ -125,10 +136,8 @@ async def test_an_open_breaker_stops_all_but_an_erase(serve, open_store, tenants
     (server, _), scope = serve(), tenants.scope()
     store = open_store(server.url)
     await put(store, scope, {"x": b"v"})
-    server.process.send_signal(signal.SIGSTOP)
-    with pytest.raises(StoreUnavailableError):
+    with frozen(server, store), pytest.raises(StoreUnavailableError):
         await store.erase(tenants.scope("b"))
-    server.process.send_signal(signal.SIGCONT)
     assert not (await store.begin(scope, ["x"])).reachable
     assert (store.health.errors, store.health.is_down) == (2, True)
     assert await store.erase(scope) == CacheSize(1, 1)
@@ -197,7 +206,7 @@ async def test_a_cluster_is_resharded_and_loses_a_node(serve, open_store, start,
     assert await missing_permissions(url) == []
     assert all("cmdstat_hrandfield" in client.info("commandstats") for _, client in nodes)
     await hits_return(gateway, "before")
-    moving, staying, doomed = (tenant_on(tenants, shard) for shard in range(3))
+    moving, staying, doomed = (tenant_on(tenants, shard, gateway) for shard in range(3))
     await stale.begin(moving, [])
     await store.erase(moving)
     for scope in (moving, staying, doomed):
@@ -210,7 +219,7 @@ async def test_a_cluster_is_resharded_and_loses_a_node(serve, open_store, start,
         with pytest.raises(StoreUnavailableError):
             await store.erase(moving)
 
-    await migrate(key_slot(generation_key(moving).encode()), nodes[0], nodes[1], only_misses)
+    await migrate(slot_of(moving), nodes[0], nodes[1], only_misses)
     for gateway_store in (stale, store):
         await reachable_again(gateway_store, moving)
         assert await gateway_store.begin(moving, list(many(5))) == ReadResult(generation, [b"v"] * 5)
@@ -218,7 +227,7 @@ async def test_a_cluster_is_resharded_and_loses_a_node(serve, open_store, start,
     async def answered():
         assert await gateway.status_of(chat("before")) != HIT
 
-    ours = {key_slot(generation_key(scope).encode()) for scope in (moving, staying, doomed)}
+    ours = {slot_of(scope) for scope in (moving, staying, doomed)}
     for source, target in zip(nodes, (nodes[1], nodes[0], nodes[0]), strict=True):
         for slot in {key_slot(key) for key in source[1].keys("*:e:*")} - ours:
             ours.add(slot)
@@ -226,7 +235,7 @@ async def test_a_cluster_is_resharded_and_loses_a_node(serve, open_store, start,
     await hits_return(gateway, "before")
 
     nodes[2][0].process.send_signal(signal.SIGSTOP)
-    patient = open_store(url + "?socket_timeout=5")
+    patient = open_store(url)
     stuck = asyncio.create_task(patient.begin(doomed, []))
     assert await present(patient, staying, ["id0"]) == ["id0"]
     assert not stuck.done()
@@ -238,7 +247,7 @@ async def test_a_cluster_is_resharded_and_loses_a_node(serve, open_store, start,
 
 async def test_a_cluster_failover_over_tls(serve, tls, open_store, tenants):
     config = "cluster-enabled yes\ntls-cluster yes\nrepl-diskless-sync-delay 0\n" + f"cluster-announce-ip {HOST}\n"
-    buses = [free_port(), free_port()]
+    buses = [reserved_port(), reserved_port()]
     (primary, old), (_, new) = (serve_tls(serve, tls, "--cluster-port", str(bus), config=config) for bus in buses)
     old.execute_command("CLUSTER", "ADDSLOTS", *range(16384))
     new.execute_command("CLUSTER", "MEET", HOST, primary.port, buses[0])
@@ -262,7 +271,7 @@ async def test_a_cluster_failover_over_tls(serve, tls, open_store, tenants):
 
 
 async def test_a_cluster_replica_that_is_away_is_counted(serve, open_store, tenants):
-    config, buses = "cluster-enabled yes\nrepl-diskless-sync-delay 0\n", [free_port(), free_port()]
+    config, buses = "cluster-enabled yes\nrepl-diskless-sync-delay 0\n", [reserved_port(), reserved_port()]
     (primary, client), (replica, follower) = (serve("--cluster-port", str(bus), config=config) for bus in buses)
     client.execute_command("CLUSTER", "ADDSLOTS", *range(16384))
     follower.execute_command("CLUSTER", "MEET", HOST, primary.port, buses[0])
