@@ -8,6 +8,7 @@ from redis import Redis
 
 from kvfence.limits import quota
 from kvfence.server.connection import ClientConnection
+from tests.limits.support import outlast_a_lease
 from tests.store.test_large_values import Narrows
 from tests.support.gateway import CHAT, MISS, chat, eventually
 from tests.support.redis import redis_server
@@ -37,9 +38,7 @@ async def test_requests_in_flight_hold_their_part_of_the_month(start, upstream, 
     upstream.will(held := held_answer())
     first = asyncio.create_task(gateway.post(chat(max_tokens=900), headers={"cache-control": "no-store"}))
     await held.reached.wait()
-    for _ in range(4):
-        gateway.clock.skipped += 4
-        await asyncio.sleep(0.05)
+    await outlast_a_lease(gateway, monkeypatch)
     replies = await asyncio.gather(*[gateway.post(chat(str(number), max_tokens=900)) for number in range(5)])
     assert [reply.status_code for reply in replies] == [429] * 5
     assert (replies[0].json()["error"]["code"], replies[0].headers["retry-after"]) == ("rate_limit_exceeded", "1")

@@ -6,6 +6,7 @@ from decimal import Decimal
 import pytest
 import yaml
 
+from kvfence.admin import budgets
 from kvfence.apis.base import Usage
 from kvfence.auth.keys import digest_of
 from kvfence.errors import ConfigError
@@ -36,6 +37,12 @@ def stored(request, redis_url):
 @pytest.fixture
 def database(tmp_path):
     return {"database_url": f"sqlite:///{tmp_path}/kvfence.db", "admin_key": ADMIN_KEY}
+
+
+@pytest.fixture
+def _no_timed_looks(monkeypatch):
+    """A look returns at once if another has taken the changes, and that one may not have finished."""
+    monkeypatch.setattr(budgets, "LOOK_SECONDS", 600)
 
 
 @pytest.fixture
@@ -121,6 +128,7 @@ async def test_a_keys_budget_stops_its_misses_and_shows_while_its_team_goes_on(l
     assert (await gateway.admin("GET", "/problems")).json()["problems"] == []
 
 
+@pytest.mark.usefixtures("_no_timed_looks")
 async def test_each_stage_of_a_budget_is_sent_once_by_all_gateways(launch, redis_url, monkeypatch):
     policy = {"limit_policy": {"a": {"tokens_per_month": 100}}, "alerts": {"webhook_url": "http://127.0.0.1:9/"}}
     sent = []
@@ -134,6 +142,7 @@ async def test_each_stage_of_a_budget_is_sent_once_by_all_gateways(launch, redis
     assert sent == ["budget_low", "budget_spent"]
 
 
+@pytest.mark.usefixtures("_no_timed_looks")
 async def test_an_outsize_request_shows_as_a_problem_and_uses_up_no_notice(launch, stored, monkeypatch):
     policy = {"limit_policy": {"a": {"tokens_per_month": 100}}, "alerts": {"webhook_url": "http://127.0.0.1:9/"}}
     sent = []

@@ -3,6 +3,7 @@ from collections import Counter
 
 from kvfence.limits import quota
 from kvfence.pipeline import caching
+from tests.limits.support import outlast_a_lease
 from tests.support.gateway import CHAT, HIT, MISS, chat, eventually, key_of
 from tests.support.redis import redis_server
 from tests.support.upstream import JSONResponse, PausedReply, chunk, completion, held_answer
@@ -63,9 +64,7 @@ async def test_a_slot_is_held_while_it_is_renewed_and_a_hit_needs_none(start, up
     upstream.will(held := held_answer())
     slow = asyncio.create_task(gateway.post())
     await held.reached.wait()
-    for _ in range(5):
-        gateway.clock.skipped += 4
-        await asyncio.sleep(0.05)
+    await outlast_a_lease(gateway, monkeypatch)
     assert (await gateway.post(chat("another"))).status_code == 429
     assert await gateway.status_of(chat("cached")) == HIT
     held.release.set()
