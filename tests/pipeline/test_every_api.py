@@ -116,7 +116,7 @@ async def test_a_pinned_prompt_goes_first_and_is_not_shown(start, upstream, rout
 async def test_a_rewording_hits_for_its_own_tenant_only(start, route, case, monkeypatch):
     monkeypatch.setattr(search, "LOOKUP_SECONDS", 30)
     monkeypatch.setattr(index_cache, "CATCH_UP_SECONDS", 30)
-    gateway = await start(cache={"semantic": True})
+    gateway = await start({"embedder": {"entailment_model": None}}, cache={"semantic": True})
     await gateway.post(case.ask("How do I reset my password?"), path=route)
     statuses = [await gateway.status_of(case.ask("How can I reset my password?"), tenant, route) for tenant in "ab"]
     assert statuses == [HIT + "; detail=semantic", MISS]

@@ -100,15 +100,19 @@ async def test_a_body_is_let_go_once_its_reply_has_begun(gateway, upstream, begi
     await gateway.post(with_image(4))
     upstream.will(PausedReply(chunk({"content": "Hi"})))
     body = json.dumps({**with_image(8 * MIB), "stream": True}).encode()
+
+    def holders():
+        gc.collect()
+        large = [trace for trace in tracemalloc.take_snapshot().traces if trace.size > 4 * MIB]
+        return [trace.traceback[0].filename.rpartition("/")[2] for trace in large]
+
     tracemalloc.start(1)
     try:
         await (await begin(gateway, body)).readuntil(b"Hi")
-        gc.collect()
-        large = [trace for trace in tracemalloc.take_snapshot().traces if trace.size > 4 * MIB]
+        # The upstream runs in this process too, and keeps what it was sent. A worker thread may be late to let go.
+        await eventually(lambda: holders() == ["requests.py"], seconds=10)
     finally:
         tracemalloc.stop()
-    # The upstream runs in this process too, and keeps what it was sent.
-    assert [trace.traceback[0].filename.rpartition("/")[2] for trace in large] == ["requests.py"]
     assert gateway.app.memory.held < MIB
 
 
