@@ -1,7 +1,10 @@
+import time
+from types import SimpleNamespace
+
 import pytest
 
 from kvfence.upstream import heartbeat
-from kvfence.upstream.canary import runner, target
+from kvfence.upstream.canary import client, runner, target
 from kvfence.upstream.plugin import monitor
 
 
@@ -9,6 +12,12 @@ from kvfence.upstream.plugin import monitor
 def _quick_polls(monkeypatch):
     monkeypatch.setattr(monitor, "POLL_SECONDS", 0.05)
     monkeypatch.setattr(monitor, "POLL_ABSENT_SECONDS", 0.05)
+
+
+@pytest.fixture(autouse=True)
+def _calls_take_no_time(monkeypatch):
+    """The simulated engine spends none, so all that the canary could time is this machine's load."""
+    monkeypatch.setattr(client, "time", SimpleNamespace(perf_counter=lambda: 0, time=time.time))
 
 
 @pytest.fixture

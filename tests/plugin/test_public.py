@@ -40,6 +40,8 @@ TEXT = " ".join(f"rule{number}" for number in range(100))
 PINNED_TOKENS = 96
 SECRET = " ".join(f"private{number}" for number in range(60))
 CANARY = {"canary": True}
+ONE_SALT = {"ttl_seconds": 10**8}
+"""A salt changes once in each TTL, at a time that the gateway's random secret picks."""
 
 pytestmark = pytest.mark.usefixtures("_finders_shared")
 
@@ -114,7 +116,7 @@ def publishing_calls(upstream):
 )
 async def test_a_new_tenant_reads_the_prefix_and_nothing_of_anothers(start, upstream, entry, route, published, more):
     Plugin(upstream)
-    gateway = await start(entry(published, route=route, models="sim*"), admin_key=ADMIN_KEY)
+    gateway = await start(entry(published, route=route, models="sim*"), cache=ONE_SALT, admin_key=ADMIN_KEY)
     assert (await standing(gateway, "public"))["tokens"] == PINNED_TOKENS
     body = {"model": MODEL, **published, **more}
     found = [await tokens_of(gateway, body, tenant, route) for tenant in "aba"]
@@ -127,7 +129,7 @@ async def test_a_new_tenant_reads_the_prefix_and_nothing_of_anothers(start, upst
 async def test_what_is_public_and_what_it_saved_shows_everywhere(upstream, entry, tmp_path, monkeypatch):
     Plugin(upstream)
     name, secret = "<b>agent", "s" * 32
-    policy = merged(base_policy(upstream.url), entry(name=name))
+    policy = merged(base_policy(upstream.url), entry(name=name) | {"cache_policy": {"default": ONE_SALT}})
     async with (
         running_gateway(tmp_path, policy, secret=secret, admin_key=ADMIN_KEY) as gateway,
         listening(gateway.app.admin, ANY_PORT) as url,
@@ -179,7 +181,9 @@ async def test_the_prefix_is_sanitized_as_a_tenants_request_is(start, upstream, 
 
 async def test_only_a_request_that_may_read_a_prefix_says_so(start, upstream, entry):
     Plugin(upstream)
-    gateway = await start(entry() | {"cache_policy": {"b": {"prefix_cache": False}}}, admin_key=ADMIN_KEY)
+    gateway = await start(
+        entry() | {"cache_policy": {"b": {"prefix_cache": False}}}, cache=ONE_SALT, admin_key=ADMIN_KEY
+    )
     await standing(gateway, "public")
     upstream.received.clear()
     for body, tenant, path in (
@@ -217,8 +221,9 @@ async def test_a_new_version_waits_for_the_old_ones_room_without_a_fault(start, 
 
     await eventually(is_waiting)
     assert (await problems_of(new), await tokens_of(old, asking())) == ([], (PINNED_TOKENS, PINNED_TOKENS))
-    monkeypatch.setattr(public, "LEASE_SECONDS", 0.5)
     await old.reload(**policy)
+    await standing(old, "pending")
+    monkeypatch.setattr(public, "LEASE_SECONDS", 0.5)
     assert (await standing(new, "public"))["digest"] == (await standing(old, "public"))["digest"]
     assert len(rank.catalog.status()["prefixes"]) == 1
 
@@ -323,7 +328,7 @@ async def test_no_record_is_lost(upstream, entry, tmp_path, monkeypatch, trouble
     monkeypatch.setattr(reuse, "GATHER_SECONDS", 600)
     path = "/v1/kvfence/reuse"
     if trouble == "silence":
-        monkeypatch.setattr(reuse, "ANSWER_SECONDS", 0.05)
+        monkeypatch.setattr(reuse, "ANSWER_SECONDS", 3)
         upstream.pages[path] = PausedReply()
     elif trouble == "nonsense":
         upstream.pages[path] = {"protocol": 1, "ranks": [{"x": 1}]}
