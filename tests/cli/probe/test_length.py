@@ -16,6 +16,8 @@ LEAK, ISOLATED, UNSEEN = "leak", "isolated", "no cache seen"
 NEVER = 10**6
 """A block that no prompt fills."""
 
+pytestmark = pytest.mark.usefixtures("_seeded")
+
 
 async def probe(engine, trials=1, prompt_tokens=None, only=prefix.NAMES, flood=0):
     plan, steps = ProbePlan(trials, prompt_tokens, only=frozenset(only), prefix_flood=flood), []

@@ -1,5 +1,4 @@
 import json
-import random
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -20,6 +19,8 @@ from tests.support.gateway import ANY_PORT
 
 LEAK, ISOLATED, UNDECIDED, UNSEEN = "leak", "isolated", "inconclusive", "no cache seen"
 HELLO = {"role": "user", "content": "Hello"}
+
+pytestmark = pytest.mark.usefixtures("_seeded")
 
 
 def words(count):
@@ -74,15 +75,6 @@ async def check(engine, name, trials=24, prompt_tokens=100):
     assert (sum(steps), min(steps) >= 0) == (plan.requests, True)
     [found] = report.checks
     return found
-
-
-@pytest.fixture(autouse=True)
-def seeded(monkeypatch):
-    class Seeded(random.Random):
-        def __init__(self, seed=0):
-            super().__init__(seed)
-
-    monkeypatch.setattr(random, "Random", Seeded)
 
 
 @pytest.mark.parametrize(("third_send", "reports"), [(False, True), (True, True), (True, False)])
