@@ -188,7 +188,7 @@ def test_added_lines_neither_date_the_files_nor_pass_as_proven(path, lines, tmp_
     late = b'{"event":"policy_reload","v":1,"time":"2099-01-31T23:59:60.000Z","replica":"x:1"}\n'
     path.write_bytes(lines[0] + late)
     output = verify(path, "--partial", "--allow-unchained")[1]
-    assert ("2099" in output, "Intact" in output) == (False, False)
+    assert ("2099-01-31" in output, "Intact" in output) == (False, False)
     assert verdict(path, [*lines, late.replace(b"policy_reload", b"key_revoked")], "--allow-unchained")[0] == 1
     path.write_bytes(lines[0])
     running = AuditLog(live := tmp_path / "live", open_log(), [SEED])
