@@ -36,7 +36,7 @@ def test_a_new_tenant_reuses_a_prefix_to_within_a_block_wherever_it_leaves_it_an
     assert engine.publish(agent=AGENT)["agent"]["tokens"] == 320
     engine.run(*(Ask(C, 400) for _ in range(40)))
     block, places = engine.scheduler.block_size, range(5, 330, 23)
-    hits = [engine.run(behind(salt_of(str(shared)), shared))[0] for shared in places]
+    hits = [engine.run(behind(salt_of(str(shared)), shared, text="own"))[0] for shared in places]
     assert hits == [shared // block * block for shared in places]
     assert engine.plugin.status()["public"]["prefixes"]["agent"]["saved_tokens"] == sum(hits)
 
