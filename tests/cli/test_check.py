@@ -10,15 +10,10 @@ from kvfence.cli.check.run import results
 from kvfence.policy import DEFAULT_ENTAILMENT_MODEL
 from kvfence.policy.models import CachePolicy
 from kvfence.semantic.meaning import runtime
-from kvfence.store.redis import topology
 from tests.support.gateway import base_policy, merged, write_policy
+from tests.support.patience import patient_with_redis  # noqa: F401
 from tests.support.redis import documented_user, redis_server
 from tests.support.upstream import held_answer
-
-
-@pytest.fixture(autouse=True)
-def _no_stall_passes_for_an_outage_of_redis(monkeypatch):
-    monkeypatch.setattr(topology, "TIMEOUT_SECONDS", 10)
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ import pytest
 from grpc_health.v1 import health, health_pb2_grpc
 
 from kvfence.grpc import AsyncTenantInterceptor, Method, TenantInterceptor
-from kvfence.store.redis import topology
 from tests.grpc.services import SHAPES, Async, Threaded, last_reply, messages, start_call, stubs
 from tests.support.gateway import base_policy, eventually, key_of, merged, write_policy
+from tests.support.patience import patient_with_redis  # noqa: F401
 
 FIELDS = {"model": "model", "text": ["prompt", "turns.content"], "salt": "kv.cache_salt"}
 
@@ -54,11 +54,6 @@ class Served:
 
         await eventually(lambda: len(records()) >= count)
         return records()
-
-
-@pytest.fixture(autouse=True)
-def _no_stall_passes_for_an_outage_of_redis(monkeypatch):
-    monkeypatch.setattr(topology, "TIMEOUT_SECONDS", 10)
 
 
 @pytest.fixture
