@@ -1,9 +1,35 @@
 import asyncio
+import socket
+from types import SimpleNamespace
 
+import pytest
 import uvloop
+
+from kvfence.upstream import transport
 
 
 def pytest_asyncio_loop_factories(item):
     """The transport is tested on both loops, which differ in how they close a connection that has bytes queued."""
     loops = {"asyncio": asyncio.new_event_loop}
     return loops | {"uvloop": uvloop.new_event_loop} if item.path.name == "test_transport.py" else loops
+
+
+@pytest.fixture
+def redis_url(redis_url):
+    """A stall must not pass for an outage of Redis, which no test here is about."""
+    return redis_url.partition("?")[0] + "?socket_timeout=30"
+
+
+@pytest.fixture
+def reserved_port():
+    """The test can listen on it, and stop, and no other process is given it meanwhile."""
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        yield reserved.getsockname()[1]
+
+
+@pytest.fixture
+def _breaks_at_once(monkeypatch):
+    """A stall must not make a connection seem to have broken too late for its request to be sent again."""
+    monkeypatch.setattr(transport, "time", SimpleNamespace(monotonic=lambda: 0))

@@ -18,7 +18,7 @@ from kvfence.cli.demo.engine import MODEL
 from kvfence.policy.models import UpstreamPolicy
 from kvfence.server.listener import listening
 from kvfence.settings import Address
-from kvfence.upstream import engine_replica, heartbeat, replica, replicas, routing
+from kvfence.upstream import attempt, engine_replica, heartbeat, polls, replica, replicas, routing
 from kvfence.upstream.canary import runner, target
 from kvfence.upstream.canary.client import CanaryClient
 from kvfence.upstream.canary.router import Pod, router_verdict
@@ -28,13 +28,14 @@ from kvfence.upstream.plugin import monitor as plugin_monitor
 from kvfence.upstream.transport import PooledTransport
 from kvfence_vllm.label import call_id_of
 from tests.plugin.installed import Plugin, console_page
-from tests.support.gateway import ADMIN_KEY, ANY_PORT, CHAT, chat, eventually, sampled
-from tests.support.redis import free_port
+from tests.support.gateway import ADMIN_KEY, ANY_PORT, CHAT, Clock, chat, eventually, sampled
 from tests.support.router import FakeRouter, taking_any_salt
 from tests.support.upstream import Upstream, is_marked
 
 LONG = " ".join(f"private{number}" for number in range(80))
 SYSTEM = {"role": "system", "content": " ".join(f"rule{number}" for number in range(100))}
+STEADY = {"cache_policy": {"default": {"ttl_seconds": 10**8}}}
+"""A salt changes once in each TTL, at a moment that depends on the gateway's random secret."""
 
 
 @pytest.fixture(autouse=True)
@@ -48,10 +49,10 @@ def _quick(monkeypatch):
 
 
 @pytest.fixture
-async def fleet(stack, start, monkeypatch):
+async def fleet(stack, start, monkeypatch, reserved_port):
     """Pods have one port on several loopback addresses, and the name pods.test has those in `names`."""
     router = FakeRouter(await stack.enter_async_context(httpx.AsyncClient()))
-    url, port, names = await stack.enter_async_context(listening(router, ANY_PORT, grace_seconds=1)), free_port(), []
+    url, port, names = await stack.enter_async_context(listening(router, ANY_PORT, grace_seconds=1)), reserved_port, []
     resolve, failing = socket.getaddrinfo, set()
 
     def with_pods(host, *args, **options):
@@ -127,7 +128,7 @@ async def until_marked(gateway, fleet, wanted):
 
 async def test_traffic_goes_to_the_router_and_an_erase_and_a_prefix_to_every_pod(fleet, tmp_path):
     pods = [await fleet.add(number, plugin=True) for number in (2, 3, 4)]
-    gateway = await fleet.serve(with_prefix(tmp_path))
+    gateway = await fleet.serve(with_prefix(tmp_path) | STEADY)
     await until_states(gateway, "isolated", *["isolated"] * 3)
     assert (await described(gateway))["engine"] == "vllm"
     assert [one["owned_by"] for one in (await gateway.request("GET", "/v1/models")).json()["data"]] == ["vllm"]
@@ -400,12 +401,15 @@ async def test_a_new_pod_that_nothing_vouches_for_keeps_a_prefix_closed_until_it
     ("failures", "status", "sent"),
     [([502] * 3, 200, 4), ([502] * 4, 502, 4), ([500], 502, 1), (["late"], 502, 1)],
 )
-async def test_only_a_routers_prompt_502_is_repeated_and_only_three_times(start, upstream, failures, status, sent):
+async def test_only_a_routers_prompt_502_is_repeated_and_only_three_times(
+    start, upstream, monkeypatch, failures, status, sent
+):
     async def late(scope, receive, send):
-        await asyncio.sleep(patience)
+        clock.skipped += patience
         await Response(status_code=502)(scope, receive, send)
 
-    patience = 1 if "late" in failures else 60
+    patience, clock = 60, Clock()
+    monkeypatch.setattr(attempt, "time", SimpleNamespace(monotonic=clock))
     gateway = await start(main={"pods": upstream.url, "timeouts": {"connect_seconds": patience}})
     upstream.will(*(late if one == "late" else Response(status_code=one) for one in failures))
     reply = await ask(gateway)
@@ -427,6 +431,8 @@ async def test_a_schema_is_compiled_on_every_pod_and_an_unknown_model_starts_no_
 async def test_further_gateways_add_no_check_and_no_poll(fleet, redis_url, monkeypatch):
     for module in (heartbeat, replica):
         monkeypatch.setattr(module, "BEAT_SECONDS", 0.5)
+    # After a stall the shared answer would be too old for all, and each gateway would ask for itself.
+    monkeypatch.setattr(polls, "_OLDEST", 100)
     pods = [await fleet.add(number, plugin=True) for number in (2, 3)]
     shared = {"redis_url": redis_url, "secret": secrets.token_hex(32)}
     await until_states(await fleet.serve(**shared), "isolated", "isolated", "isolated")
@@ -454,7 +460,7 @@ async def test_further_gateways_add_no_check_and_no_poll(fleet, redis_url, monke
 async def test_routing_headers_follow_the_conversation_and_the_tenant_and_no_client(
     start, upstream, router, affinity, fairness
 ):
-    gateway = await start(main={"router": router})
+    gateway = await start(STEADY, main={"router": router})
     forged = dict.fromkeys([affinity, fairness or "x-user-id", "routing-strategy", "x-smg-target-worker"], "mine")
     later = [*chat("One")["messages"], {"role": "assistant", "content": "Yes"}, {"role": "user", "content": "More"}]
     for body, tenant in [(chat("One"), "a"), (chat(messages=later), "a"), (chat("Two"), "a"), (chat("One"), "b")]:
@@ -465,7 +471,7 @@ async def test_routing_headers_follow_the_conversation_and_the_tenant_and_no_cli
     assert "mine" not in [value for one in sent for value in one.values()]
     assert sent[0].get("routing-strategy") == ("session-affinity" if router == "aibrix" else None)
 
-    await (await start(main={"router": router})).post(chat("One"))
+    await (await start(STEADY, main={"router": router})).post(chat("One"))
     assert all(upstream.received[-1].headers[name] != sent[0][name] for name in filter(None, (affinity, fairness)))
 
 

@@ -59,7 +59,7 @@ async def test_only_a_request_that_cannot_have_begun_is_tried_elsewhere(start, p
 
 
 @pytest.fixture
-def closing_engine(start, stack):
+def closing_engine(start, stack, _breaks_at_once):
     """Answers so many requests on each connection, and closes it on reading the next. Also gives what it has read."""
 
     async def started(answers):

@@ -318,7 +318,7 @@ def _no_collector():
     gc.enable()
 
 
-@pytest.mark.usefixtures("_no_collector")
+@pytest.mark.usefixtures("_no_collector", "_breaks_at_once")
 @pytest.mark.parametrize("size", [100, 2**21])
 @pytest.mark.parametrize("is_resent", [False, True])
 async def test_the_payload_is_let_go_once_the_reply_begins(engine, opening, call, size, is_resent):
