@@ -25,7 +25,7 @@ async def redis(stack):
     """One of this test's own, which the gateways reach with the rights that the docs give."""
     server = stack.enter_context(redis_server(config=documented_user()))
     client = await stack.enter_async_context(Redis.from_url(server.url))
-    client.url = server.url.replace("//", "//kvfence:PASSWORD@")
+    client.url = server.url.replace("//", "//kvfence:PASSWORD@") + "?socket_timeout=30"
     return client
 
 
@@ -55,7 +55,8 @@ async def copy_of(redis):
     return {key: await redis.get(key) for key in await redis.keys("*:notice")}
 
 
-async def test_processes_that_start_together_or_later_check_each_route_once(process, upstream):
+async def test_processes_that_start_together_or_later_check_each_route_once(process, upstream, monkeypatch):
+    monkeypatch.setattr(target, "TRUSTED_SECONDS", 1000)
     await asyncio.gather(process(), process(), process())
     calls, later = len(upstream.received), await process()
     assert (len(prompts_sent(upstream)), len(upstream.received)) == (4, calls)

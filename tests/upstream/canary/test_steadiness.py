@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import socket
 from contextlib import AsyncExitStack
 
 import pytest
@@ -41,11 +40,9 @@ async def problems_become(gateway, words):
 
 
 @pytest.fixture
-async def restartable(upstream):
+async def restartable(upstream, reserved_port):
     """An address for the upstream, and a function that stops it or starts it there."""
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        address = Address(*reserved.getsockname())
+    address = Address("127.0.0.1", reserved_port)
     async with AsyncExitStack() as running:
 
         async def run(engine):
@@ -65,7 +62,8 @@ async def test_an_engine_that_sheds_a_tenth_of_its_calls_keeps_its_proofs(start,
     gateway = await (await start(main=ON)).ready()
     before = len(upstream.received)
     for number in range(100):
-        await gateway.post(TENANTS_OWN, "ab"[number % 2])
+        reply = await gateway.post(TENANTS_OWN, "ab"[number % 2])
+    await gateway.record_of(reply)
     assert [is_marked(sent) for sent in from_tenants(upstream)] == [False] * 100
     assert len(upstream.received) - before == 100
     assert {run["verdict"] for run in gateway.audit("canary") if run["channel"] == "prefix"} == {"isolated"}
@@ -80,7 +78,7 @@ async def test_a_spell_of_errors_costs_no_proof(start, upstream, monkeypatch, si
     await problems_become(gateway, "is down")
     upstream.engine = engine
     await problems_become(gateway, None)
-    assert (await gateway.post(TENANTS_OWN)).status_code == 200
+    assert (await gateway.record_of(await gateway.post(TENANTS_OWN)))["status"] == 200
     assert not is_marked(from_tenants(upstream)[-1])
     assert {run["verdict"] for run in gateway.new_verdicts() if run["channel"] == "prefix"} == {"isolated"}
 

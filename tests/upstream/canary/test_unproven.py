@@ -56,6 +56,7 @@ async def test_an_engine_that_says_it_caches_nothing_is_believed_if_the_clock_ag
 ):
     upstream.engine = ClockedEngine(monkeypatch, caches=caches, honours_salt=False)
     upstream.pages["/metrics"] = PlainTextResponse('vllm:cache_config_info{a="1",enable_prefix_caching="False"} 1.0\n')
+    upstream.pages["/v1/models"] = {"data": [{"id": MODEL, "owned_by": "vllm", "max_model_len": 400}]}
     gateway = await start(main={"canary": True})
     assert await asked(gateway, upstream, CHAT, CASES[CHAT].ask("a tenant")) == (200, marked)
 
@@ -117,5 +118,6 @@ async def test_a_model_that_stays_down_leaves_the_others_proven(start, upstream,
     upstream.pages[CHAT] = serve
     gateway = await start(main={"canary": True})
     await eventually(lambda: len(refused) > 20)
+    await eventually(lambda: any(run["model"] == "down" for run in gateway.audit("canary")))
     runs = [run for run in gateway.audit("canary") if (run["model"], run["channel"]) == (MODEL, "prefix")]
     assert [run["verdict"] for run in runs if run["route"] == CHAT] == ["isolated"]

@@ -1,7 +1,6 @@
 import asyncio
 import itertools
 import random
-import socket
 
 import pytest
 
@@ -31,6 +30,11 @@ def short_context(upstream, model=MODEL):
     upstream.pages["/v1/models"] = {"data": [{"id": model, "owned_by": "vllm", "max_model_len": 400}]}
 
 
+def only_chat(upstream):
+    """Checks go one at a time, so each further route would hold up the one that the test waits for."""
+    upstream.pages |= dict.fromkeys(["/v1/completions", "/v1/responses", "/v1/messages"], JSONResponse({}, 404))
+
+
 def round_robin(*pods):
     turns = itertools.cycle(pods)
 
@@ -40,7 +44,8 @@ def round_robin(*pods):
     return balancer
 
 
-async def test_an_engine_that_honours_the_salt_is_isolated_at_a_small_cost(start, upstream):
+async def test_an_engine_that_honours_the_salt_is_isolated_at_a_small_cost(start, upstream, monkeypatch):
+    monkeypatch.setattr(target, "LOOK_SECONDS", 1000)
     gateway = await start(main={"canary": {"require_verified": True}})
     assert (await gateway.post(TENANTS_OWN)).status_code == 200
     assert await eventually(lambda: verdicts(gateway)) == ["isolated"]
@@ -109,6 +114,7 @@ async def test_an_engine_that_shows_no_reuse_is_unverified_with_the_flag_named(
     ],
 )
 async def test_pods_behind_one_url(start, upstream, honoured, verdict):
+    short_context(upstream)
     upstream.pages[CHAT] = round_robin(*[SimulatedEngine(honours_salt=honours) for honours in honoured])
     gateway = await start(main={"canary": True})
     assert await eventually(lambda: verdicts(gateway)) == [verdict]
@@ -131,13 +137,11 @@ async def test_a_marker_is_proven_too(start, upstream):
     assert await eventually(lambda: verdicts(gateway)) == ["isolated"]
 
 
-async def test_an_engine_that_starts_later_is_checked_before_it_is_used(start, upstream):
+async def test_an_engine_that_starts_later_is_checked_before_it_is_used(start, upstream, reserved_port):
     upstream.engine.honours_salt = False
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        address = Address(*reserved.getsockname())
-        gateway = await start(main={"canary": True, "url": f"http://{address}"})
-        assert (await gateway.post(TENANTS_OWN)).status_code == 502
+    address = Address("127.0.0.1", reserved_port)
+    gateway = await start(main={"canary": True, "url": f"http://{address}"})
+    assert (await gateway.post(TENANTS_OWN)).status_code == 502
     async with listening(upstream, address):
         assert (await gateway.post(TENANTS_OWN)).status_code == 503
     assert tenant_requests(upstream) == []
@@ -188,9 +192,11 @@ async def test_an_engine_that_leaks_on_one_route_is_not_served_unproven_on_anoth
     assert (reply.status_code, tenant_requests(upstream)) == (503, [])
 
 
+@pytest.mark.usefixtures("_quick", "_no_noise")
 async def test_a_leaking_model_that_has_been_replaced_blocks_nothing_else(start, upstream):
+    only_chat(upstream)
     upstream.engine.honours_salt = False
-    gateway = await start(main=OFTEN)
+    gateway = await start(main={"canary": True})
     await eventually(lambda: verdicts(gateway))
     upstream.engine = SimulatedEngine()
     upstream.engine.model = "new"
@@ -223,10 +229,12 @@ async def test_a_first_check_that_is_turned_away_proves_nothing_until_it_is_made
     assert list(map(is_marked, tenant_requests(upstream))) == [True, False]
 
 
+@pytest.mark.usefixtures("_no_noise")
 async def test_losing_the_proof_raises_an_alert(start, upstream, new_upstream, monkeypatch):
     monkeypatch.setattr(alerts, "GATHER_SECONDS", 0.02)
     hook = await new_upstream()
     short_context(upstream)
+    only_chat(upstream)
     gateway = await start({"alerts": {"webhook_url": hook.url}}, main=OFTEN)
     await eventually(lambda: verdicts(gateway) == ["isolated"])
     upstream.engine.reports_cached_tokens = False
