@@ -1,11 +1,11 @@
 import asyncio
-import socket
 from types import SimpleNamespace
 
 import pytest
 import uvloop
 
 from kvfence.upstream import transport
+from tests.support.redis import patient
 
 
 def pytest_asyncio_loop_factories(item):
@@ -17,16 +17,7 @@ def pytest_asyncio_loop_factories(item):
 @pytest.fixture
 def redis_url(redis_url):
     """A stall must not pass for an outage of Redis, which no test here is about."""
-    return redis_url.partition("?")[0] + "?socket_timeout=30"
-
-
-@pytest.fixture
-def reserved_port():
-    """The test can listen on it, and stop, and no other process is given it meanwhile."""
-    with socket.socket() as reserved:
-        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reserved.bind(("127.0.0.1", 0))
-        yield reserved.getsockname()[1]
+    return patient(redis_url)
 
 
 @pytest.fixture

@@ -29,6 +29,7 @@ from kvfence.upstream.transport import PooledTransport
 from kvfence_vllm.label import call_id_of
 from tests.plugin.installed import Plugin, console_page
 from tests.support.gateway import ADMIN_KEY, ANY_PORT, CHAT, Clock, chat, eventually, sampled
+from tests.support.redis import free_port
 from tests.support.router import FakeRouter, taking_any_salt
 from tests.support.upstream import Upstream, is_marked
 
@@ -49,10 +50,10 @@ def _quick(monkeypatch):
 
 
 @pytest.fixture
-async def fleet(stack, start, monkeypatch, reserved_port):
+async def fleet(stack, start, monkeypatch):
     """Pods have one port on several loopback addresses, and the name pods.test has those in `names`."""
     router = FakeRouter(await stack.enter_async_context(httpx.AsyncClient()))
-    url, port, names = await stack.enter_async_context(listening(router, ANY_PORT, grace_seconds=1)), reserved_port, []
+    url, port, names = await stack.enter_async_context(listening(router, ANY_PORT, grace_seconds=1)), free_port(), []
     resolve, failing = socket.getaddrinfo, set()
 
     def with_pods(host, *args, **options):

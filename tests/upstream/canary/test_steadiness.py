@@ -14,6 +14,7 @@ from kvfence.upstream.canary import target
 from kvfence.upstream.canary.target import FIRST_API, REPEATS, CanaryTarget
 from kvfence.upstream.canary.verdict import Channel, Instrument, State, Verdict
 from tests.support.gateway import ADMIN_KEY, CHAT, HIT, chat, eventually
+from tests.support.redis import free_port
 from tests.support.upstream import JSONResponse, held_answer, is_marked
 
 ON = {"canary": True}
@@ -40,9 +41,9 @@ async def problems_become(gateway, words):
 
 
 @pytest.fixture
-async def restartable(upstream, reserved_port):
+async def restartable(upstream):
     """An address for the upstream, and a function that stops it or starts it there."""
-    address = Address("127.0.0.1", reserved_port)
+    address = Address("127.0.0.1", free_port())
     async with AsyncExitStack() as running:
 
         async def run(engine):

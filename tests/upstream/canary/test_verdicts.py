@@ -11,6 +11,7 @@ from kvfence.telemetry import alerts
 from kvfence.upstream.canary import monitor, runner, target
 from tests.support.clocked import ClockedEngine
 from tests.support.gateway import CHAT, chat, eventually
+from tests.support.redis import free_port
 from tests.support.upstream import JSONResponse, completion, held_answer, is_marked
 
 OFTEN = {"canary": {"interval_seconds": 0.05}}
@@ -137,9 +138,9 @@ async def test_a_marker_is_proven_too(start, upstream):
     assert await eventually(lambda: verdicts(gateway)) == ["isolated"]
 
 
-async def test_an_engine_that_starts_later_is_checked_before_it_is_used(start, upstream, reserved_port):
+async def test_an_engine_that_starts_later_is_checked_before_it_is_used(start, upstream):
     upstream.engine.honours_salt = False
-    address = Address("127.0.0.1", reserved_port)
+    address = Address("127.0.0.1", free_port())
     gateway = await start(main={"canary": True, "url": f"http://{address}"})
     assert (await gateway.post(TENANTS_OWN)).status_code == 502
     async with listening(upstream, address):
