@@ -16,6 +16,8 @@ GATHER_SECONDS = 1.0
 QUIET_SECONDS = 60.0
 MAX_WAITING = 1000
 SEND_SECONDS = 5
+TRIES = 10
+"""Some alerts are raised only once, such as a budget's, so one that the hook misses is sent again."""
 _EXAMPLES = 5
 
 
@@ -51,6 +53,11 @@ class _Group:
     count: int = 0
     details: Counter[str] = field(default_factory=Counter)
     request_ids: list[str] = field(default_factory=list)
+    failures: int = 0
+
+    def __add__(self, later: "_Group") -> "_Group":
+        examples = [*self.request_ids, *later.request_ids][:_EXAMPLES]
+        return _Group(self.count + later.count, self.details + later.details, examples, self.failures)
 
 
 class Alerts:
@@ -100,18 +107,25 @@ class Alerts:
             with self._lock:
                 group = self._waiting.pop(key)
             self._quiet_until[key] = time.monotonic() + QUIET_SECONDS
-            self._post(_message(*key, group))
+            if not self._post(_message(*key, group)):
+                group.failures += 1
+                if group.failures < TRIES:
+                    with self._lock:
+                        self._waiting[key] = group + self._waiting.get(key, _Group())
 
-    def _post(self, message: dict[str, object]) -> None:
+    def _post(self, message: dict[str, object]) -> bool:
+        """Returns False if another try may fare better."""
         if (url := self._webhook_url()) is None:
-            return
+            return True
         # The URL is the hook's secret, and an exception's text would quote it.
         try:
             with httpx.stream("POST", url, json=message, timeout=SEND_SECONDS) as reply:
                 if not reply.is_success:
                     self._log.warning("alert_failed", cause=f"status {reply.status_code}")
+                return not (reply.is_server_error or reply.status_code == 429)
         except Exception as error:
             self._log.warning("alert_failed", cause=type(error).__name__)
+            return False
 
 
 def _message(kind: Alert, subject: str, group: _Group) -> dict[str, object]:
