@@ -153,6 +153,12 @@ async def test_neither_an_error_nor_too_many_pods_pass_for_a_cache_that_is_off(m
     assert not (await check(fleet_of(ranks=200, salts=False).caller(monkeypatch), Channel.PREFIX)).clears(1)
 
 
+async def test_a_sharing_engine_that_often_evicts_does_not_pass_for_one_that_caches_nothing(monkeypatch):
+    for seed in range(100):
+        fleet = Fleet(salts=False, stock=True, evicts=0.5, max_model_len=256, draws=Random(seed))
+        assert not (await check(fleet.caller(monkeypatch, EMBEDDINGS, "generic"), Channel.PREFIX)).clears(1)
+
+
 async def test_one_eviction_is_seldom_counted_as_a_pod(monkeypatch):
     fleets = [Fleet(has_plugin=True, evicts=0.02, draws=Random(seed)) for seed in range(100)]
     assert sum([(await check(one.caller(monkeypatch), Channel.PREFIX)).pods > 1 for one in fleets]) <= 2

@@ -11,7 +11,8 @@ from kvfence.upstream.canary.verdict import Instrument, State, Verdict
 
 MAX_ROUNDS = 12
 _QUICKER_RATIO, _LEAST_SAVING_SECONDS = 0.9, 0.002
-_CONTROL_ROUNDS, _CONTROL_SHARE = 3, 0.25
+_CONTROL_ROUNDS, _CONTROL_SHARE, _CONTROL_SLACK = 3, 0.25, 2
+"""Without the slack, a few calls to an engine that often evicts could pass for no reuse at all."""
 _SHARED_CHANCE = 0.002
 
 
@@ -31,7 +32,7 @@ async def clock_verdict(trial: CanaryTrial, misses: int, miss_seconds: float) ->
         if _chance(known, fresh) <= _SHARED_CHANCE:
             reason = "a request is faster once another caller has sent it"
             return Verdict(State.UNVERIFIED, reason, pods=pods, instrument=Instrument.CLOCK)
-        if len(fresh) >= _CONTROL_ROUNDS and _count_quicker(own, fresh) < _CONTROL_SHARE * len(own):
+        if len(fresh) >= _CONTROL_ROUNDS and _count_quicker(own, fresh) < _CONTROL_SHARE * len(own) - _CONTROL_SLACK:
             return None
         if _chance(own, known) <= PROOF_CHANCE and not is_quicker(min(known), min(fresh)):
             return await _on_every_pod(trial, pods, known)
