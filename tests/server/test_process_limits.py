@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import signal
 import socket
 import subprocess
 import sys
@@ -23,8 +24,12 @@ def under(limits):
 
 async def test_idle_connections_past_the_limit_on_files_shut_out_nobody_and_the_policy_reloads(upstream):
     with gateway_process(base_policy(upstream.url), under("ulimit -n 256")) as served, ExitStack() as stack:
-        for _ in range(400):
-            stack.enter_context(socket.create_connection(("127.0.0.1", urlsplit(served.url).port)))
+        address = ("127.0.0.1", urlsplit(served.url).port)
+        served.process.send_signal(signal.SIGSTOP)  # They then all arrive at once.
+        *_, newest = [stack.enter_context(socket.create_connection(address)) for _ in range(400)]
+        newest.sendall(b"GET /healthz HTTP/1.1\r\n\r\n")
+        served.process.send_signal(signal.SIGCONT)
+        assert newest.recv(1024).startswith(b"HTTP/1.1 200")
         async with httpx.AsyncClient(base_url=served.url, timeout=60) as client:
             assert (await client.post(CHAT, json=chat(), headers={"api-key": key_of("a")})).status_code == 200
             write_policy(served.folder / "policy.yaml", base_policy(upstream.url, ["c"]))

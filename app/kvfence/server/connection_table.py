@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 MAX_CONNECTION_MEMORY = 80 * 2**20
-MAX_RESERVED_FILES = 512
+MIN_RESERVED_FILES, MAX_RESERVED_FILES = 128, 512
 # Every connection starts without a key, so some room has to stay open to those, however much the tenants hold.
 _KEYLESS_SHARE = 1 / 8
 # The lower limit is the most that macOS is sure to grant.
@@ -104,7 +104,7 @@ def raise_open_file_limit() -> None:
 
 
 def _files_for_connections() -> int:
-    """Some files are kept back for the policy, the logs, Redis and idle connections to upstreams."""
+    """Some are kept back for the policy, the logs, Redis, idle upstream connections, and shed ones that still close."""
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     limit = _WANTED_FILES[0] if soft == resource.RLIM_INFINITY else soft
-    return limit - min(limit // 4, MAX_RESERVED_FILES)
+    return limit - min(max(limit // 4, MIN_RESERVED_FILES), MAX_RESERVED_FILES, limit // 2)
