@@ -47,7 +47,7 @@ class BlockLedger:
         self._blank: dict[int, int] = {}
         """Blank blocks that still hold what was written. Evicted ones can be hit until they are reused."""
         self._cold: OrderedDict[Prefix, None] = OrderedDict()
-        self._to_trim: set[Partition] = set()
+        self._to_trim: dict[Partition, None] = {}
         self._has_expired_blanks = False
 
     def admit(self, label: Label, now: float) -> Prefix:
@@ -63,7 +63,7 @@ class BlockLedger:
         """Chooses the blocks that a request gets."""
         partition, blank, writers = prefix.partition, self._blank, self._writers
         partition.running += wanted
-        self.shares.changed.add(partition)
+        self.shares.changed[partition] = None
         if prefix.idle:
             self._refresh(prefix)  # What has left a running request's window must last as long as the rest.
         if wanted > len(blank) + len(self._zeroed):
@@ -98,7 +98,7 @@ class BlockLedger:
                 self._move(run, prefix := last)
             last, prefix.used_at = prefix, self._now
             prefix.partition.running -= len(run)
-            self.shares.changed.add(prefix.partition)
+            self.shares.changed[prefix.partition] = None
             if is_cached and not prefix.period.is_over:
                 self._keep(prefix, run)
             else:
@@ -113,7 +113,7 @@ class BlockLedger:
         for block in blocks:
             partition = self._writers[block].partition
             partition.running -= 1
-            self.shares.changed.add(partition)
+            self.shares.changed[partition] = None
         self._move(blocks, self._public)
         self._public.partition.running += len(blocks)
         self.shares.resize(-len(blocks))
@@ -127,7 +127,7 @@ class BlockLedger:
     def trim(self) -> None:
         """Cuts hard partitions down to their size. A request's groups are released one by one, so this comes after."""
         while self._to_trim:
-            partition = self._to_trim.pop()
+            partition, _ = self._to_trim.popitem()
             # A prompt that is too long goes first, as it may leave nothing, and would take the others with it.
             newest = next(reversed(partition.warm_prefixes), None)
             if newest and (excess := self._excess_of(partition, len(newest.idle), sum(newest.idle.values()))) > 0:
@@ -176,7 +176,7 @@ class BlockLedger:
             for period in partition.periods.values():
                 for prefix in [one for one in period.prefixes if one.is_cold]:
                     self._evict(prefix, list(prefix.idle))
-            self._to_trim.add(partition)
+            self._to_trim[partition] = None
         self.partitions[label.partition] = partition
         self.shares.join(partition)
         return partition
@@ -232,7 +232,7 @@ class BlockLedger:
         partition.warm += len(blocks)
         partition.cached_tokens += sum(tokens.values())
         if partition.reserved:
-            self._to_trim.add(partition)
+            self._to_trim[partition] = None
 
     def _discard(self, prefix: Prefix, blocks: list[int], is_cached: bool) -> None:
         self._blank.update(dict.fromkeys(blocks, 0))
@@ -245,7 +245,7 @@ class BlockLedger:
         partition.cached_tokens -= sum(map(prefix.idle.pop, blocks))
         if not prefix.is_cold:
             partition.warm -= len(blocks)
-            self.shares.changed.add(partition)
+            self.shares.changed[partition] = None
         if blocks and not prefix.idle:
             del prefix.period.prefixes[prefix]
             del (self._cold if prefix.is_cold else partition.warm_prefixes)[prefix]
@@ -270,7 +270,7 @@ class BlockLedger:
             del prefixes[oldest]
             oldest.is_cold, self._cold[oldest] = True, None
             partition.warm -= len(oldest.idle)
-            self.shares.changed.add(partition)
+            self.shares.changed[partition] = None
 
     def _end(self, periods: list[Period]) -> None:
         for period in periods:

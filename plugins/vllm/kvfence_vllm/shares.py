@@ -36,8 +36,11 @@ class Ruling(NamedTuple):
 
 class Shares:
     def __init__(self, blocks: int) -> None:
-        self.changed: set[Partition] = set()
-        """The ledger adds each partition whose counts have changed. They are read when an answer is needed."""
+        self.changed: dict[Partition, None] = {}
+        """The ledger adds each partition whose counts have changed. They are read when an answer is needed.
+
+        Their order breaks ties between equals, and a set's would differ from one run to the next.
+        """
         self._blocks = self._shared_blocks = blocks
         self._members: dict[Partition, None] = {}
         self._largest_first: list[tuple[float, int, Partition]] = []
@@ -51,14 +54,14 @@ class Shares:
             self._members[partition] = None
             self._drift += self._blocks if partition.reserved else partition.weight / max(self._weights, 1)
             partition.share = self._shared_blocks * partition.weight // (self._weights + partition.weight)
-            self.changed.add(partition)
+            self.changed[partition] = None
 
     def leave(self, partition: Partition) -> None:
         if partition in self._members:
             del self._members[partition]
             self._drift += self._blocks if partition.reserved else partition.weight / max(self._weights, 1)
             self._withhold(partition, 0)
-            self.changed.discard(partition)
+            self.changed.pop(partition, None)
             partition.heap_entry = -1
 
     def resize(self, blocks: int) -> None:
