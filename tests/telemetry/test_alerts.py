@@ -1,3 +1,6 @@
+import asyncio
+from collections import Counter
+
 import pytest
 from redis import Redis
 
@@ -6,7 +9,7 @@ from kvfence.telemetry.alerts import Alert, Alerts
 from kvfence.telemetry.logs import open_log
 from tests.support.gateway import chat, eventually
 from tests.support.redis import patient, redis_server
-from tests.support.upstream import held_answer
+from tests.support.upstream import JSONResponse, held_answer
 
 
 @pytest.fixture
@@ -62,3 +65,17 @@ async def test_a_broken_seal_raises_an_alert(hook, start):
         await gateway.post()
     await eventually(lambda: hook.received)
     assert (hook.last["kind"], hook.last["subject"]) == ("broken_seal", "a")
+
+
+@pytest.mark.parametrize(("statuses", "is_delivered"), [([503, 429], True), ([404], False), ([500] * 10, False)])
+async def test_an_alert_that_the_hook_misses_is_sent_again_for_a_while(hook, monkeypatch, statuses, is_delivered):
+    monkeypatch.setattr(alerts, "QUIET_SECONDS", 0)
+    sender = Alerts(lambda: hook.url, open_log())
+    hook.will(*(JSONResponse({}, status) for status in statuses), {}, {})
+    sender.add(Alert.BUDGET_SPENT, "a", ["first"])
+    await eventually(lambda: len(hook.received) >= len(statuses))
+    sender.add(Alert.BUDGET_SPENT, "a", ["second"])
+    await eventually(lambda: "second" in hook.last["details"])
+    await asyncio.to_thread(sender.close)
+    delivered = sum((Counter(one.body["details"]) for one in hook.received[len(statuses) :]), Counter())
+    assert delivered == Counter(first=is_delivered, second=1)
