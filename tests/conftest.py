@@ -1,16 +1,20 @@
 import gc
 import os
+import time
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import lru_cache
 
 import httpx
 import pytest
 from fastapi.dependencies import models as fastapi_models
 
+from kvfence.auth.keys import Keyring
 from kvfence.sanitize import vocabulary
 from kvfence.server.listener import listening
 from kvfence.upstream import own_calls
 from tests.support.gateway import ADMIN_KEY, ANY_PORT, base_policy, merged, running_gateway
+from tests.support.patience import be_patient, patient
 from tests.support.postgresql import postgres_server
 from tests.support.redis import redis_server
 from tests.support.upstream import Upstream
@@ -26,6 +30,18 @@ def _no_settings_from_outside(monkeypatch, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_pause_between_own_calls(monkeypatch):
     monkeypatch.setattr(own_calls, "PAUSES", [0] * len(own_calls.PAUSES))
+
+
+@pytest.fixture(autouse=True)
+def _patient_with_stores(monkeypatch):
+    be_patient(monkeypatch)
+
+
+@pytest.fixture
+def _salts_are_new(monkeypatch):
+    """A salt turns over at a moment that the random secret picks. Here each has its whole TTL ahead of it."""
+    keys_of, began = Keyring.keys_of, int(time.time())
+    monkeypatch.setattr(Keyring, "keys_of", lambda *args: replace(keys_of(*args), phase=-began))
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -66,7 +82,7 @@ def _finders_shared(compiled_finders, monkeypatch):
 def redis_url():
     """Shared by all tests. Each uses a secret of its own, and so has keys of its own."""
     with redis_server() as server:
-        yield server.url
+        yield patient(server.url)
 
 
 @pytest.fixture(params=["memory", "redis"])
@@ -109,7 +125,7 @@ async def upstream(new_upstream):
 
 
 @pytest.fixture
-def start(stack, upstream, tmp_path, _finders_shared):
+def start(stack, upstream, tmp_path, _finders_shared, _salts_are_new):
     """Starts a gateway. `cache`, `sanitize` and `main` change the default sections and the upstream."""
 
     async def start(policy=None, *, cache=None, sanitize=None, main=None, **settings):

@@ -35,7 +35,7 @@ async def test_streams_run_to_their_end_through_each_contender(start):
     port = free_port()
     with start((), f"http://127.0.0.1:{port}") as contender:
         # Each round has to run to its end, but a contender that is stalled throughout one has a rate of 0.
-        assert await eventually(lambda: streams.events_per_second(contender, port, seconds=0.2, streams=5), 60) > 0
+        assert await eventually(lambda: streams.events_per_second(contender, port, seconds=0.2, streams=5)) > 0
 
 
 @pytest.mark.parametrize("api", agents.APIS.values(), ids=agents.APIS)

@@ -25,7 +25,7 @@ from kvfence.server.listener import listening
 from kvfence.settings import Settings
 from tests.cli.demo.visitor import MISS_HIT_MISS, cache_statuses, running_demo
 from tests.support.gateway import ANY_PORT, MISS, base_policy, eventually, key_of, write_policy
-from tests.support.redis import patient
+from tests.support.patience import patient
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -147,7 +147,6 @@ async def on_one_host(shell, engine_url, tmp_path, stack):
     return public
 
 
-@pytest.mark.timeout(300)
 async def test_the_steps_for_one_host_and_then_every_guide(shell, engine_url, tmp_path, stack):
     public, printed = await on_one_host(shell, engine_url, tmp_path, stack), {}
     expected = {

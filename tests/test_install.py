@@ -11,9 +11,6 @@ import pytest
 from tests.cli.demo.visitor import MISS_HIT_MISS, cache_statuses, running_demo
 from tests.deploy.tools import CHECKOUT, copy_source
 
-# The first install on a machine downloads every dependency.
-pytestmark = pytest.mark.timeout(300)
-
 
 def uv(*args, cwd):
     subprocess.run([sys.executable, "-m", "uv", "--quiet", *args], cwd=cwd, env=clean_environment(), check=True)

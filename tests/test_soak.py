@@ -11,7 +11,6 @@ from tests.support.upstream import completion
 BODY = chat(max_tokens=16)
 
 
-@pytest.mark.timeout(300)
 @pytest.mark.parametrize(("topology", "faults"), [("standalone", 4), ("sentinel", 2), ("cluster", 2)])
 async def test_the_short_soak(topology, faults):
     report = await soak(topology, 400 * faults, seed=1)

@@ -11,7 +11,6 @@ from kvfence.policy import DEFAULT_ENTAILMENT_MODEL
 from kvfence.policy.models import CachePolicy
 from kvfence.semantic.meaning import runtime
 from tests.support.gateway import base_policy, merged, write_policy
-from tests.support.patience import patient_with_redis  # noqa: F401
 from tests.support.redis import documented_user, redis_server
 from tests.support.upstream import held_answer
 

@@ -8,7 +8,7 @@ from tests.support.gateway import key_of
 @pytest.fixture
 async def gateway(start, monkeypatch):
     """Found by clients as users point them at it. A field that would be dropped is refused, so that a test sees it."""
-    gateway = await start(cache={"ttl_seconds": 10**8}, sanitize={"unknown_fields": "reject"})
+    gateway = await start(sanitize={"unknown_fields": "reject"})
     for name in [name for name in os.environ if name.startswith(("OPENAI_", "LANGCHAIN_", "LANGSMITH_"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("OPENAI_BASE_URL", gateway.url + "/v1")

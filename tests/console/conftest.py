@@ -20,6 +20,7 @@ from tests.plugin.installed import Plugin
 from tests.support.admin import bearer
 from tests.support.browser import chromium
 from tests.support.gateway import ADMIN_KEY, ANY_PORT, CHAT, base_policy, chat, eventually, key_of, merged, write_policy
+from tests.support.patience import patient
 from tests.support.process import gateway_process
 from tests.support.redis import kill, redis_server
 from tests.support.upstream import Upstream
@@ -77,8 +78,7 @@ class Site:
         (request := self._folder / "agent.json").write_text(json.dumps({"model": MODEL, "messages": [OPENING]}))
         prefixes = {"public_prefixes": {"agent": {"request": str(request)}}}
         self.policy = merged(base_policy(self.engine.url), POLICY | prefixes)
-        redis_url = self._redis.url + "?socket_timeout=10"  # A stall must not pass for an outage.
-        stores = {"redis_url": redis_url, "database_url": f"sqlite:///{self._folder}/kvfence.db"}
+        stores = {"redis_url": patient(self._redis.url), "database_url": f"sqlite:///{self._folder}/kvfence.db"}
         self.settings = {"secret": secrets.token_hex(32), "admin_key": ADMIN_KEY, **stores}
         self.public, self.admin, self._behind = [
             await enter(httpx.AsyncClient(headers=headers, timeout=60)) for headers in ({}, bearer(ADMIN_KEY), {})
@@ -95,7 +95,7 @@ class Site:
         process = gateway_process(self.policy, workers=2, admin_listen="127.0.0.1:0", **self.settings)
         self._served = served = await asyncio.to_thread(process.__enter__)
         self._process.push_async_callback(asyncio.to_thread, process.__exit__, None, None, None)
-        await eventually(lambda: len(served.events("listening")) == 2, 60)
+        await eventually(lambda: len(served.events("listening")) == 2)
         self.policy_file, self.public.base_url = served.folder / "policy.yaml", served.url
         self.admin.base_url = self._behind.base_url = served.events("listening")[0]["admin_url"]
 
@@ -114,16 +114,16 @@ class Site:
         kill(self._redis)
         try:
             yield
-            await eventually(lambda: workers_without() == 2, 60)
+            await eventually(lambda: workers_without() == 2)
         finally:
             self._redis = self._stack.enter_context(redis_server(port=self._redis.port))
-        await eventually(lambda: workers_without() == 0, 60)
+        await eventually(lambda: workers_without() == 0)
 
     async def edit_policy(self, changes, outcome="policy_reload"):
         """The changes are to the first policy."""
         before = len(self._served.events(outcome, "audit"))
         write_policy(self.policy_file, merged(self.policy, changes))
-        await eventually(lambda: len(self._served.events(outcome, "audit")) >= before + 2, 60)
+        await eventually(lambda: len(self._served.events(outcome, "audit")) >= before + 2)
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")

@@ -328,7 +328,7 @@ async def test_the_first_page_answers_first_says_its_age_and_checks_now(page, si
         await page.reload()
         return await prompts.locator("time").first.get_attribute("datetime") > before
 
-    await eventually(is_checked_anew, 60)
+    await eventually(is_checked_anew)
     await shown_soon(page, "Next in")
 
 

@@ -6,8 +6,7 @@ import secrets
 import pytest
 
 from kvfence.admin import notes
-from kvfence.registry import follower, receipts, registry
-from kvfence.store.redis import topology
+from kvfence.registry import follower, receipts
 from tests.support.admin import sign_up
 from tests.support.console import act, form_on, forms_in, send, text_of
 from tests.support.gateway import ADMIN_KEY, eventually
@@ -15,13 +14,6 @@ from tests.support.postgresql import postgres_server
 from tests.support.redis import kill, redis_server
 
 TENANT = "/console/tenant?id=acme"
-
-
-@pytest.fixture(autouse=True)
-def _patient(monkeypatch):
-    """A stall must not pass for an outage."""
-    monkeypatch.setattr(registry, "GLANCE_SECONDS", 10)
-    monkeypatch.setattr(topology, "TIMEOUT_SECONDS", 10)
 
 
 @pytest.fixture

@@ -11,8 +11,6 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-import pytest
-
 from tests.deploy.tools import CHECKOUT, copy_source
 from tests.support.redis import free_port
 
@@ -49,7 +47,6 @@ def build(stage, folder):
     shutil.rmtree(folder)
 
 
-@pytest.mark.timeout(300)
 def test_the_images_steps_give_a_healthy_gateway(tmp_path):
     building, final = stages(tmp_path)
     build(building, tmp_path / "src")

@@ -147,7 +147,6 @@ def gateway_pod(container, variables):
         assert process.wait(30) == 0
 
 
-@pytest.mark.timeout(300)
 def test_the_guide_works_on_a_new_cluster_and_the_pods_run_with_tls(shell, postgres, tmp_path):
     shell(step("./make-secrets"))
     for change in ("", "touch secrets/previous", "rm secrets/previous"):
@@ -199,7 +198,6 @@ def operator_kind(kind):
     return json.dumps({**head, "metadata": {"name": f"{kind.lower()}s.{spec['group']}"}, "spec": spec})
 
 
-@pytest.mark.timeout(300)
 def test_the_chart_takes_over_from_the_manifests_and_then_takes_every_option(shell):
     shell(step("./make-secrets") + step("secret generic"), DATABASE_URL="postgresql://db/kvfence")
     shell(f"kubectl apply -f {Path(__file__).with_name('former_manifests.yaml')}")

@@ -12,7 +12,6 @@ from grpc_health.v1 import health, health_pb2_grpc
 from kvfence.grpc import AsyncTenantInterceptor, Method, TenantInterceptor
 from tests.grpc.services import SHAPES, Async, Threaded, last_reply, messages, start_call, stubs
 from tests.support.gateway import base_policy, eventually, key_of, merged, write_policy
-from tests.support.patience import patient_with_redis  # noqa: F401
 
 FIELDS = {"model": "model", "text": ["prompt", "turns.content"], "salt": "kv.cache_salt"}
 

@@ -13,7 +13,7 @@ from redis.asyncio import Redis
 
 from kvfence.upstream import heartbeat
 from tests.support.gateway import CHAT, MISS, base_policy, chat, eventually, key_of, merged
-from tests.support.patience import PATIENT_SECONDS
+from tests.support.patience import patient
 from tests.support.process import gateway_process
 from tests.support.redis import redis_server
 from tests.support.upstream import chunk, completion
@@ -79,7 +79,7 @@ def pair(stack, engine, server):
         changes = {"limit_policy": limits, "upstreams": {"main": main}}
         policy, secret = merged(base_policy(engine.url), changes), secrets.token_hex(32)
         processes = stack.enter_context(ExitStack())
-        url = f"{server.url}?socket_timeout={PATIENT_SECONDS}&socket_connect_timeout={PATIENT_SECONDS}"
+        url = patient(server.url)
         both = [gateway_process(policy, redis_url=url, secret=secret) for _ in range(2)]
         return await asyncio.gather(*[asyncio.to_thread(processes.enter_context, one) for one in both])
 

@@ -8,7 +8,6 @@ from tests.support.gateway import HIT, MISS, chat, key_of
 from tests.support.upstream import JSONResponse, completion
 
 LONG = " ".join(f"word{n}" for n in range(200))
-STEADY = {"ttl_seconds": 10**8}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}, "uuid": "shared"}
 
 
@@ -17,7 +16,7 @@ async def cached_tokens(gateway, body, tenant="a"):
 
 
 async def test_a_tenant_reuses_its_own_prefix_and_another_cannot_even_with_its_salt(start, upstream, either_store):
-    gateway = await start(cache=STEADY, **either_store)
+    gateway = await start(**either_store)
     assert [await gateway.status_of(chat(LONG)) for _ in range(2)] == [MISS, HIT]
     assert await cached_tokens(gateway, chat(LONG + " more")) > 150
     stolen = upstream.salts[0]
@@ -35,8 +34,7 @@ async def test_naming_another_tenant_changes_nothing(gateway):
 
 
 @pytest.mark.parametrize(("field", "salts"), [("cache_salt", 3), ("prompt_cache_key", 1)])
-async def test_both_fields_keep_answers_apart_and_only_cache_salt_the_prefixes(start, upstream, field, salts):
-    gateway = await start(cache=STEADY)
+async def test_both_fields_keep_answers_apart_and_only_cache_salt_the_prefixes(gateway, upstream, field, salts):
     bodies = [chat(), chat(**{field: "x"}), chat(**{field: "y"}), chat(**{field: "x"})]
     assert [await gateway.status_of(body) for body in bodies] == [MISS, MISS, MISS, HIT]
     assert len(set(upstream.salts)) == salts
@@ -63,7 +61,7 @@ async def test_without_prefix_cache_every_salt_is_new(start):
 
 
 async def test_the_salt_turns_over_with_the_ttl_and_with_an_erase(start, upstream):
-    gateway = await start(cache=STEADY)
+    gateway = await start(cache={"ttl_seconds": 10**8})
     await gateway.post(chat("1"))
     await gateway.post(chat("2"))
     gateway.clock.skipped += 10**8

@@ -40,10 +40,8 @@ TEXT = " ".join(f"rule{number}" for number in range(100))
 PINNED_TOKENS = 96
 SECRET = " ".join(f"private{number}" for number in range(60))
 CANARY = {"canary": True}
-ONE_SALT = {"ttl_seconds": 10**8}
-"""A salt changes once in each TTL, at a time that the gateway's random secret picks."""
 
-pytestmark = pytest.mark.usefixtures("_finders_shared")
+pytestmark = pytest.mark.usefixtures("_finders_shared", "_salts_are_new")
 
 
 @pytest.fixture(autouse=True)
@@ -116,7 +114,7 @@ def publishing_calls(upstream):
 )
 async def test_a_new_tenant_reads_the_prefix_and_nothing_of_anothers(start, upstream, entry, route, published, more):
     Plugin(upstream)
-    gateway = await start(entry(published, route=route, models="sim*"), cache=ONE_SALT, admin_key=ADMIN_KEY)
+    gateway = await start(entry(published, route=route, models="sim*"), admin_key=ADMIN_KEY)
     assert (await standing(gateway, "public"))["tokens"] == PINNED_TOKENS
     body = {"model": MODEL, **published, **more}
     found = [await tokens_of(gateway, body, tenant, route) for tenant in "aba"]
@@ -129,7 +127,7 @@ async def test_a_new_tenant_reads_the_prefix_and_nothing_of_anothers(start, upst
 async def test_what_is_public_and_what_it_saved_shows_everywhere(upstream, entry, tmp_path, monkeypatch):
     Plugin(upstream)
     name, secret = "<b>agent", "s" * 32
-    policy = merged(base_policy(upstream.url), entry(name=name) | {"cache_policy": {"default": ONE_SALT}})
+    policy = merged(base_policy(upstream.url), entry(name=name))
     async with (
         running_gateway(tmp_path, policy, secret=secret, admin_key=ADMIN_KEY) as gateway,
         listening(gateway.app.admin, ANY_PORT) as url,
@@ -181,9 +179,7 @@ async def test_the_prefix_is_sanitized_as_a_tenants_request_is(start, upstream, 
 
 async def test_only_a_request_that_may_read_a_prefix_says_so(start, upstream, entry):
     Plugin(upstream)
-    gateway = await start(
-        entry() | {"cache_policy": {"b": {"prefix_cache": False}}}, cache=ONE_SALT, admin_key=ADMIN_KEY
-    )
+    gateway = await start(entry() | {"cache_policy": {"b": {"prefix_cache": False}}}, admin_key=ADMIN_KEY)
     await standing(gateway, "public")
     upstream.received.clear()
     for body, tenant, path in (

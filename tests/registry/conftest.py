@@ -2,9 +2,7 @@ import secrets
 
 import pytest
 
-from kvfence.auth import listing
-from kvfence.registry import follower, ledger, registry
-from kvfence.store.redis import topology
+from kvfence.registry import follower, ledger
 from tests.support.gateway import ADMIN_KEY, merged
 from tests.support.holders import Site
 from tests.support.postgresql import postgres_server
@@ -19,14 +17,6 @@ PLANS = {
 def _brisk(monkeypatch):
     monkeypatch.setattr(follower, "POLL_SECONDS", 0.05)
     monkeypatch.setattr(ledger, "FLUSH_SECONDS", 0.05)
-
-
-@pytest.fixture(autouse=True)
-def _patient(monkeypatch):
-    """A gateway goes on without a database or a Redis that is slow, and on a busy machine any of them is."""
-    monkeypatch.setattr(listing, "SETTLE_SECONDS", 10)
-    monkeypatch.setattr(registry, "GLANCE_SECONDS", 10)
-    monkeypatch.setattr(topology, "TIMEOUT_SECONDS", 10)
 
 
 @pytest.fixture

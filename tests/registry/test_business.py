@@ -30,7 +30,7 @@ class Fleet:
             reply = await self.http.request(method, self.urls[at]["admin_url"] + path, headers=headers, **options)
             return reply.status_code != 503 and reply.raise_for_status()
 
-        return (await eventually(attempt, 60)).json()
+        return (await eventually(attempt)).json()
 
     async def ask(self, name, at, body=None):
         reply = await self.http.post(self.urls[at]["url"] + CHAT, json=body or chat(), headers=bearer(self.keys[name]))
@@ -89,7 +89,7 @@ async def test_200_tenants_from_sign_up_to_removal_through_two_crashes(
             )
 
             async def crash_once(is_due):
-                await eventually(is_due, 60)
+                await eventually(is_due)
                 await asyncio.to_thread(own_postgres.kill)
                 await asyncio.to_thread(own_postgres.start)
 

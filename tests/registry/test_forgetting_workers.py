@@ -15,7 +15,7 @@ async def test_no_worker_keeps_the_series_of_a_removed_tenant(upstream, sqlite_u
     once = httpx.Limits(max_keepalive_connections=0)
     async with httpx.AsyncClient(trust_env=False, timeout=60, limits=once, headers=bearer(ADMIN_KEY)) as http:
         with gateway_process(base_policy(upstream.url), **settings) as served:
-            await eventually(lambda: len(served.events("listening")) == 2, 60)
+            await eventually(lambda: len(served.events("listening")) == 2)
             admin = served.events("listening")[0]["admin_url"]
             await http.put(admin + "/tenants/acme", json={})
             key = bearer((await http.post(admin + "/tenants/acme/keys")).json()["key"])
@@ -31,7 +31,7 @@ async def test_no_worker_keeps_the_series_of_a_removed_tenant(upstream, sqlite_u
             async def is_forgotten():
                 return not await is_listed()
 
-            await eventually(both_have_served, 60)
+            await eventually(both_have_served)
             assert await is_listed()
             await http.delete(admin + "/tenants/acme")
             await eventually(is_forgotten)

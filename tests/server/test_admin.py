@@ -28,7 +28,7 @@ from tests.support.gateway import (
     write_policy,
 )
 from tests.support.process import gateway_process
-from tests.support.redis import patient, redis_server
+from tests.support.redis import redis_server
 from tests.support.upstream import completion, held_answer
 
 ROUTES = [
@@ -50,7 +50,7 @@ def server():
 @pytest.fixture
 async def pair(start, server):
     shared = {"secret": "s" * 32, "admin_key": ADMIN_KEY, "cache": {"ttl_seconds": 10**8}}
-    shared["redis_url"] = patient(server.url)
+    shared["redis_url"] = server.url
     return await start(**shared), await start(**shared)
 
 

@@ -7,7 +7,7 @@ from redis import Redis
 from kvfence.cache import retention
 from kvfence.store.redis import tombstones
 from tests.support.gateway import ADMIN_KEY, CHAT, HIT, MISS, chat, eventually, running_gateway
-from tests.support.redis import patient, redis_server
+from tests.support.redis import redis_server
 from tests.support.upstream import held_answer
 
 
@@ -31,7 +31,7 @@ def launch(start, either_store):
 @pytest.fixture
 def redis():
     with redis_server() as server, Redis.from_url(server.url) as client:
-        client.url = patient(server.url)
+        client.url = server.url
         yield client
 
 

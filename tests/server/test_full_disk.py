@@ -108,17 +108,17 @@ async def test_workers_serve_on_and_every_record_is_whole_or_counted(kind, tmp_p
     disk = kind(tmp_path)
     settings = {"workers": 2, "redis_url": redis_url, "secret": os.urandom(32).hex(), "admin_listen": "127.0.0.1:0"}
     with gateway_process(base_policy(upstream.url), disk.prefix, audit_log=tmp_path / "audit", **settings) as served:
-        await eventually(lambda: len(served.events("listening")) == 2, 60)
+        await eventually(lambda: len(served.events("listening")) == 2)
         disk.attach(served)
-        await eventually(lambda: disk.audit.exists() and disk.audit.read_text().count('"seq":0,"prev"') == 2, 30)
+        await eventually(lambda: disk.audit.exists() and disk.audit.read_text().count('"seq":0,"prev"') == 2)
         async with httpx.AsyncClient(headers={"api-key": key_of("a"), "connection": "close"}, timeout=60) as client:
             failures = len(served.events("audit_write_failed"))
             disk.fill()
             await ask_each_worker(served, client)
-            await eventually(lambda: len(served.events("audit_write_failed")) == failures + 2, 30)
+            await eventually(lambda: len(served.events("audit_write_failed")) == failures + 2)
             await eventually(lambda: are_all_counted(served, client))
             disk.free()
-            await eventually(lambda: disk.audit.read_text().count('"event":"request"') == REQUESTS, 30)
+            await eventually(lambda: disk.audit.read_text().count('"event":"request"') == REQUESTS)
             verify = ["audit", "verify", str(disk.audit), "--key", *served.events("audit_keys")[0]["keys"]]
             assert CliRunner().invoke(build_app(), verify).output.startswith("Intact")
             disk.fill()

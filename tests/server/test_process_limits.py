@@ -73,7 +73,7 @@ async def test_a_full_pipe_for_both_logs_holds_up_neither_requests_nor_shutdown(
             assert (await client.post(CHAT, json=chat(), headers={"api-key": key_of("a")})).status_code == 200
             assert (await client.get("/healthz")).status_code == 200
         process.terminate()
-        await eventually(lambda: process.poll() is not None, 60)
+        await eventually(lambda: process.poll() is not None)
         assert process.returncode == 0
 
 

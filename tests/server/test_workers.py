@@ -40,15 +40,15 @@ async def test_sigterm_fails_readiness_lets_streams_finish_and_flushes_the_log(
         "grace_seconds": 60 * finishes,
     }
     with gateway_process(base_policy(upstream.url), **settings) as served:
-        await eventually(lambda: len(served.events("listening")) == workers, 60)
+        await eventually(lambda: len(served.events("listening")) == workers)
         streaming = asyncio.create_task(client.post(served.url + CHAT, json=chat(stream=True)))
-        await eventually(lambda: held.reached.is_set() or streaming.done(), 60)
+        await eventually(lambda: held.reached.is_set() or streaming.done())
         assert held.reached.is_set(), (streaming.result().text, served.log)
         served.process.terminate()
         if finishes:
             await eventually(lambda: len(served.events("draining")) == workers)
             # An idle worker could accept a connection and then leave.
-            await eventually(lambda: sum(is_running(event["pid"]) for event in served.events("listening")) == 1, 60)
+            await eventually(lambda: sum(is_running(event["pid"]) for event in served.events("listening")) == 1)
             assert [(await client.get(served.url + path)).status_code for path in ("/readyz", "/healthz")] == [503, 200]
             held.release.set()
         assert (await streaming).text.endswith("[DONE]\n\n" if finishes else '"shutting_down"}}\n\n')
@@ -59,7 +59,7 @@ async def test_sigterm_fails_readiness_lets_streams_finish_and_flushes_the_log(
 async def test_workers_share_a_cache_and_metrics_reload_together_and_are_replaced(upstream, client, redis_url):
     settings = {"workers": 2, "redis_url": redis_url, "secret": os.urandom(32).hex(), "admin_listen": "127.0.0.1:0"}
     with gateway_process(base_policy(upstream.url), **settings) as served:
-        await eventually(lambda: len(served.events("listening")) == 2, 60)
+        await eventually(lambda: len(served.events("listening")) == 2)
         first, second = served.events("listening")
         for asleep in (first, second):
             os.kill(asleep["pid"], signal.SIGSTOP)
@@ -70,7 +70,7 @@ async def test_workers_share_a_cache_and_metrics_reload_together_and_are_replace
         served.process.send_signal(signal.SIGHUP)
         await eventually(lambda: len(served.events("policy_reload", "audit")) == 2)
         os.kill(first["pid"], signal.SIGKILL)
-        await eventually(lambda: len(served.events("listening")) == 3, 60)
+        await eventually(lambda: len(served.events("listening")) == 3)
         metrics = (await client.get(first["admin_url"] + "/metrics")).text
         assert f'kvfence_requests_total{{route="{CHAT}",status="200",tenant="a"}} 2.0' in metrics
 

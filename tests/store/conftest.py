@@ -7,8 +7,7 @@ from redis import Redis
 
 from kvfence.store.memory import MemoryStore
 from kvfence.store.redis import RedisStore
-from tests.store.support import FakeClock, Tenants, reserved_port
-from tests.support.patience import patient_with_redis  # noqa: F401
+from tests.store.support import FakeClock, Tenants
 from tests.support.redis import redis_server
 
 
@@ -23,8 +22,8 @@ def serve():
     """Returns a server and a client of it."""
     with ExitStack() as servers:
 
-        def serve(*args, login=None, port=None, **options):
-            server = servers.enter_context(redis_server(*args, port=port or reserved_port(), **options))
+        def serve(*args, login=None, **options):
+            server = servers.enter_context(redis_server(*args, **options))
             return server, servers.enter_context(Redis("127.0.0.1", server.port, protocol=2, **login or {}))
 
         yield serve

@@ -1,5 +1,4 @@
 import secrets
-import socket
 import time
 
 from kvfence.auth.keys import Keyring
@@ -29,13 +28,6 @@ class Tenants:
     def scope(self, name="a", **cache_policy):
         policy = Policy(tenants={name: TenantPolicy()}, cache_policy={name: CachePolicy(**cache_policy)})
         return Scope(Tenant(name, policy, self._keyring))
-
-
-def reserved_port():
-    """Leaves it in TIME_WAIT. For a minute the system then gives it to nobody, and Redis can still ask for it."""
-    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
-        listener.accept()[0].close()
-        return listener.getsockname()[1]
 
 
 def many(count, value=b"v"):

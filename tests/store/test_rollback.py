@@ -62,7 +62,7 @@ async def reconnected(gateway):
     async def hit():
         return await gateway.status_of(chat("Back?"), "b") == HIT
 
-    await eventually(hit, 40)
+    await eventually(hit)
 
 
 @pytest.mark.parametrize("has_snapshot", [True, False])
@@ -124,7 +124,7 @@ async def test_an_erase_outlasts_a_failover_to_a_replica_that_was_away(serve, jo
             warden.sentinel_failover("main")
         return warden.sentinel_master("main")["port"] == replica.port
 
-    await eventually(failed_over, 40)
+    await eventually(failed_over)
     await reconnected(idle)
     assert await idle.status_of() == MISS
     assert upstream.salts[-1] != upstream.salts[0]

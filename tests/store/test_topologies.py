@@ -12,10 +12,10 @@ from kvfence.errors import ConfigError, StoreUnavailableError
 from kvfence.store.contract import CacheSize, ReadResult
 from kvfence.store.redis import shard_client, shard_router, topology
 from kvfence.store.redis.inspection import memory_of_each_primary, missing_permissions, try_each_primary
-from tests.store.support import many, present, put, reserved_port, root_of
+from tests.store.support import many, present, put, root_of
 from tests.support.gateway import HIT, MISS, chat, eventually
 from tests.support.patience import USUAL_SECONDS, frozen
-from tests.support.redis import documented_user, kill
+from tests.support.redis import documented_user, free_port, kill
 
 HOST = "127.0.0.1"
 SHARDS = [range(5000), range(5000, 11000), range(11000, 16384)]
@@ -42,7 +42,7 @@ def tls(tmp_path):
 
 
 def serve_tls(serve, tls, *args, config="", **login):
-    port = reserved_port()
+    port = free_port()
     return serve("--port", "0", "--tls-port", str(port), *args, port=port, config=tls[0] + config, login=tls[2] | login)
 
 
@@ -56,21 +56,21 @@ async def hits_return(gateway, question):
     async def hit():
         return await gateway.status_of(chat(question)) == HIT
 
-    await eventually(hit, 40)
+    await eventually(hit)
 
 
 async def reachable_again(store, scope):
     async def reachable():
         return (await store.begin(scope, [])).reachable
 
-    await eventually(reachable, 40)
+    await eventually(reachable)
 
 
 async def cluster(serve):
     config = "cluster-enabled yes\ncluster-require-full-coverage no\n" + documented_user(
         "+cluster|slots +cluster|nodes"
     )
-    buses = [reserved_port() for _ in SHARDS]
+    buses = [free_port() for _ in SHARDS]
     nodes = [serve("--cluster-port", str(bus), config=config) for bus in buses]
     for epoch, ((_, client), slots) in enumerate(zip(nodes, SHARDS, strict=True), 1):
         client.execute_command("CLUSTER", "SET-CONFIG-EPOCH", epoch)
@@ -103,7 +103,7 @@ async def test_tls_with_the_documented_acl_user(serve, tls, start):
 
 @pytest.mark.usefixtures("_usual_timeout")
 async def test_a_gateway_starts_without_redis_and_outlives_a_pause_and_a_kill(serve, start):
-    port = reserved_port()
+    port = free_port()
     gateway = await start(redis_url=f"redis://{HOST}:{port}")
     assert await gateway.status_of() != HIT
     server, client = serve(port=port)
@@ -247,7 +247,7 @@ async def test_a_cluster_is_resharded_and_loses_a_node(serve, open_store, start,
 
 async def test_a_cluster_failover_over_tls(serve, tls, open_store, tenants):
     config = "cluster-enabled yes\ntls-cluster yes\nrepl-diskless-sync-delay 0\n" + f"cluster-announce-ip {HOST}\n"
-    buses = [reserved_port(), reserved_port()]
+    buses = [free_port(), free_port()]
     (primary, old), (_, new) = (serve_tls(serve, tls, "--cluster-port", str(bus), config=config) for bus in buses)
     old.execute_command("CLUSTER", "ADDSLOTS", *range(16384))
     new.execute_command("CLUSTER", "MEET", HOST, primary.port, buses[0])
@@ -271,7 +271,7 @@ async def test_a_cluster_failover_over_tls(serve, tls, open_store, tenants):
 
 
 async def test_a_cluster_replica_that_is_away_is_counted(serve, open_store, tenants):
-    config, buses = "cluster-enabled yes\nrepl-diskless-sync-delay 0\n", [reserved_port(), reserved_port()]
+    config, buses = "cluster-enabled yes\nrepl-diskless-sync-delay 0\n", [free_port(), free_port()]
     (primary, client), (replica, follower) = (serve("--cluster-port", str(bus), config=config) for bus in buses)
     client.execute_command("CLUSTER", "ADDSLOTS", *range(16384))
     follower.execute_command("CLUSTER", "MEET", HOST, primary.port, buses[0])

@@ -48,7 +48,7 @@ def base_policy(upstream_url, tenants=("a", "b")):
     }
 
 
-async def eventually(check, seconds=20):
+async def eventually(check, seconds=60):
     """Waits until the check, plain or async, returns something true."""
     async with asyncio.timeout(seconds):
         while True:
@@ -106,7 +106,7 @@ class Running:
         async def is_ready():
             return (await self.http.get("/readyz")).is_success
 
-        await eventually(is_ready, 60)
+        await eventually(is_ready)
         return self
 
     async def record_of(self, reply):

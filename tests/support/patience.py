@@ -1,20 +1,26 @@
-"""Keeps a stalled machine from passing for a Redis that is down."""
+"""Keeps a stalled machine from passing for a store that is down."""
 
 import signal
 from contextlib import contextmanager
 
-import pytest
-
+from kvfence.auth import listing
+from kvfence.registry import registry
 from kvfence.store.redis import store, topology
 
 USUAL_SECONDS, PATIENT_SECONDS = topology.TIMEOUT_SECONDS, 10
 
 
-@pytest.fixture(autouse=True)
-def patient_with_redis(monkeypatch):
-    """It applies to each folder whose `conftest.py` imports it."""
+def be_patient(monkeypatch):
+    """A gateway goes on without a Redis or a database that is slow, and on a busy machine either may be."""
     monkeypatch.setattr(topology, "TIMEOUT_SECONDS", PATIENT_SECONDS)
     monkeypatch.setattr(store, "WRITE_SECONDS", 60)
+    monkeypatch.setattr(listing, "SETTLE_SECONDS", PATIENT_SECONDS)
+    monkeypatch.setattr(registry, "GLANCE_SECONDS", PATIENT_SECONDS)
+
+
+def patient(url):
+    """For a gateway in another process, which no patch reaches."""
+    return f"{url}?socket_timeout={PATIENT_SECONDS}&socket_connect_timeout={PATIENT_SECONDS}"
 
 
 def freeze(server, redis_store):

@@ -42,11 +42,6 @@ def redis_server(*extra_args: str, port: int | None = None, config: str = "") ->
             process.wait()
 
 
-def patient(url: str) -> str:
-    """By default a gateway goes on without a Redis that takes a second, as one may on a busy machine."""
-    return f"{url}{'&' if '?' in url else '?'}socket_timeout=10&socket_connect_timeout=10"
-
-
 def kill(server: RedisServer) -> None:
     server.process.kill()
     server.process.wait()

@@ -8,7 +8,7 @@ from kvfence.telemetry import alerts
 from kvfence.telemetry.alerts import Alert, Alerts
 from kvfence.telemetry.logs import open_log
 from tests.support.gateway import chat, eventually
-from tests.support.redis import patient, redis_server
+from tests.support.redis import redis_server
 from tests.support.upstream import JSONResponse, held_answer
 
 
@@ -59,7 +59,7 @@ async def test_a_hook_that_hangs_holds_up_no_request(hook, start):
 
 async def test_a_broken_seal_raises_an_alert(hook, start):
     with redis_server() as server, Redis.from_url(server.url) as redis:
-        gateway = await start({"alerts": {"webhook_url": hook.url}}, redis_url=patient(server.url))
+        gateway = await start({"alerts": {"webhook_url": hook.url}}, redis_url=server.url)
         await gateway.post()
         redis.append(redis.keys("*:e:*")[0], b"!")
         await gateway.post()

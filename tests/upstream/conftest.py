@@ -5,19 +5,12 @@ import pytest
 import uvloop
 
 from kvfence.upstream import transport
-from tests.support.redis import patient
 
 
 def pytest_asyncio_loop_factories(item):
     """The transport is tested on both loops, which differ in how they close a connection that has bytes queued."""
     loops = {"asyncio": asyncio.new_event_loop}
     return loops | {"uvloop": uvloop.new_event_loop} if item.path.name == "test_transport.py" else loops
-
-
-@pytest.fixture
-def redis_url(redis_url):
-    """A stall must not pass for an outage of Redis, which no test here is about."""
-    return patient(redis_url)
 
 
 @pytest.fixture

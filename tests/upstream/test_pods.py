@@ -35,8 +35,6 @@ from tests.support.upstream import Upstream, is_marked
 
 LONG = " ".join(f"private{number}" for number in range(80))
 SYSTEM = {"role": "system", "content": " ".join(f"rule{number}" for number in range(100))}
-STEADY = {"cache_policy": {"default": {"ttl_seconds": 10**8}}}
-"""A salt changes once in each TTL, at a moment that depends on the gateway's random secret."""
 
 
 @pytest.fixture(autouse=True)
@@ -102,7 +100,7 @@ async def until_states(gateway, router, *pods):
         states = [one["state"] for one in upstream["routers"]], sorted(one["state"] for one in upstream["replicas"])
         return states == ([router], sorted(pods))
 
-    await eventually(are_so, 40)
+    await eventually(are_so)
 
 
 async def ask(gateway, tenant="a", text=LONG, **fields):
@@ -124,12 +122,12 @@ async def until_marked(gateway, fleet, wanted):
     async def is_so():
         return await goes_marked(gateway, fleet) == wanted
 
-    await eventually(is_so, 40)
+    await eventually(is_so)
 
 
 async def test_traffic_goes_to_the_router_and_an_erase_and_a_prefix_to_every_pod(fleet, tmp_path):
     pods = [await fleet.add(number, plugin=True) for number in (2, 3, 4)]
-    gateway = await fleet.serve(with_prefix(tmp_path) | STEADY)
+    gateway = await fleet.serve(with_prefix(tmp_path))
     await until_states(gateway, "isolated", *["isolated"] * 3)
     assert (await described(gateway))["engine"] == "vllm"
     assert [one["owned_by"] for one in (await gateway.request("GET", "/v1/models")).json()["data"]] == ["vllm"]
@@ -140,7 +138,7 @@ async def test_traffic_goes_to_the_router_and_an_erase_and_a_prefix_to_every_pod
         engines = (await gateway.admin("GET", "/prefixes")).json()["prefixes"][0]["engines"]
         return [one["state"] for one in engines] == ["public"] * 3
 
-    await eventually(is_public_on_all, 40)
+    await eventually(is_public_on_all)
     await asyncio.sleep(0.1)
     for number in range(12):
         body = {
@@ -175,14 +173,14 @@ async def test_a_router_that_begins_to_drop_the_salt_is_caught_and_served_again_
         return (await ask(gateway, text=secrets.token_hex())).status_code == status
 
     fleet.router.drops_salt = True
-    await eventually(lambda: gets(503), 40)
+    await eventually(lambda: gets(503))
     assert "the router drops cache_salt" in (await ask(gateway)).text
     problems = (await gateway.admin("GET", "/problems")).json()
     assert "main's router" in problems["problems"][0]["what"]
     assert problems["summary"]["level"] == "fault"
     assert any("the router drops" in one.finding for one in [one async for one in results(gateway.settings.policy)])
     fleet.router.drops_salt = False
-    await eventually(lambda: gets(200), 40)
+    await eventually(lambda: gets(200))
 
 
 async def test_with_the_plugin_a_dropped_salt_is_reported_and_requests_go_on_with_a_marker(fleet):
@@ -329,7 +327,7 @@ async def test_without_the_plugin_a_pod_that_is_away_or_unproven_gets_everyone_a
     fleet.router.pods = [leaky.url]
     replies = [await ask(gateway, tenant) for tenant in "abab"]
     assert all(reply.status_code == 503 or cached_in(reply) == 0 for reply in replies[:2])
-    await eventually(lambda: any(one["verdict"] == "leaking" for one in gateway.new_verdicts()), 40)
+    await eventually(lambda: any(one["verdict"] == "leaking" for one in gateway.new_verdicts()))
     await asyncio.sleep(0.1)
     assert (await ask(gateway)).json()["error"]["code"] == "upstream_leaking"
 
@@ -382,7 +380,7 @@ async def test_a_new_pod_that_nothing_vouches_for_keeps_a_prefix_closed_until_it
         sent = next(one for one in reversed(fleet.router.received) if text.encode() in one.raw)
         return not is_marked(sent) and bool(call_id_of(sent.body["cache_salt"])) == wanted
 
-    await eventually(lambda: opens_prefix(True), 40)
+    await eventually(lambda: opens_prefix(True))
     new, answering = await fleet.add(3, plugin=True), asyncio.Event()
     new.plugin.rank.unfenced["unsalted requests"] = "Upgrade the plugin."
     fleet.router.pods.remove(new.url)
@@ -393,9 +391,9 @@ async def test_a_new_pod_that_nothing_vouches_for_keeps_a_prefix_closed_until_it
 
     new.pages[CHAT] = lambda received: held if call_id_of(received.body.get("cache_salt")) else new.engine
     await until_states(gateway, "isolated", "isolated", "isolated")
-    await eventually(lambda: opens_prefix(False), 40)
+    await eventually(lambda: opens_prefix(False))
     answering.set()
-    await eventually(lambda: opens_prefix(True), 40)
+    await eventually(lambda: opens_prefix(True))
 
 
 @pytest.mark.parametrize(
@@ -461,7 +459,7 @@ async def test_further_gateways_add_no_check_and_no_poll(fleet, redis_url, monke
 async def test_routing_headers_follow_the_conversation_and_the_tenant_and_no_client(
     start, upstream, router, affinity, fairness
 ):
-    gateway = await start(STEADY, main={"router": router})
+    gateway = await start(main={"router": router})
     forged = dict.fromkeys([affinity, fairness or "x-user-id", "routing-strategy", "x-smg-target-worker"], "mine")
     later = [*chat("One")["messages"], {"role": "assistant", "content": "Yes"}, {"role": "user", "content": "More"}]
     for body, tenant in [(chat("One"), "a"), (chat(messages=later), "a"), (chat("Two"), "a"), (chat("One"), "b")]:
@@ -472,7 +470,7 @@ async def test_routing_headers_follow_the_conversation_and_the_tenant_and_no_cli
     assert "mine" not in [value for one in sent for value in one.values()]
     assert sent[0].get("routing-strategy") == ("session-affinity" if router == "aibrix" else None)
 
-    await (await start(STEADY, main={"router": router})).post(chat("One"))
+    await (await start(main={"router": router})).post(chat("One"))
     assert all(upstream.received[-1].headers[name] != sent[0][name] for name in filter(None, (affinity, fairness)))
 
 

@@ -174,7 +174,7 @@ async def test_either_secret_checks_a_rotating_gateway_and_both_check_the_fleet(
 async def test_workers_share_a_file_that_verifies_while_they_run_and_after(path, upstream, redis_url):
     settings = {"workers": 2, "redis_url": redis_url, "secret": secrets.token_hex(32), "audit_log": path}
     with gateway_process(base_policy(upstream.url), **settings) as served:
-        await eventually(lambda: len(served.events("listening")) == 2, 60)
+        await eventually(lambda: len(served.events("listening")) == 2)
         async with httpx.AsyncClient(headers={"connection": "close"}) as client:
             for _ in range(20):
                 await client.get(served.url + "/v1/cache")

@@ -82,7 +82,7 @@ async def test_a_429_is_waited_out_and_not_timed():
 
 
 async def test_kvfence_passes_with_its_controls(start):
-    gateway = await start(cache={"max_entries": 10, "ttl_seconds": 10**8})
+    gateway = await start(cache={"max_entries": 10})
     plan = ProbePlan(10, 100, flood=20, only=frozenset({"prefix_tokens", *RESPONSE_CHECKS}))
     report = await run_probe(Target(gateway.url, key_of("a"), key_of("b"), "m"), plan)
     assert verdicts(report, "prefix_tokens", "exact_response", "planted_answer") == [ISOLATED] * 3
