@@ -14,7 +14,7 @@ from kvfence.upstream.canary import runner, target
 from kvfence.upstream.canary.sharing import CanaryFinding, SharedFindings
 from kvfence.upstream.canary.verdict import State, Verdict
 from tests.support.gateway import chat, eventually
-from tests.support.redis import documented_user, patient, redis_server
+from tests.support.redis import documented_user, redis_server
 from tests.support.upstream import is_marked
 
 TENANTS_OWN = chat("from a tenant", model=MODEL, temperature=1)
@@ -25,7 +25,7 @@ async def redis(stack):
     """One of this test's own, which the gateways reach with the rights that the docs give."""
     server = stack.enter_context(redis_server(config=documented_user()))
     client = await stack.enter_async_context(Redis.from_url(server.url))
-    client.url = patient(server.url.replace("//", "//kvfence:PASSWORD@"))
+    client.url = server.url.replace("//", "//kvfence:PASSWORD@")
     return client
 
 
