@@ -12,7 +12,7 @@ from fastapi.dependencies import models as fastapi_models
 from kvfence.auth.keys import Keyring
 from kvfence.sanitize import vocabulary
 from kvfence.server.listener import listening
-from kvfence.upstream import own_calls
+from kvfence.upstream import own_calls, special_tokens
 from tests.support.gateway import ADMIN_KEY, ANY_PORT, base_policy, merged, running_gateway
 from tests.support.patience import be_patient, patient
 from tests.support.postgresql import postgres_server
@@ -78,6 +78,12 @@ def _finders_shared(compiled_finders, monkeypatch):
         )
 
 
+@pytest.fixture
+def _small_vocabulary(monkeypatch):
+    """The simulated engine has a few hundred tokens, and each gateway would ask it for thousands at a time."""
+    monkeypatch.setattr(special_tokens, "_IDS_PER_CALL", 1024)
+
+
 @pytest.fixture(scope="session")
 def redis_url():
     """Shared by all tests. Each uses a secret of its own, and so has keys of its own."""
@@ -125,7 +131,7 @@ async def upstream(new_upstream):
 
 
 @pytest.fixture
-def start(stack, upstream, tmp_path, _finders_shared, _salts_are_new):
+def start(stack, upstream, tmp_path, _finders_shared, _salts_are_new, _small_vocabulary):
     """Starts a gateway. `cache`, `sanitize` and `main` change the default sections and the upstream."""
 
     async def start(policy=None, *, cache=None, sanitize=None, main=None, **settings):

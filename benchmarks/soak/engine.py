@@ -15,6 +15,9 @@ from tests.support.upstream import DONE, USAGE, chunk, completion, event
 COMPLETIONS, EMBEDDINGS = "/v1/completions", "/v1/embeddings"
 FAILURE_RATE = 0.03
 
+_AS_WORDS = str.maketrans("0123456789abcdef", "ghijklmnopqrstu ")
+"""Most of a run would otherwise go to decoding hex, which few answers are."""
+
 
 def right_answer(tenant, path, body):
     """The text, or the vectors."""
@@ -25,7 +28,7 @@ def right_answer(tenant, path, body):
     if path == EMBEDDINGS:
         return [[byte / 256 for byte in digest(text).digest()[:8]] for text in body["input"]]
     text = digest(body["messages"][-1]["content"] if path == CHAT else body["prompt"], body["max_tokens"]).hexdigest()
-    return text * max(1, body["max_tokens"] // len(text))
+    return text.translate(_AS_WORDS) * max(1, body["max_tokens"] // len(text))
 
 
 class Engine:

@@ -20,6 +20,11 @@ def model(vllm_url):
 
 
 @pytest.fixture
+def _small_vocabulary():
+    """A real engine's is read as in production."""
+
+
+@pytest.fixture
 async def gateway(start, vllm_url, redis_url):
     return await start(main={"url": vllm_url}, cache={"ttl_seconds": 10**8}, redis_url=redis_url)
 

@@ -4,6 +4,7 @@ import itertools
 import random
 import secrets
 import tempfile
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -160,12 +161,14 @@ class Engine:
 
     def _compute(self, computed):
         """What a request reads, its own tenant or a gateway's call must have written, if only in this step."""
-        reads, public = [], self._marks.setdefault(PUBLIC_PARTITION, 255)
+        reads, public = defaultdict(list), self._marks.setdefault(PUBLIC_PARTITION, 255)
         for name, tokens in computed.items():
             mark = self._mark_of(self._asks[name].request.cache_salt)
-            for memory, group in zip(self._memory, self.manager.coordinator.single_type_managers, strict=True):
+            for index, group in enumerate(self.manager.coordinator.single_type_managers):
                 numbers, read = [block.block_id for block in group.req_to_blocks[name]], tokens // group.block_size
-                memory[[number for number in numbers[read:] if number]] = mark
-                reads.append((memory, [number for number in numbers[:read] if number], mark))
-        for memory, numbers, mark in reads:
-            assert ((memory[numbers] == mark) | (memory[numbers] == public)).all(), "It read another's block."
+                for number in filter(None, numbers[read:]):
+                    self._memory[index][number] = mark
+                reads[index, mark] += filter(None, numbers[:read])
+        for (index, mark), numbers in reads.items():
+            found = self._memory[index][numbers]
+            assert ((found == mark) | (found == public)).all(), "It read another's block."
