@@ -79,3 +79,18 @@ async def test_an_alert_that_the_hook_misses_is_sent_again_for_a_while(hook, mon
     await asyncio.to_thread(sender.close)
     delivered = sum((Counter(one.body["details"]) for one in hook.received[len(statuses) :]), Counter())
     assert delivered == Counter(first=is_delivered, second=1)
+
+
+async def test_an_alert_that_joins_one_which_has_been_failing_gets_all_its_tries(hook, monkeypatch):
+    def raising_another(received):
+        sender.add(Alert.BUDGET_SPENT, "a", ["second"])
+        return refusal
+
+    monkeypatch.setattr(alerts, "QUIET_SECONDS", 0)
+    sender, refusal = Alerts(lambda: hook.url, open_log()), JSONResponse({}, 503)
+    refusals = [refusal] * (alerts.TRIES - 1)
+    hook.will(*refusals[1:], lambda received: raising_another(received), *refusals, {})
+    sender.add(Alert.BUDGET_SPENT, "a", ["first"])
+    await eventually(lambda: len(hook.received) == 2 * alerts.TRIES - 1)
+    await asyncio.to_thread(sender.close)
+    assert hook.last["details"] == {"first": 1, "second": 1}

@@ -54,10 +54,11 @@ class _Group:
     details: Counter[str] = field(default_factory=Counter)
     request_ids: list[str] = field(default_factory=list)
     failures: int = 0
+    """Since its latest alert."""
 
     def __add__(self, later: "_Group") -> "_Group":
         examples = [*self.request_ids, *later.request_ids][:_EXAMPLES]
-        return _Group(self.count + later.count, self.details + later.details, examples, self.failures)
+        return _Group(self.count + later.count, self.details + later.details, examples)
 
 
 class Alerts:
@@ -82,7 +83,7 @@ class Alerts:
                 self._dropped += 1
                 return
             group = self._waiting.setdefault((kind, subject), _Group())
-            group.count += 1
+            group.count, group.failures = group.count + 1, 0
             group.details.update(details)
             if request_id and len(group.request_ids) < _EXAMPLES:
                 group.request_ids.append(request_id)
@@ -108,10 +109,16 @@ class Alerts:
                 group = self._waiting.pop(key)
             self._quiet_until[key] = time.monotonic() + QUIET_SECONDS
             if not self._post(_message(*key, group)):
-                group.failures += 1
-                if group.failures < TRIES:
-                    with self._lock:
-                        self._waiting[key] = group + self._waiting.get(key, _Group())
+                self._keep_for_retry(key, group)
+
+    def _keep_for_retry(self, key: tuple[Alert, str], group: _Group) -> None:
+        """Half of the room is left to new alerts."""
+        group.failures += 1
+        with self._lock:
+            if key in self._waiting:
+                self._waiting[key] = group + self._waiting[key]
+            elif group.failures < TRIES and len(self._waiting) < MAX_WAITING // 2:
+                self._waiting[key] = group
 
     def _post(self, message: dict[str, object]) -> bool:
         """Returns False if another try may fare better."""
