@@ -4,6 +4,7 @@ import time
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import lru_cache
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -13,6 +14,7 @@ from kvfence.auth.keys import Keyring
 from kvfence.sanitize import vocabulary
 from kvfence.server.listener import listening
 from kvfence.upstream import own_calls, special_tokens
+from kvfence.upstream.canary import client
 from tests.support.gateway import ADMIN_KEY, ANY_PORT, base_policy, merged, running_gateway
 from tests.support.patience import be_patient, patient
 from tests.support.postgresql import postgres_server
@@ -76,6 +78,12 @@ def _finders_shared(compiled_finders, monkeypatch):
         monkeypatch.setattr(
             vocabulary, kind.__name__, lambda tokens, *rest, kind=kind: compiled_finders(kind, frozenset(tokens), *rest)
         )
+
+
+@pytest.fixture
+def _no_noise(monkeypatch):
+    """The canary's calls take no time, so it does not go after the machine's load as if that were reuse."""
+    monkeypatch.setattr(client, "time", SimpleNamespace(perf_counter=lambda: 0, time=time.time))
 
 
 @pytest.fixture

@@ -1,10 +1,7 @@
-import time
-from types import SimpleNamespace
-
 import pytest
 
 from kvfence.upstream import heartbeat
-from kvfence.upstream.canary import client, runner, target
+from kvfence.upstream.canary import runner, target
 from kvfence.upstream.plugin import monitor
 
 
@@ -15,9 +12,8 @@ def _quick_polls(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _calls_take_no_time(monkeypatch):
-    """The simulated engine spends none, so all that the canary could time is this machine's load."""
-    monkeypatch.setattr(client, "time", SimpleNamespace(perf_counter=lambda: 0, time=time.time))
+def _calls_take_no_time(_no_noise):
+    """The simulated engine spends none."""
 
 
 @pytest.fixture

@@ -2,7 +2,9 @@
 
 import asyncio
 import base64
+import sqlite3
 from collections import defaultdict
+from contextlib import closing
 from itertools import cycle
 
 import pytest
@@ -10,14 +12,14 @@ import pytest
 from kvfence.cache.receipt import unconfirmed_in
 from kvfence.cli.check.run import results
 from kvfence.server.listener import listening
-from kvfence.upstream import discovery, heartbeat
+from kvfence.upstream import block_freeing, discovery, heartbeat
 from kvfence_vllm.guard import Obstacle
 from kvfence_vllm.label import label_of
 from tests.plugin.installed import Plugin, metrics_have, replica_of
 from tests.support.admin import kvfence
 from tests.support.gateway import ADMIN_KEY, ANY_PORT, CHAT, base_policy, eventually, merged, sampled, write_policy
 from tests.support.redis import free_port
-from tests.support.upstream import JSONResponse
+from tests.support.upstream import JSONResponse, PausedReply
 
 
 async def test_the_salt_names_the_tenant_its_weight_its_partition_and_its_expiry(start, upstream):
@@ -131,6 +133,27 @@ async def test_one_pods_word_does_not_confirm_an_erase_for_a_balanced_url(start,
     (engine,) = (await gateway.admin("DELETE", "/tenants/a/cache")).json()["engines"]
     assert (engine["confirmed"], "about 2 pods" in engine["reason"]) == (False, True)
     assert await image_as_sent(gateway, upstream) != IMAGE
+
+
+async def test_an_erase_is_recorded_before_it_waits_for_a_count_and_waits_for_no_other_check(
+    start, upstream, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(block_freeing, "FIRST_VERDICT_SECONDS", 10**6)
+    plugin, may_count = Plugin(upstream, unfenced={"grammars": "Restart vLLM."}), asyncio.Event()
+
+    async def held(scope, receive, send):
+        await may_count.wait()
+        await plugin(scope, receive, send)
+
+    upstream.pages[CHAT] = lambda sent: PausedReply() if "response_format" in sent.body else held
+    gateway = await start(main={"canary": True}, admin_key=ADMIN_KEY, database_url=f"sqlite:///{tmp_path}/kvfence.db")
+    erasing = asyncio.create_task(gateway.admin("DELETE", "/tenants/a/cache"))
+    with closing(sqlite3.connect(tmp_path / "kvfence.db")) as database:
+        await eventually(lambda: database.execute("SELECT 1 FROM kvfence_erasures").fetchall())
+    assert not erasing.done()
+    may_count.set()
+    (engine,) = (await erasing).json()["engines"]
+    assert (engine["confirmed"], engine["pods"]) == (True, 1)
 
 
 def balancer(choose):

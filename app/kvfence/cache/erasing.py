@@ -157,24 +157,18 @@ class Eraser:
             raise RequestError(429, "rate_limit_exceeded", message, headers=headers)
 
     async def _erase_and_record(self, tenant: Tenant, plan: _ErasePlan, by_operator: bool) -> dict[str, Any]:
-        """Each of the two is done even if the other fails."""
-        try:
-            return await self._erase(tenant, plan)
-        finally:
-            try:
-                for mark, user in plan.marks.items():
-                    if self._book and (at := tenant.erasures.times.get(mark)):
-                        await self._book.record_erasure(Erasure(tenant.subject, mark, at, user), by_operator)
-            except DatabaseUnavailableError:
-                message = "The erase could not be recorded in the database, so it may not last. Erase again."
-                raise DatabaseUnavailableError(message) from None
-
-    async def _erase(self, tenant: Tenant, plan: _ErasePlan) -> dict[str, Any]:
+        """It is recorded even if the store fails, and before the engines are asked, which may take long."""
         scope = Scope(tenant)
-        erased = await self._delete(scope, plan)
-        acknowledged, replicas = await self._store.replicate(scope)
+        try:
+            erased = await self._delete(scope, plan)
+            acknowledged, replicas = await self._store.replicate(scope)
+        finally:
+            is_recorded = await self._record(tenant, plan, by_operator)
         # The salt has changed by now, so no new request can fill the engines with the old one.
         engines = await self._engines(tenant) if EVERYTHING in plan.targets else []
+        if not is_recorded:
+            message = "The erase could not be recorded in the database, so it may not last. Erase again."
+            raise DatabaseUnavailableError(message)
         return {
             "entries": erased.entries,
             "bytes": erased.bytes,
@@ -184,6 +178,16 @@ class Eraser:
             "engine_replicas_confirmed": sum(engine["confirmed"] for engine in engines),
             "engines": engines,
         }
+
+    async def _record(self, tenant: Tenant, plan: _ErasePlan, by_operator: bool) -> bool:
+        """Returns False if the database is away."""
+        try:
+            for mark, user in plan.marks.items():
+                if self._book and (at := tenant.erasures.times.get(mark)):
+                    await self._book.record_erasure(Erasure(tenant.subject, mark, at, user), by_operator)
+        except DatabaseUnavailableError:
+            return False
+        return True
 
     async def _delete(self, scope: Scope, plan: _ErasePlan) -> CacheSize:
         async with scope.erasures.under_way:

@@ -54,8 +54,11 @@ class EngineReplica(Replica):
     @property
     def may_hide_uncounted_pods(self) -> bool:
         """Whether a plugin may answer here for only one of several pods, which the first checks have yet to count."""
-        may_have_plugin = self.plugin.last_known.is_active or not self.plugin.was_asked
-        return may_have_plugin and not (self.upstream.policy.pods or self.is_settled)
+        if self.monitor is None or self.upstream.policy.pods or self.heartbeat.is_unreachable:
+            return False
+        if not self.plugin.was_asked:
+            return True
+        return self.plugin.last_known.is_active and (not self.heartbeat.has_listed or self.monitor.is_counting_pods)
 
     def plugin_fences(self, part: str) -> bool:
         """Behind one URL there may be pods that the plugin's answer does not speak for. A pod's own URL has none."""

@@ -1,10 +1,7 @@
-import time
-from types import SimpleNamespace
-
 import pytest
 
 from kvfence.upstream import heartbeat
-from kvfence.upstream.canary import client, runner, target
+from kvfence.upstream.canary import runner, target
 
 
 @pytest.fixture
@@ -15,9 +12,3 @@ def _quick(monkeypatch):
     monkeypatch.setattr(runner, "WAITING_TICK_SECONDS", 0.02)
     monkeypatch.setattr(target, "LOOK_SECONDS", 0.05)
     monkeypatch.setattr(target, "RETRY_SECONDS", 0.05)
-
-
-@pytest.fixture
-def _no_noise(monkeypatch):
-    """The canary's calls take no time, so it does not go after the machine's load as if that were reuse."""
-    monkeypatch.setattr(client, "time", SimpleNamespace(perf_counter=lambda: 0, time=time.time))

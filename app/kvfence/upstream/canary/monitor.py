@@ -88,6 +88,12 @@ class CanaryMonitor:
         )
 
     @property
+    def is_counting_pods(self) -> bool:
+        """Whether one of the first checks of a prefix has found nothing yet."""
+        first = (runner.target for runner in self._runners.values() if runner.is_permanent)
+        return any(one.channel is Channel.PREFIX and not (one.finding or one.failure or one.progress) for one in first)
+
+    @property
     def leak(self) -> Verdict | None:
         """A prefix leak on any model or generating route counts against the whole replica."""
         return next(
