@@ -13,6 +13,7 @@ from kvfence.cache.receipt import unconfirmed_in
 from kvfence.cli.check.run import results
 from kvfence.server.listener import listening
 from kvfence.upstream import block_freeing, discovery, heartbeat
+from kvfence.upstream.canary import monitor
 from kvfence_vllm.guard import Obstacle
 from kvfence_vllm.label import label_of
 from tests.plugin.installed import Plugin, metrics_have, replica_of
@@ -139,6 +140,8 @@ async def test_an_erase_is_recorded_before_it_waits_for_a_count_and_waits_for_no
     start, upstream, monkeypatch, tmp_path
 ):
     monkeypatch.setattr(block_freeing, "FIRST_VERDICT_SECONDS", 10**6)
+    # Checks take turns, and another route's could come after the grammar's, which never ends here.
+    monkeypatch.setattr(monitor, "APIS", {CHAT: monitor.APIS[CHAT]})
     plugin, may_count = Plugin(upstream, unfenced={"grammars": "Restart vLLM."}), asyncio.Event()
 
     async def held(scope, receive, send):

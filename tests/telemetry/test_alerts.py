@@ -1,5 +1,5 @@
 import asyncio
-from collections import Counter
+import math
 
 import pytest
 from redis import Redis
@@ -67,30 +67,38 @@ async def test_a_broken_seal_raises_an_alert(hook, start):
     assert (hook.last["kind"], hook.last["subject"]) == ("broken_seal", "a")
 
 
-@pytest.mark.parametrize(("statuses", "is_delivered"), [([503, 429], True), ([404], False), ([500] * 10, False)])
-async def test_an_alert_that_the_hook_misses_is_sent_again_for_a_while(hook, monkeypatch, statuses, is_delivered):
-    monkeypatch.setattr(alerts, "QUIET_SECONDS", 0)
-    sender = Alerts(lambda: hook.url, open_log())
-    hook.will(*(JSONResponse({}, status) for status in statuses), {}, {})
+@pytest.fixture
+def sender(hook, monkeypatch):
+    """It sends only when `minutes_pass`."""
+    monkeypatch.setattr(alerts, "GATHER_SECONDS", 3600)
+    yield (sender := Alerts(lambda: hook.url, open_log()))
+    sender.close()
+
+
+async def minutes_pass(sender, minutes):
+    for _ in range(minutes):
+        await asyncio.to_thread(sender._send_due, math.inf)
+
+
+@pytest.mark.parametrize(("statuses", "tries"), [([503, 429], 3), ([404], 1), ([500] * 11, 10)])
+async def test_an_alert_that_the_hook_misses_is_sent_again_for_a_while(hook, sender, statuses, tries):
+    hook.will(*(JSONResponse({}, status) for status in statuses), {})
     sender.add(Alert.BUDGET_SPENT, "a", ["first"])
-    await eventually(lambda: len(hook.received) >= len(statuses))
-    sender.add(Alert.BUDGET_SPENT, "a", ["second"])
-    await eventually(lambda: "second" in hook.last["details"])
-    await asyncio.to_thread(sender.close)
-    delivered = sum((Counter(one.body["details"]) for one in hook.received[len(statuses) :]), Counter())
-    assert delivered == Counter(first=is_delivered, second=1)
+    await minutes_pass(sender, 11)
+    assert [received.body["details"] for received in hook.received] == [{"first": 1}] * tries
 
 
-async def test_an_alert_that_joins_one_which_has_been_failing_gets_all_its_tries(hook, monkeypatch):
-    def raising_another(received):
+@pytest.mark.parametrize("is_during_a_try", [False, True])
+async def test_an_alert_that_joins_one_which_has_been_failing_gets_all_its_tries(hook, sender, is_during_a_try):
+    def refuse(received):
+        if is_during_a_try and len(hook.received) == 9:
+            sender.add(Alert.BUDGET_SPENT, "a", ["second"])
+        return JSONResponse({}, 503)
+
+    hook.pages["/"] = lambda received: refuse(received)
+    sender.add(Alert.BUDGET_SPENT, "a", ["first"])
+    await minutes_pass(sender, 9)
+    if not is_during_a_try:
         sender.add(Alert.BUDGET_SPENT, "a", ["second"])
-        return refusal
-
-    monkeypatch.setattr(alerts, "QUIET_SECONDS", 0)
-    sender, refusal = Alerts(lambda: hook.url, open_log()), JSONResponse({}, 503)
-    refusals = [refusal] * (alerts.TRIES - 1)
-    hook.will(*refusals[1:], lambda received: raising_another(received), *refusals, {})
-    sender.add(Alert.BUDGET_SPENT, "a", ["first"])
-    await eventually(lambda: len(hook.received) == 2 * alerts.TRIES - 1)
-    await asyncio.to_thread(sender.close)
-    assert hook.last["details"] == {"first": 1, "second": 1}
+    await minutes_pass(sender, 11)
+    assert [received.body["details"] for received in hook.received[9:]] == [{"first": 1, "second": 1}] * 10
