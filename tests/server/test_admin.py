@@ -49,8 +49,7 @@ def server():
 
 @pytest.fixture
 async def pair(start, server):
-    shared = {"secret": "s" * 32, "admin_key": ADMIN_KEY, "cache": {"ttl_seconds": 10**8}}
-    shared["redis_url"] = server.url
+    shared = {"redis_url": server.url, "secret": "s" * 32, "admin_key": ADMIN_KEY, "cache": {"ttl_seconds": 10**8}}
     return await start(**shared), await start(**shared)
 
 
